@@ -1,0 +1,86 @@
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use msamp::nn::{self, Optimizer};
+use msamp::optim::{AdamW, AnyAdam, ParamsAdamW};
+use msamp::{Config, Fp8Model, OptLevel};
+use serde_json::{Value, json};
+
+use crate::hub::ModelFiles;
+use crate::llama::{self, Llama};
+use crate::median_seconds;
+use crate::plain_llama::PlainLlama;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Mode {
+    /// candle_nn's own layers, differentiable ops and AdamW
+    Candle,
+    /// msamp::nn and its full-precision AdamW
+    F32,
+    O1,
+    O2,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    mode: Mode,
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// Sequences of 128 tokens
+    #[arg(long, default_value_t = 4)]
+    batch: usize,
+    /// Use random weights, this many blocks, and a vocabulary in proportion
+    #[arg(long)]
+    layers: Option<usize>,
+    #[arg(long)]
+    recompute: bool,
+    #[arg(long)]
+    exact: bool,
+    #[arg(long, default_value_t = 5)]
+    runs: usize,
+}
+
+/// Loads, trains and saves, so that the process's peak memory is that of a whole fine-tune.
+pub fn run(args: &Args) -> Result<Value> {
+    let (files, varmap, device) = (ModelFiles::open(&args.model)?, nn::VarMap::new(), Device::Cpu);
+    let mut config = llama::Config::parse(&files.json("config.json")?)?;
+    let vb = match args.layers {
+        None => nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &device)?,
+        Some(layers) => {
+            (config.vocab_size, config.layers) =
+                (config.vocab_size * layers / config.layers, layers);
+            nn::seeded_var_builder(&varmap, 0, DType::F32, &device)
+        }
+    };
+    let tokens = Tensor::rand(0f32, config.vocab_size as f32 - 1.0, (args.batch, 129), &device)?
+        .to_dtype(DType::U32)?;
+    let (ids, targets) =
+        (tokens.narrow(1, 0, 128)?.contiguous()?, tokens.narrow(1, 1, 128)?.contiguous()?);
+    let params = ParamsAdamW { lr: 1e-4, ..Default::default() };
+    let seconds = if args.mode == Mode::Candle {
+        let model = PlainLlama::new(&config, vb)?;
+        let mut optimizer = candle_nn::AdamW::new(varmap.all_vars(), params)?;
+        median_seconds(args.runs, || Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?))?
+    } else {
+        let mut model = Llama::new(&config, vb, None)?;
+        model.recompute = args.recompute;
+        let adamw = AdamW::from_varmap(&varmap, params)?;
+        let level = if args.mode == Mode::O1 { OptLevel::O1 } else { OptLevel::O2 };
+        let mut optimizer: AnyAdam = match args.mode {
+            Mode::F32 => adamw.into(),
+            _ => msamp::initialize_with(&varmap, adamw, Config::new(level).exact_gemm(args.exact))?
+                .1
+                .into(),
+        };
+        let seconds = median_seconds(args.runs, || {
+            Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?)
+        })?;
+        anyhow::ensure!(
+            optimizer.skipped_steps() == 0,
+            "a skipped step would make the timing too good"
+        );
+        seconds
+    };
+    Fp8Model::new(&varmap)
+        .export_as(tempfile::tempdir()?.path().join("model.safetensors"), DType::F32)?;
+    Ok(json!({ "seconds_per_step": seconds }))
+}

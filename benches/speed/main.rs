@@ -1,0 +1,75 @@
+//! Times one job and prints it as JSON. `benches/compare.py` runs them all beside PyTorch.
+
+mod finetune;
+#[path = "../../examples/common/hub.rs"]
+#[expect(dead_code, reason = "only part of the example is timed")]
+mod hub;
+mod layers;
+#[path = "../../examples/finetune/llama/mod.rs"]
+#[expect(dead_code, reason = "only part of the example is timed")]
+mod llama;
+mod ops;
+mod peak;
+mod plain_llama;
+#[path = "../../examples/common/text.rs"]
+#[allow(unused_imports, reason = "its tests are compiled without a harness")]
+mod text;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+struct Args {
+    #[command(subcommand)]
+    job: Option<Job>,
+    /// Passed by `cargo bench`
+    #[arg(long, global = true, hide = true)]
+    bench: bool,
+}
+
+#[derive(Subcommand)]
+enum Job {
+    /// Seconds for a training step of a real model
+    Finetune(finetune::Args),
+    /// Milliseconds for Fp8Linear's forward and backward (the default)
+    Linear {
+        #[arg(long)]
+        exact: bool,
+    },
+    /// Nanoseconds a parameter for an O2 step
+    Optimizer,
+    /// Milliseconds for a step over many small tensors, and over a row-sparse table
+    Tensors,
+    /// Milliseconds for each fused op's forward and backward, and for candle's composed one
+    Ops,
+    /// GFLOP/s of a pure FMA loop
+    Peak,
+}
+
+/// The median of `runs` timings, after two to warm up.
+fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..runs + 2 {
+        let start = Instant::now();
+        work()?;
+        times.push(start.elapsed().as_secs_f64());
+    }
+    let times = &mut times[2..];
+    times.sort_by(f64::total_cmp);
+    Ok(times[runs / 2])
+}
+
+fn main() -> Result<()> {
+    let figures = match Args::parse().job.unwrap_or(Job::Linear { exact: false }) {
+        Job::Finetune(args) => finetune::run(&args),
+        Job::Linear { exact } => layers::linear(exact),
+        Job::Optimizer => layers::optimizer(),
+        Job::Tensors => layers::tensors(),
+        Job::Ops => ops::run(),
+        Job::Peak => peak::run(),
+    }?;
+    println!("{figures}");
+    Ok(())
+}

@@ -1,0 +1,69 @@
+//! Each fused op against the same thing composed from candle's differentiable ops.
+
+use anyhow::Result;
+use candle_core::{D, DType, Device, Tensor};
+use candle_nn::{ops as plain, rotary_emb as plain_rope};
+use msamp::nn::attention::ScaledDotProduct;
+use msamp::nn::{loss, ops, rotary_emb};
+use serde_json::{Value, json};
+
+use crate::layers::{backward_with, random};
+use crate::median_seconds;
+
+type Op<'a> = &'a dyn Fn() -> candle_core::Result<Tensor>;
+
+/// The shapes are those of SmolLM2-135M at 4 x 128 tokens.
+pub fn run() -> Result<Value> {
+    let var = |dims: &[usize]| random(dims, 1.0);
+    let (hidden, weight, bias) = (var(&[512, 576])?, var(&[576])?, var(&[576])?);
+    let (scores, tokens_first) = (var(&[4, 9, 128, 128])?, var(&[4, 128, 9, 64])?);
+    let (q, k, v) = (var(&[4, 9, 128, 64])?, var(&[4, 3, 128, 64])?, var(&[4, 3, 128, 64])?);
+    let (cos, sin) = (var(&[128, 32])?.detach(), var(&[128, 32])?.detach());
+    let (gate, up, joined) = (var(&[512, 1536])?, var(&[512, 1536])?, var(&[512, 3072])?);
+    let (logits, targets) = (var(&[512, 49152])?, Tensor::arange(0u32, 512, &Device::Cpu)?);
+    let mask = Tensor::tril2(128, DType::F32, &Device::Cpu)?.log()?;
+    let composed_attention = || {
+        let repeated = |x: &Tensor| Tensor::cat(&[x, x, x], 2)?.reshape((4, 9, 128, 64));
+        let scores = (q.matmul(&repeated(&k)?.t()?)? / 8.0)?.broadcast_add(&mask)?;
+        plain::softmax(&scores, D::Minus1)?.matmul(&repeated(&v)?)
+    };
+    let pairs: [(&str, Op, Op); 11] = [
+        ("softmax_last_dim", &|| ops::softmax_last_dim(&scores), &|| {
+            plain::softmax(&scores, D::Minus1)
+        }),
+        ("rms_norm", &|| ops::rms_norm(&hidden, &weight, 1e-5), &|| {
+            plain::rms_norm_slow(&hidden, &weight, 1e-5)
+        }),
+        ("layer_norm", &|| ops::layer_norm(&hidden, &weight, &bias, 1e-5), &|| {
+            plain::layer_norm_slow(&hidden, &weight, &bias, 1e-5)
+        }),
+        ("rope", &|| rotary_emb::rope(&q, &cos, &sin), &|| plain_rope::rope_slow(&q, &cos, &sin)),
+        ("rope_i", &|| rotary_emb::rope_i(&q, &cos, &sin), &|| {
+            plain_rope::rope_i_slow(&q, &cos, &sin)
+        }),
+        ("rope_thd", &|| rotary_emb::rope_thd(&tokens_first, &cos, &sin), &|| {
+            plain_rope::rope_slow(&tokens_first.transpose(1, 2)?, &cos, &sin)?.transpose(1, 2)
+        }),
+        (
+            "attention",
+            &|| ScaledDotProduct::new().causal(true).forward(&q, &k, &v),
+            &composed_attention,
+        ),
+        ("silu_mul", &|| ops::silu_mul(&gate, &up), &|| gate.silu()?.mul(&up)),
+        ("swiglu", &|| ops::swiglu(&joined), &|| plain::swiglu(&joined)),
+        ("dropout", &|| ops::dropout(&hidden, 0.1), &|| plain::dropout(&hidden, 0.1)),
+        ("cross_entropy", &|| loss::cross_entropy(&logits, &targets), &|| {
+            candle_nn::loss::cross_entropy(&logits, &targets)
+        }),
+    ];
+    let mut figures = json!({});
+    for (name, fused, composed) in pairs {
+        let dy = var(fused()?.dims())?;
+        let runs = if name == "cross_entropy" { 3 } else { 21 };
+        for (kind, op) in [("fused", fused), ("composed", composed)] {
+            figures[format!("{name} {kind}")] =
+                json!(1e3 * median_seconds(runs, || backward_with(&op()?, &dy).map(drop))?);
+        }
+    }
+    Ok(figures)
+}

@@ -1,0 +1,89 @@
+//! The baseline: the example's model on candle_nn's own layers and differentiable ops.
+
+use candle_core::{D, DType, Module, Result, Tensor};
+use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder};
+
+use crate::llama::Config;
+
+struct Block {
+    projections: Vec<Linear>,
+    attention_norm: RmsNorm,
+    mlp_norm: RmsNorm,
+}
+
+pub struct PlainLlama {
+    embedding: Embedding,
+    blocks: Vec<Block>,
+    norm: RmsNorm,
+    config: Config,
+}
+
+impl PlainLlama {
+    pub fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
+        if !config.tied_head || config.qkv_bias || config.mlp_bias {
+            candle_core::bail!("the baseline has a tied head and no biases");
+        }
+        let norm = |vb: VarBuilder| candle_nn::rms_norm(config.hidden_size, config.norm_eps, vb);
+        let block = |index: usize| {
+            let vb = vb.pp("model.layers").pp(index);
+            let layers = config.projections().map(|(name, inputs, outputs)| {
+                candle_nn::linear_no_bias(inputs, outputs, vb.pp(name))
+            });
+            Ok(Block {
+                projections: layers.into_iter().collect::<Result<_>>()?,
+                attention_norm: norm(vb.pp("input_layernorm"))?,
+                mlp_norm: norm(vb.pp("post_attention_layernorm"))?,
+            })
+        };
+        Ok(Self {
+            embedding: candle_nn::embedding(
+                config.vocab_size,
+                config.hidden_size,
+                vb.pp("model.embed_tokens"),
+            )?,
+            blocks: (0..config.layers).map(block).collect::<Result<_>>()?,
+            norm: norm(vb.pp("model.norm"))?,
+            config: config.clone(),
+        })
+    }
+
+    pub fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let ((batch, tokens), device) = (ids.dims2()?, ids.device());
+        let Config { heads, kv_heads, head_dim, .. } = self.config;
+        let positions =
+            Tensor::arange(0, tokens as u32, device)?.to_dtype(DType::F32)?.unsqueeze(1)?;
+        let angles = positions
+            .broadcast_mul(&Tensor::new(&self.config.frequencies[..], device)?.unsqueeze(0)?)?;
+        let (cos, sin, mask) =
+            (angles.cos()?, angles.sin()?, Tensor::tril2(tokens, DType::F32, device)?.log()?);
+        let mut x = self.embedding.forward(ids)?;
+        for block in &self.blocks {
+            let [q, k, v, o, gate, up, down] =
+                std::array::from_fn(|index| &block.projections[index]);
+            let normed = block.attention_norm.forward_diff(&x)?;
+            let split = |layer: &Linear| {
+                layer
+                    .forward(&normed)?
+                    .reshape((batch, tokens, (), head_dim))?
+                    .transpose(1, 2)?
+                    .contiguous()
+            };
+            let rotated =
+                |layer: &Linear| candle_nn::rotary_emb::rope_slow(&split(layer)?, &cos, &sin);
+            let repeated = |x: Tensor| {
+                Tensor::cat(&vec![&x; heads / kv_heads], 2)?
+                    .reshape((batch, heads, tokens, head_dim))
+            };
+            let scores =
+                (rotated(q)?.matmul(&repeated(rotated(k)?)?.t()?)? / (head_dim as f64).sqrt())?;
+            let mixed = candle_nn::ops::softmax(&scores.broadcast_add(&mask)?, D::Minus1)?
+                .matmul(&repeated(split(v)?)?)?;
+            x = (x + o.forward(&mixed.transpose(1, 2)?.reshape((batch, tokens, ()))?)?)?;
+            let normed = block.mlp_norm.forward_diff(&x)?;
+            x = (x + down.forward(&(gate.forward(&normed)?.silu()? * up.forward(&normed)?)?)?)?;
+        }
+        let logits = Linear::new(self.embedding.embeddings().clone(), None)
+            .forward(&self.norm.forward_diff(&x)?)?;
+        candle_nn::loss::cross_entropy(&logits.flatten_to(1)?, &targets.flatten_all()?)
+    }
+}

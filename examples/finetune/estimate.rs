@@ -1,0 +1,53 @@
+//! The memory that a run will need, from the model's shape alone.
+
+use crate::args::Settings;
+use crate::llama::Config;
+
+/// Peak resident bytes, for batches of `tokens` tokens.
+pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize) -> f64 {
+    // The program, its tokenizer and the kernels' scratch space.
+    const FIXED: f64 = 90e6;
+    let per_block = |size: &dyn Fn(f64, f64) -> f64| -> f64 {
+        config
+            .projections()
+            .into_iter()
+            .map(|(_, inputs, outputs)| size(inputs as f64, outputs as f64))
+            .sum()
+    };
+    let (layers, tokens, hidden) = (config.layers as f64, tokens as f64, config.hidden_size as f64);
+    let table = config.vocab_size as f64 * hidden;
+    let linear = layers * per_block(&|inputs, outputs| inputs * outputs)
+        + if config.tied_head { 0.0 } else { table };
+    let moments = match settings.opt_level.as_str() {
+        _ if settings.f32 => 8.0,
+        "O1" => 8.0,
+        _ if settings.second_moment_8bit => 2.0,
+        _ => 3.0,
+    };
+    let (weight, gradient, sum) = if settings.f32 { (4.0, 4.0, 4.0) } else { (2.0, 1.0, 2.0) };
+    let state = moments + gradient + if settings.grad_accum > 1 { sum } else { 0.0 };
+    let parameters = match settings.lora_rank {
+        None => linear * (weight + state) + table * (4.0 + state),
+        Some(rank) => {
+            let adapters = layers * per_block(&|inputs, outputs| rank as f64 * (inputs + outputs));
+            linear * if settings.f32 { 4.0 } else { 1.0 }
+                + table * 4.0
+                + adapters * (weight + state)
+        }
+    };
+    // Each projection keeps an FP8 input and an f32 output, and an adapter two more outputs.
+    let copies = if settings.lora_rank.is_some() { 3.0 } else { 1.0 };
+    let block = per_block(&|inputs, outputs| inputs + 4.0 * copies * outputs)
+        + 4.0 * (6.4 * hidden + config.intermediate_size as f64);
+    let activations = match settings.recompute {
+        true => tokens * (4.0 * hidden * layers + 3.0 * block),
+        false => {
+            tokens * layers * block
+                + if settings.f32 || settings.lora_rank.is_some() { 0.0 } else { linear }
+        }
+    };
+    let logits = (4.0 * tokens * config.vocab_size as f64).min(64e6);
+    let head_gradient = if settings.lora_rank.is_some() { 0.0 } else { 4.0 * table };
+    let training = parameters + activations + logits + head_gradient;
+    FIXED + if settings.merge { training.max(5.0 * linear + 8.0 * table) } else { training }
+}

@@ -1,0 +1,76 @@
+//! Writing a folder that transformers, or PEFT, loads.
+
+use std::path::Path;
+
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use msamp::{Fp8Model, nn};
+use serde_json::json;
+
+use crate::hub::ModelFiles;
+use crate::llama::{Config, Llama};
+use crate::output::{self, ADAPTER, ADAPTER_CONFIG, MODEL};
+use crate::trainer::{Trainer, lora_alpha};
+
+pub const COPIED_FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+];
+
+/// Weights are saved in F32, because rounding to BF16 would erase most of a fine-tune's updates.
+pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path) -> Result<()> {
+    let Trainer { model, weights, optimizer, settings } = trainer;
+    drop(optimizer);
+    for name in COPIED_FILES {
+        if let Ok(source) = files.get(name) {
+            output::write(&folder.join(name), std::fs::read(source)?)?;
+        }
+    }
+    let weights = match settings.lora_rank {
+        None => weights,
+        Some(_) if settings.merge => merged(model, files, config)?,
+        Some(rank) => {
+            let modules = config.projections().map(|(name, ..)| name.rsplit('.').next());
+            let description = json!({
+                "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": settings.model,
+                "r": rank, "lora_alpha": lora_alpha(rank), "lora_dropout": 0.0, "bias": "none", "target_modules": modules,
+            });
+            output::write(
+                &folder.join(ADAPTER_CONFIG),
+                serde_json::to_string_pretty(&description)?,
+            )?;
+            return Ok(weights.export_as(folder.join(ADAPTER), DType::F32)?);
+        }
+    };
+    let mut description = files.json("config.json")?;
+    // transformers 4 reads the first name and 5 the second, and either would round on loading.
+    for field in ["torch_dtype", "dtype"] {
+        description[field] = json!("float32");
+    }
+    output::write(&folder.join("config.json"), serde_json::to_string_pretty(&description)?)?;
+    weights.export_as(folder.join(MODEL), DType::F32)?;
+    // transformers prefers an adapter, left by this run before it was resumed with --merge.
+    for stale in
+        [ADAPTER_CONFIG, ADAPTER].map(|name| folder.join(name)).iter().filter(|path| path.exists())
+    {
+        std::fs::remove_file(stale)?;
+    }
+    Ok(())
+}
+
+/// Adds the adapters to the original weights, not to their FP8 copies.
+fn merged(model: Llama, files: &ModelFiles, config: &Config) -> Result<Fp8Model> {
+    let (adapters, varmap) = (model.adapters(config), nn::VarMap::new());
+    drop(model);
+    let vb = nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &Device::Cpu)?;
+    Llama::new(config, vb.clone(), None)?;
+    let weights = Fp8Model::new(&varmap);
+    for (name, adapter) in adapters {
+        let delta: Tensor = adapter.delta()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;
+        weights.set([(&name, (vb.get_unchecked(&name)? + delta)?)])?;
+    }
+    Ok(weights)
+}

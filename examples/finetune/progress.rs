@@ -1,0 +1,45 @@
+//! A progress bar on a terminal, and plain lines in a log.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::output::Metrics;
+
+pub struct Progress {
+    bar: ProgressBar,
+    steps: usize,
+    started: Instant,
+    tokens: usize,
+}
+
+impl Progress {
+    pub fn new(done: usize, steps: usize) -> Result<Self> {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
+        let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
+        bar.reset_eta();
+        Ok(Self { bar, steps, started: Instant::now(), tokens: 0 })
+    }
+
+    pub fn show(&mut self, metrics: &Metrics) {
+        self.tokens += metrics.tokens;
+        let speed = self.tokens as f64 / self.started.elapsed().as_secs_f64();
+        let skipped = if metrics.skipped { " (skipped)" } else { "" };
+        let message =
+            format!("loss {:.4}{skipped}  {speed:.0} tokens/s", metrics.loss.unwrap_or(f64::NAN));
+        if self.bar.is_hidden()
+            && (metrics.step.is_multiple_of(self.steps.div_ceil(20)) || metrics.step == self.steps)
+        {
+            eprintln!("step {}/{}  {message}", metrics.step, self.steps);
+        }
+        self.bar.set_message(message);
+        self.bar.set_position(metrics.step as u64);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.abandon();
+    }
+}

@@ -1,0 +1,150 @@
+//! The model and its optimizer: one step, the held-out loss, and a sample.
+
+use anyhow::{Result, anyhow};
+use candle_core::{DType, Device, Tensor};
+use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
+use msamp::{Fp8Model, nn};
+
+use crate::args::Settings;
+use crate::data::{Batch, Dataset, Encoder, Shuffle};
+use crate::hub::ModelFiles;
+use crate::llama::{Adapters, Config, Llama};
+use crate::output::Metrics;
+
+pub struct Trainer {
+    pub model: Llama,
+    pub weights: Fp8Model,
+    pub optimizer: AnyAdam,
+    pub settings: Settings,
+}
+
+pub fn lora_alpha(rank: usize) -> usize {
+    2 * rank
+}
+
+fn load(
+    files: &ModelFiles,
+    config: &Config,
+    settings: &Settings,
+    varmap: &nn::VarMap,
+) -> Result<Llama> {
+    let (paths, device, dtype) = (files.weights()?, Device::Cpu, DType::F32);
+    let Some(rank) = settings.lora_rank else {
+        return Ok(Llama::new(
+            config,
+            nn::streaming_var_builder(&paths, Some(varmap), dtype, &device)?,
+            None,
+        )?);
+    };
+    let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, &device).pp("base_model.model");
+    let adapters = Adapters { rank, alpha: lora_alpha(rank) as f64, vb };
+    let build = || {
+        Ok(Llama::new(
+            config,
+            nn::streaming_var_builder(&paths, None, dtype, &device)?,
+            Some(&adapters),
+        )?)
+    };
+    Ok(if settings.f32 { build() } else { nn::frozen_as_fp8(build) }?)
+}
+
+impl Trainer {
+    pub fn new(files: &ModelFiles, config: &Config, settings: Settings) -> Result<Self> {
+        let varmap = nn::VarMap::new();
+        let mut model = load(files, config, &settings, &varmap)?;
+        model.recompute = settings.recompute;
+
+        let params = ParamsAdamW {
+            lr: settings.lr.unwrap_or_default(),
+            weight_decay: settings.weight_decay,
+            ..Default::default()
+        };
+        let mut adamw = AdamW::from_varmap(&varmap, params)?;
+        if settings.lora_rank.is_none() {
+            adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+        }
+        let (weights, mut optimizer): (_, AnyAdam) = if settings.f32 {
+            (Fp8Model::new(&varmap), adamw.into())
+        } else {
+            let (weights, optimizer) =
+                msamp::initialize(&varmap, adamw, settings.opt_level.parse()?)?;
+            (weights, optimizer.into())
+        };
+        optimizer.configure(|options| {
+            options.strict = true;
+            options.seed = settings.seed;
+            options.second_moment_8bit = settings.second_moment_8bit;
+            options.max_grad_norm = Some(settings.clip).filter(|&clip| clip > 0.0);
+            options.schedule = Some(Schedule::constant(settings.warmup));
+        })?;
+        Ok(Self { model, weights, optimizer, settings })
+    }
+
+    pub fn steps_done(&self) -> usize {
+        (self.optimizer.applied_steps() + self.optimizer.skipped_steps()) as usize
+    }
+
+    /// Every scored token of the step counts the same, however they fall into micro-batches.
+    pub fn step(&mut self, data: &Dataset, order: &mut Shuffle) -> Result<Metrics> {
+        let (count, size, step) =
+            (self.settings.grad_accum, self.settings.batch_size, self.steps_done());
+        let batch = |index: usize| {
+            data.batch(
+                &(index * size..(index + 1) * size).map(|at| order.at(at)).collect::<Vec<_>>(),
+            )
+        };
+        let batches =
+            (step * count..(step + 1) * count).map(batch).collect::<Result<Vec<Batch>>>()?;
+        let scored: usize = batches.iter().map(|batch| batch.scored).sum();
+        let (mut mean_loss, mut grads) = (0.0, None);
+        for batch in &batches {
+            grads.take().map_or(Ok(()), |earlier| self.optimizer.accumulate(&earlier))?;
+            let loss = (self.model.loss(&batch.ids, &batch.targets)?
+                * (batch.scored as f64 / scored as f64))?;
+            mean_loss += scalar(&loss)?;
+            grads = Some(msamp::backward(&loss)?);
+        }
+        let report = self.optimizer.step_with_report(&grads.unwrap_or_default())?;
+        Ok(Metrics {
+            step: step + 1,
+            loss: Some(mean_loss).filter(|loss| loss.is_finite()),
+            grad_norm: Some(report.grad_norm).filter(|norm| norm.is_finite()),
+            lr: report.learning_rate,
+            skipped: !report.applied(),
+            tokens: batches.iter().map(|batch| batch.ids.elem_count()).sum(),
+        })
+    }
+
+    /// The mean loss of a scored token.
+    pub fn evaluate(&self, data: &Dataset) -> Result<f64> {
+        let (mut sum, mut scored) = (0.0, 0);
+        for indexes in (0..data.len()).collect::<Vec<_>>().chunks(self.settings.batch_size) {
+            let batch = data.batch(indexes)?;
+            sum += scalar(&nn::no_grad(|| self.model.loss(&batch.ids, &batch.targets))?)?
+                * batch.scored as f64;
+            scored += batch.scored;
+        }
+        Ok(sum / scored as f64)
+    }
+
+    /// The most likely continuation of `prompt`, a token at a time.
+    pub fn sample(&self, prompt: &[u32], encoder: &Encoder) -> Result<String> {
+        let mut ids = prompt.to_vec();
+        for _ in 0..self.settings.sample_tokens {
+            let logits = nn::no_grad(|| {
+                self.model.next_logits(&Tensor::new(&ids[..], &Device::Cpu)?.unsqueeze(0)?)
+            })?;
+            match logits.squeeze(0)?.argmax(0)?.to_scalar::<u32>()? {
+                next if Some(next) == encoder.end_of_text => break,
+                next => ids.push(next),
+            }
+        }
+        let decode =
+            |ids: &[u32]| encoder.tokenizer.decode(ids, false).map_err(|error| anyhow!(error));
+        Ok(format!("{:?} -> {:?}", decode(prompt)?, decode(&ids[prompt.len()..])?))
+    }
+}
+
+fn scalar(loss: &Tensor) -> Result<f64> {
+    Ok(loss.to_dtype(DType::F32)?.to_scalar::<f32>()?.into())
+}

@@ -1,0 +1,44 @@
+//! Per-thread settings, for the layers whose signatures (candle's) leave no room for a handle.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+
+use crate::fp8::NoiseKey;
+
+/// The dropout generator: every mask is a function of the seed and of how many came before.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Generator {
+    pub seed: u64,
+    pub draws: u64,
+}
+
+thread_local! {
+    pub(crate) static NO_GRAD: Cell<bool> = const { Cell::new(false) };
+    /// Set while a recomputed block runs for the second time.
+    pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static FREEZE_AS_FP8: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static GENERATOR: Cell<Generator> =
+        Cell::new(Generator { seed: RandomState::new().hash_one(()), draws: 0 });
+}
+
+/// Runs `work` with `setting` at `value`, and restores it even on a panic.
+pub(crate) fn with<T: Copy, R>(
+    setting: &'static std::thread::LocalKey<Cell<T>>,
+    value: T,
+    work: impl FnOnce() -> R,
+) -> R {
+    struct Restore<T: Copy + 'static>(&'static std::thread::LocalKey<Cell<T>>, T);
+    impl<T: Copy> Drop for Restore<T> {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(setting, setting.replace(value));
+    work()
+}
+
+pub(crate) fn draw() -> NoiseKey {
+    let Generator { seed, draws } = GENERATOR.get();
+    GENERATOR.set(Generator { seed, draws: draws.wrapping_add(1) });
+    NoiseKey::new(seed).named("dropout").child(draws)
+}

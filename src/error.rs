@@ -1,0 +1,173 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use crate::OptLevel;
+
+/// The result of this crate's own calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+///
+/// candle's traits return [`candle_core::Error`]. An `Error` travels inside one, and
+/// `Error::from` takes it out again.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    #[error("{level} does not use FP8: pass OptLevel::O1 or O2, or train without `initialize`")]
+    UnsupportedOptLevel { level: OptLevel },
+
+    #[error("{name} has no low-bit form: pass Adam, AdamW, FusedAdam or None")]
+    UnsupportedOptimizer { name: &'static str },
+
+    #[error(
+        "`{name}` is on {device}, for which this build has no kernels: use the CPU, or CUDA with the `cuda` feature"
+    )]
+    UnsupportedDevice { name: String, device: String },
+
+    #[error(
+        "found no Linear layer to convert. Build the model with `use msamp::nn as candle_nn;` \
+         (for a model from candle-transformers, run `msamp-vendor`), and give the optimizer its \
+         weights. For low-bit optimizer state alone, set `Config::allow_no_layers`"
+    )]
+    NoLinearLayers,
+
+    #[error(
+        "`{name}` is already converted: initialize each layer once, and build a further optimizer over it with `LbAdamW::from_varmap`"
+    )]
+    AlreadyInitialized { name: String },
+
+    #[error(
+        "candle's AdamW owns {count} variable(s) that are not in the model, or are listed twice, \
+         and it cannot hand them over: use `msamp::optim::AdamW`"
+    )]
+    ForeignVariables { count: usize },
+
+    #[error(
+        "candle's AdamW has taken {steps} step(s), and it cannot hand over its moments: call \
+         `initialize` first, or use `msamp::optim::AdamW`"
+    )]
+    OptimizerAlreadyStepped { steps: usize },
+
+    #[error(
+        "`{name}` was replaced by `initialize`, but something still uses the old tensor: reach it \
+         through its `nn::Linear`, or exclude it with `Config::exclude`"
+    )]
+    StaleVariable { name: String },
+
+    #[error("no gradient reached {}. {}", list(names), MISSING_GRADIENT_CAUSE)]
+    MissingGradients { names: Vec<String> },
+
+    #[error(
+        "FP8 gradients in this GradStore were lost or changed, by merging two backward passes of \
+         one graph or by editing its entries: pass each store to the optimizer's `accumulate`, and \
+         clip with `max_grad_norm`"
+    )]
+    AlteredGradients,
+
+    #[error("{op} has no gradient: {advice}")]
+    NoBackward { op: &'static str, advice: &'static str },
+
+    #[error(
+        "a recomputed block gave another output the second time: it must depend only on its input \
+         and its weights, and no step may come between forward and backward"
+    )]
+    RecomputeMismatch,
+
+    #[error(
+        "{count} steps in a row had a non-finite gradient, the last in `{name}`: lower the learning \
+         rate, or check the data for NaN"
+    )]
+    TooManySkippedSteps { count: u64, name: String },
+
+    #[error("{name} is {value}, but must be {expected}")]
+    InvalidArgument { name: String, value: String, expected: String },
+
+    #[error(
+        "there is no variable `{name}`: check the name, and that the optimizer knows its VarMap"
+    )]
+    UnknownVariable { name: String },
+
+    #[error("`{name}` does not match: {reason}")]
+    Mismatch { name: String, reason: String },
+
+    #[error("{} is damaged: {reason}. Restore it, or use another copy", path.display())]
+    CorruptFile { path: PathBuf, reason: String },
+
+    #[error("{} has checkpoint format {found}, and this release reads up to {supported}: upgrade msamp", path.display())]
+    NewerFormat { path: PathBuf, found: u64, supported: u64 },
+
+    #[error("{}: {error}", path.display())]
+    Io { path: PathBuf, error: std::io::Error },
+
+    #[error(transparent)]
+    Candle(candle_core::Error),
+}
+
+pub(crate) const MISSING_GRADIENT_CAUSE: &str = "Either the forward does not use them, or the graph \
+    is cut by `detach` or by one of candle_nn's fused ops: use `msamp::nn` in its place";
+
+/// The first few names, and a count of the rest.
+pub(crate) fn list(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    let shown = names[..names.len().min(SHOWN)].join(", ");
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown,
+        rest => format!("{shown} and {rest} more"),
+    }
+}
+
+/// Goes to `log`, or to stderr when no logger is installed.
+pub(crate) fn warn(message: impl Display) {
+    if log::max_level() == log::LevelFilter::Off {
+        use std::io::Write;
+        // A closed stderr must not stop training.
+        let _ = writeln!(std::io::stderr(), "msamp: warning: {message}");
+    } else {
+        log::warn!(target: "msamp", "{message}");
+    }
+}
+
+impl Error {
+    pub(crate) fn invalid(name: impl Display, value: impl Display, expected: impl Display) -> Self {
+        Self::InvalidArgument {
+            name: name.to_string(),
+            value: value.to_string(),
+            expected: expected.to_string(),
+        }
+    }
+
+    pub(crate) fn mismatch(name: impl Display, reason: impl Display) -> Self {
+        Self::Mismatch { name: name.to_string(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn corrupt(path: &Path, reason: impl Display) -> Self {
+        Self::CorruptFile { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |error| Self::Io { path: path.to_owned(), error }
+    }
+}
+
+// `Io` is the one variant of candle's error that both prints a foreign error as it is and lets it
+// be downcast.
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Candle(error) => error,
+            ours => Self::Io(std::io::Error::other(ours)),
+        }
+    }
+}
+
+impl From<candle_core::Error> for Error {
+    fn from(error: candle_core::Error) -> Self {
+        match error {
+            candle_core::Error::Io(io) => {
+                io.downcast().unwrap_or_else(|io| Self::Candle(candle_core::Error::Io(io)))
+            }
+            other => Self::Candle(other),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Safetensors files, read and written a piece at a time.
+
+mod read;
+mod write;
+
+use candle_core::{DType, Device, Tensor};
+pub(crate) use read::{TensorFile, WeightFiles};
+pub(crate) use write::{Entry, write_atomically};
+
+use crate::error::{Error, Result};
+use crate::host;
+
+/// The last tensor of a checksummed file: the CRC-32 of every byte before it.
+const CHECKSUM: &str = "checksum";
+
+/// The elements converted at once.
+const CHUNK: usize = 1 << 20;
+
+/// Whether every finite value of `tensor` stays finite in `dtype`.
+pub(crate) fn fits(tensor: &Tensor, dtype: DType) -> Result<bool> {
+    let limit = match dtype {
+        _ if dtype == tensor.dtype() || !tensor.dtype().is_float() => return Ok(true),
+        DType::F16 => half::f16::MAX.to_f32(),
+        DType::BF16 => half::bf16::MAX.to_f32(),
+        _ => return Ok(true),
+    };
+    for chunk in chunks(tensor)? {
+        let too_large = |x: &f32| (x.abs() > limit) & x.is_finite();
+        if host::with_f32([&chunk?], |[values]| {
+            values.iter().fold(false, |any, x| any | too_large(x))
+        })? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Fails unless `source` can be written over `target` with only rounding lost.
+pub(crate) fn check_assignable(name: &str, source: &Tensor, target: &Tensor) -> Result<()> {
+    check_layout(name, source.dims(), source.dtype(), target)?;
+    check_range(name, source, target.dtype())
+}
+
+fn check_range(name: &str, source: &Tensor, dtype: DType) -> Result<()> {
+    if fits(source, dtype)? {
+        return Ok(());
+    }
+    Err(Error::mismatch(name, format!("it has values too large for {}", dtype.as_str())))
+}
+
+fn check_layout(name: &str, dims: &[usize], dtype: DType, target: &Tensor) -> Result<()> {
+    if dims != target.dims() {
+        return Err(Error::mismatch(
+            name,
+            format!("its shape is {dims:?}, but the model's is {:?}", target.dims()),
+        ));
+    }
+    if dtype != target.dtype() && !(dtype.is_float() && target.dtype().is_float()) {
+        let (theirs, ours) = (dtype.as_str(), target.dtype().as_str());
+        return Err(Error::mismatch(
+            name,
+            format!("its dtype is {theirs}, but the model's is {ours}"),
+        ));
+    }
+    Ok(())
+}
+
+/// The values in row-major order, as CPU vectors of bounded size.
+fn chunks(tensor: &Tensor) -> Result<impl Iterator<Item = candle_core::Result<Tensor>>> {
+    let (flat, len) = (tensor.detach().flatten_all()?, tensor.elem_count());
+    Ok((0..len).step_by(CHUNK).map(move |start| {
+        flat.narrow(0, start, CHUNK.min(len - start))?.force_contiguous()?.to_device(&Device::Cpu)
+    }))
+}

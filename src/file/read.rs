@@ -1,0 +1,178 @@
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use bytemuck::{Pod, cast_slice_mut};
+use candle_core::{DType, Device, Tensor, WithDType};
+use half::{bf16, f16};
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::{CHECKSUM, CHUNK, check_layout, check_range};
+use crate::error::{Error, Result};
+use crate::param::lock;
+
+/// The format's own limit on the size of its header.
+const MAX_HEADER: u64 = 100_000_000;
+
+/// An open safetensors file whose header agrees with its length.
+pub(crate) struct TensorFile {
+    pub path: PathBuf,
+    file: Mutex<File>,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl TensorFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let io = Error::io(path);
+        let mut file = File::open(path).map_err(&io)?;
+        let size = file.metadata().map_err(&io)?.len();
+        let mut prefix = [0; 8];
+        if size >= 8 {
+            file.read_exact(&mut prefix).map_err(&io)?;
+        }
+        let header_len = u64::from_le_bytes(prefix);
+        if header_len == 0 || header_len > MAX_HEADER.min(size.saturating_sub(8)) {
+            return Err(Error::corrupt(path, "it has no whole safetensors header"));
+        }
+        let mut text = vec![0; header_len as usize];
+        file.read_exact(&mut text).map_err(&io)?;
+        let header: Metadata = serde_json::from_slice(&text).map_err(|error| {
+            Error::corrupt(path, format_args!("its header is invalid ({error})"))
+        })?;
+        let data_start = 8 + header_len;
+        if size - data_start != header.data_len() as u64 {
+            let (found, listed) = (size - data_start, header.data_len());
+            return Err(Error::corrupt(
+                path,
+                format_args!("it holds {found} bytes of data, not {listed}"),
+            ));
+        }
+        Ok(Self { path: path.to_owned(), file: Mutex::new(file), header, data_start })
+    }
+
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    pub fn info(&self, name: &str) -> Result<&TensorInfo> {
+        let missing = || Error::mismatch(name, format!("it is not in {}", self.path.display()));
+        self.header.info(name).ok_or_else(missing)
+    }
+
+    fn read_at(&self, position: u64, out: &mut [u8]) -> Result<()> {
+        let mut file = lock(&self.file);
+        file.seek(SeekFrom::Start(position))
+            .and_then(|_| file.read_exact(out))
+            .map_err(Error::io(&self.path))
+    }
+
+    /// Fills `out` from the bytes of `name`, starting at `offset`.
+    pub fn read(&self, name: &str, offset: usize, out: &mut [u8]) -> Result<()> {
+        let (start, end) = self.info(name)?.data_offsets;
+        if offset + out.len() > end - start {
+            return Err(Error::corrupt(&self.path, format_args!("`{name}` is too short")));
+        }
+        self.read_at(self.data_start + (start + offset) as u64, out)
+    }
+
+    fn dtype(&self, name: &str) -> Result<DType> {
+        let dtype = self.info(name)?.dtype;
+        DType::try_from(dtype)
+            .map_err(|_| Error::mismatch(name, format!("candle has no dtype {dtype}")))
+    }
+
+    /// A CPU tensor in `dtype`.
+    pub fn tensor(&self, name: &str, dtype: DType) -> Result<Tensor> {
+        let stored = self.stored(name)?;
+        check_range(name, &stored, dtype)?;
+        Ok(stored.to_dtype(dtype)?)
+    }
+
+    fn stored(&self, name: &str) -> Result<Tensor> {
+        fn typed<T: WithDType + Pod>(
+            file: &TensorFile,
+            name: &str,
+            dims: &[usize],
+        ) -> Result<Tensor> {
+            let mut values = bytemuck::zeroed_vec::<T>(dims.iter().product());
+            file.read(name, 0, cast_slice_mut(&mut values))?;
+            Ok(Tensor::from_vec(values, dims, &Device::Cpu)?)
+        }
+        let dims = &self.info(name)?.shape;
+        match self.dtype(name)? {
+            DType::F64 => typed::<f64>(self, name, dims),
+            DType::F32 => typed::<f32>(self, name, dims),
+            DType::F16 => typed::<f16>(self, name, dims),
+            DType::BF16 => typed::<bf16>(self, name, dims),
+            DType::I64 => typed::<i64>(self, name, dims),
+            DType::I32 => typed::<i32>(self, name, dims),
+            DType::I16 => typed::<i16>(self, name, dims),
+            DType::U32 => typed::<u32>(self, name, dims),
+            DType::U8 => typed::<u8>(self, name, dims),
+            other => Err(Error::mismatch(
+                name,
+                format!("it is already quantized, as {}", other.as_str()),
+            )),
+        }
+    }
+
+    /// Fails unless [`Self::tensor`] can give a value for `target`. It reads the data only when
+    /// their range is in doubt.
+    pub fn check_assignable(&self, name: &str, target: &Tensor) -> Result<()> {
+        let dtype = self.dtype(name)?;
+        check_layout(name, &self.info(name)?.shape, dtype, target)?;
+        let safe = matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
+            && matches!(target.dtype(), DType::F32 | DType::F64);
+        if safe || dtype == target.dtype() {
+            Ok(())
+        } else {
+            check_range(name, &self.stored(name)?, target.dtype())
+        }
+    }
+
+    pub fn verify_checksum(&self) -> Result<()> {
+        let end = self.header.data_len();
+        if self
+            .header
+            .info(CHECKSUM)
+            .is_none_or(|info| info.data_offsets != (end.wrapping_sub(4), end))
+        {
+            return Err(Error::corrupt(&self.path, "it does not end in a checksum"));
+        }
+        let (mut hasher, mut buffer) = (crc32fast::Hasher::new(), vec![0; CHUNK]);
+        let covered = self.data_start + end as u64 - 4;
+        for position in (0..covered).step_by(CHUNK) {
+            let part = &mut buffer[..(covered - position).min(CHUNK as u64) as usize];
+            self.read_at(position, part)?;
+            hasher.update(part);
+        }
+        let mut stored = [0; 4];
+        self.read(CHECKSUM, 0, &mut stored)?;
+        if hasher.finalize().to_le_bytes() != stored {
+            return Err(Error::corrupt(&self.path, "its checksum does not match"));
+        }
+        Ok(())
+    }
+}
+
+/// The shards of one model.
+pub(crate) struct WeightFiles(Vec<TensorFile>);
+
+impl WeightFiles {
+    pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        paths.iter().map(|path| TensorFile::open(path.as_ref())).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn holding(&self, name: &str) -> Result<&TensorFile> {
+        let file = self.0.iter().find(|file| file.header.info(name).is_some());
+        file.ok_or_else(|| {
+            Error::mismatch(name, "the model needs it, but the weight files lack it")
+        })
+    }
+}

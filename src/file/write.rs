@@ -1,0 +1,106 @@
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use candle_core::{DType, Tensor};
+use safetensors::{Dtype, View};
+use serde_json::json;
+
+use super::{CHECKSUM, check_range, chunks};
+use crate::error::{Error, Result};
+
+/// Takes the next bytes of a tensor.
+pub(crate) type Sink<'s> = &'s mut dyn FnMut(&[u8]) -> Result<()>;
+
+/// A tensor whose bytes are produced when its turn comes.
+pub(crate) struct Entry<'a> {
+    pub name: String,
+    pub dtype: Dtype,
+    pub dims: Vec<usize>,
+    pub produce: Box<dyn Fn(Sink) -> Result<()> + 'a>,
+}
+
+impl<'a> Entry<'a> {
+    /// `tensor` converted to `dtype`, a chunk at a time.
+    pub fn tensor(name: String, tensor: &Tensor, dtype: DType) -> Self {
+        let (label, tensor, dims) = (name.clone(), tensor.clone(), tensor.dims().to_vec());
+        let produce = move |sink: Sink| {
+            chunks(&tensor)?.try_for_each(|chunk| {
+                let chunk = chunk?;
+                check_range(&label, &chunk, dtype)?;
+                sink(&chunk.to_dtype(dtype)?.data())
+            })
+        };
+        Self { name, dtype: dtype.into(), dims, produce: Box::new(produce) }
+    }
+
+    pub fn bytes(name: String, dtype: Dtype, dims: Vec<usize>, bytes: &'a [u8]) -> Self {
+        Self { name, dtype, dims, produce: Box::new(move |sink| sink(bytes)) }
+    }
+}
+
+fn header(metadata: &[(&str, String)], entries: &[Entry], checksum: bool) -> Vec<u8> {
+    let metadata: serde_json::Map<_, _> =
+        metadata.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
+    let mut header = json!({ "__metadata__": metadata });
+    let layouts = entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, &entry.dims[..]));
+    let mut start = 0;
+    for (name, dtype, dims) in layouts.chain(checksum.then_some((CHECKSUM, Dtype::U8, &[4][..]))) {
+        let end = start + dims.iter().product::<usize>() * dtype.bitsize() / 8;
+        header[name] = json!({ "dtype": dtype, "shape": dims, "data_offsets": [start, end] });
+        start = end;
+    }
+    let mut text = header.to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    [&(text.len() as u64).to_le_bytes()[..], &text].concat()
+}
+
+/// Writes a safetensors file so that `path` always holds either its old contents or all the new.
+///
+/// The data go to `<path>.partial` first. The name is fixed, so a killed save leaves no pile of
+/// large files behind, and locked, so two saves cannot mix.
+pub(crate) fn write_atomically(
+    path: &Path,
+    metadata: &[(&str, String)],
+    mut entries: Vec<Entry>,
+    checksum: bool,
+) -> Result<()> {
+    // Widest first keeps every tensor aligned.
+    entries.sort_by(|a, b| {
+        b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name))
+    });
+    let (io, partial) = (Error::io(path), path.with_added_extension("partial"));
+    let file =
+        File::options().write(true).create(true).truncate(false).open(&partial).map_err(&io)?;
+    // A file system without locks still gets the atomic rename.
+    if matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) || !partial.exists() {
+        return Err(io(io::Error::new(io::ErrorKind::ResourceBusy, "another save is writing it")));
+    }
+    let write = || {
+        file.set_len(0).map_err(&io)?;
+        let (mut out, mut hasher) = (BufWriter::new(&file), crc32fast::Hasher::new());
+        let mut sink = |bytes: &[u8]| {
+            if checksum {
+                hasher.update(bytes);
+            }
+            out.write_all(bytes).map_err(&io)
+        };
+        sink(&header(metadata, &entries, checksum))?;
+        entries.iter().try_for_each(|entry| (entry.produce)(&mut sink))?;
+        if checksum {
+            out.write_all(&hasher.finalize().to_le_bytes()).map_err(&io)?;
+        }
+        out.flush()
+            .and_then(|()| file.sync_all())
+            .and_then(|()| fs::rename(&partial, path))
+            .map_err(&io)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&partial)))?;
+    // The rename itself is durable once its folder is. Only Unix can open a folder.
+    if cfg!(unix) {
+        let folder =
+            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        File::open(folder).and_then(|folder| folder.sync_all()).map_err(&io)?;
+    }
+    Ok(())
+}

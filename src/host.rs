@@ -1,0 +1,180 @@
+//! Between candle's CPU tensors and the kernels' slices.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Storage, StorageRef, Tensor};
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
+use half::{bf16, f16};
+
+use crate::error::{Error, Result};
+use crate::kernels::blocks::{BlocksMut, BlocksRef, Encoding, Span};
+use crate::kernels::cast::Elements;
+
+pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
+    match dtype {
+        DType::F64 => Ok(Encoding::F64),
+        DType::F32 => Ok(Encoding::F32),
+        DType::F16 => Ok(Encoding::F16),
+        DType::BF16 => Ok(Encoding::Bf16),
+        other => Err(Error::invalid("the dtype", other.as_str(), "f16, bf16, f32 or f64")),
+    }
+}
+
+pub(crate) fn unsupported_device(name: &str, tensor: &Tensor) -> Error {
+    let device = format!("{:?}", tensor.device().location());
+    Error::UnsupportedDevice { name: name.to_owned(), device }
+}
+
+/// A read lock on the values of a contiguous CPU tensor.
+pub(crate) struct Locked<'a> {
+    storage: StorageRef<'a>,
+    range: Range<usize>,
+}
+
+impl<'a> Locked<'a> {
+    pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        encoding(tensor.dtype())?;
+        if !tensor.device().is_cpu() {
+            return Err(unsupported_device("a tensor", tensor));
+        }
+        let (storage, layout) = tensor.storage_and_layout();
+        Ok(Self { storage, range: contiguous_range(layout)? })
+    }
+
+    pub fn blocks(&self) -> BlocksRef<'_> {
+        let range = self.range.clone();
+        let (encoding, bytes) = match &*self.storage {
+            Storage::Cpu(CpuStorage::F64(values)) => (Encoding::F64, cast_slice(&values[range])),
+            Storage::Cpu(CpuStorage::F32(values)) => (Encoding::F32, cast_slice(&values[range])),
+            Storage::Cpu(CpuStorage::F16(values)) => (Encoding::F16, cast_slice(&values[range])),
+            Storage::Cpu(CpuStorage::BF16(values)) => (Encoding::Bf16, cast_slice(&values[range])),
+            _ => unreachable!("`new` checked the dtype and the device"),
+        };
+        Span::new(encoding, bytes, &[])
+    }
+}
+
+fn contiguous_range(layout: &Layout) -> Result<Range<usize>> {
+    match layout.contiguous_offsets() {
+        _ if layout.shape().elem_count() == 0 => Ok(0..0),
+        Some((start, end)) => Ok(start..end),
+        None => Err(candle_core::Error::RequiresContiguous { op: "msamp" }.into()),
+    }
+}
+
+/// Identifies the memory behind a tensor, which its views share.
+pub(crate) fn storage_address(tensor: &Tensor) -> usize {
+    std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()
+}
+
+/// Calls `read` with a float tensor's values in row-major order, copying them only if it must.
+pub(crate) fn with_elements<R>(tensor: &Tensor, read: impl FnOnce(Elements) -> R) -> Result<R> {
+    let mut tensor = tensor.detach().contiguous()?;
+    if tensor.dtype() == DType::F64 {
+        tensor = tensor.to_dtype(DType::F32)?;
+    }
+    let locked = Locked::new(&tensor)?;
+    let Span { encoding, bytes, .. } = locked.blocks();
+    Ok(read(match encoding {
+        Encoding::F16 => Elements::F16(cast_slice(bytes)),
+        Encoding::Bf16 => Elements::BF16(cast_slice(bytes)),
+        _ => Elements::F32(cast_slice(bytes)),
+    }))
+}
+
+/// A detached, contiguous F32 tensor with the same values.
+pub(crate) fn widened(tensor: &Tensor) -> Result<Tensor> {
+    let copy = with_16_bits(tensor)?;
+    match copy {
+        Some(values) => Ok(Tensor::from_vec(values, tensor.shape(), tensor.device())?),
+        None => Ok(tensor.detach().to_dtype(DType::F32)?.contiguous()?),
+    }
+}
+
+/// `half` converts slices with vector instructions; candle goes one value at a time.
+fn with_16_bits(tensor: &Tensor) -> Result<Option<Vec<f32>>> {
+    if !tensor.device().is_cpu() || !matches!(tensor.dtype(), DType::F16 | DType::BF16) {
+        return Ok(None);
+    }
+    with_elements(tensor, |elements| match elements {
+        Elements::F16(values) => Some(values.to_f32_vec()),
+        Elements::BF16(values) => Some(values.to_f32_vec()),
+        _ => None,
+    })
+}
+
+/// Calls `read` with the tensors' values as f32, in row-major order.
+pub(crate) fn with_f32<const N: usize, R>(
+    tensors: [&Tensor; N],
+    read: impl FnOnce([&[f32]; N]) -> R,
+) -> Result<R> {
+    let tensors = tensors.into_iter().map(widened).collect::<Result<Vec<_>>>()?;
+    let locks = tensors.iter().map(Locked::new).collect::<Result<Vec<_>>>()?;
+    Ok(read(std::array::from_fn(|index| cast_slice(locks[index].blocks().bytes))))
+}
+
+/// Calls `write` with the values of a contiguous CPU tensor, under its write lock.
+pub(crate) fn with_blocks_mut<R>(tensor: &Tensor, write: impl FnOnce(BlocksMut) -> R) -> Result<R> {
+    struct Write<F, R>(Cell<Option<F>>, Cell<Option<R>>);
+
+    impl<F: FnOnce(BlocksMut) -> R, R> InplaceOp1 for Write<F, R> {
+        fn name(&self) -> &'static str {
+            "msamp-write"
+        }
+
+        fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
+            let range = contiguous_range(layout)?;
+            let (encoding, bytes) = match storage {
+                CpuStorage::F64(values) => (Encoding::F64, cast_slice_mut(&mut values[range])),
+                CpuStorage::F32(values) => (Encoding::F32, cast_slice_mut(&mut values[range])),
+                CpuStorage::F16(values) => (Encoding::F16, cast_slice_mut(&mut values[range])),
+                CpuStorage::BF16(values) => (Encoding::Bf16, cast_slice_mut(&mut values[range])),
+                _ => return Ok(()),
+            };
+            self.1.set(self.0.take().map(|write| write(Span::new(encoding, bytes, &mut []))));
+            Ok(())
+        }
+    }
+
+    let op = Write(Cell::new(Some(write)), Cell::new(None));
+    tensor.inplace_op1(&op)?;
+    op.1.take().ok_or_else(|| Error::invalid("the dtype", tensor.dtype().as_str(), "a float type"))
+}
+
+/// `values` as storage of a float dtype, rounded to nearest.
+pub(crate) fn storage(values: Vec<f32>, dtype: DType) -> Storage {
+    if dtype == DType::F32 {
+        Storage::Cpu(CpuStorage::F32(values))
+    } else {
+        narrowed(&values, dtype)
+    }
+}
+
+/// [`storage`] of borrowed values.
+pub(crate) fn narrowed(values: &[f32], dtype: DType) -> Storage {
+    Storage::Cpu(match dtype {
+        DType::F16 => CpuStorage::F16(Vec::<f16>::from_f32_slice(values)),
+        DType::BF16 => CpuStorage::BF16(Vec::<bf16>::from_f32_slice(values)),
+        DType::F64 => CpuStorage::F64(values.iter().copied().map(f64::from).collect()),
+        _ => CpuStorage::F32(values.to_vec()),
+    })
+}
+
+/// A CPU tensor of `values`, with the shape and dtype of `like`.
+pub(crate) fn tensor_like(values: Vec<f32>, like: &Tensor) -> Tensor {
+    untracked(storage(values, like.dtype()), like.dims())
+}
+
+pub(crate) fn untracked(storage: Storage, dims: &[usize]) -> Tensor {
+    Tensor::from_storage(storage, dims, candle_core::op::BackpropOp::none(), false)
+}
+
+/// A copy of a tensor's values, on any device.
+pub(crate) fn copied_storage(tensor: &Tensor) -> Result<Storage> {
+    let copy = tensor.detach().force_contiguous()?;
+    let (storage, layout) = copy.storage_and_layout();
+    Ok(storage.try_clone(layout)?)
+}

@@ -1,0 +1,61 @@
+//! The one call: walk the VarMap, convert the layers, map the optimizer.
+
+mod config;
+mod models;
+mod optimizers;
+mod plan;
+mod report;
+
+pub use config::Config;
+pub use models::Model;
+pub use optimizers::IntoLowBit;
+pub use report::{LeftReason, Report};
+
+use crate::OptLevel;
+use crate::error::{Error, Result};
+use plan::Plan;
+
+/// Converts a model's `Linear` layers to FP8, and its optimizer to the low-bit form.
+///
+/// | `model` | comes back as |
+/// |---|---|
+/// | `&VarMap` | an [`Fp8Model`](crate::Fp8Model); the layers switch in place |
+/// | `candle_nn::Linear`, [`nn::Linear`](crate::nn::Linear) | an [`Fp8Linear`](crate::nn::Fp8Linear) |
+///
+/// | `optimizer` | comes back as |
+/// |---|---|
+/// | `candle_nn::AdamW`, [`AdamW`](crate::optim::AdamW), `None` | [`LbAdamW`](crate::optim::LbAdamW) |
+/// | [`Adam`](crate::optim::Adam) | [`LbAdam`](crate::optim::LbAdam) |
+/// | [`FusedAdam`](crate::optim::FusedAdam) | [`DsAdam`](crate::optim::DsAdam) |
+///
+/// `None` stands for the default AdamW over all variables. Only layers that the optimizer owns are
+/// converted, and a further call may convert others. Each one's VarMap entry becomes an F16 master
+/// weight, so `VarMap::save` still writes the trained values.
+///
+/// # Errors
+/// O0, SGD, a model without a convertible layer, and a layer that is already converted are
+/// [`Error`]s. A failed call leaves the model as it was.
+pub fn initialize<M: Model, O: IntoLowBit>(
+    model: M,
+    optimizer: O,
+    level: OptLevel,
+) -> Result<(M::Output, O::Output)> {
+    initialize_with(model, optimizer, Config::new(level))
+}
+
+/// [`initialize`] with options.
+pub fn initialize_with<M: Model, O: IntoLowBit>(
+    model: M,
+    optimizer: O,
+    config: Config,
+) -> Result<(M::Output, O::Output)> {
+    if config.level == OptLevel::O0 {
+        return Err(Error::UnsupportedOptLevel { level: config.level });
+    }
+    let (varmap, layer) = model.open()?;
+    let mut engine = optimizer.into_engine(&varmap)?;
+    engine.name_variables(&varmap)?;
+    let plan = Plan::new(&varmap, &engine, &config)?;
+    let report = plan.carry_out(&varmap, &mut engine, &config)?;
+    Ok((M::close(varmap, layer, report)?, O::from_engine(engine)))
+}

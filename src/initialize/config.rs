@@ -1,0 +1,80 @@
+use crate::OptLevel;
+
+pub(super) type Filter<'a> = Box<dyn Fn(&str) -> bool + 'a>;
+
+/// The options of [`initialize_with`](crate::initialize_with).
+///
+/// A filter is given each variable's full name, such as `layers.0.mlp.up_proj.weight`. One that
+/// matches nothing draws a warning.
+///
+/// ```
+/// use msamp::{Config, OptLevel};
+/// let config = Config::new(OptLevel::O2)
+///     .exclude(|name| name.starts_with("classifier."))
+///     .freeze(|name| name.starts_with("layers.0."))
+///     .seed(7);
+/// ```
+#[derive(Default)]
+pub struct Config<'a> {
+    pub(super) level: OptLevel,
+    pub(super) excluded: Vec<Filter<'a>>,
+    pub(super) frozen: Vec<Filter<'a>>,
+    pub(super) seed: Option<u64>,
+    pub(super) f32_master: bool,
+    pub(super) exact_gemm: bool,
+    pub(super) allow_no_layers: bool,
+}
+
+impl<'a> Config<'a> {
+    /// What [`initialize`](crate::initialize) uses.
+    pub fn new(level: OptLevel) -> Self {
+        Self { level, ..Self::default() }
+    }
+
+    /// Trains the matching variables as before: no FP8 GEMM, gradient or moment.
+    pub fn exclude(mut self, filter: impl Fn(&str) -> bool + 'a) -> Self {
+        self.excluded.push(Box::new(filter));
+        self
+    }
+
+    /// Stops training the matching variables, which keep their values and dtype. A frozen Linear
+    /// multiplies in FP8 unless it is also excluded, and computes no weight gradient.
+    pub fn freeze(mut self, filter: impl Fn(&str) -> bool + 'a) -> Self {
+        self.frozen.push(Box::new(filter));
+        self
+    }
+
+    /// Seeds stochastic rounding.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Keeps the master weights in F32 and leaves the VarMap's entries untouched, for code that
+    /// reads or writes them itself, as target networks and weight averaging do. It costs an F32
+    /// model two more bytes a weight; the optimizer keeps an F32 copy of a 16-bit one.
+    pub fn f32_master(self, f32_master: bool) -> Self {
+        Self { f32_master, ..self }
+    }
+
+    /// Multiplies the FP8 operands in f32 on the CPU, instead of in the faster 16-bit integers.
+    pub fn exact_gemm(self, exact_gemm: bool) -> Self {
+        Self { exact_gemm, ..self }
+    }
+
+    /// Accepts a model with no layer to convert, which then gains only the low-bit optimizer state.
+    pub fn allow_no_layers(self, allow_no_layers: bool) -> Self {
+        Self { allow_no_layers, ..self }
+    }
+}
+
+impl std::fmt::Debug for Config<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Config")
+            .field("level", &self.level)
+            .field("seed", &self.seed)
+            .field("f32_master", &self.f32_master)
+            .field("exact_gemm", &self.exact_gemm)
+            .field("allow_no_layers", &self.allow_no_layers)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,166 @@
+//! Decides what happens to each variable, so that every error comes before the first change.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use candle_core::{DType, TensorId, Var};
+use candle_nn::VarMap;
+
+use super::config::{Config, Filter};
+use super::{LeftReason, Report};
+use crate::error::{Error, Result, list, warn};
+use crate::kernels::gemm::Engine;
+use crate::optim::AnyAdam;
+use crate::param::{Fp8Mode, Role, Slot, lock};
+use crate::{file, host};
+
+struct Decision {
+    name: String,
+    id: TensorId,
+    slot: Option<Arc<Slot>>,
+    excluded: bool,
+    frozen: bool,
+    /// For a Linear layer: `Ok` if it is converted.
+    conversion: Option<Result<(), LeftReason>>,
+}
+
+pub(super) struct Plan {
+    decisions: Vec<Decision>,
+    warnings: Vec<String>,
+}
+
+fn passes(filters: &[Filter], name: &str) -> bool {
+    filters.iter().any(|filter| filter(name))
+}
+
+impl Plan {
+    pub fn new(varmap: &VarMap, engine: &AnyAdam, config: &Config) -> Result<Self> {
+        let owned: HashSet<_> =
+            engine.parameters.iter().map(|parameter| parameter.var.id()).collect();
+        let variables: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
+        let (mut decisions, mut seen, mut bare) = (Vec::new(), HashSet::new(), Vec::new());
+        for (name, var) in variables.iter().filter(|(_, var)| seen.insert(var.id())) {
+            let decision = Decision::new(name, var, owned.contains(&var.id()), config)?;
+            if decision.slot.is_none()
+                && var.rank() == 2
+                && owned.contains(&var.id())
+                && !decision.excluded
+                && !decision.frozen
+            {
+                bare.push(name.clone());
+            }
+            decisions.push(decision);
+        }
+        if !config.allow_no_layers
+            && !decisions.iter().any(|decision| decision.conversion == Some(Ok(())))
+        {
+            return Err(Error::NoLinearLayers);
+        }
+        let mut warnings = Vec::new();
+        for (kind, filters) in [("exclude", &config.excluded), ("freeze", &config.frozen)] {
+            let idle = filters.iter().filter(|filter| !variables.keys().any(|name| filter(name)));
+            warnings.extend(idle.map(|_| format!("a `{kind}` filter matches no variable")));
+        }
+        if !bare.is_empty() && !config.allow_no_layers {
+            warnings.push(format!(
+                "no msamp::nn layer holds the matrices {}, so they multiply in full precision. If they \
+                 are Linear weights, build them with `msamp::nn`; if not, `exclude` them",
+                list(&bare)
+            ));
+        }
+        Ok(Self { decisions, warnings })
+    }
+
+    pub fn carry_out(
+        self,
+        varmap: &VarMap,
+        engine: &mut AnyAdam,
+        config: &Config,
+    ) -> Result<Report> {
+        let mode = Fp8Mode { isa: engine.isa, exact: config.exact_gemm };
+        let by_id: HashMap<_, _> =
+            self.decisions.iter().map(|decision| (decision.id, decision)).collect();
+        engine.parameters.retain(|parameter| {
+            by_id.get(&parameter.var.id()).is_none_or(|decision| !decision.frozen)
+        });
+        // One layer at a time, so that each F32 weight is freed before the next master is made.
+        for parameter in &mut engine.parameters {
+            let Some(decision) = by_id.get(&parameter.var.id()) else { continue };
+            parameter.precise = decision.excluded;
+            if let (Some(Ok(())), Some(slot), false) =
+                (decision.conversion, &decision.slot, config.f32_master)
+            {
+                parameter.var = to_master(&parameter.var)?;
+                slot.replace_weight(&parameter.var);
+                let mut entries = lock(varmap.data());
+                entries
+                    .values_mut()
+                    .filter(|var| var.id() == decision.id)
+                    .for_each(|var| *var = parameter.var.clone());
+            }
+        }
+        let gemm =
+            if config.exact_gemm { Engine::exact(mode.isa) } else { Engine::for_fp8(mode.isa) };
+        let mut report = Report {
+            level: config.level,
+            gemm: gemm.name(),
+            warnings: self.warnings,
+            ..Report::default()
+        };
+        for Decision { name, slot, frozen, conversion, .. } in self.decisions {
+            if let Some(slot) = &slot {
+                let mut state = slot.state();
+                state.frozen |= frozen;
+                state.fp8 = state.fp8.or((conversion == Some(Ok(()))).then_some(mode));
+                state.name = Some(name.clone());
+            }
+            report.frozen.extend(frozen.then(|| name.clone()));
+            match conversion {
+                Some(Ok(())) => report.converted.push(name),
+                Some(Err(reason)) => report.left.push((name, reason)),
+                None => {}
+            }
+        }
+        engine.level = config.level;
+        engine.options.seed = config.seed.unwrap_or(engine.options.seed);
+        engine.options.f32_master |= config.f32_master;
+        engine.reindex();
+        report.count_bytes(varmap, engine);
+        report.warnings.iter().for_each(warn);
+        Ok(report)
+    }
+}
+
+fn to_master(var: &Var) -> Result<Var> {
+    if var.dtype() == DType::F16 {
+        return Ok(var.clone());
+    }
+    let values = host::with_f32([var], |[values]| host::narrowed(values, DType::F16))?;
+    Ok(Var::from_tensor(&host::untracked(values, var.dims()))?)
+}
+
+impl Decision {
+    fn new(name: &str, var: &Var, owned: bool, config: &Config) -> Result<Self> {
+        let (excluded, frozen) = (passes(&config.excluded, name), passes(&config.frozen, name));
+        let slot = Slot::find(var);
+        let conversion = match &slot {
+            Some(slot) if slot.fp8().is_some() && (owned || frozen) => {
+                return Err(Error::AlreadyInitialized { name: name.to_owned() });
+            }
+            Some(slot) if slot.has(Role::Linear) && var.rank() == 2 && var.dtype().is_float() => {
+                Some(match () {
+                    () if slot.has(Role::Table) => Err(LeftReason::TiedToEmbedding),
+                    () if excluded => Err(LeftReason::Excluded),
+                    () if !owned && !frozen => Err(LeftReason::NotInOptimizer),
+                    () if !var.device().is_cpu() => {
+                        return Err(host::unsupported_device(name, var));
+                    }
+                    () if frozen || config.f32_master || file::fits(var, DType::F16)? => Ok(()),
+                    () => Err(LeftReason::TooLargeForF16),
+                })
+            }
+            _ => None,
+        };
+        Ok(Self { name: name.to_owned(), id: var.id(), slot, excluded, frozen, conversion })
+    }
+}

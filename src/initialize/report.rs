@@ -1,0 +1,143 @@
+use std::collections::HashSet;
+use std::fmt;
+
+use candle_core::Var;
+use candle_nn::VarMap;
+
+use crate::OptLevel;
+use crate::error::list;
+use crate::kernels::blocks::Encoding;
+use crate::optim::AnyAdam;
+use crate::param::Role;
+
+/// Why a Linear layer was not converted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LeftReason {
+    /// Its weight is an embedding table, so it keeps a high-precision GEMM.
+    TiedToEmbedding,
+    /// It matches [`Config::exclude`](crate::Config::exclude).
+    Excluded,
+    /// The optimizer does not own it, so another may train it.
+    NotInOptimizer,
+    /// It has a value beyond 65504, which an F16 master cannot hold.
+    TooLargeForF16,
+}
+
+const REASONS: [(LeftReason, &str); 4] = [
+    (LeftReason::TiedToEmbedding, "tied to an embedding"),
+    (LeftReason::Excluded, "excluded"),
+    (LeftReason::NotInOptimizer, "not in this optimizer"),
+    (LeftReason::TooLargeForF16, "too large for F16"),
+];
+
+/// What [`initialize`](crate::initialize) did. Layers go by the names of their weights.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// The level asked for.
+    pub level: OptLevel,
+    /// The kernel that multiplies the converted layers.
+    pub gemm: &'static str,
+    /// The layers that now multiply in FP8.
+    pub converted: Vec<String>,
+    /// The other Linear layers.
+    pub left: Vec<(String, LeftReason)>,
+    /// The variables that [`Config::freeze`](crate::Config::freeze) matched.
+    pub frozen: Vec<String>,
+    /// The number of values that the optimizer trains.
+    pub trained_values: usize,
+    /// The bytes of all the model's variables.
+    pub weight_bytes: usize,
+    /// The bytes of one backward pass's gradients, not counting the rows of embedding tables.
+    pub gradient_bytes: usize,
+    /// The bytes of the optimizer's state once every variable has been updated.
+    pub optimizer_bytes: usize,
+    /// What was also sent to the log.
+    pub warnings: Vec<String>,
+}
+
+fn size_in_bytes(var: &Var) -> usize {
+    var.elem_count() * var.dtype().size_in_bytes()
+}
+
+impl Report {
+    pub(crate) fn count_weights(&mut self, varmap: &VarMap) {
+        let mut seen = HashSet::new();
+        self.weight_bytes =
+            varmap.all_vars().iter().filter(|var| seen.insert(var.id())).map(size_in_bytes).sum();
+    }
+
+    pub(super) fn count_bytes(&mut self, varmap: &VarMap, engine: &AnyAdam) {
+        self.count_weights(varmap);
+        for parameter in engine.parameters.iter().filter(|parameter| !parameter.is_statistic()) {
+            let grid = parameter.grid();
+            let packed = parameter
+                .slot()
+                .filter(|slot| slot.fp8().is_some() || slot.is_wanted(|wants| wants.packed));
+            self.trained_values += grid.len();
+            self.gradient_bytes += match packed {
+                Some(slot) if slot.has(Role::Linear) => Encoding::ScaledE4m3.size_in_bytes(grid),
+                Some(_) => 0,
+                None => size_in_bytes(&parameter.var),
+            };
+            let arrays = parameter.encodings(engine.level, &engine.options).into_iter().flatten();
+            self.optimizer_bytes +=
+                arrays.map(|encoding| encoding.size_in_bytes(grid)).sum::<usize>();
+        }
+    }
+}
+
+struct Size(usize);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            bytes if bytes < 1 << 10 => write!(f, "{bytes} B"),
+            bytes if bytes < 1 << 20 => write!(f, "{:.1} KiB", bytes as f64 / 1024.0),
+            bytes => write!(f, "{:.1} MiB", bytes as f64 / 1024.0 / 1024.0),
+        }
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.level == OptLevel::O0 {
+            return write!(f, "not initialized; weights {}", Size(self.weight_bytes));
+        }
+        let (converted, all) = (self.converted.len(), self.converted.len() + self.left.len());
+        writeln!(
+            f,
+            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {})",
+            self.level, self.gemm
+        )?;
+        for (reason, text) in REASONS {
+            let names: Vec<_> = self
+                .left
+                .iter()
+                .filter(|left| left.1 == reason)
+                .map(|left| left.0.clone())
+                .collect();
+            if !names.is_empty() {
+                writeln!(f, "  left, {text}: {}", list(&names))?;
+            }
+        }
+        if !self.frozen.is_empty() {
+            writeln!(f, "  frozen: {}", list(&self.frozen))?;
+        }
+        for warning in &self.warnings {
+            writeln!(f, "  warning: {warning}")?;
+        }
+        let [weights, gradients, optimizer] =
+            [self.weight_bytes, self.gradient_bytes, self.optimizer_bytes];
+        let each = (weights + gradients + optimizer) as f64 / self.trained_values.max(1) as f64;
+        write!(
+            f,
+            "  weights {}, gradients {}, optimizer {}",
+            Size(weights),
+            Size(gradients),
+            Size(optimizer)
+        )?;
+        write!(f, ": {each:.2} bytes for each of {} trained values", self.trained_values)
+    }
+}

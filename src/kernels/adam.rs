@@ -1,0 +1,159 @@
+//! The Adam update: one pass, in place, in f32, whatever the arrays' encodings.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::blocks::{BLOCK, BlocksMut, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
+use super::gradient::Gradient;
+use super::round;
+use super::simd::{Isa, LANES, Simd, vectorised};
+use crate::fp8::NoiseKey;
+
+/// The scalars of one parameter's step:
+///
+/// ```text
+/// g = gradient * gradient_scale + l2 * w
+/// m = beta1 * m + gain1 * g
+/// v = beta2 * v + gain2 * g * g
+/// w = w - (decay * w + step_size * m / (sqrt(v) * root_correction + eps))
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Coefficients {
+    pub gradient_scale: f32,
+    pub l2: f32,
+    pub beta1: f32,
+    pub gain1: f32,
+    pub beta2: f32,
+    pub gain2: f32,
+    pub decay: f32,
+    pub step_size: f32,
+    pub root_correction: f32,
+    pub eps: f32,
+}
+
+/// The arrays that a step rewrites.
+pub(crate) struct Arrays<'a> {
+    pub weight: BlocksMut<'a>,
+    /// An f32 copy of a 16-bit weight, which is then only its nearest rounding.
+    pub master: Option<BlocksMut<'a>>,
+    pub first: BlocksMut<'a>,
+    pub second: BlocksMut<'a>,
+    /// AMSGrad's running maximum of the second moment.
+    pub peak: Option<BlocksMut<'a>>,
+}
+
+impl Arrays<'_> {
+    fn split_front(&mut self, grid: Grid, block: usize) -> Self {
+        Self {
+            weight: self.weight.split_front(grid, block),
+            master: self.master.as_mut().map(|array| array.split_front(grid, block)),
+            first: self.first.split_front(grid, block),
+            second: self.second.split_front(grid, block),
+            peak: self.peak.as_mut().map(|array| array.split_front(grid, block)),
+        }
+    }
+}
+
+/// One parameter's step.
+pub(crate) struct Update<'a> {
+    pub isa: Isa,
+    pub gradient: Gradient<'a>,
+    pub coefficients: Coefficients,
+    pub noise: NoiseKey,
+    /// Whether rows that a row-sparse gradient lacks are left as they are.
+    pub lazy: bool,
+}
+
+impl Update<'_> {
+    pub fn apply(&self, mut arrays: Arrays) {
+        let grid = self.gradient.grid;
+        let (blocks, per_row) = (grid.blocks(), grid.blocks_per_row());
+        let ranges: Vec<_> = match self.gradient.only_rows() {
+            Some(rows) if self.lazy => {
+                rows.indices.iter().map(|row| row * per_row..(row + 1) * per_row).collect()
+            }
+            _ if blocks <= TASK_BLOCKS => return self.apply_to(arrays, 0..blocks),
+            _ => {
+                let starts = (0..blocks).step_by(4 * TASK_BLOCKS);
+                starts.map(|first| first..blocks.min(first + 4 * TASK_BLOCKS)).collect()
+            }
+        };
+        let tasks: Vec<_> =
+            ranges.into_iter().map(|range| (arrays.split_front(grid, range.end), range)).collect();
+        tasks.into_par_iter().for_each(|(arrays, range)| self.apply_to(arrays, range));
+    }
+
+    fn apply_to(&self, mut arrays: Arrays, blocks: Range<usize>) {
+        let noise = [0, 1, 2, 3].map(|array| self.noise.child(array));
+        vectorised!(self.isa, |s| {
+            let mut buffers = [[s.splat(0.0); BLOCK / LANES]; 5];
+            for place in self.gradient.grid.places(blocks) {
+                self.apply_to_block(s, &mut arrays, place, &noise, &mut buffers);
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn apply_to_block<S: Simd>(
+        &self,
+        s: S,
+        arrays: &mut Arrays,
+        place: Place,
+        noise: &[NoiseKey; 4],
+        [w, g, m, v, spare]: &mut [Vectors<S>; 5],
+    ) {
+        let n = place.vectors();
+        let (w, g, m, v) = (&mut w[..n], &mut g[..n], &mut m[..n], &mut v[..n]);
+        let c = self.coefficients;
+        self.gradient.load(s, place, g, spare);
+        let spare = &mut spare[..n];
+        arrays.weight.as_ref().load(s, place, w);
+        if let Some(master) = &arrays.master {
+            master.as_ref().load(s, place, spare);
+            prefer_master(s, arrays.weight.encoding, w, spare);
+        }
+        arrays.first.as_ref().load(s, place, m);
+        arrays.second.as_ref().load(s, place, v);
+
+        for i in 0..n {
+            let g = s.mul_add(g[i], s.splat(c.gradient_scale), w[i] * s.splat(c.l2));
+            m[i] = s.mul_add(m[i], s.splat(c.beta1), g * s.splat(c.gain1));
+            v[i] = s.mul_add(v[i], s.splat(c.beta2), g * s.splat(c.gain2) * g);
+        }
+        arrays.first.store(s, place, m, noise[0]);
+        arrays.second.store(s, place, v, noise[1]);
+        if let Some(peak) = &mut arrays.peak {
+            peak.as_ref().load(s, place, spare);
+            for i in 0..n {
+                v[i] = s.max(v[i], spare[i]);
+            }
+            peak.store(s, place, v, noise[2]);
+        }
+        for i in 0..n {
+            let spread = s.mul_add(s.sqrt(v[i]), s.splat(c.root_correction), s.splat(c.eps));
+            w[i] = w[i] - s.mul_add(m[i] / spread, s.splat(c.step_size), w[i] * s.splat(c.decay));
+        }
+        match &mut arrays.master {
+            Some(master) => {
+                master.store_nearest(s, place, w);
+                arrays.weight.store_nearest(s, place, w);
+            }
+            None => arrays.weight.store(s, place, w, noise[3]),
+        }
+    }
+}
+
+/// Takes the master's value wherever it still rounds to the weight. Elsewhere someone has written
+/// to the variable, and the master is out of date.
+#[inline(always)]
+fn prefer_master<S: Simd>(s: S, encoding: Encoding, weights: &mut [S::F], masters: &[S::F]) {
+    for (weight, &master) in weights.iter_mut().zip(masters) {
+        let rounded = match encoding {
+            Encoding::F16 => s.widen_half(s.to_half_nearest(master)),
+            _ => round::widen_bf16(s, round::bf16(s, master, None)),
+        };
+        let difference = s.with_bits(s.magnitude(rounded - *weight));
+        *weight = s.if_less(s.splat(0.0), difference, *weight, master);
+    }
+}

@@ -1,0 +1,176 @@
+//! Casting whole tensors to FP8 under one scale.
+
+use half::{bf16, f16};
+
+use super::parallel::{self, TASK_ELEMENTS};
+use super::round;
+use super::simd::{At, Isa, Simd, each_vector, vectorised};
+use crate::fp8::{Format, Scale};
+
+/// A slice in any of the formats that a cast or a GEMM reads.
+#[derive(Clone, Copy)]
+pub(crate) enum Elements<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    BF16(&'a [bf16]),
+    /// Finite codes, and the factor that decodes them.
+    Fp8(&'a [u8], Format, f32),
+}
+
+/// Evaluates `$body` with `$load(at)` reading a vector of `$elements`, once per format, so that
+/// the choice is made outside the body's loops.
+macro_rules! with_loader {
+    ($s:ident, $elements:expr, |$load:ident| $body:expr) => {{
+        use $crate::kernels::cast::{Elements, inlined};
+        use $crate::kernels::round;
+        match $elements {
+            Elements::F32(values) => {
+                let $load = inlined(
+                    #[inline(always)]
+                    |at| $s.load(values, at),
+                );
+                $body
+            }
+            Elements::F16(values) => {
+                let bits: &[u16] = bytemuck::cast_slice(values);
+                let $load = inlined(
+                    #[inline(always)]
+                    |at| $s.widen_half(at.read(bits)),
+                );
+                $body
+            }
+            Elements::BF16(values) => {
+                let bits: &[u16] = bytemuck::cast_slice(values);
+                let $load = inlined(
+                    #[inline(always)]
+                    |at| round::widen_bf16($s, at.read(bits)),
+                );
+                $body
+            }
+            Elements::Fp8(codes, format, decode) => {
+                let factor = $s.splat(decode * format.half_factor());
+                let $load = inlined(
+                    #[inline(always)]
+                    |at| round::decode_finite($s, format, at.read(codes)) * factor,
+                );
+                $body
+            }
+        }
+    }};
+}
+pub(crate) use with_loader;
+
+/// Lets a closure in a `let` carry an attribute, which Rust allows only on an argument.
+#[inline(always)]
+pub(crate) fn inlined<R, F: Fn(At) -> R>(load: F) -> F {
+    load
+}
+
+impl Elements<'_> {
+    pub fn len(self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::F16(values) => values.len(),
+            Self::BF16(values) => values.len(),
+            Self::Fp8(codes, ..) => codes.len(),
+        }
+    }
+
+    /// Up to `len` elements from `start` on.
+    #[inline(always)]
+    pub fn part(self, start: usize, len: usize) -> Self {
+        let range = start..self.len().min(start.saturating_add(len));
+        match self {
+            Self::F32(values) => Self::F32(&values[range]),
+            Self::F16(values) => Self::F16(&values[range]),
+            Self::BF16(values) => Self::BF16(&values[range]),
+            Self::Fp8(codes, format, decode) => Self::Fp8(&codes[range], format, decode),
+        }
+    }
+
+    /// Widens the first `out.len()` elements.
+    pub fn widen(self, isa: Isa, out: &mut [f32]) {
+        vectorised!(isa, |s| with_loader!(s, self, |load| each_vector!(out.len(), |at| {
+            s.store(out, at, load(at));
+        })));
+    }
+}
+
+/// The largest magnitude; NaN if any element is NaN.
+pub(crate) fn largest(isa: Isa, values: Elements) -> f32 {
+    let parts = parallel::map((0..values.len()).step_by(4 * TASK_ELEMENTS), |start| {
+        let part = values.part(start, 4 * TASK_ELEMENTS);
+        vectorised!(isa, |s| with_loader!(s, part, |load| {
+            let mut largest = s.splat_word(0);
+            each_vector!(part.len(), |at| {
+                largest = s.max_word(largest, s.magnitude(load(at)));
+            });
+            s.largest(largest).to_bits()
+        }))
+    });
+    f32::from_bits(parts.into_iter().max().unwrap_or(0))
+}
+
+/// Encodes `values * scale`, to nearest even and saturating.
+pub(crate) fn encode(isa: Isa, values: Elements, format: Format, scale: f32) -> Vec<u8> {
+    #[inline(always)]
+    fn encode_part<S: Simd>(s: S, part: Elements, format: Format, scale: f32, codes: &mut [u8]) {
+        let scale = s.splat(scale);
+        with_loader!(s, part, |load| each_vector!(codes.len(), |at| {
+            at.write(codes, round::encode(s, format, load(at) * scale, None));
+        }));
+    }
+    let mut codes = vec![0; values.len()];
+    parallel::for_each(codes.chunks_mut(TASK_ELEMENTS).enumerate(), |(index, codes)| {
+        let part = values.part(index * TASK_ELEMENTS, TASK_ELEMENTS);
+        // Naming the common format lets its constants fold into the loop.
+        vectorised!(isa, |s| if format == Format::E4M3 {
+            encode_part(s, part, Format::E4M3, scale, codes)
+        } else {
+            encode_part(s, part, format, scale, codes)
+        });
+    });
+    codes
+}
+
+/// A tensor at one byte a value, under a scale taken from its own maximum.
+pub(crate) struct Fp8Tensor {
+    pub codes: Vec<u8>,
+    pub format: Format,
+    /// NaN if the source held NaN or infinity.
+    pub decode: f32,
+}
+
+impl Fp8Tensor {
+    pub fn quantize(isa: Isa, values: Elements, format: Format) -> Self {
+        let scale = Scale::fitting(largest(isa, values), format.max);
+        Self { codes: encode(isa, values, format, scale.encode), format, decode: scale.decode }
+    }
+
+    pub fn elements(&self) -> Elements<'_> {
+        Elements::Fp8(&self.codes, self.format, self.decode)
+    }
+
+    pub fn dequantize(&self, isa: Isa) -> Vec<f32> {
+        let mut values = vec![0.0; self.codes.len()];
+        vectorised!(isa, |s| each_vector!(values.len(), |at| {
+            let unscaled = round::decode(s, self.format, at.read(&self.codes));
+            s.store(&mut values, at, unscaled * s.splat(self.decode));
+        }));
+        values
+    }
+
+    /// How many non-zero values of `source` became zero, and how many took the largest code.
+    pub fn count_losses(&self, isa: Isa, source: Elements) -> (usize, usize) {
+        let counts =
+            parallel::map(self.codes.chunks(TASK_ELEMENTS).enumerate(), |(index, codes)| {
+                let mut values = vec![0.0; codes.len()];
+                source.part(index * TASK_ELEMENTS, TASK_ELEMENTS).widen(isa, &mut values);
+                let magnitudes = codes.iter().map(|code| code & 0x7F);
+                let pairs = magnitudes.clone().zip(values);
+                let flushed = pairs.filter(|&(code, value)| code == 0 && value != 0.0).count();
+                (flushed, magnitudes.filter(|&code| code == self.format.max_code).count())
+            });
+        counts.into_iter().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))
+    }
+}

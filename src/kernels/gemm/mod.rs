@@ -1,0 +1,255 @@
+//! Matrix products of FP8, 16-bit or f32 operands.
+//!
+//! One operand is packed whole and shared. The other, the weight wherever there is one, is widened
+//! a strip at a time by the task that uses it. Every sum runs over the same slabs in the same
+//! order however the work is divided, so the thread count does not change the result.
+
+mod engine;
+#[cfg(target_arch = "x86_64")]
+mod fma;
+#[cfg(target_arch = "x86_64")]
+mod int16;
+mod library;
+mod matrix;
+
+use std::ops::Range;
+
+use engine::PANEL;
+pub(crate) use engine::{Buffer, Engine};
+pub(crate) use matrix::Matrix;
+
+use super::blocks::{BLOCK, Blocks, Encoding, Grid, read_floats};
+use super::disjoint::Disjoint;
+use super::parallel;
+use super::simd::{LANES, Simd, vectorised};
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub(crate) enum Onto<'a> {
+    Zero,
+    /// The same values in every row.
+    Bias(&'a [f32]),
+    Output,
+}
+
+impl Onto<'_> {
+    fn apply(self, product: &[f32], first_col: usize, out: &mut [f32]) {
+        match self {
+            Self::Zero => out.copy_from_slice(&product[..out.len()]),
+            Self::Output => out.iter_mut().zip(product).for_each(|(out, x)| *out += x),
+            Self::Bias(bias) => {
+                for ((out, x), bias) in out.iter_mut().zip(product).zip(&bias[first_col..]) {
+                    *out = x + bias;
+                }
+            }
+        }
+    }
+}
+
+/// One thread's packing space and output tile.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    a: Buffer,
+    b: Buffer,
+    tile: Buffer,
+}
+
+fn slabs(engine: Engine, matrix: Matrix) -> impl Iterator<Item = Matrix> {
+    (0..matrix.depth).step_by(engine.slab()).map(move |k| matrix.depths(k..k + engine.slab()))
+}
+
+/// A whole operand, packed.
+struct Packed<'a> {
+    engine: Engine,
+    words: &'a [f32],
+    lanes: usize,
+}
+
+impl<'a> Packed<'a> {
+    fn new(engine: Engine, matrix: Matrix, buffer: &'a mut Buffer, threaded: bool) -> Self {
+        const GROUP: usize = 4 * PANEL;
+        let len = slabs(engine, matrix).map(|slab| engine.slab_len(slab.lanes, slab.depth)).sum();
+        let words = buffer.take(len);
+        let (mut tasks, mut rest) = (Vec::new(), &mut *words);
+        for slab in slabs(engine, matrix) {
+            for first in (0..slab.lanes).step_by(GROUP) {
+                let part = slab.lanes(first..first + GROUP);
+                let panels;
+                (panels, rest) = rest.split_at_mut(engine.slab_len(part.lanes, part.depth));
+                tasks.push((part, panels));
+            }
+        }
+        let pack = |(part, panels): (Matrix, &mut [f32])| engine.pack(part, panels);
+        if threaded && len > parallel::TASK_ELEMENTS {
+            parallel::for_each(tasks.into_iter(), pack);
+        } else {
+            tasks.into_iter().for_each(pack);
+        }
+        Self { engine, words, lanes: matrix.lanes }
+    }
+
+    /// The panels of `lanes`, which start on a panel, in slab `index` of the given depth.
+    fn panels(&self, index: usize, depth: usize, lanes: Range<usize>) -> &'a [f32] {
+        let engine = self.engine;
+        let slab = &self.words[index * engine.slab_len(self.lanes, engine.slab())..];
+        &slab[engine.slab_len(lanes.start, depth)..engine.slab_len(lanes.end, depth)]
+    }
+}
+
+/// A product in a thread's scratch space, padded to whole panels.
+struct Tile<'a> {
+    values: &'a mut [f32],
+    stride: usize,
+}
+
+impl<'a> Tile<'a> {
+    fn new(buffer: &'a mut Buffer, rows: usize, cols: usize, depth: usize) -> Self {
+        let stride = cols.next_multiple_of(PANEL);
+        let values = buffer.take(rows.next_multiple_of(PANEL) * stride);
+        if depth == 0 {
+            values.fill(0.0);
+        }
+        Self { values, stride }
+    }
+
+    fn row(&self, index: usize) -> &[f32] {
+        &self.values[index * self.stride..][..self.stride]
+    }
+}
+
+/// The widest strip, from 16 to `widest` lanes, that leaves each thread several.
+fn strip_width(engine: Engine, lanes: usize, widest: usize) -> usize {
+    // The library picks its kernel by shape, so its shapes must not follow the thread count.
+    if matches!(engine, Engine::Library) {
+        return 8 * PANEL;
+    }
+    (lanes / (8 * rayon::current_num_threads()) / PANEL * PANEL).clamp(PANEL, widest)
+}
+
+/// `out = a b^T + onto`, row-major, streaming `b`.
+pub(crate) fn multiply(engine: Engine, a: Matrix, b: Matrix, onto: Onto, out: &mut [f32]) {
+    // These bound the packed copy of `a`, and keep a tile in the second-level cache.
+    const ROWS: usize = 1024;
+    const DEPTH: usize = 4096;
+    assert!(a.depth == b.depth && out.len() == a.lanes * b.lanes);
+    if out.is_empty() {
+        return;
+    }
+    let mut buffer = Buffer::default();
+    let width = strip_width(engine, b.lanes, if a.lanes <= 64 { 16 * PANEL } else { 4 * PANEL });
+    for (index, out) in out.chunks_mut(ROWS * b.lanes).enumerate() {
+        let out = Disjoint::new(out);
+        for k in (0..a.depth.max(1)).step_by(DEPTH) {
+            let a = a.lanes(index * ROWS..(index + 1) * ROWS).depths(k..k + DEPTH);
+            let packed = Packed::new(engine, a, &mut buffer, true);
+            let onto = if k == 0 { onto } else { Onto::Output };
+            let strips = (0..b.lanes).step_by(width);
+            parallel::for_each_with(strips, Scratch::default, |scratch, first| {
+                let strip = b.lanes(first..first + width).depths(k..k + DEPTH);
+                let tile = multiply_strip(&packed, strip, &mut scratch.b, &mut scratch.tile);
+                for row in 0..a.lanes {
+                    // SAFETY: each task takes only its own columns, and one row at a time.
+                    let out = unsafe { out.part(row * b.lanes + first, strip.lanes) };
+                    onto.apply(tile.row(row), first, out);
+                }
+            });
+        }
+    }
+}
+
+fn multiply_strip<'a>(
+    a: &Packed,
+    b: Matrix,
+    panels: &mut Buffer,
+    tile: &'a mut Buffer,
+) -> Tile<'a> {
+    let engine = a.engine;
+    let tile = Tile::new(tile, a.lanes, b.lanes, b.depth);
+    for (index, slab) in slabs(engine, b).enumerate() {
+        let panels = panels.take(engine.slab_len(slab.lanes, slab.depth));
+        engine.pack(slab, panels);
+        let a = a.panels(index, slab.depth, 0..a.lanes);
+        engine.multiply(a, panels, slab.depth, tile.values, index > 0);
+    }
+    tile
+}
+
+/// Computes `a b^T` on this thread, and gives `sink` each row with its index.
+pub(crate) fn multiply_small(
+    engine: Engine,
+    (a, b): (Matrix, Matrix),
+    scratch: &mut Scratch,
+    mut sink: impl FnMut(usize, &[f32]),
+) {
+    let packed = Packed::new(engine, a, &mut scratch.a, false);
+    let tile = multiply_strip(&packed, b, &mut scratch.b, &mut scratch.tile);
+    for row in 0..a.lanes {
+        sink(row, &tile.row(row)[..b.lanes]);
+    }
+}
+
+/// Computes `a b^T`, streaming `a` in strips of `height` lanes, each with one of `outputs`.
+/// `sink` gets that output, and a tile of one block's width with its row count and first column.
+fn multiply_by_rows<T>(
+    engine: Engine,
+    (a, b): (Matrix, Matrix),
+    height: usize,
+    outputs: impl ExactSizeIterator<Item = T> + Send,
+    sink: impl Fn(&mut T, &Tile, Range<usize>, Range<usize>) + Sync,
+) {
+    assert_eq!(a.depth, b.depth);
+    let mut buffer = Buffer::default();
+    let packed = Packed::new(engine, b, &mut buffer, true);
+    parallel::for_each_with(
+        outputs.enumerate(),
+        Scratch::default,
+        |scratch, (strip, mut output)| {
+            let rows = strip * height..a.lanes.min((strip + 1) * height);
+            let own = Packed::new(engine, a.lanes(rows.clone()), &mut scratch.a, false);
+            for first in (0..b.lanes).step_by(BLOCK) {
+                let cols = first..b.lanes.min(first + BLOCK);
+                let tile = Tile::new(&mut scratch.tile, rows.len(), cols.len(), a.depth);
+                for (index, slab) in slabs(engine, b).enumerate() {
+                    let a = own.panels(index, slab.depth, 0..rows.len());
+                    let b = packed.panels(index, slab.depth, cols.clone());
+                    engine.multiply(a, b, slab.depth, tile.values, index > 0);
+                }
+                sink(&mut output, &tile, rows.clone(), cols);
+            }
+        },
+    );
+}
+
+/// `out = a b^T + onto`, row-major, streaming `a`.
+pub(crate) fn multiply_tall(engine: Engine, a: Matrix, b: Matrix, onto: Onto, out: &mut [f32]) {
+    let height = strip_width(engine, a.lanes, 4 * PANEL);
+    let strips = out.chunks_mut((height * b.lanes).max(1));
+    multiply_by_rows(engine, (a, b), height, strips, |out, tile, _, cols| {
+        for (row, out) in out.chunks_mut(b.lanes).enumerate() {
+            onto.apply(tile.row(row), cols.start, &mut out[cols.clone()]);
+        }
+    });
+}
+
+/// `a b^T` as block-scaled E4M3, encoded tile by tile so that it never exists in f32.
+pub(crate) fn multiply_to_fp8(engine: Engine, a: Matrix, b: Matrix) -> Blocks {
+    let grid = Grid { rows: a.lanes, cols: b.lanes };
+    let mut product = Blocks::zeros(Encoding::ScaledE4m3, grid);
+    let (height, per_row) = (strip_width(engine, a.lanes, 4 * PANEL), grid.blocks_per_row());
+    let mut rest = product.as_mut();
+    let strips = (0..a.lanes)
+        .step_by(height)
+        .map(|first| rest.split_front(grid, a.lanes.min(first + height) * per_row));
+    multiply_by_rows(engine, (a, b), height, strips, |out, tile, rows, cols| {
+        vectorised!(engine.isa(), |s| {
+            let mut buffer = [s.splat(0.0); BLOCK / LANES];
+            for row in rows.clone() {
+                let place = grid.place(row, cols.start);
+                let values = &mut buffer[..place.vectors()];
+                read_floats(s, &tile.row(row - rows.start)[..place.len], values);
+                out.store_nearest(s, place, values);
+            }
+        });
+    });
+    product
+}

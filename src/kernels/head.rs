@@ -1,0 +1,104 @@
+//! A linear head and its cross-entropy, a chunk of rows at a time.
+
+use std::sync::Arc;
+
+use super::blocks::{Blocks, Grid};
+use super::cast::Elements;
+use super::gemm::{self, Engine, Matrix, Onto};
+use super::simd::Isa;
+use super::softmax::cross_entropy_gradient;
+
+/// The most logits held at once: 64 MiB.
+const CHUNK_ELEMENTS: usize = if cfg!(test) { 1 << 10 } else { 1 << 24 };
+
+/// The gradients to compute.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub input: bool,
+    pub weight: bool,
+    /// The weight's as block-scaled FP8.
+    pub packed: bool,
+    pub bias: bool,
+}
+
+pub(crate) enum WeightGradient {
+    Dense(Vec<f32>),
+    Packed(Arc<Blocks>),
+}
+
+pub(crate) struct Outcome {
+    pub loss: f32,
+    pub input: Option<Vec<f32>>,
+    pub weight: Option<WeightGradient>,
+    pub bias: Option<Vec<f32>>,
+}
+
+/// A head with at least one class and one input.
+pub(crate) struct Head<'a> {
+    pub isa: Isa,
+    pub weight: Matrix<'a>,
+    pub bias: Option<&'a [f32]>,
+}
+
+impl Head<'_> {
+    /// The mean loss of the rows of `x` that have a target, and its gradients.
+    pub fn mean_loss(&self, x: &[f32], targets: &[Option<usize>], wanted: Wanted) -> Outcome {
+        let (engine, classes, width) =
+            (Engine::exact(self.isa), self.weight.lanes, self.weight.depth);
+        let counted: Vec<usize> =
+            (0..targets.len()).filter(|&row| targets[row].is_some()).collect();
+        let chunks = counted.len().div_ceil((CHUNK_ELEMENTS / classes).max(1)).max(1);
+        let (height, share) =
+            (counted.len().div_ceil(chunks).max(1), 1.0 / counted.len().max(1) as f64);
+
+        let mut dx = wanted.input.then(|| vec![0.0; x.len()]);
+        let mut db = wanted.bias.then(|| vec![0.0; classes]);
+        let mut dw = wanted.weight.then(|| vec![0.0; classes * width]);
+        let (mut logits, mut loss) = (vec![0.0; height * classes], 0.0);
+        for (index, rows) in counted.chunks(height).enumerate() {
+            let mut chunk: Vec<f32> =
+                rows.iter().flat_map(|row| &x[row * width..][..width]).copied().collect();
+            let targets: Vec<_> = rows.iter().map(|&row| targets[row]).collect();
+            let input = Matrix::new(Elements::F32(&chunk), rows.len(), width);
+            let logits = &mut logits[..rows.len() * classes];
+            gemm::multiply(
+                engine,
+                input,
+                self.weight,
+                self.bias.map_or(Onto::Zero, Onto::Bias),
+                logits,
+            );
+            loss += cross_entropy_gradient(self.isa, None, logits, &targets, share as f32);
+
+            let dy = Matrix::new(Elements::F32(logits), rows.len(), classes);
+            if let Some(dw) = &mut dw {
+                let onto = if index == 0 { Onto::Zero } else { Onto::Output };
+                gemm::multiply_tall(engine, dy.t(), input.t(), onto, dw);
+            }
+            if let Some(dx) = &mut dx {
+                gemm::multiply(engine, dy, self.weight.t(), Onto::Zero, &mut chunk);
+                for (row, values) in rows.iter().zip(chunk.chunks(width)) {
+                    dx[row * width..][..width].copy_from_slice(values);
+                }
+            }
+            if let Some(db) = &mut db {
+                for row in logits.chunks(classes) {
+                    db.iter_mut().zip(row).for_each(|(sum, x)| *sum += x);
+                }
+            }
+        }
+        drop(logits);
+        let weight = dw.map(|dw| {
+            if wanted.packed {
+                WeightGradient::Packed(Arc::new(Blocks::packed(
+                    self.isa,
+                    &dw,
+                    Grid { rows: classes, cols: width },
+                )))
+            } else {
+                WeightGradient::Dense(dw)
+            }
+        });
+        Outcome { loss: (loss * share) as f32, input: dx, weight, bias: db }
+    }
+}

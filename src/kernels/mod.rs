@@ -1,0 +1,19 @@
+//! The CPU kernels: slices in, slices out. All of the crate's CPU `unsafe` is here.
+
+pub(crate) mod adam;
+pub(crate) mod attention;
+pub(crate) mod blocks;
+pub(crate) mod cast;
+mod disjoint;
+pub(crate) mod gemm;
+pub(crate) mod gradient;
+pub(crate) mod head;
+pub(crate) mod norm;
+pub(crate) mod parallel;
+pub(crate) mod rope;
+mod round;
+pub(crate) mod simd;
+pub(crate) mod softmax;
+pub(crate) mod swiglu;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,143 @@
+//! Vectors on AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, BitAnd, BitOr, Div, Mul, Shl, Shr, Sub};
+
+use bytemuck::cast;
+
+use super::{LANES, Simd};
+
+/// Proof that the processor has AVX2, FMA and F16C: only [`Avx2::detect`] makes one.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+
+    /// Runs `work` in a function that is compiled with the three extensions.
+    #[inline(always)]
+    pub fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has the extensions.
+        unsafe { enabled(work) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Floats(__m256);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Words(__m256i);
+
+/// Defines a method on `Avx2`, `Floats` or `Words` from intrinsics that touch no memory.
+macro_rules! intrinsics {
+    ($(fn $name:ident($this:ident $(, $arg:ident: $type:ty)*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name($this $(, $arg: $type)*) -> $output {
+            // SAFETY: the receiver is an `Avx2`, or a vector that only an `Avx2` can make, so the
+            // processor has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+
+macro_rules! operator {
+    ($vector:ident, $trait:ident, $method:ident, $intrinsic:ident) => {
+        impl $trait for $vector {
+            type Output = Self;
+            intrinsics! {
+                fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) }
+            }
+        }
+    };
+}
+operator!(Floats, Add, add, _mm256_add_ps);
+operator!(Floats, Sub, sub, _mm256_sub_ps);
+operator!(Floats, Mul, mul, _mm256_mul_ps);
+operator!(Floats, Div, div, _mm256_div_ps);
+operator!(Words, Add, add, _mm256_add_epi32);
+operator!(Words, Sub, sub, _mm256_sub_epi32);
+operator!(Words, BitAnd, bitand, _mm256_and_si256);
+operator!(Words, BitOr, bitor, _mm256_or_si256);
+
+impl Shl<i32> for Words {
+    type Output = Self;
+    intrinsics! {
+        fn shl(self, count: i32) -> Self { Self(_mm256_sll_epi32(self.0, _mm_cvtsi32_si128(count))) }
+    }
+}
+
+impl Shr<i32> for Words {
+    type Output = Self;
+    intrinsics! {
+        fn shr(self, count: i32) -> Self { Self(_mm256_srl_epi32(self.0, _mm_cvtsi32_si128(count))) }
+    }
+}
+
+impl Simd for Avx2 {
+    type F = Floats;
+    type U = Words;
+
+    #[inline(always)]
+    fn floats(self, lanes: [f32; LANES]) -> Floats {
+        Floats(cast(lanes))
+    }
+    #[inline(always)]
+    fn words(self, lanes: [u32; LANES]) -> Words {
+        Words(cast(lanes))
+    }
+    #[inline(always)]
+    fn to_floats(self, x: Floats) -> [f32; LANES] {
+        cast(x.0)
+    }
+    #[inline(always)]
+    fn to_words(self, x: Words) -> [u32; LANES] {
+        cast(x.0)
+    }
+
+    intrinsics! {
+        fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
+        fn to_u16(self, x: Words) -> [u16; LANES] {
+            cast(_mm_packus_epi32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0)))
+        }
+        fn to_u8(self, x: Words) -> [u8; LANES] {
+            let halves = cast(self.to_u16(x));
+            _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)).to_le_bytes()
+        }
+        fn widen_half(self, bits: [u16; LANES]) -> Floats { Floats(_mm256_cvtph_ps(cast(bits))) }
+        fn widen_bytes_as_half(self, bytes: [u8; LANES], shift: i32, mask: u16) -> Floats {
+            let extended = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(i64::from_le_bytes(bytes)));
+            let shifted = _mm_sll_epi16(extended, _mm_cvtsi32_si128(shift));
+            Floats(_mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(mask as i16))))
+        }
+        fn to_half_nearest(self, x: Floats) -> [u16; LANES] {
+            cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
+        }
+        fn to_half_truncated(self, x: Floats) -> [u16; LANES] {
+            cast(_mm256_cvtps_ph::<_MM_FROUND_TO_ZERO>(x.0))
+        }
+        fn bits(self, x: Floats) -> Words { Words(_mm256_castps_si256(x.0)) }
+        fn with_bits(self, x: Words) -> Floats { Floats(_mm256_castsi256_ps(x.0)) }
+        fn int_to_float(self, x: Words) -> Floats { Floats(_mm256_cvtepi32_ps(x.0)) }
+        fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
+        fn truncate_to_int(self, x: Floats) -> Words { Words(_mm256_cvttps_epi32(x.0)) }
+        fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+            Floats(_mm256_fmadd_ps(a.0, b.0, c.0))
+        }
+        fn sqrt(self, x: Floats) -> Floats { Floats(_mm256_sqrt_ps(x.0)) }
+        fn min(self, a: Floats, b: Floats) -> Floats { Floats(_mm256_min_ps(a.0, b.0)) }
+        fn max(self, a: Floats, b: Floats) -> Floats { Floats(_mm256_max_ps(a.0, b.0)) }
+        fn max_word(self, a: Words, b: Words) -> Words { Words(_mm256_max_epu32(a.0, b.0)) }
+        fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+            Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
+        }
+    }
+}

@@ -1,0 +1,131 @@
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use candle_core::{DType, Tensor, TensorId, Var};
+use candle_nn::VarMap;
+
+use crate::error::{Error, Result};
+use crate::file::{self, Entry, TensorFile};
+use crate::optim::AnyAdam;
+use crate::param::{Slot, lock};
+use crate::{OptLevel, Report, host};
+
+/// A handle on a VarMap, for its report, weights and checkpoints. Dropping it is harmless.
+///
+/// Unlike `VarMap`'s own, its writes convert dtypes, and either all happen or none does.
+#[derive(Clone)]
+pub struct Fp8Model {
+    varmap: VarMap,
+    report: Report,
+    /// The dtype that each master weight had before it was converted.
+    original_dtypes: HashMap<TensorId, DType>,
+}
+
+impl Fp8Model {
+    /// A handle on any VarMap, initialized or not. It converts nothing.
+    pub fn new(varmap: &VarMap) -> Self {
+        let mut report = Report { level: OptLevel::O0, ..Report::default() };
+        report.count_weights(varmap);
+        Self::with_report(varmap.clone(), report)
+    }
+
+    pub(crate) fn with_report(varmap: VarMap, report: Report) -> Self {
+        let original = |var: Var| Some((var.id(), Slot::find(&var)?.dtype));
+        Self {
+            original_dtypes: varmap.all_vars().into_iter().filter_map(original).collect(),
+            varmap,
+            report,
+        }
+    }
+
+    /// What the call to `initialize` that returned this handle did.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    fn variables(&self) -> BTreeMap<String, Var> {
+        lock(self.varmap.data()).clone().into_iter().collect()
+    }
+
+    /// Reads every variable from a safetensors file, one at a time. Other tensors in the file are
+    /// passed over, as in candle.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (file, variables) = (TensorFile::open(path.as_ref())?, self.variables());
+        variables.iter().try_for_each(|(name, var)| file.check_assignable(name, var))?;
+        for (name, var) in &variables {
+            var.set(&file.tensor(name, var.dtype())?.to_device(var.device())?)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the named variables.
+    pub fn set<K: AsRef<str>, V: AsRef<Tensor>>(
+        &self,
+        values: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<()> {
+        let variables = self.variables();
+        let mut writes = Vec::new();
+        for (name, value) in values {
+            let (name, value) = (name.as_ref(), value.as_ref().detach());
+            let var = variables
+                .get(name)
+                .ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
+            file::check_assignable(name, &value, var)?;
+            // A value may be a view of a variable that an earlier write changes.
+            writes.push((
+                var,
+                value.to_dtype(var.dtype())?.to_device(var.device())?.force_contiguous()?,
+            ));
+        }
+        Ok(writes.into_iter().try_for_each(|(var, value)| var.set(&value))?)
+    }
+
+    /// Writes the variables to a safetensors file, atomically, in the dtypes that the model was
+    /// built with. Rounding to BF16 can erase the small changes of a fine-tune: see
+    /// [`Self::export_as`].
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), None)
+    }
+
+    /// [`Self::export`] with every float variable in `dtype`: F32, F16 or BF16.
+    pub fn export_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<()> {
+        host::encoding(dtype)?;
+        self.write(path.as_ref(), Some(dtype))
+    }
+
+    fn write(&self, path: &Path, dtype: Option<DType>) -> Result<()> {
+        let entry = |(name, var): (String, Var)| {
+            let original = || {
+                Slot::find(&var)
+                    .map(|slot| slot.dtype)
+                    .or(self.original_dtypes.get(&var.id()).copied())
+            };
+            let dtype =
+                dtype.filter(|_| var.dtype().is_float()).or_else(original).unwrap_or(var.dtype());
+            Entry::tensor(name, &var, dtype)
+        };
+        // transformers refuses a file that does not name a framework.
+        file::write_atomically(
+            path,
+            &[("format", "pt".to_owned())],
+            self.variables().into_iter().map(entry).collect(),
+            false,
+        )
+    }
+
+    /// [`AnyAdam::save_checkpoint`], with the variables that the optimizer does not train as well.
+    pub fn save_checkpoint(&self, optimizer: &AnyAdam, path: impl AsRef<Path>) -> Result<()> {
+        optimizer.save(Some(&self.varmap), path.as_ref())
+    }
+
+    /// Restores what [`Self::save_checkpoint`] wrote; see [`AnyAdam::load_checkpoint`].
+    pub fn load_checkpoint(&self, optimizer: &mut AnyAdam, path: impl AsRef<Path>) -> Result<()> {
+        optimizer.load(Some(&self.varmap), path.as_ref())
+    }
+}
+
+impl std::fmt::Debug for Fp8Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Fp8Model").field("report", &self.report).finish_non_exhaustive()
+    }
+}

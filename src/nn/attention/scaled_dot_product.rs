@@ -1,0 +1,243 @@
+use candle_core::{D, Tensor};
+
+use crate::error::{Error, Result};
+use crate::host;
+use crate::kernels::attention::{Attention, Heads, ScoreBias};
+use crate::kernels::simd::Isa;
+use crate::nn::{is_fusable, require_float, working_dtype};
+use crate::param::graph::{self, Backward};
+
+/// `softmax(q k^T * scale + masks) v`, fused. Its memory is linear in the number of tokens.
+///
+/// `q` is `[batch, heads, queries, width]`, `k` is `[batch, kv_heads, keys, width]` and `v` is
+/// `[batch, kv_heads, keys, value_width]`. Consecutive query heads share a key head when
+/// `kv_heads` is smaller. A query that may see no key gives zeros.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// use msamp::nn::attention::ScaledDotProduct;
+/// let q = Tensor::ones((1, 4, 3, 8), DType::F32, &Device::Cpu)?;
+/// let kv = Tensor::ones((1, 2, 3, 8), DType::F32, &Device::Cpu)?;
+/// let y = ScaledDotProduct::new().causal(true).forward(&q, &kv, &kv)?;
+/// assert_eq!(y.dims(), [1, 4, 3, 8]);
+/// # Ok::<(), msamp::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct ScaledDotProduct {
+    scale: Option<f64>,
+    causal: bool,
+    tokens_first: bool,
+    padding: Option<Tensor>,
+    bias: Option<Tensor>,
+    /// The position of the first query among the keys, if the last queries and keys do not meet.
+    pub(super) first_query: Option<usize>,
+    /// Squashes the scores to `cap * tanh(score / cap)`.
+    pub(super) softcap: Option<f64>,
+}
+
+impl ScaledDotProduct {
+    /// No mask, and a scale of `1 / sqrt(width)`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the factor on the dot products.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    /// Hides later keys. The last query lines up with the last key, as a key-value cache needs.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// Takes and returns `[batch, tokens, heads, width]`, which saves transposing a projection.
+    pub fn tokens_first(self, tokens_first: bool) -> Self {
+        Self { tokens_first, ..self }
+    }
+
+    /// Hides the keys at which `mask`, of shape `[batch, keys]`, is zero.
+    pub fn padding_mask(self, mask: &Tensor) -> Self {
+        Self { padding: Some(mask.clone()), ..self }
+    }
+
+    /// Adds `bias`, which must broadcast to `[batch, heads, queries, keys]`, to the scores. A bias
+    /// that is itself trained needs the whole score matrix, so the op is then not fused.
+    pub fn bias(self, bias: &Tensor) -> Self {
+        Self { bias: Some(bias.clone()), ..self }
+    }
+
+    /// The attention output, laid out as `q` is.
+    pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> candle_core::Result<Tensor> {
+        let call = Call::new(self, [q, k, v])?;
+        let trains_bias = call.bias.as_ref().is_some_and(graph::tracks);
+        if is_fusable(&[q, k, v]) && self.softcap.is_none() && !trains_bias {
+            Ok(call.fused([q, k, v])?)
+        } else {
+            call.composed([q, k, v], self.softcap).map(graph::finish)
+        }
+    }
+}
+
+/// The checked shapes and masks of one forward.
+struct Call {
+    shapes: [Heads; 3],
+    scale: f64,
+    causal_offset: Option<isize>,
+    /// Of rank 4, with every key present.
+    bias: Option<Tensor>,
+}
+
+impl Call {
+    fn new(options: &ScaledDotProduct, operands: [&Tensor; 3]) -> Result<Self> {
+        let tokens_first = options.tokens_first;
+        let heads_of = |x: &Tensor| -> Result<Heads> {
+            require_float(x)?;
+            let (batch, outer, inner, width) = x.dims4()?;
+            let (heads, tokens) = if tokens_first { (inner, outer) } else { (outer, inner) };
+            Ok(Heads { batch, heads, tokens, width, tokens_first })
+        };
+        let [q, k, v] = [heads_of(operands[0])?, heads_of(operands[1])?, heads_of(operands[2])?];
+        let agree = (q.batch, q.width) == (k.batch, k.width)
+            && (k.batch, k.heads, k.tokens) == (v.batch, v.heads, v.tokens)
+            && q.heads.checked_rem(k.heads) == Some(0);
+        if !agree {
+            let found = format!("{:?}", operands.map(Tensor::shape));
+            let expected = "one batch, one width for q and k, and the same heads (dividing q's) and tokens for k and v";
+            return Err(Error::invalid("the shape of q, k and v", found, expected));
+        }
+        let dtype = working_dtype(operands[0]);
+        let mut bias = match &options.bias {
+            Some(bias) => {
+                Some(compact(bias, [q.batch, q.heads, q.tokens, k.tokens])?.to_dtype(dtype)?)
+            }
+            None => None,
+        };
+        if let Some(mask) = &options.padding {
+            if mask.dims() != [k.batch, k.tokens] {
+                let expected = format!("[{}, {}]", k.batch, k.tokens);
+                return Err(Error::invalid(
+                    "the padding mask's shape",
+                    format!("{:?}", mask.shape()),
+                    expected,
+                ));
+            }
+            let hidden = mask
+                .ne(0.0)?
+                .to_dtype(dtype)?
+                .log()?
+                .detach()
+                .reshape((k.batch, 1, 1, k.tokens))?;
+            bias = Some(bias.map_or(Ok(hidden.clone()), |bias| bias.broadcast_add(&hidden))?);
+        }
+        let offset = options
+            .first_query
+            .map_or(k.tokens as isize - q.tokens as isize, |first| first as isize);
+        Ok(Self {
+            shapes: [q, k, v],
+            scale: options.scale.unwrap_or(1.0 / (q.width as f64).sqrt()),
+            causal_offset: options.causal.then_some(offset),
+            bias,
+        })
+    }
+
+    fn with_kernel<R>(
+        &self,
+        [q, k, v]: [&Tensor; 3],
+        run: impl FnOnce(Attention) -> R,
+    ) -> Result<R> {
+        let isa = Isa::selected()?;
+        let strides = self.bias.as_ref().map(|bias| {
+            let dims = bias.dims();
+            [0, 1, 2].map(|dim| if dims[dim] == 1 { 0 } else { dims[dim + 1..].iter().product() })
+        });
+        host::with_f32([q, k, v, self.bias.as_ref().unwrap_or(q)], |[q, k, v, values]| {
+            run(Attention {
+                isa,
+                q: (q, self.shapes[0]),
+                k: (k, self.shapes[1]),
+                v: (v, self.shapes[2]),
+                scale: self.scale as f32,
+                causal_offset: self.causal_offset,
+                bias: strides.map(|strides| ScoreBias { values, strides }),
+            })
+        })
+    }
+
+    fn fused(self, operands: [&Tensor; 3]) -> Result<Tensor> {
+        let (y, statistics) = self.with_kernel(operands, |attention| attention.forward())?;
+        let dims = [&operands[0].dims()[..3], &[self.shapes[2].width]].concat();
+        let saved = operands.map(Tensor::detach);
+        let backward = move |Backward { dy, .. }: Backward| {
+            let gradients = host::with_f32([dy], |[dy]| {
+                self.with_kernel(saved.each_ref(), |attention| attention.backward(dy, &statistics))
+            })??;
+            Ok(gradients
+                .into_iter()
+                .zip(&saved)
+                .map(|(dx, x)| Some(host::tensor_like(dx, x)))
+                .collect())
+        };
+        graph::attach(
+            "attention",
+            &operands.map(Some),
+            (host::storage(y, operands[0].dtype()), &dims),
+            backward,
+        )
+    }
+
+    fn composed(
+        &self,
+        operands: [&Tensor; 3],
+        softcap: Option<f64>,
+    ) -> candle_core::Result<Tensor> {
+        let [queries, keys, values] = self.shapes;
+        let (dtype, device) = (working_dtype(operands[0]), operands[0].device());
+        if operands.iter().any(|x| x.elem_count() == 0) {
+            let dims = [&operands[0].dims()[..3], &[values.width]].concat();
+            return Tensor::zeros(dims, operands[0].dtype(), device);
+        }
+        let per_query_head = |index: usize| {
+            let (x, shape) = (operands[index].to_dtype(dtype)?, self.shapes[index]);
+            let x = if shape.tokens_first { x.transpose(1, 2)? } else { x };
+            let grouped =
+                (shape.batch, shape.heads, queries.heads / shape.heads, shape.tokens, shape.width);
+            x.unsqueeze(2)?.expand(grouped)?.contiguous()?.flatten(1, 2)
+        };
+        let mut scores = (per_query_head(0)?.matmul(&per_query_head(1)?.t()?)? * self.scale)?;
+        if let Some(cap) = softcap {
+            scores = ((scores / cap)?.tanh()? * cap)?;
+        }
+        if let Some(bias) = &self.bias {
+            scores = scores.broadcast_add(bias)?;
+        }
+        if let Some(offset) = self.causal_offset {
+            let last =
+                Tensor::arange(offset as i64, offset as i64 + queries.tokens as i64, device)?
+                    .unsqueeze(1)?;
+            let visible =
+                Tensor::arange(0, keys.tokens as i64, device)?.unsqueeze(0)?.broadcast_le(&last)?;
+            scores = scores.broadcast_add(&visible.to_dtype(dtype)?.log()?)?;
+        }
+        let shift = scores.detach().max_keepdim(D::Minus1)?.maximum(f64::from(f32::MIN))?;
+        let powers = scores.broadcast_sub(&shift)?.exp()?;
+        let sums = powers.sum_keepdim(D::Minus1)?;
+        let sums = (&sums + sums.detach().eq(0.0)?.to_dtype(dtype)?)?;
+        let y = powers.broadcast_div(&sums)?.matmul(&per_query_head(2)?)?;
+        let y = if queries.tokens_first { y.transpose(1, 2)?.contiguous()? } else { y };
+        y.to_dtype(operands[0].dtype())
+    }
+}
+
+/// `bias` at rank 4 with every key present, and one entry along each other dimension that it is
+/// broadcast over.
+fn compact(bias: &Tensor, dims: [usize; 4]) -> Result<Tensor> {
+    require_float(bias)?;
+    let mut bias = bias.broadcast_as(&dims[..])?;
+    for dim in 0..3 {
+        if bias.stride()[dim] == 0 && dims[dim] > 1 {
+            bias = bias.narrow(dim, 0, 1)?;
+        }
+    }
+    Ok(bias.contiguous()?)
+}

@@ -1,0 +1,144 @@
+//! Two sources of weights that candle lacks: a seeded generator, and files read one tensor at a time.
+
+use std::path::Path;
+
+use candle_core::{DType, Device, Result, Shape, Tensor, Var};
+use candle_nn::init::NormalOrUniform;
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder, VarMap};
+use rayon::prelude::*;
+
+use crate::Error;
+use crate::file::WeightFiles;
+use crate::fp8::NoiseKey;
+use crate::param::lock;
+
+/// Like `VarBuilder::from_varmap`, but each new variable is a function of `seed` and its name.
+/// candle's own CPU generator cannot be seeded.
+pub fn seeded_var_builder(
+    varmap: &VarMap,
+    seed: u64,
+    dtype: DType,
+    device: &Device,
+) -> VarBuilder<'static> {
+    let backend = Seeded { varmap: varmap.clone(), key: NoiseKey::new(seed).named("initial") };
+    VarBuilder::from_backend(Box::new(backend), dtype, device.clone())
+}
+
+/// Reads each tensor from safetensors files when a layer asks for it, converting to `dtype`.
+///
+/// With a `varmap` the tensors become its variables; without one they are constants. Unlike a
+/// memory map, this leaves no copy of the files in resident memory.
+pub fn streaming_var_builder(
+    paths: &[impl AsRef<Path>],
+    varmap: Option<&VarMap>,
+    dtype: DType,
+    device: &Device,
+) -> crate::Result<VarBuilder<'static>> {
+    let backend = Streaming { files: WeightFiles::open(paths)?, varmap: varmap.cloned() };
+    Ok(VarBuilder::from_backend(Box::new(backend), dtype, device.clone()))
+}
+
+/// The variable `name`, which `make` provides if the map lacks it.
+fn variable(varmap: &VarMap, name: &str, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+    if let Some(existing) = lock(varmap.data()).get(name) {
+        return Ok(existing.as_tensor().clone());
+    }
+    let made = Var::from_tensor(&make()?)?;
+    Ok(lock(varmap.data()).entry(name.to_owned()).or_insert(made).as_tensor().clone())
+}
+
+fn with_shape(tensor: Tensor, shape: &Shape, name: &str) -> Result<Tensor> {
+    if tensor.shape() == shape {
+        return Ok(tensor);
+    }
+    Err(Error::mismatch(name, format!("the model needs {shape:?}, but it is {:?}", tensor.shape()))
+        .into())
+}
+
+struct Seeded {
+    varmap: VarMap,
+    key: NoiseKey,
+}
+
+impl SimpleBackend for Seeded {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let (normal, offset, spread) = match init {
+            Init::Const(value) => (false, value, 0.0),
+            Init::Randn { mean, stdev } => (true, mean, stdev),
+            Init::Uniform { lo, up } => (false, lo, up - lo),
+            Init::Kaiming { dist, fan, non_linearity } => {
+                let deviation = non_linearity.gain() / (fan.for_shape(&shape) as f64).sqrt();
+                match dist {
+                    NormalOrUniform::Normal => (true, 0.0, deviation),
+                    NormalOrUniform::Uniform => {
+                        (false, -deviation * 3f64.sqrt(), deviation * 12f64.sqrt())
+                    }
+                }
+            }
+        };
+        let key = self.key.named(name);
+        let draw = |index: usize| {
+            let key = key.child(index as u64);
+            offset + spread * if normal { key.normal() } else { key.uniform() }
+        };
+        let make = || {
+            let values = (0..shape.elem_count()).into_par_iter().with_min_len(4096).map(draw);
+            let values = match dtype {
+                DType::F64 => Tensor::from_vec(values.collect(), &shape, &Device::Cpu)?,
+                _ => Tensor::from_vec(values.map(|x| x as f32).collect(), &shape, &Device::Cpu)?,
+            };
+            values.to_dtype(dtype)?.to_device(device)
+        };
+        with_shape(variable(&self.varmap, name, make)?, &shape, name)
+    }
+
+    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> Result<Tensor> {
+        variable(
+            &self.varmap,
+            name,
+            || Err(Error::UnknownVariable { name: name.to_owned() }.into()),
+        )
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        lock(self.varmap.data()).contains_key(name)
+    }
+}
+
+struct Streaming {
+    files: WeightFiles,
+    varmap: Option<VarMap>,
+}
+
+impl SimpleBackend for Streaming {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        with_shape(self.get_unchecked(name, dtype, device)?, &shape, name)
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let read = || self.files.holding(name)?.tensor(name, dtype)?.to_device(device);
+        match &self.varmap {
+            Some(varmap) => variable(varmap, name, read),
+            None => read(),
+        }
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.files.holding(name).is_ok()
+    }
+}

@@ -1,0 +1,84 @@
+//! The embedding table.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+use crate::host;
+use crate::kernels::gradient::Rows;
+use crate::param::carrier::{self, Term};
+use crate::param::graph::{self, Backward};
+use crate::param::{Role, Route, Slot, Weight};
+
+/// A lookup table, which always keeps its variable and dtype.
+///
+/// Under a low-bit optimizer, or one in lazy mode, a lookup's gradient holds only the rows that it
+/// touched. A [`Linear`](super::Linear) built from [`Self::embeddings`] is a tied head: it
+/// multiplies in f32, and a low-bit optimizer has its gradient stored as block-scaled FP8.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    table: candle_nn::Embedding,
+    slot: Arc<Slot>,
+}
+
+impl Embedding {
+    /// A table of shape `[rows, hidden_size]`.
+    pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        let slot = Slot::join(&embeddings, Role::Table);
+        Self { table: candle_nn::Embedding::new(embeddings, hidden_size), slot }
+    }
+
+    /// The table. A gradient through it adds to the lookups'.
+    pub fn embeddings(&self) -> &Tensor {
+        self.table.embeddings()
+    }
+
+    /// The width of a row.
+    pub fn hidden_size(&self) -> usize {
+        self.table.hidden_size()
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
+        let route = self.slot.route(|wants| wants.rows)?;
+        let table = match self.slot.weight() {
+            Weight::Tensor(table) if !matches!(route, Route::Dense(_)) => table.detach(),
+            _ => return self.table.forward(indexes),
+        };
+        let (height, width) = (table.dim(0)?, self.hidden_size());
+        let rows =
+            candle_nn::Embedding::new(table, width).forward(indexes)?.to_dtype(self.slot.dtype)?;
+        let Route::Carried(carrier) = route else { return Ok(rows) };
+        let (slot, operand, indexes) = (self.slot.clone(), carrier.clone(), indexes.flatten_all()?);
+        let padding = padding_index(indexes.dtype());
+        let backward = move |Backward { dy, .. }: Backward| {
+            let indexes = indexes.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+            let rows = host::with_f32([dy], |[dy]| {
+                let rows = indexes.iter().zip(dy.chunks(width.max(1)));
+                let rows =
+                    rows.filter(|&(&index, _)| index != padding && (index as usize) < height);
+                Rows::summing(rows.map(|(&index, row)| (index as usize, row)))
+            })?;
+            Ok(vec![Some(carrier::send(&carrier, &slot, Term::Rows(rows))?)])
+        };
+        let value = (host::copied_storage(&rows)?, rows.dims());
+        Ok(graph::attach("embedding", &[Some(&operand)], value, backward)?)
+    }
+}
+
+/// candle looks up zeros for the largest value of the index type.
+fn padding_index(dtype: DType) -> i64 {
+    match dtype {
+        DType::U8 => u8::MAX.into(),
+        DType::U32 => u32::MAX.into(),
+        _ => i64::MAX,
+    }
+}
+
+/// A table of `in_size` rows, initialised as candle's is.
+pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    let table = candle_nn::embedding(in_size, out_size, vb)?;
+    Ok(Embedding::new(table.embeddings().clone(), out_size))
+}

@@ -1,0 +1,57 @@
+use candle_core::{Module, Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+
+use super::Linear;
+use crate::Error;
+
+/// A layer with a low-rank adapter: `base(x) + alpha / rank * B A x`.
+///
+/// The adapter's variables are `lora_A.weight` and `lora_B.weight`, named and initialised as in
+/// PEFT, so the layer starts out equal to its base.
+#[derive(Clone, Debug)]
+pub struct LoraLinear {
+    base: Linear,
+    down: Linear,
+    up: Linear,
+    scale: f64,
+}
+
+impl LoraLinear {
+    /// Puts an adapter of `rank` over `base`, with its variables from `vb`.
+    pub fn new(base: Linear, rank: usize, alpha: f64, vb: VarBuilder) -> Result<Self> {
+        if rank == 0 || !alpha.is_finite() {
+            let found = format!("rank {rank} with alpha {alpha}");
+            return Err(Error::invalid(
+                "the adapter",
+                found,
+                "of rank 1 or more with a finite alpha",
+            )
+            .into());
+        }
+        let (outputs, inputs) = base.slot.shape.dims2()?;
+        let bound = 1.0 / (inputs.max(1) as f64).sqrt();
+        let down = vb.get_with_hints(
+            (rank, inputs),
+            "lora_A.weight",
+            Init::Uniform { lo: -bound, up: bound },
+        )?;
+        let up = vb.get_with_hints((outputs, rank), "lora_B.weight", Init::Const(0.0))?;
+        Ok(Self {
+            base,
+            down: Linear::new(down, None),
+            up: Linear::new(up, None),
+            scale: alpha / rank as f64,
+        })
+    }
+
+    /// What the adapter adds to the base's weight. Add it to the original weight to merge the two.
+    pub fn delta(&self) -> Result<Tensor> {
+        self.up.weight().detach().matmul(&self.down.weight().detach())? * self.scale
+    }
+}
+
+impl Module for LoraLinear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.base.forward(x)? + self.up.forward(&(self.down.forward(x)? * self.scale)?)?
+    }
+}

@@ -1,0 +1,88 @@
+use candle_core::{DType, Result, Tensor};
+
+use crate::kernels::simd::Isa;
+use crate::kernels::softmax as kernel;
+use crate::nn::{is_fusable, require_float, working_dtype};
+use crate::param::graph::{self, Backward};
+use crate::{Error, host};
+
+/// The mean cross-entropy of `[rows, classes]` logits against `[rows]` class indexes, fused.
+pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    let (rows, classes) = inp.dims2()?;
+    of_logits(inp, Targets::read(target, &[rows], classes, None)?)
+}
+
+/// Like [`cross_entropy`], over the rows whose target is not `ignore_index`. With no such row, the
+/// loss and its gradient are zero.
+pub fn cross_entropy_ignoring(inp: &Tensor, target: &Tensor, ignore_index: i64) -> Result<Tensor> {
+    let (rows, classes) = inp.dims2()?;
+    of_logits(inp, Targets::read(target, &[rows], classes, Some(ignore_index))?)
+}
+
+/// Checked class indexes.
+pub(super) struct Targets {
+    pub classes: Vec<Option<usize>>,
+    /// What the sum of the losses is divided by.
+    pub divisor: f64,
+}
+
+impl Targets {
+    pub fn read(
+        target: &Tensor,
+        dims: &[usize],
+        count: usize,
+        ignored: Option<i64>,
+    ) -> crate::Result<Self> {
+        if !target.dtype().is_int() || target.dims() != dims {
+            return Err(Error::invalid(
+                "the target",
+                format!("{target:?}"),
+                format!("integers of shape {dims:?}"),
+            ));
+        }
+        let indexes = target.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+        let check = |index: i64| match usize::try_from(index) {
+            _ if Some(index) == ignored => Ok(None),
+            Ok(class) if class < count => Ok(Some(class)),
+            _ => Err(Error::invalid("a target", index, format!("in 0..{count}"))),
+        };
+        let classes = indexes.into_iter().map(check).collect::<crate::Result<Vec<_>>>()?;
+        let divisor = classes.iter().flatten().count().max(1) as f64;
+        Ok(Self { classes, divisor })
+    }
+}
+
+pub(super) fn of_logits(logits: &Tensor, targets: Targets) -> Result<Tensor> {
+    require_float(logits)?;
+    if !is_fusable(&[logits]) {
+        return composed(logits, &targets).map(graph::finish);
+    }
+    let isa = Isa::selected()?;
+    let sum = host::with_f32([logits], |[x]| kernel::cross_entropy(isa, x, &targets.classes))?;
+    let value = host::storage(vec![(sum / targets.divisor) as f32], logits.dtype());
+    let x = logits.detach();
+    let backward = move |Backward { dy, .. }: Backward| {
+        let mut dx = vec![0.0; x.elem_count()];
+        host::with_f32([&x, dy], |[x, dy]| {
+            let factor = dy[0] / targets.divisor as f32;
+            kernel::cross_entropy_gradient(isa, Some(x), &mut dx, &targets.classes, factor);
+        })?;
+        Ok(vec![Some(host::tensor_like(dx, &x))])
+    };
+    Ok(graph::attach("cross-entropy", &[Some(logits)], (value, &[]), backward)?)
+}
+
+fn composed(logits: &Tensor, targets: &Targets) -> Result<Tensor> {
+    let counted = targets.classes.iter().enumerate();
+    let (rows, classes): (Vec<i64>, Vec<i64>) =
+        counted.filter_map(|(row, &class)| Some((row as i64, class? as i64))).unzip();
+    if rows.is_empty() {
+        return logits.narrow(0, 0, 0)?.sum_all();
+    }
+    let device = logits.device();
+    let x = logits
+        .to_dtype(working_dtype(logits))?
+        .contiguous()?
+        .index_select(&Tensor::new(rows, device)?, 0)?;
+    candle_nn::loss::cross_entropy(&x, &Tensor::new(classes, device)?)?.to_dtype(logits.dtype())
+}

@@ -1,0 +1,108 @@
+use std::sync::Arc;
+
+use candle_core::{Module, Tensor};
+
+use super::cross_entropy::{Targets, of_logits};
+use crate::error::{Error, Result};
+use crate::host;
+use crate::kernels::blocks::Blocks;
+use crate::kernels::cast::Elements;
+use crate::kernels::gemm::Matrix;
+use crate::kernels::head::{Head, Wanted, WeightGradient};
+use crate::kernels::simd::Isa;
+use crate::nn::{Linear, is_fusable};
+use crate::param::carrier::{self, Term};
+use crate::param::graph::{self, Backward};
+use crate::param::{Route, Weight};
+
+/// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits.
+///
+/// `hidden` is `[.., width]` and `target` is `[..]`. Rows whose target is `ignore_index` are not
+/// computed at all. The head multiplies in f32 even when it is converted, and the gradients are
+/// computed during this call, so evaluate under [`no_grad`](crate::nn::no_grad).
+pub fn linear_cross_entropy(
+    head: &Linear,
+    hidden: &Tensor,
+    target: &Tensor,
+    ignore_index: Option<i64>,
+) -> candle_core::Result<Tensor> {
+    let (classes, width) = head.slot.shape.dims2()?;
+    let leading = match hidden.dims().split_last() {
+        Some((&last, leading)) if last == width => leading,
+        _ => {
+            let found = format!("{:?}", hidden.shape());
+            return Err(Error::invalid(
+                "the hidden state's shape",
+                found,
+                format!("[.., {width}]"),
+            )
+            .into());
+        }
+    };
+    let targets = Targets::read(target, leading, classes, ignore_index)?;
+    if is_fusable(&[hidden])
+        && classes > 0
+        && head.bias().is_none_or(|bias| bias.dims() == [classes])
+    {
+        return Ok(fused(head, hidden, &targets)?);
+    }
+    of_logits(&head.forward(&hidden.reshape((targets.classes.len(), width))?)?, targets)
+}
+
+fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
+    let (slot, bias) = (head.slot.clone(), head.bias());
+    let (classes, width) = slot.shape.dims2()?;
+    let route = slot.route(|wants| wants.packed)?;
+    let wanted = Wanted {
+        input: graph::tracks(hidden),
+        weight: route.operand().is_some(),
+        packed: matches!(route, Route::Carried(_)),
+        bias: bias.is_some_and(graph::tracks),
+    };
+    let isa = Isa::selected()?;
+    let shifts = bias.map(|bias| host::with_f32([bias], |[bias]| bias.to_vec())).transpose()?;
+    let run = |weight: Elements| {
+        let head =
+            Head { isa, weight: Matrix::new(weight, classes, width), bias: shifts.as_deref() };
+        host::with_f32([hidden], |[x]| head.mean_loss(x, &targets.classes, wanted))
+    };
+    let outcome = match slot.weight() {
+        Weight::Fp8(codes) => run(codes.elements())?,
+        Weight::Tensor(weight) => host::with_elements(&weight, run)??,
+    };
+    let value = host::storage(vec![outcome.loss], hidden.dtype());
+
+    let operand = route.operand().cloned();
+    let saved = (hidden.detach(), operand.clone(), bias.map(Tensor::detach));
+    let backward = move |Backward { dy, .. }: Backward| {
+        let factor = host::with_f32([dy], |[dy]| dy[0])?;
+        let scaled = |values: &Vec<f32>, like: &Tensor| {
+            host::tensor_like(values.iter().map(|x| x * factor).collect(), like)
+        };
+        let (hidden, operand, bias) = &saved;
+        let weight = match outcome.weight.as_ref().zip(operand.as_ref()) {
+            Some((WeightGradient::Dense(values), weight)) => Some(scaled(values, weight)),
+            Some((WeightGradient::Packed(blocks), carrier)) => {
+                Some(carrier::send(carrier, &slot, Term::Blocks(scaled_blocks(blocks, factor)))?)
+            }
+            None => None,
+        };
+        let bias =
+            outcome.bias.as_ref().zip(bias.as_ref()).map(|(values, bias)| scaled(values, bias));
+        Ok(vec![outcome.input.as_ref().map(|values| scaled(values, hidden)), weight, bias])
+    };
+    graph::attach(
+        "linear-cross-entropy",
+        &[Some(hidden), operand.as_ref(), bias],
+        (value, &[]),
+        backward,
+    )
+}
+
+fn scaled_blocks(blocks: &Arc<Blocks>, factor: f32) -> Arc<Blocks> {
+    let mut blocks = blocks.clone();
+    if factor != 1.0 {
+        Arc::make_mut(&mut blocks).as_mut().scales.iter_mut().for_each(|scale| *scale *= factor);
+    }
+    blocks
+}

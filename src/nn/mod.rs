@@ -1,0 +1,69 @@
+//! A stand-in for `candle_nn` in which everything can be trained.
+//!
+//! `use msamp::nn as candle_nn;` is all that a model file needs. Whatever is not listed here is
+//! candle's own. One signature differs: [`Linear::weight`] returns an owned tensor.
+
+pub mod attention;
+pub mod batch_norm;
+mod builders;
+pub mod conv;
+pub mod embedding;
+mod fp8_linear;
+
+pub mod kv_cache;
+pub mod layer_norm;
+pub mod linear;
+mod lora;
+pub mod loss;
+mod modes;
+pub mod moe;
+pub mod ops;
+mod recompute;
+
+mod plain;
+pub mod rotary_emb;
+mod wrap;
+
+pub use attention::cpu_flash::standard as cpu_flash_attention;
+pub use attention::varlen as varlen_attention;
+pub use batch_norm::{BatchNorm, batch_norm};
+pub use builders::{seeded_var_builder, streaming_var_builder};
+pub use candle_nn::*;
+pub use conv::{
+    Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
+pub use embedding::{Embedding, embedding};
+pub use fp8_linear::Fp8Linear;
+pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use lora::LoraLinear;
+pub use modes::{frozen_as_fp8, no_grad, seed_dropout};
+pub use ops::Dropout;
+pub use plain::activation::{PReLU, prelu};
+pub use plain::group_norm::{GroupNorm, group_norm};
+pub use plain::rnn::{GRU, LSTM, gru, lstm};
+pub use plain::{activation, group_norm, rnn};
+pub use recompute::recompute;
+
+use candle_core::{DType, Tensor};
+
+/// Whether the CPU kernels serve these operands. They compute in f32, so F64 is left to candle's
+/// differentiable ops, as are empty tensors and other devices.
+fn is_fusable(operands: &[&Tensor]) -> bool {
+    operands.iter().all(|x| {
+        x.device().is_cpu()
+            && x.elem_count() > 0
+            && matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16)
+    })
+}
+
+/// The dtype in which the composed fallbacks compute.
+fn working_dtype(x: &Tensor) -> DType {
+    if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
+}
+
+/// Fails unless `x` is a float tensor.
+fn require_float(x: &Tensor) -> crate::Result<()> {
+    crate::host::encoding(x.dtype()).map(drop)
+}

@@ -1,0 +1,33 @@
+use crate::context::{self, FREEZE_AS_FP8, GENERATOR, Generator, NO_GRAD};
+
+/// Runs `work` in evaluation mode on this thread: the layers and ops of `nn` build no graph, and
+/// keep nothing for backward. It does not switch dropout or batch norm; their `train` flag does.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use msamp::nn::{self, Module};
+/// # let varmap = nn::VarMap::new();
+/// # let layer = nn::linear(2, 2, nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu))?;
+/// # let x = Tensor::ones((1, 2), DType::F32, &Device::Cpu)?;
+/// let y = nn::no_grad(|| layer.forward(&x))?;
+/// assert!(!y.track_op());
+/// # Ok::<(), msamp::Error>(())
+/// ```
+pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
+    context::with(&NO_GRAD, true, work)
+}
+
+/// Seeds this thread's dropout masks. Checkpoints save and restore the generator.
+pub fn seed_dropout(seed: u64) {
+    GENERATOR.set(Generator { seed, draws: 0 });
+}
+
+/// Runs `build` so that each [`Linear`](super::Linear) it makes from a constant (not a variable)
+/// keeps that weight in FP8 alone, at one byte a value.
+///
+/// With [`streaming_var_builder`](super::streaming_var_builder), one layer at a time exists in
+/// full precision. A head that is tied to an existing embedding is left as it is.
+pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Result<R> {
+    crate::kernels::simd::Isa::selected()?;
+    context::with(&FREEZE_AS_FP8, true, build)
+}

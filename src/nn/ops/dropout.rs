@@ -1,0 +1,70 @@
+use candle_core::{ModuleT, Result, Tensor};
+
+use crate::fp8::NoiseKey;
+use crate::kernels::parallel::{self, TASK_ELEMENTS};
+use crate::nn::{is_fusable, require_float};
+use crate::param::graph::{self, Backward};
+use crate::{Error, context, host};
+
+/// Zeroes each value with probability `drop_p`, and scales the others by `1 / (1 - drop_p)`.
+///
+/// [`seed_dropout`](crate::nn::seed_dropout) makes the masks repeatable. Backward draws the mask
+/// again instead of keeping it.
+pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
+    require_float(xs)?;
+    if !(0.0..1.0).contains(&drop_p) {
+        return Err(Error::invalid("the dropout probability", drop_p, "in [0, 1)").into());
+    }
+    if drop_p == 0.0 {
+        return Ok(graph::finish(xs.clone()));
+    }
+    let key = context::draw();
+    if !is_fusable(&[xs]) {
+        let mask = masked(&vec![1.0; xs.elem_count()], drop_p, key);
+        let mask = Tensor::from_vec(mask, xs.shape(), xs.device())?.to_dtype(xs.dtype())?;
+        return xs.mul(&mask).map(graph::finish);
+    }
+    let y = host::with_f32([xs], |[x]| masked(x, drop_p, key))?;
+    let backward = move |Backward { dy, .. }: Backward| {
+        Ok(vec![Some(host::tensor_like(host::with_f32([dy], |[dy]| masked(dy, drop_p, key))?, dy))])
+    };
+    Ok(graph::attach("dropout", &[Some(xs)], (host::storage(y, xs.dtype()), xs.dims()), backward)?)
+}
+
+fn masked(x: &[f32], drop_p: f32, key: NoiseKey) -> Vec<f32> {
+    let threshold = (f64::from(drop_p) * 2f64.powi(32)) as u32;
+    let gain = 1.0 / (1.0 - drop_p);
+    let mut y = vec![0.0; x.len()];
+    let tasks = x.chunks(TASK_ELEMENTS).zip(y.chunks_mut(TASK_ELEMENTS)).enumerate();
+    parallel::for_each(tasks, |(task, (x, y))| {
+        for (index, (x, y)) in (task * TASK_ELEMENTS..).zip(x.iter().zip(y)) {
+            let kept = key.child(index as u64).sequence().0 >= threshold;
+            *y = x * f32::from(u8::from(kept)) * gain;
+        }
+    });
+    y
+}
+
+/// [`dropout`] as a layer.
+#[derive(Clone, Debug)]
+pub struct Dropout {
+    drop_p: f32,
+}
+
+impl Dropout {
+    /// A layer that drops with probability `drop_p`.
+    pub fn new(drop_p: f32) -> Self {
+        Self { drop_p }
+    }
+
+    /// Passes `xs` through unchanged unless `train` is set.
+    pub fn forward(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
+        if train { dropout(xs, self.drop_p) } else { Ok(xs.clone()) }
+    }
+}
+
+impl ModuleT for Dropout {
+    fn forward_t(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
+        self.forward(xs, train)
+    }
+}

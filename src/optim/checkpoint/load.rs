@@ -1,0 +1,162 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::Var;
+use candle_nn::VarMap;
+use safetensors::Dtype;
+
+use super::{FORMAT, Manifest, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
+use crate::context::GENERATOR;
+use crate::error::{Error, Result};
+use crate::file::TensorFile;
+use crate::kernels::blocks::{Blocks, Encoding};
+use crate::optim::parameter::{ARRAYS, Parameter};
+use crate::optim::{AnyAdam, Options};
+
+impl AnyAdam {
+    /// Checks the whole file first. Then it is read again, in place, one variable at a time.
+    pub(crate) fn load(&mut self, varmap: Option<&VarMap>, path: &Path) -> Result<()> {
+        let variables = self.saved_variables(varmap)?;
+        let file = TensorFile::open(path)?;
+        let mut manifest = read_manifest(&file)?;
+        let Options { f32_master, second_moment_8bit, .. } = self.options;
+        manifest.options = Options { f32_master, second_moment_8bit, ..manifest.options };
+        self.check_settings(&manifest)?;
+        check_weights(&file, &variables)?;
+        self.check_state(&file, &manifest)?;
+
+        for (name, var) in &variables {
+            var.set(
+                &file.tensor(&format!("{WEIGHT}{name}"), var.dtype())?.to_device(var.device())?,
+            )?;
+        }
+        for parameter in &mut self.parameters {
+            read_state(&file, parameter, &manifest.variables[&parameter.name])?;
+            if parameter.steps > 0 {
+                parameter.conform(self.isa, parameter.encodings(self.level, &manifest.options));
+            }
+        }
+        self.clear_accumulated();
+        (self.hyper, self.options, self.counts) =
+            (manifest.params.into(), manifest.options, manifest.counts);
+        self.report = None;
+        self.reindex();
+        GENERATOR.set(manifest.dropout);
+        Ok(())
+    }
+
+    fn check_settings(&self, manifest: &Manifest) -> Result<()> {
+        let (saved, own) = (&manifest.params, &self.hyper.fused);
+        let kinds = [
+            ("adam_w_mode", saved.adam_w_mode, own.adam_w_mode),
+            ("bias_correction", saved.bias_correction, own.bias_correction),
+        ];
+        if let Some((name, saved, _)) = kinds.into_iter().find(|(_, saved, own)| saved != own) {
+            return Err(Error::mismatch(
+                name,
+                format!("it is {saved} in the checkpoint, which is of another kind of Adam"),
+            ));
+        }
+        saved.validate()?;
+        manifest.options.validate(self.level)?;
+        manifest
+            .variables
+            .values()
+            .filter_map(|trained| trained.group)
+            .try_for_each(|group| group.validate())
+    }
+
+    fn check_state(&self, file: &TensorFile, manifest: &Manifest) -> Result<()> {
+        if let Some(name) = manifest.variables.keys().find(|name| self.position(name).is_err()) {
+            return Err(Error::mismatch(
+                name,
+                "the checkpoint trains it, but this optimizer does not",
+            ));
+        }
+        for parameter in &self.parameters {
+            let untrained = || {
+                Error::mismatch(
+                    &parameter.name,
+                    "this optimizer trains it, but the checkpoint does not",
+                )
+            };
+            let trained = manifest.variables.get(&parameter.name).ok_or_else(untrained)?;
+            let has_moments = ARRAYS[..2].iter().all(|array| trained.arrays.contains_key(*array));
+            if has_moments != (trained.steps > 0) || trained.steps > manifest.counts.applied {
+                return Err(Error::corrupt(
+                    &file.path,
+                    format_args!("the state of `{}` is incomplete", parameter.name),
+                ));
+            }
+            for (array, &encoding) in &trained.arrays {
+                check_array(file, parameter, array, encoding)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_manifest(file: &TensorFile) -> Result<Manifest> {
+    if file.metadata("format") != Some(FORMAT) {
+        return Err(Error::mismatch(
+            file.path.display(),
+            "it is not a checkpoint; read plain weights with `Fp8Model::load`",
+        ));
+    }
+    match file.metadata("version").and_then(|version| version.parse().ok()) {
+        Some(VERSION) => {}
+        Some(found) if found > VERSION => {
+            return Err(Error::NewerFormat { path: file.path.clone(), found, supported: VERSION });
+        }
+        _ => return Err(Error::corrupt(&file.path, "it has no valid format version")),
+    }
+    file.verify_checksum()?;
+    serde_json::from_str(file.metadata("manifest").unwrap_or_default()).map_err(|error| {
+        Error::corrupt(&file.path, format_args!("its manifest is invalid ({error})"))
+    })
+}
+
+fn check_weights(file: &TensorFile, variables: &BTreeMap<String, Var>) -> Result<()> {
+    let names = file.names();
+    let mut saved = names.iter().filter_map(|name| name.strip_prefix(WEIGHT));
+    if let Some(name) = saved.find(|name| !variables.contains_key(*name)) {
+        return Err(Error::mismatch(name, "the checkpoint has it, but the model does not"));
+    }
+    variables
+        .iter()
+        .try_for_each(|(name, var)| file.check_assignable(&format!("{WEIGHT}{name}"), var))
+}
+
+fn check_array(
+    file: &TensorFile,
+    parameter: &Parameter,
+    array: &str,
+    encoding: Encoding,
+) -> Result<()> {
+    let ([values, scales], grid) = (array_keys(array, &parameter.name), parameter.grid());
+    let is = |key: &str, dtype: Dtype, dims: &[usize]| {
+        file.info(key).map(|info| info.dtype == dtype && info.shape == dims)
+    };
+    let whole = ARRAYS.contains(&array)
+        && is(&values, stored_dtype(encoding), parameter.var.dims())?
+        && (!encoding.is_scaled() || is(&scales, Dtype::F32, &[grid.rows, grid.blocks_per_row()])?);
+    whole.then_some(()).ok_or_else(|| {
+        Error::mismatch(values, "its shape or dtype is not that of the variable's state")
+    })
+}
+
+fn read_state(file: &TensorFile, parameter: &mut Parameter, trained: &Trained) -> Result<()> {
+    (parameter.steps, parameter.group, parameter.state) =
+        (trained.steps, trained.group, Default::default());
+    let grid = parameter.grid();
+    for (array, state) in ARRAYS.into_iter().zip(&mut parameter.state) {
+        let Some(&encoding) = trained.arrays.get(array) else { continue };
+        let [values, scales] = array_keys(array, &parameter.name);
+        let blocks = state.insert(Blocks::zeros(encoding, grid)).as_mut();
+        file.read(&values, 0, blocks.bytes)?;
+        if encoding.is_scaled() {
+            file.read(&scales, 0, bytemuck::cast_slice_mut(blocks.scales))?;
+        }
+    }
+    Ok(())
+}

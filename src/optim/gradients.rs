@@ -1,0 +1,133 @@
+//! Finding each parameter's gradient in a `GradStore`, whatever its form.
+
+use std::sync::Arc;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor};
+use rayon::prelude::*;
+
+use super::AnyAdam;
+use super::parameter::{Accumulated, Parameter};
+use crate::error::{Error, Result};
+use crate::fp8::NoiseKey;
+use crate::host::{self, Locked};
+use crate::kernels::blocks::{Blocks, Grid};
+use crate::kernels::gradient::{Gradient, Rows};
+use crate::param::Weight;
+use crate::param::carrier::{self, Term};
+
+/// What one store holds for one parameter.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub dense: Option<Tensor>,
+    pub packed: Vec<Arc<Blocks>>,
+    pub rows: Option<Rows>,
+}
+
+impl Terms {
+    pub fn add_rows(&mut self, rows: &Rows) {
+        self.rows = Some(Rows::summing(self.rows.iter().flat_map(Rows::iter).chain(rows.iter())));
+    }
+
+    pub fn is_empty(&self, accumulated: &Accumulated) -> bool {
+        self.dense.is_none()
+            && self.packed.is_empty()
+            && self.rows.is_none()
+            && accumulated.dense.is_none()
+            && accumulated.rows.is_none()
+    }
+
+    /// Calls `read` with the sum of these terms and of `accumulated`'s dense part.
+    pub fn with<R>(
+        &self,
+        grid: Grid,
+        accumulated: Option<&Blocks>,
+        read: impl FnOnce(Gradient) -> R,
+    ) -> Result<R> {
+        let locked = self.dense.as_ref().map(Locked::new).transpose()?;
+        let packed =
+            accumulated.into_iter().chain(self.packed.iter().map(Arc::as_ref)).map(Blocks::as_ref);
+        let dense: Vec<_> = packed.chain(locked.as_ref().map(Locked::blocks)).collect();
+        Ok(read(Gradient { grid, dense: &dense, rows: self.rows.as_ref() }))
+    }
+}
+
+impl AnyAdam {
+    /// One entry for each parameter, with the rows accumulated so far merged in.
+    pub(crate) fn gather(&self, grads: &GradStore) -> Result<Vec<Terms>> {
+        let own = |parameter: &Parameter| {
+            let rows = parameter.accumulated.rows.clone();
+            Ok(Terms { dense: self.dense_gradient(parameter, grads)?, packed: Vec::new(), rows })
+        };
+        let mut all = self.parameters.iter().map(own).collect::<Result<Vec<_>>>()?;
+        for contribution in carrier::receive(grads)? {
+            let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
+            let parameter = &self.parameters[position];
+            if matches!(contribution.slot.weight(), Weight::Tensor(master) if master.id() != parameter.var.id())
+            {
+                let name = contribution.slot.state().name.clone();
+                return Err(Error::StaleVariable {
+                    name: name.unwrap_or_else(|| parameter.name.clone()),
+                });
+            }
+            match &contribution.term {
+                Term::Blocks(blocks) => all[position].packed.push(blocks.clone()),
+                Term::Rows(rows) => all[position].add_rows(rows),
+            }
+        }
+        Ok(all)
+    }
+
+    fn dense_gradient(&self, parameter: &Parameter, grads: &GradStore) -> Result<Option<Tensor>> {
+        let Parameter { var, name, .. } = parameter;
+        if parameter.id() != var.id() && grads.get_id(parameter.id()).is_some() {
+            return Err(Error::StaleVariable { name: name.clone() });
+        }
+        let Some(gradient) = grads.get(var) else { return Ok(None) };
+        if gradient.shape() != var.shape() || !gradient.device().same_device(var.device()) {
+            return Err(Error::mismatch(
+                name,
+                format!("it is {:?}, but its gradient is {gradient:?}", var.as_tensor()),
+            ));
+        }
+        host::encoding(gradient.dtype())?;
+        if gradient.is_contiguous() && !self.addresses.contains(&host::storage_address(gradient)) {
+            return Ok(Some(gradient.clone()));
+        }
+        Ok(Some(gradient.detach().force_contiguous()?))
+    }
+
+    pub(crate) fn squared_norms(&self, all: &[Terms]) -> Result<Vec<f64>> {
+        let pairs = self.parameters.par_iter().zip(all);
+        let norms = pairs.map(|(parameter, terms)| match terms {
+            _ if terms.is_empty(&parameter.accumulated) => Ok(0.0),
+            _ => terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
+                sum.squared_norm(self.isa)
+            }),
+        });
+        norms.collect()
+    }
+
+    /// The joint L2 norm of what a step with `grads` would apply, before clipping: FP8, row-sparse
+    /// and dense gradients, and anything accumulated.
+    pub fn grad_norm(&self, grads: &GradStore) -> Result<f64> {
+        Ok(self.squared_norms(&self.gather(grads)?)?.iter().sum::<f64>().sqrt())
+    }
+
+    /// The gradient that a step with `grads` would apply to `name`, before clipping, as a dense F32
+    /// tensor. `None` if it has none.
+    pub fn gradient(&self, name: &str, grads: &GradStore) -> Result<Option<Tensor>> {
+        let position = self.position(name)?;
+        let (parameter, terms) = (&self.parameters[position], &self.gather(grads)?[position]);
+        if terms.is_empty(&parameter.accumulated) {
+            return Ok(None);
+        }
+        let dense = Tensor::zeros(parameter.var.shape(), DType::F32, parameter.var.device())?;
+        terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
+            host::with_blocks_mut(&dense, |target| {
+                sum.sum_into(self.isa, target, false, NoiseKey::new(0))
+            })
+        })??;
+        Ok(Some(dense))
+    }
+}

@@ -1,0 +1,143 @@
+//! One trained variable, and the optimizer's state for it.
+
+use std::sync::Arc;
+
+use candle_core::{DType, TensorId, Var};
+
+use super::Options;
+use super::groups::Overrides;
+use crate::OptLevel;
+use crate::error::Result;
+use crate::fp8::NoiseKey;
+use crate::host;
+use crate::kernels::blocks::{Blocks, Encoding, Grid};
+use crate::kernels::gradient::Rows;
+use crate::kernels::simd::Isa;
+use crate::param::{Claim, Role, Slot, Wants, Weight};
+
+/// The arrays that Adam may keep, in the order of every `[_; ARRAYS.len()]`.
+pub(crate) const ARRAYS: [&str; 4] = ["first", "second", "peak", "master"];
+
+/// The sum of the micro-batches so far. Rows stay rows, so that lazy mode still knows them.
+#[derive(Default)]
+pub(crate) struct Accumulated {
+    pub dense: Option<Blocks>,
+    pub rows: Option<Rows>,
+}
+
+pub(crate) struct Parameter {
+    pub var: Var,
+    /// The variable's name, or its position as `#n`.
+    pub name: String,
+    pub named: bool,
+    pub noise: NoiseKey,
+    pub claim: Option<Claim>,
+    /// Excluded from all low-bit storage.
+    pub precise: bool,
+    pub group: Option<Overrides>,
+    /// The updates that this variable has had.
+    pub steps: u64,
+    /// Allocated by the first update.
+    pub state: [Option<Blocks>; ARRAYS.len()],
+    pub accumulated: Accumulated,
+}
+
+impl Parameter {
+    /// A variable that `initialize` has replaced stands for its master.
+    pub fn new(var: Var, position: usize) -> Result<Self> {
+        let slot = Slot::find(&var);
+        let var = match slot.as_ref().map(|slot| slot.weight()) {
+            Some(Weight::Tensor(master)) => Var::from_tensor(&master)?,
+            _ => var,
+        };
+        let name = slot.as_ref().and_then(|slot| slot.state().name.clone());
+        let mut parameter = Self {
+            var,
+            name: format!("#{position}"),
+            named: false,
+            noise: NoiseKey::new(position as u64),
+            claim: slot.map(|slot| Claim::new(slot, Wants::default())),
+            precise: false,
+            group: None,
+            steps: 0,
+            state: Default::default(),
+            accumulated: Accumulated::default(),
+        };
+        name.into_iter().for_each(|name| parameter.rename(name));
+        host::encoding(parameter.var.dtype())?;
+        if !parameter.var.device().is_cpu() {
+            return Err(host::unsupported_device(&parameter.name, &parameter.var));
+        }
+        Ok(parameter)
+    }
+
+    pub fn rename(&mut self, name: String) {
+        (self.noise, self.name, self.named) = (NoiseKey::new(0).named(&name), name, true);
+    }
+
+    pub fn slot(&self) -> Option<&Arc<Slot>> {
+        self.claim.as_ref().map(|claim| &claim.slot)
+    }
+
+    /// The id by which packed gradients find this parameter.
+    pub fn id(&self) -> TensorId {
+        self.slot().map_or(self.var.id(), |slot| slot.id)
+    }
+
+    pub fn grid(&self) -> Grid {
+        Grid::of(self.var.dims())
+    }
+
+    pub fn is_statistic(&self) -> bool {
+        self.slot().is_some_and(|slot| slot.has(Role::Statistic))
+    }
+
+    /// Vectors are too small to be worth their rounding error.
+    pub fn is_low_bit(&self, level: OptLevel) -> bool {
+        level != OptLevel::O0 && self.var.rank() >= 2 && !self.precise
+    }
+
+    pub fn renew_claim(&mut self, level: OptLevel, options: &Options) {
+        let low_bit = self.is_low_bit(level);
+        let slot = self.slot().cloned().or_else(|| Slot::find(&self.var));
+        self.claim = slot.map(|slot| {
+            let table = slot.has(Role::Table) && self.var.rank() == 2;
+            let rows = table && (low_bit || options.lazy_mode);
+            Claim::new(slot, Wants { rows, packed: table && low_bit, health: options.track_health })
+        });
+    }
+
+    pub fn encodings(
+        &self,
+        level: OptLevel,
+        options: &Options,
+    ) -> [Option<Encoding>; ARRAYS.len()] {
+        let (first, second) = match level {
+            OptLevel::O2 if self.is_low_bit(level) && options.second_moment_8bit => {
+                (Encoding::ScaledE4m3, Encoding::PositiveRoot8)
+            }
+            OptLevel::O2 if self.is_low_bit(level) => (Encoding::ScaledE4m3, Encoding::PositiveF16),
+            _ => (Encoding::F32, Encoding::F32),
+        };
+        let master = options.f32_master && matches!(self.var.dtype(), DType::F16 | DType::BF16);
+        [
+            Some(first),
+            Some(second),
+            options.amsgrad.then_some(second),
+            master.then_some(Encoding::F32),
+        ]
+    }
+
+    /// Allocates, converts or frees each array so that it has the encoding given.
+    pub fn conform(&mut self, isa: Isa, encodings: [Option<Encoding>; ARRAYS.len()]) {
+        let grid = self.grid();
+        for (array, wanted) in self.state.iter_mut().zip(encodings) {
+            if array.as_ref().map(|array| array.encoding) != wanted {
+                *array = wanted.map(|encoding| match array.take() {
+                    Some(old) => Blocks::transcoded(isa, old.as_ref(), grid, encoding),
+                    None => Blocks::zeros(encoding, grid),
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,37 @@
+use crate::param::LayerHealth;
+
+/// Why a step changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SkipReason {
+    /// A gradient held NaN, infinity, or a value too large to square in f32.
+    NonFiniteGradient {
+        /// The first such variable, in the order of names.
+        name: String,
+    },
+    /// The caller used [`AnyAdam::skip_step`](super::AnyAdam::skip_step).
+    Requested,
+}
+
+/// What one step did.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// `None` if the step was applied.
+    pub skipped: Option<SkipReason>,
+    /// The joint L2 norm of the gradients, before clipping; 0 for a requested skip.
+    pub grad_norm: f64,
+    /// The learning rate, with the schedule applied.
+    pub learning_rate: f64,
+    /// The trainable variables that had no gradient, and were left as they are.
+    pub missing_gradients: Vec<String>,
+    /// Each converted layer's casts, under [`Options::track_health`](super::Options::track_health).
+    pub health: Vec<LayerHealth>,
+}
+
+impl StepReport {
+    /// Whether the weights were updated.
+    pub fn applied(&self) -> bool {
+        self.skipped.is_none()
+    }
+}

@@ -1,0 +1,205 @@
+//! Puts a value that is already computed into candle's graph, with a closure as its backward.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
+
+use candle_core::backprop::GradStore;
+use candle_core::{
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Shape,
+    Storage, Tensor,
+};
+
+use super::lock;
+use crate::context::NO_GRAD;
+use crate::error::{Error, Result};
+use crate::host;
+
+/// Whether a gradient could be asked for `tensor`.
+pub(crate) fn tracks(tensor: &Tensor) -> bool {
+    tensor.track_op() && !NO_GRAD.get()
+}
+
+/// The result of candle's own ops, with its graph dropped in evaluation mode.
+pub(crate) fn finish(output: Tensor) -> Tensor {
+    if NO_GRAD.get() { output.detach() } else { output }
+}
+
+/// Runs `work` with room for candle's recursion over a deep graph. Untouched stack costs no memory.
+pub(crate) fn with_deep_stack<R>(work: impl FnOnce() -> R) -> R {
+    const MIB: usize = 1 << 20;
+    let size = if cfg!(target_pointer_width = "64") { 512 * MIB } else { 32 * MIB };
+    stacker::maybe_grow(size / 2, size, work)
+}
+
+/// `loss.backward()` on a stack that is large enough for any model.
+///
+/// candle walks the graph recursively, and overflows a 2 MiB thread at about 55 transformer layers
+/// in an unoptimised build. The optimizers' `backward_step` calls this.
+pub fn backward(loss: &Tensor) -> candle_core::Result<GradStore> {
+    with_deep_stack(|| loss.backward())
+}
+
+/// What a backward closure is given.
+pub(crate) struct Backward<'a> {
+    pub output: &'a Tensor,
+    pub dy: &'a Tensor,
+}
+
+type Gradients = Vec<Option<Tensor>>;
+type BackwardFn = Box<dyn Fn(Backward) -> Result<Gradients> + Send + Sync>;
+
+/// A tensor of `value` that depends on `inputs`.
+///
+/// `backward` returns one entry for each of `inputs`, and may leave out those that [`tracks`]
+/// denied at the time of this call. With no tracked input it is dropped at once.
+pub(crate) fn attach(
+    name: &'static str,
+    inputs: &[Option<&Tensor>],
+    (value, dims): (Storage, &[usize]),
+    backward: impl Fn(Backward) -> Result<Gradients> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let tracked: Vec<bool> = inputs.iter().map(|input| input.is_some_and(tracks)).collect();
+    let operands: Vec<&Tensor> = inputs.iter().flatten().copied().filter(|x| tracks(x)).collect();
+    let backward = move |context: Backward| {
+        let all = backward(context)?.into_iter().zip(&tracked);
+        Ok(all.filter_map(|(gradient, &tracked)| tracked.then_some(gradient)).collect())
+    };
+    apply(name, &operands, value, dims, Box::new(backward))
+}
+
+/// A copy of `output` whose backward fails, for an op that would otherwise cut the graph.
+pub(crate) fn refuse_backward(
+    op: &'static str,
+    advice: &'static str,
+    inputs: &[&Tensor],
+    output: Tensor,
+) -> candle_core::Result<Tensor> {
+    if !inputs.iter().any(|input| tracks(input)) {
+        return Ok(finish(output));
+    }
+    let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
+    let value = (host::copied_storage(&output)?, output.dims());
+    Ok(attach(op, &inputs, value, move |_| Err(Error::NoBackward { op, advice }))?)
+}
+
+fn apply(
+    name: &'static str,
+    operands: &[&Tensor],
+    value: Storage,
+    dims: &[usize],
+    backward: BackwardFn,
+) -> Result<Tensor> {
+    let node = |value, backward| Node {
+        name,
+        value: Mutex::new(Some(value)),
+        shape: dims.into(),
+        backward,
+    };
+    Ok(match *operands {
+        [] => host::untracked(value, dims),
+        [a] => a.apply_op1(node(value, backward))?,
+        [a, b] => a.apply_op2(b, node(value, backward))?,
+        [a, b, c] => a.apply_op3(b, c, node(value, backward))?,
+        // candle's ops take three operands at most. The rest hang on a link, whose backward runs
+        // later on the same thread and hands out the gradients left for it.
+        [a, b, ref rest @ ..] => {
+            let left: Arc<Mutex<HashMap<ThreadId, Gradients>>> = Arc::default();
+            let (taken, thread) = (left.clone(), || std::thread::current().id());
+            let zero = Tensor::zeros(1, DType::F32, a.device())?;
+            let hand_out =
+                move |_: Backward| Ok(lock(&taken).remove(&thread()).unwrap_or_default());
+            let link = apply(name, rest, host::copied_storage(&zero)?, &[1], Box::new(hand_out))?;
+            let leave = move |context: Backward| {
+                let mut gradients = backward(context)?;
+                lock(&left).insert(thread(), gradients.split_off(2));
+                Ok(gradients)
+            };
+            a.apply_op3(b, &link, node(value, Box::new(leave)))?
+        }
+    })
+}
+
+struct Node {
+    name: &'static str,
+    value: Mutex<Option<Storage>>,
+    shape: Shape,
+    backward: BackwardFn,
+}
+
+impl Node {
+    fn gradients<const N: usize>(
+        &self,
+        operands: [&Tensor; N],
+        output: &Tensor,
+        dy: &Tensor,
+    ) -> candle_core::Result<[Option<Tensor>; N]> {
+        let mut computed = (self.backward)(Backward { output, dy })?.into_iter();
+        let mut gradients = [const { None }; N];
+        for (gradient, operand) in gradients.iter_mut().zip(operands) {
+            *gradient = match computed.next().flatten() {
+                // candle panics when an inner node gets no gradient.
+                None if !operand.is_variable() => Some(operand.zeros_like()?),
+                computed => computed,
+            };
+        }
+        Ok(gradients)
+    }
+}
+
+/// The forward methods of a custom op: each hands over the value that is waiting.
+macro_rules! forwards {
+    ($($operand:ident)+) => {
+        fn name(&self) -> &'static str {
+            self.name
+        }
+        forwards!(@ cpu_fwd, Cpu, CpuStorage, $($operand)+);
+        forwards!(@ cuda_fwd, Cuda, CudaStorage, $($operand)+);
+        forwards!(@ metal_fwd, Metal, MetalStorage, $($operand)+);
+    };
+    (@ $method:ident, $variant:ident, $storage:ty, $($operand:ident)+) => {
+        fn $method(&self $(, $operand: &$storage, _: &Layout)+) -> candle_core::Result<($storage, Shape)> {
+            match lock(&self.value).take() {
+                Some(Storage::$variant(value)) => Ok((value, self.shape.clone())),
+                _ => candle_core::bail!("the operands of {} are on different devices", self.name),
+            }
+        }
+    };
+}
+
+impl CustomOp1 for Node {
+    forwards!(_a);
+
+    fn bwd(&self, a: &Tensor, y: &Tensor, dy: &Tensor) -> candle_core::Result<Option<Tensor>> {
+        self.gradients([a], y, dy).map(|[gradient]| gradient)
+    }
+}
+
+impl CustomOp2 for Node {
+    forwards!(_a _b);
+
+    fn bwd(
+        &self,
+        a: &Tensor,
+        b: &Tensor,
+        y: &Tensor,
+        dy: &Tensor,
+    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
+        self.gradients([a, b], y, dy).map(Into::into)
+    }
+}
+
+impl CustomOp3 for Node {
+    forwards!(_a _b _c);
+
+    fn bwd(
+        &self,
+        a: &Tensor,
+        b: &Tensor,
+        c: &Tensor,
+        y: &Tensor,
+        dy: &Tensor,
+    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        self.gradients([a, b, c], y, dy).map(Into::into)
+    }
+}

@@ -1,0 +1,17 @@
+//! What layers and optimizers share: the weight slot, and the way its gradient travels.
+
+pub(crate) mod carrier;
+pub(crate) mod graph;
+mod health;
+mod slot;
+mod weak_map;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use health::{LayerHealth, TensorHealth};
+pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants, Weight};
+
+/// Nothing that this crate guards is left half-written by a panic, so poisoning is ignored.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
