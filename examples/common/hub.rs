@@ -1,10 +1,13 @@
 //! Finding a model's files, in a folder or on the Hugging Face Hub.
 
+#[path = "download.rs"]
+mod download;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
+use download::Repository;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
@@ -13,11 +16,10 @@ use crate::text;
 pub struct ModelFiles {
     pub name: String,
     /// `None` for a folder.
-    repo: Option<ApiRepo>,
+    repo: Option<Repository>,
 }
 
 impl ModelFiles {
-    /// The Hub client honours `HF_HOME`, `HF_ENDPOINT` and a saved login.
     pub fn open(name: &str) -> Result<Self> {
         if Path::new(name).is_dir() {
             return Ok(Self { name: name.to_owned(), repo: None });
@@ -33,29 +35,19 @@ impl ModelFiles {
             is_id,
             "the model `{name}` is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct"
         );
-        let mut builder = ApiBuilder::from_env();
-        if let Ok(token) = std::env::var("HF_TOKEN") {
-            builder = builder.with_token(Some(token));
+        Ok(Self { name: name.to_owned(), repo: Some(Repository::open(name)?) })
+    }
+
+    /// `None` if the model has no such file.
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        match &self.repo {
+            Some(repo) => repo.get(file),
+            None => Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file())),
         }
-        Ok(Self { name: name.to_owned(), repo: Some(builder.build()?.model(name.to_owned())) })
     }
 
     pub fn get(&self, file: &str) -> Result<PathBuf> {
-        let name = &self.name;
-        let Some(repo) = &self.repo else {
-            let path = Path::new(name).join(file);
-            ensure!(path.is_file(), "the model folder {name} has no {file}");
-            return Ok(path);
-        };
-        repo.get(file).map_err(|error| match &error {
-            ApiError::RequestError(request) => match **request {
-                ureq::Error::Status(status @ (401 | 403 | 404), _) => {
-                    anyhow!("the Hub gives no {file} for {name} (HTTP {status}): check the id, and set HF_TOKEN if it is gated")
-                }
-                _ => anyhow!("cannot download {file} of {name}; check the network, or pass a folder as --model: {request}"),
-            },
-            _ => anyhow!("cannot download {file} of {name}: {error}"),
-        })
+        self.find(file)?.with_context(|| format!("the model {} has no {file}", self.name))
     }
 
     pub fn json(&self, file: &str) -> Result<Value> {
@@ -67,9 +59,9 @@ impl ModelFiles {
     /// One safetensors file, or the shards that the index lists.
     pub fn weights(&self) -> Result<Vec<PathBuf>> {
         const INDEX: &str = "model.safetensors.index.json";
-        let single = self.get("model.safetensors");
-        if single.is_ok() || self.get(INDEX).is_err() {
-            return Ok(vec![single?]);
+        const SINGLE: &str = "model.safetensors";
+        if self.find(SINGLE)?.is_some() || self.find(INDEX)?.is_none() {
+            return Ok(vec![self.get(SINGLE)?]);
         }
         let index = self.json(INDEX)?;
         let Some(map) = index["weight_map"].as_object() else { bail!("{INDEX} has no weight_map") };

@@ -25,7 +25,7 @@ pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path
     let Trainer { model, weights, optimizer, settings } = trainer;
     drop(optimizer);
     for name in COPIED_FILES {
-        if let Ok(source) = files.get(name) {
+        if let Some(source) = files.find(name)? {
             output::write(&folder.join(name), std::fs::read(source)?)?;
         }
     }

@@ -78,6 +78,8 @@ impl Job {
 
         let files = ModelFiles::open(&settings.model)?;
         let config = Config::parse(&files.json("config.json")?)?;
+        // Fetched now, so that saving cannot fail for want of a network.
+        export::COPIED_FILES.into_iter().try_for_each(|name| files.find(name).map(drop))?;
         let encoder = Encoder::new(&files)?;
         let [training, held_out] = load_data(&settings, &encoder, &config)?;
         let run = Run { settings: settings.clone(), data_fingerprint: training.fingerprint() };

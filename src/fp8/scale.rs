@@ -23,6 +23,12 @@ impl Scale {
         Self::from_decode(largest, binade / 16384.0)
     }
 
+    /// Makes a block of zeros decode to zeros, in an encoding that has no code for zero.
+    #[inline(always)]
+    pub fn or_zero(self, largest: f32) -> Self {
+        if largest == 0.0 { Self { decode: 0.0, ..self } } else { self }
+    }
+
     #[inline(always)]
     fn from_decode(largest: f32, decode: f32) -> Self {
         let decode = if !largest.is_finite() {

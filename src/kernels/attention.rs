@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::cast::Elements;
 use super::disjoint::Disjoint;
-use super::gemm::{Buffer, Engine, Matrix, Scratch, multiply_small};
+use super::gemm::{Buffer, Engine, Matrix, Scratch, add, multiply_small};
 use super::parallel;
 use super::simd::{Isa, Simd, each_vector, vectorised};
 use super::softmax::{dot, exponentiate, row_max, scale};
@@ -70,10 +70,6 @@ struct Workspace {
     gemm: Scratch,
     weights: Buffer,
     score_gradients: Buffer,
-}
-
-fn add(sum: &mut [f32], term: &[f32]) {
-    sum.iter_mut().zip(term).for_each(|(sum, x)| *sum += x);
 }
 
 impl Attention<'_> {

@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use super::parallel;
 use super::round::{self, Noise};
 use super::simd::{At, Isa, LANES, Simd, vectorised};
+use super::{memory, parallel};
 use crate::fp8::{Format, NoiseKey, Scale};
 
 /// The most values that share a scale.
@@ -103,9 +103,9 @@ pub(crate) enum Encoding {
     Bf16,
     ScaledF16,
     ScaledE4m3,
-    /// For second moments: like `ScaledF16`, but a positive value never becomes zero.
+    /// For second moments: like `ScaledF16`, but never below 2^-29 of the block's largest.
     PositiveF16,
-    /// For second moments: the square root in UE4M4, and a positive value never becomes zero.
+    /// For second moments: the square root in UE4M4, never below 2^-19 of the block's largest.
     PositiveRoot8,
 }
 
@@ -210,17 +210,19 @@ fn largest<S: Simd>(s: S, values: &[S::F]) -> f32 {
     s.largest(largest)
 }
 
-/// `x * scale`, but at least `floor` where `x` is positive.
-#[inline(always)]
-fn floored<S: Simd>(s: S, x: S::F, scale: f32, floor: f32) -> S::F {
-    s.if_less(s.splat(0.0), x, s.max(x * s.splat(scale), s.splat(floor)), x)
-}
+impl<'a> BlocksRef<'a> {
+    /// A block's bytes and its decoding factor.
+    #[inline(always)]
+    pub fn block(&self, place: Place) -> (&'a [u8], f32) {
+        (
+            &self.bytes[self.byte_range(place)],
+            self.scales.get(place.block - self.first_block).copied().unwrap_or(1.0),
+        )
+    }
 
-impl BlocksRef<'_> {
     #[inline(always)]
     pub fn load<S: Simd>(&self, s: S, place: Place, out: &mut [S::F]) {
-        let bytes = &self.bytes[self.byte_range(place)];
-        let scale = self.scales.get(place.block - self.first_block).copied().unwrap_or(1.0);
+        let (bytes, scale) = self.block(place);
         match self.encoding {
             Encoding::F64 => read!(typed::<f64>(bytes), out, |x| s.floats(x.map(|x| x as f32))),
             Encoding::F32 => read_floats(s, typed(bytes), out),
@@ -249,6 +251,16 @@ impl BlocksMut<'_> {
     pub fn as_ref(&self) -> BlocksRef<'_> {
         let Self { encoding, first_block, first_element, .. } = *self;
         Span { encoding, bytes: self.bytes, scales: self.scales, first_block, first_element }
+    }
+
+    /// A block's bytes, and the scales from its own on.
+    #[inline(always)]
+    pub fn block_mut(&mut self, place: Place) -> (&mut [u8], &mut [f32]) {
+        let range = self.byte_range(place);
+        (
+            &mut self.bytes[range],
+            self.scales.get_mut(place.block - self.first_block..).unwrap_or_default(),
+        )
     }
 
     /// Keeps the blocks from `block` on, and returns those before it.
@@ -288,7 +300,16 @@ impl BlocksMut<'_> {
                 let scale = Scale::fitting(largest(s, values), Format::E4M3.max);
                 self.scales[place.block - self.first_block] = scale.decode;
                 let factor = s.splat(scale.encode);
-                write!(values, bytes, |x| round::encode(s, Format::E4M3, x * factor, None));
+                let (fours, rest) = bytes.as_chunks_mut();
+                for (codes, &four) in fours.iter_mut().zip(values.as_chunks().0) {
+                    *codes = round::encode_four(s, Format::E4M3, four, factor);
+                }
+                write!(&values[4 * fours.len()..], rest, |x| round::encode(
+                    s,
+                    Format::E4M3,
+                    x * factor,
+                    None
+                ));
             }
             _ => self.store(s, place, values, NoiseKey::new(0)),
         }
@@ -297,7 +318,7 @@ impl BlocksMut<'_> {
     /// Stores a block, rounded stochastically with the noise that `key` has for it.
     #[inline(always)]
     pub fn store<S: Simd>(&mut self, s: S, place: Place, values: &[S::F], key: NoiseKey) {
-        const MIN_HALF: f32 = 1.0 / (1 << 24) as f32;
+        let largest = if self.encoding.is_scaled() { largest(s, values) } else { 0.0 };
         let range = self.byte_range(place);
         let bytes = &mut self.bytes[range];
         let mut noise = Noise::new(s, key.child(place.block as u64));
@@ -320,33 +341,36 @@ impl BlocksMut<'_> {
                 return write!(values, bits, |x| round::bf16(s, x, Some(noise.draw())));
             }
             Encoding::ScaledF16 => {
-                let scale = Scale::fitting_half(largest(s, values));
+                let scale = Scale::fitting_half(largest);
                 write!(values, typed_mut::<u16>(bytes), |x| {
                     round::half_stochastic(s, x * s.splat(scale.encode), noise.draw())
                 });
                 scale
             }
             Encoding::PositiveF16 => {
-                let scale = Scale::fitting_half(largest(s, values));
+                let scale = Scale::fitting_half(largest);
                 write!(values, typed_mut::<u16>(bytes), |x| {
-                    round::half_stochastic(s, floored(s, x, scale.encode, MIN_HALF), noise.draw())
+                    round::positive_half_stochastic(s, x * s.splat(scale.encode), noise.draw())
                 });
-                scale
+                scale.or_zero(largest)
             }
             Encoding::ScaledE4m3 => {
-                let scale = Scale::fitting(largest(s, values), Format::E4M3.max);
+                let scale = Scale::fitting(largest, Format::E4M3.max);
                 write!(values, bytes, |x| {
                     round::encode(s, Format::E4M3, x * s.splat(scale.encode), Some(noise.draw()))
                 });
                 scale
             }
             Encoding::PositiveRoot8 => {
-                let scale = Scale::fitting(largest(s, values).sqrt(), Format::UE4M4.max);
+                let scale = Scale::fitting(largest.sqrt(), Format::UE4M4.max);
                 write!(values, bytes, |x| {
-                    let root = floored(s, s.sqrt(x), scale.encode, Format::UE4M4.min_subnormal());
+                    let root = s.max(
+                        s.sqrt(x) * s.splat(scale.encode),
+                        s.splat(Format::UE4M4.min_subnormal()),
+                    );
                     round::encode(s, Format::UE4M4, root, Some(noise.draw()))
                 });
-                scale
+                scale.or_zero(largest)
             }
         };
         self.scales[place.block - self.first_block] = scale.decode;
@@ -361,12 +385,20 @@ pub(crate) struct Blocks {
     /// Words rather than bytes, for their alignment.
     words: Vec<u64>,
     scales: Vec<f32>,
+    /// Set by whoever wrote the blocks, if it had the sum of their squares at hand.
+    pub squared_norm: Option<f64>,
 }
 
 impl Blocks {
     pub fn zeros(encoding: Encoding, grid: Grid) -> Self {
-        let words = vec![0; (grid.len() * encoding.width()).div_ceil(8)];
-        Self { encoding, grid, words, scales: vec![0.0; encoding.scale_count(grid)] }
+        let words = memory::zeroed((grid.len() * encoding.width()).div_ceil(8));
+        Self {
+            encoding,
+            grid,
+            words,
+            scales: vec![0.0; encoding.scale_count(grid)],
+            squared_norm: None,
+        }
     }
 
     /// A copy of `source` in another encoding, rounded to nearest.
@@ -401,6 +433,7 @@ impl Blocks {
     }
 
     pub fn as_mut(&mut self) -> BlocksMut<'_> {
+        self.squared_norm = None;
         let bytes = &mut cast_slice_mut(&mut self.words)[..self.grid.len() * self.encoding.width()];
         Span::new(self.encoding, bytes, &mut self.scales)
     }

@@ -3,8 +3,8 @@
 use half::{bf16, f16};
 
 use super::parallel::{self, TASK_ELEMENTS};
-use super::round;
-use super::simd::{At, Isa, Simd, each_vector, vectorised};
+use super::simd::{At, Isa, LANES, Simd, each_vector, vectorised};
+use super::{memory, round};
 use crate::fp8::{Format, Scale};
 
 /// A slice in any of the formats that a cast or a GEMM reads.
@@ -79,13 +79,30 @@ impl Elements<'_> {
     /// Up to `len` elements from `start` on.
     #[inline(always)]
     pub fn part(self, start: usize, len: usize) -> Self {
-        let range = start..self.len().min(start.saturating_add(len));
+        self.exact(start, len.min(self.len() - start))
+    }
+
+    #[inline(always)]
+    pub fn exact(self, start: usize, len: usize) -> Self {
+        let range = start..start + len;
         match self {
             Self::F32(values) => Self::F32(&values[range]),
             Self::F16(values) => Self::F16(&values[range]),
             Self::BF16(values) => Self::BF16(&values[range]),
             Self::Fp8(codes, format, decode) => Self::Fp8(&codes[range], format, decode),
         }
+    }
+
+    /// Hints that `len` elements from `start` on will be read soon. They need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, s: impl Simd, start: usize, len: usize) {
+        let (bytes, width): (&[u8], usize) = match self {
+            Self::F32(values) => (bytemuck::cast_slice(values), 4),
+            Self::F16(values) => (bytemuck::cast_slice(values), 2),
+            Self::BF16(values) => (bytemuck::cast_slice(values), 2),
+            Self::Fp8(codes, ..) => (codes, 1),
+        };
+        s.prefetch_after(&bytes[..bytes.len().min(len * width)], start * width);
     }
 
     /// Widens the first `out.len()` elements.
@@ -116,13 +133,23 @@ pub(crate) fn encode(isa: Isa, values: Elements, format: Format, scale: f32) -> 
     #[inline(always)]
     fn encode_part<S: Simd>(s: S, part: Elements, format: Format, scale: f32, codes: &mut [u8]) {
         let scale = s.splat(scale);
-        with_loader!(s, part, |load| each_vector!(codes.len(), |at| {
-            at.write(codes, round::encode(s, format, load(at) * scale, None));
-        }));
+        let (fours, rest) = codes.as_chunks_mut::<{ 4 * LANES }>();
+        for (index, codes) in fours.iter_mut().enumerate() {
+            let four = with_loader!(s, part.exact(index * 4 * LANES, 4 * LANES), |load| {
+                let at = |vector: usize| At { start: vector * LANES, len: LANES };
+                [load(at(0)), load(at(1)), load(at(2)), load(at(3))]
+            });
+            *codes = round::encode_four(s, format, four, scale);
+        }
+        with_loader!(s, part.exact(part.len() - rest.len(), rest.len()), |load| each_vector!(
+            rest.len(),
+            |at| {
+                at.write(rest, round::encode(s, format, load(at) * scale, None));
+            }
+        ));
     }
-    let mut codes = vec![0; values.len()];
-    parallel::for_each(codes.chunks_mut(TASK_ELEMENTS).enumerate(), |(index, codes)| {
-        let part = values.part(index * TASK_ELEMENTS, TASK_ELEMENTS);
+    let [codes] = memory::generate(values.len(), TASK_ELEMENTS, |range, [codes]| {
+        let part = values.part(range.start, range.len());
         // Naming the common format lets its constants fold into the loop.
         vectorised!(isa, |s| if format == Format::E4M3 {
             encode_part(s, part, Format::E4M3, scale, codes)

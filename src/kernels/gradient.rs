@@ -135,7 +135,7 @@ fn add<F: Copy + std::ops::Add<Output = F>>(sum: &mut [F], term: &[F]) {
 }
 
 #[inline(always)]
-fn sum_of_squares<S: Simd>(s: S, values: &[S::F]) -> f32 {
+pub(super) fn sum_of_squares<S: Simd>(s: S, values: &[S::F]) -> f32 {
     let mut sums = [s.splat(0.0); 4];
     let (fours, rest) = values.as_chunks::<4>();
     for four in fours {

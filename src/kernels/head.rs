@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::blocks::{Blocks, Grid};
 use super::cast::Elements;
-use super::gemm::{self, Engine, Matrix, Onto};
+use super::gemm::{self, Engine, Matrix};
+use super::memory;
 use super::simd::Isa;
 use super::softmax::cross_entropy_gradient;
 
@@ -53,30 +54,22 @@ impl Head<'_> {
 
         let mut dx = wanted.input.then(|| vec![0.0; x.len()]);
         let mut db = wanted.bias.then(|| vec![0.0; classes]);
-        let mut dw = wanted.weight.then(|| vec![0.0; classes * width]);
-        let (mut logits, mut loss) = (vec![0.0; height * classes], 0.0);
+        let mut dw = wanted.weight.then(|| memory::zeroed(classes * width));
+        let mut loss = 0.0;
         for (index, rows) in counted.chunks(height).enumerate() {
-            let mut chunk: Vec<f32> =
+            let chunk: Vec<f32> =
                 rows.iter().flat_map(|row| &x[row * width..][..width]).copied().collect();
             let targets: Vec<_> = rows.iter().map(|&row| targets[row]).collect();
             let input = Matrix::new(Elements::F32(&chunk), rows.len(), width);
-            let logits = &mut logits[..rows.len() * classes];
-            gemm::multiply(
-                engine,
-                input,
-                self.weight,
-                self.bias.map_or(Onto::Zero, Onto::Bias),
-                logits,
-            );
+            let logits = &mut gemm::multiply(engine, input, self.weight, self.bias);
             loss += cross_entropy_gradient(self.isa, None, logits, &targets, share as f32);
 
             let dy = Matrix::new(Elements::F32(logits), rows.len(), classes);
             if let Some(dw) = &mut dw {
-                let onto = if index == 0 { Onto::Zero } else { Onto::Output };
-                gemm::multiply_tall(engine, dy.t(), input.t(), onto, dw);
+                gemm::multiply_tall(engine, dy.t(), input.t(), index == 0, dw);
             }
             if let Some(dx) = &mut dx {
-                gemm::multiply(engine, dy, self.weight.t(), Onto::Zero, &mut chunk);
+                let chunk = gemm::multiply(engine, dy, self.weight.t(), None);
                 for (row, values) in rows.iter().zip(chunk.chunks(width)) {
                     dx[row * width..][..width].copy_from_slice(values);
                 }
@@ -87,7 +80,7 @@ impl Head<'_> {
                 }
             }
         }
-        drop(logits);
+
         let weight = dw.map(|dw| {
             if wanted.packed {
                 WeightGradient::Packed(Arc::new(Blocks::packed(

@@ -1,6 +1,9 @@
 //! RMS norm and layer norm over rows.
 
-use super::parallel::{self, rows_per_task};
+use std::sync::{Mutex, PoisonError};
+
+use super::memory;
+use super::parallel::rows_per_task;
 use super::simd::{At, Isa, LANES, Simd, each_vector, vectorised};
 
 /// `y = (x - mean) / sqrt(variance + eps) * weight + bias`, where an RMS norm's mean is zero.
@@ -45,8 +48,8 @@ impl Norm<'_> {
     pub fn forward(&self, x: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
         let width = self.weight.len();
         let chunk = rows_per_task(width) * width;
-        let mut y = vec![0.0; x.len()];
-        parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
+        let [y] = memory::generate(x.len(), chunk, |range, [y]| {
+            let x = &x[range];
             vectorised!(self.isa, |s| for (x, y) in x.chunks(width).zip(y.chunks_mut(width)) {
                 let (mean, gain) = self.statistics(s, x);
                 each_vector!(width, |at| {
@@ -64,18 +67,18 @@ impl Norm<'_> {
     pub fn backward(&self, x: &[f32], dy: &[f32]) -> NormGradients {
         let width = self.weight.len();
         let chunk = rows_per_task(width).max(32) * width;
-        let mut input = vec![0.0; x.len()];
-        let tasks = x.chunks(chunk).zip(dy.chunks(chunk)).zip(input.chunks_mut(chunk));
-        let partial_sums = parallel::map(tasks, |((x, dy), dx)| {
+        let partial_sums = Mutex::new(vec![Vec::new(); x.len().div_ceil(chunk)]);
+        let [input] = memory::generate(x.len(), chunk, |range, [dx]| {
+            let (index, x, dy) = (range.start / chunk, &x[range.clone()], &dy[range]);
             let mut sums = vec![0.0; 2 * width];
             let rows = x.chunks(width).zip(dy.chunks(width)).zip(dx.chunks_mut(width));
             vectorised!(self.isa, |s| for ((x, dy), dx) in rows {
                 self.backward_row(s, x, dy, dx, &mut sums);
             });
-            sums
+            partial_sums.lock().unwrap_or_else(PoisonError::into_inner)[index] = sums;
         });
         let mut weight = vec![0.0; 2 * width];
-        for sums in partial_sums {
+        for sums in partial_sums.into_inner().unwrap_or_else(PoisonError::into_inner) {
             weight.iter_mut().zip(sums).for_each(|(total, x)| *total += x);
         }
         let bias = weight.split_off(width);

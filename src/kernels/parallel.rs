@@ -1,7 +1,13 @@
-//! Spreads independent tasks over rayon's threads.
+//! Spreads a layer's tasks over threads.
+//!
+//! Inside a rayon pool they run on that pool. Elsewhere they run on the threads of candle's
+//! elementwise ops, with which the layers alternate: those threads spin between ops, and would take
+//! the cores from any others. `RAYON_NUM_THREADS` sizes both.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
+
+use candle_core::utils::barrier_pool;
+use rayon::prelude::*;
 
 /// Elements in a task of a simple elementwise kernel: enough to outweigh handing it out.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;
@@ -11,17 +17,21 @@ pub(crate) fn rows_per_task(width: usize) -> usize {
     (TASK_ELEMENTS / width.max(1)).max(1)
 }
 
-/// Runs `work` on every task, with one `scratch()` per thread.
-///
-/// The caller works too instead of sleeping: kernels are short, and waking a thread costs as much
-/// as many tasks.
+pub(crate) fn threads() -> usize {
+    match rayon::current_thread_index() {
+        Some(_) => rayon::current_num_threads(),
+        None => barrier_pool().n_workers() + 1,
+    }
+}
+
+/// Runs `work` on every task, with one `scratch()` per thread. `work` must not start parallel work
+/// of its own, here or in candle: candle's pool cannot nest.
 pub(crate) fn for_each_with<T, W>(
     tasks: impl ExactSizeIterator<Item = T> + Send,
     scratch: impl Fn() -> W + Sync,
     work: impl Fn(&mut W, T) + Sync,
 ) {
-    const SPINS_BEFORE_SLEEP: usize = 2_000;
-    let helpers = tasks.len().min(rayon::current_num_threads()).saturating_sub(1);
+    let workers = tasks.len().min(threads());
     let tasks = Mutex::new(tasks);
     let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
     let drain = || {
@@ -30,25 +40,13 @@ pub(crate) fn for_each_with<T, W>(
             work(own.get_or_insert_with(&scratch), task);
         }
     };
-    if helpers == 0 {
-        return drain();
-    }
-    let finished = AtomicUsize::new(0);
-    rayon::in_place_scope(|scope| {
-        for _ in 0..helpers {
-            scope.spawn(|_| {
-                drain();
-                finished.fetch_add(1, Ordering::Relaxed);
-            });
-        }
+    if workers <= 1 {
         drain();
-        for _ in 0..SPINS_BEFORE_SLEEP {
-            if finished.load(Ordering::Relaxed) == helpers {
-                break;
-            }
-            std::thread::yield_now();
-        }
-    });
+    } else if rayon::current_thread_index().is_some() {
+        (0..workers).into_par_iter().for_each(|_| drain());
+    } else {
+        barrier_pool().execute(|_| drain());
+    }
 }
 
 pub(crate) fn for_each<T>(tasks: impl ExactSizeIterator<Item = T> + Send, work: impl Fn(T) + Sync) {

@@ -1,6 +1,7 @@
 //! Rotary position embedding.
 
-use super::parallel::{self, rows_per_task};
+use super::memory;
+use super::parallel::rows_per_task;
 use super::simd::{Isa, Simd, each_vector, vectorised};
 
 /// A table of cosines or sines: half a head's width for each position.
@@ -27,20 +28,19 @@ impl Rope {
     /// back.
     pub fn rotate(self, isa: Isa, x: &[f32], [cos, sin]: [Angles; 2], direction: f32) -> Vec<f32> {
         let (half, rows) = (self.width / 2, rows_per_task(self.width));
-        let mut y = vec![0.0; x.len()];
-        let tasks = x.chunks(rows * self.width).zip(y.chunks_mut(rows * self.width));
-        parallel::for_each(tasks.enumerate(), |(task, (x, y))| {
+        let [y] = memory::generate(x.len(), rows * self.width, |range, [y]| {
+            let (first, x) = (range.start / self.width, &x[range]);
             let own = x.chunks(self.width).zip(y.chunks_mut(self.width));
-            vectorised!(isa, |s| for (row, (x, y)) in (task * rows..).zip(own) {
+            vectorised!(isa, |s| for (row, (x, y)) in (first..).zip(own) {
                 let batch = row / (self.heads * self.tokens);
                 let token = if self.tokens_first { row / self.heads } else { row } % self.tokens;
                 let cos = &cos.values[batch * cos.batch_stride + token * half..][..half];
                 let sin = &sin.values[batch * sin.batch_stride + token * half..][..half];
                 if self.interleaved {
-                    let pairs = x.as_chunks().0.iter().zip(y.as_chunks_mut().0);
-                    for (([a, b], y), (cos, sin)) in pairs.zip(cos.iter().zip(sin)) {
-                        let sin = sin * direction;
-                        *y = [a * cos - b * sin, a * sin + b * cos];
+                    let (x, y) = (&x.as_chunks().0[..half], &mut y.as_chunks_mut().0[..half]);
+                    for pair in 0..half {
+                        let ([a, b], cos, sin) = (x[pair], cos[pair], sin[pair] * direction);
+                        y[pair] = [a * cos - b * sin, a * sin + b * cos];
                     }
                 } else {
                     let (low, high) = y.split_at_mut(half);

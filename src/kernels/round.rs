@@ -5,11 +5,12 @@ use crate::fp8::{Format, NoiseKey};
 
 const SIGN: u32 = 0x8000_0000;
 const EXPONENT: u32 = 0x7F80_0000;
+const MIN_NORMAL_HALF: f32 = 1.0 / (1 << 14) as f32;
 /// An f32 has 13 more mantissa bits than a half, so this much noise rounds it without bias.
 const NOISE_BITS: i32 = 13;
-const NOISE_UNIT: f32 = 1.0 / (1 << NOISE_BITS) as f32;
 
 /// The noise of one block, a vector at a time.
+#[derive(Clone, Copy)]
 pub(crate) struct Noise<S: Simd> {
     next: S::U,
     stride: S::U,
@@ -19,11 +20,10 @@ impl<S: Simd> Noise<S> {
     #[inline(always)]
     pub fn new(s: S, key: NoiseKey) -> Self {
         let (start, stride) = key.sequence();
-        let mut lanes = [start; LANES];
-        for (index, lane) in lanes.iter_mut().enumerate() {
-            *lane = start.wrapping_add(stride.wrapping_mul(index as u32));
+        Self {
+            next: s.splat_word(start) + s.words([0, 1, 2, 3, 4, 5, 6, 7]) * s.splat_word(stride),
+            stride: s.splat_word(stride.wrapping_mul(LANES as u32)),
         }
-        Self { next: s.words(lanes), stride: s.splat_word(stride.wrapping_mul(LANES as u32)) }
     }
 
     #[inline(always)]
@@ -39,24 +39,47 @@ impl<S: Simd> Noise<S> {
 /// NaN saturates too: callers find it by the maximum, and mark it in the scale.
 #[inline(always)]
 pub(crate) fn encode<S: Simd>(s: S, format: Format, x: S::F, noise: Option<S::U>) -> [u8; LANES] {
-    let min_normal = s.splat_word(format.min_normal().to_bits());
+    let sign = s.splat_word(if format.signed { 0x80 } else { 0 });
+    s.to_u8(unsigned_code(s, format, x, noise) | ((s.bits(x) >> 24) & sign))
+}
+
+/// [`encode`] to nearest for four vectors of a signed format, which pack faster together.
+#[inline(always)]
+pub(crate) fn encode_four<S: Simd>(
+    s: S,
+    format: Format,
+    x: [S::F; 4],
+    scale: S::F,
+) -> [u8; 4 * LANES] {
+    let mut codes = [s.splat_word(0); 4];
+    for (code, x) in codes.iter_mut().zip(x) {
+        *code = unsigned_code(s, format, x * scale, None);
+    }
+    s.to_signed_bytes(codes, x)
+}
+
+/// The code of `|x|`.
+#[inline(always)]
+pub(crate) fn unsigned_code<S: Simd>(s: S, format: Format, x: S::F, noise: Option<S::U>) -> S::U {
     let magnitude = s.min(s.with_bits(s.magnitude(x)), s.splat(format.max));
-    let binade = s.max_word(s.bits(magnitude) & s.splat_word(EXPONENT), min_normal);
-    let per_step = s.with_bits(s.splat_word(((254 + format.mantissa_bits) as u32) << 23) - binade);
-    let steps = magnitude * per_step;
-    let steps = match noise {
-        None => s.round_to_int(steps),
+    let dropped = 23 - format.mantissa_bits;
+    match noise {
+        // This moves the subnormals into the binade below the smallest normal, where they are
+        // spaced as its values are. The code is then the f32's exponent and upper mantissa.
         Some(noise) => {
-            let noise = s.int_to_float(noise >> (32 - NOISE_BITS));
-            s.truncate_to_int(s.mul_add(noise, s.splat(NOISE_UNIT), steps))
+            let lowest = format.min_normal() / 2.0;
+            let bits =
+                s.bits(s.max(magnitude, s.mul_add(magnitude, s.splat(0.5), s.splat(lowest))));
+            (bits - s.splat_word(lowest.to_bits()) + (noise >> (32 - dropped))) >> dropped
         }
-    };
-    // A carry out of the mantissa lands in the exponent, which is the next code up.
-    let code = steps + ((binade - min_normal) >> (23 - format.mantissa_bits));
-    if format.signed {
-        s.to_u8(code | ((s.bits(x) >> 24) & s.splat_word(0x80)))
-    } else {
-        s.to_u8(code)
+        // Moving would round twice. Adding a number whose last bit is worth one step rounds once.
+        None => {
+            let min_normal = s.splat_word(format.min_normal().to_bits());
+            let binade = s.max_word(s.bits(magnitude) & s.splat_word(EXPONENT), min_normal);
+            let rounder = binade + s.splat_word((dropped as u32) << 23);
+            let steps = s.bits(magnitude + s.with_bits(rounder)) - rounder;
+            steps + ((binade - min_normal) >> dropped)
+        }
     }
 }
 
@@ -80,11 +103,20 @@ pub(crate) fn decode<S: Simd>(s: S, format: Format, codes: [u8; LANES]) -> S::F 
 /// Rounds to a half, away from zero with the probability of the part that is cut off. Saturates.
 #[inline(always)]
 pub(crate) fn half_stochastic<S: Simd>(s: S, x: S::F, noise: S::U) -> [u16; LANES] {
-    const MIN_NORMAL_HALF: u32 = (127 - 14) << 23;
-    let binade = s.max_word(s.bits(x) & s.splat_word(EXPONENT), s.splat_word(MIN_NORMAL_HALF));
-    let f32_step = (binade - s.splat_word(23 << 23)) | (s.bits(x) & s.splat_word(SIGN));
+    // Subnormals share one step. The unsigned maximum raises a small positive binade to it, and
+    // the signed one a small negative binade.
+    let smallest = MIN_NORMAL_HALF.to_bits();
+    let binade = s.max_word(s.bits(x) & s.splat_word(SIGN | EXPONENT), s.splat_word(smallest));
+    let f32_step = s.max_signed(binade, s.splat_word(SIGN | smallest)) - s.splat_word(23 << 23);
     let noise = s.int_to_float(noise >> (32 - NOISE_BITS));
     s.to_half_truncated(s.mul_add(noise, s.with_bits(f32_step), x))
+}
+
+/// [`half_stochastic`] for a value that is not negative, raised to the smallest normal half.
+#[inline(always)]
+pub(crate) fn positive_half_stochastic<S: Simd>(s: S, x: S::F, noise: S::U) -> [u16; LANES] {
+    let raised = s.bits(s.max(x, s.splat(MIN_NORMAL_HALF)));
+    s.to_half_truncated(s.with_bits(raised + (noise >> (32 - NOISE_BITS))))
 }
 
 /// Rounds to a BF16: to nearest even, or stochastically when given noise. NaN stays NaN.

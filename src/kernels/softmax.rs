@@ -1,5 +1,6 @@
 //! Softmax and cross-entropy over rows.
 
+use super::memory;
 use super::parallel::{self, rows_per_task};
 use super::simd::{Isa, Simd, each_vector, vectorised};
 
@@ -42,9 +43,8 @@ pub(super) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
 
 pub(crate) fn forward(isa: Isa, x: &[f32], width: usize) -> Vec<f32> {
     let chunk = rows_per_task(width) * width;
-    let mut y = vec![0.0; x.len()];
-    parallel::for_each(x.chunks(chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
-        y.copy_from_slice(x);
+    let [y] = memory::generate(x.len(), chunk, |range, [y]| {
+        y.copy_from_slice(&x[range]);
         vectorised!(isa, |s| for row in y.chunks_mut(width) {
             let sum = exponentiate(s, row, row_max(s, row));
             scale(s, row, 1.0 / sum);
@@ -55,9 +55,8 @@ pub(crate) fn forward(isa: Isa, x: &[f32], width: usize) -> Vec<f32> {
 
 pub(crate) fn backward(isa: Isa, y: &[f32], dy: &[f32], width: usize) -> Vec<f32> {
     let chunk = rows_per_task(width) * width;
-    let mut dx = vec![0.0; y.len()];
-    let tasks = y.chunks(chunk).zip(dy.chunks(chunk)).zip(dx.chunks_mut(chunk));
-    parallel::for_each(tasks, |((y, dy), dx)| {
+    let [dx] = memory::generate(y.len(), chunk, |range, [dx]| {
+        let (y, dy) = (&y[range.clone()], &dy[range]);
         let rows = y.chunks(width).zip(dy.chunks(width)).zip(dx.chunks_mut(width));
         vectorised!(isa, |s| for ((y, dy), dx) in rows {
             let mean = s.splat(dot(s, y, dy));

@@ -1,6 +1,7 @@
 //! SwiGLU: `silu(gate) * up`.
 
-use super::parallel::{self, TASK_ELEMENTS, rows_per_task};
+use super::memory::generate;
+use super::parallel::{TASK_ELEMENTS, rows_per_task};
 use super::simd::{Isa, Simd, each_vector, vectorised};
 
 #[inline(always)]
@@ -26,31 +27,23 @@ fn backward_run(isa: Isa, [gate, up, dy]: [&[f32]; 3], d_gate: &mut [f32], d_up:
 }
 
 pub(crate) fn forward(isa: Isa, gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let mut y = vec![0.0; gate.len()];
-    let inputs = gate.chunks(TASK_ELEMENTS).zip(up.chunks(TASK_ELEMENTS));
-    parallel::for_each(inputs.zip(y.chunks_mut(TASK_ELEMENTS)), |((gate, up), y)| {
-        forward_run(isa, gate, up, y);
+    let [y] = generate(gate.len(), TASK_ELEMENTS, |range, [y]| {
+        forward_run(isa, &gate[range.clone()], &up[range], y)
     });
     y
 }
 
 /// The gradients of `gate` and `up`.
 pub(crate) fn backward(isa: Isa, gate: &[f32], up: &[f32], dy: &[f32]) -> [Vec<f32>; 2] {
-    let (mut d_gate, mut d_up) = (vec![0.0; dy.len()], vec![0.0; dy.len()]);
-    let outputs = d_gate.chunks_mut(TASK_ELEMENTS).zip(d_up.chunks_mut(TASK_ELEMENTS));
-    parallel::for_each(outputs.enumerate(), |(task, (d_gate, d_up))| {
-        let inputs = [gate, up, dy].map(|x| &x[task * TASK_ELEMENTS..][..d_up.len()]);
-        backward_run(isa, inputs, d_gate, d_up);
-    });
-    [d_gate, d_up]
+    generate(dy.len(), TASK_ELEMENTS, |range, [d_gate, d_up]| {
+        backward_run(isa, [gate, up, dy].map(|x| &x[range.clone()]), d_gate, d_up);
+    })
 }
 
 /// Each row of `x` holds `width` gates, then `width` ups.
 pub(crate) fn forward_joined(isa: Isa, x: &[f32], width: usize) -> Vec<f32> {
-    let chunk = rows_per_task(width) * width;
-    let mut y = vec![0.0; x.len() / 2];
-    parallel::for_each(x.chunks(2 * chunk).zip(y.chunks_mut(chunk)), |(x, y)| {
-        for (x, y) in x.chunks(2 * width).zip(y.chunks_mut(width)) {
+    let [y] = generate(x.len() / 2, rows_per_task(width) * width, |range, [y]| {
+        for (x, y) in x[2 * range.start..].chunks(2 * width).zip(y.chunks_mut(width)) {
             forward_run(isa, &x[..width], &x[width..], y);
         }
     });
@@ -58,12 +51,9 @@ pub(crate) fn forward_joined(isa: Isa, x: &[f32], width: usize) -> Vec<f32> {
 }
 
 pub(crate) fn backward_joined(isa: Isa, x: &[f32], dy: &[f32], width: usize) -> Vec<f32> {
-    let chunk = rows_per_task(width) * width;
-    let mut dx = vec![0.0; x.len()];
-    let tasks = x.chunks(2 * chunk).zip(dy.chunks(chunk)).zip(dx.chunks_mut(2 * chunk));
-    parallel::for_each(tasks, |((x, dy), dx)| {
-        for ((x, dy), dx) in x.chunks(2 * width).zip(dy.chunks(width)).zip(dx.chunks_mut(2 * width))
-        {
+    let [dx] = generate(x.len(), 2 * rows_per_task(width) * width, |range, [dx]| {
+        let rows = x[range.start..].chunks(2 * width).zip(dy[range.start / 2..].chunks(width));
+        for ((x, dy), dx) in rows.zip(dx.chunks_mut(2 * width)) {
             let (d_gate, d_up) = dx.split_at_mut(width);
             backward_run(isa, [&x[..width], &x[width..], dy], d_gate, d_up);
         }

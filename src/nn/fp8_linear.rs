@@ -10,7 +10,7 @@ use crate::fp8::Format;
 use crate::host;
 use crate::kernels::blocks::{Blocks, Grid};
 use crate::kernels::cast::{Elements, Fp8Tensor};
-use crate::kernels::gemm::{self, Engine, Matrix, Onto};
+use crate::kernels::gemm::{self, Engine, Matrix};
 use crate::kernels::simd::Isa;
 use crate::param::carrier::{self, Term};
 use crate::param::graph::{self, Backward};
@@ -155,46 +155,36 @@ impl Product {
         })
     }
 
-    fn output(&self, x: &Operand, w: &Operand, onto: Onto) -> Result<Vec<f32>> {
-        let mut y = vec![0.0; self.rows * self.outputs];
-        x.with(|x| {
-            w.with(|w| {
-                let x = Matrix::new(x, self.rows, self.inputs);
-                gemm::multiply(
-                    self.engine,
-                    x,
-                    Matrix::new(w, self.outputs, self.inputs),
-                    onto,
-                    &mut y,
-                );
+    /// Calls `multiply` with `a` as `[rows, a_cols]` and `b` as `[b_rows, inputs]`.
+    fn with_matrices<R>(
+        &self,
+        (a, a_cols): (&Operand, usize),
+        (b, b_rows): (&Operand, usize),
+        multiply: impl FnOnce(Matrix, Matrix) -> R,
+    ) -> Result<R> {
+        a.with(|a| {
+            b.with(|b| {
+                multiply(Matrix::new(a, self.rows, a_cols), Matrix::new(b, b_rows, self.inputs))
             })
-        })??;
-        Ok(y)
+        })?
+    }
+
+    fn output(&self, x: &Operand, w: &Operand, bias: Option<&[f32]>) -> Result<Vec<f32>> {
+        self.with_matrices((x, self.inputs), (w, self.outputs), |x, w| {
+            gemm::multiply(self.engine, x, w, bias)
+        })
     }
 
     fn input_gradient(&self, dy: &Operand, w: &Operand) -> Result<Vec<f32>> {
-        let mut dx = vec![0.0; self.rows * self.inputs];
-        dy.with(|dy| {
-            w.with(|w| {
-                let dy = Matrix::new(dy, self.rows, self.outputs);
-                let w = Matrix::new(w, self.outputs, self.inputs);
-                gemm::multiply(self.engine, dy, w.t(), Onto::Zero, &mut dx);
-            })
-        })??;
-        Ok(dx)
+        self.with_matrices((dy, self.outputs), (w, self.outputs), |dy, w| {
+            gemm::multiply(self.engine, dy, w.t(), None)
+        })
     }
 
     fn weight_gradient(&self, dy: &Operand, x: &Operand) -> Result<Blocks> {
-        dy.with(|dy| {
-            x.with(|x| {
-                let dy = Matrix::new(dy, self.rows, self.outputs);
-                gemm::multiply_to_fp8(
-                    self.engine,
-                    dy.t(),
-                    Matrix::new(x, self.rows, self.inputs).t(),
-                )
-            })
-        })?
+        self.with_matrices((dy, self.outputs), (x, self.rows), |dy, x| {
+            gemm::multiply_to_fp8(self.engine, dy.t(), x.t())
+        })
     }
 }
 
@@ -224,10 +214,8 @@ pub(super) fn forward(
         }
     };
     let y = match bias {
-        Some(bias) => {
-            host::with_f32([bias], |[bias]| product.output(&input, &weight, Onto::Bias(bias)))?
-        }
-        None => product.output(&input, &weight, Onto::Zero),
+        Some(bias) => host::with_f32([bias], |[bias]| product.output(&input, &weight, Some(bias)))?,
+        None => product.output(&input, &weight, None),
     }?;
     let dims = [&x.dims()[..x.rank() - 1], &[product.outputs]].concat();
 

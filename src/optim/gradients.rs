@@ -1,5 +1,6 @@
 //! Finding each parameter's gradient in a `GradStore`, whatever its form.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
@@ -18,13 +19,13 @@ use crate::param::carrier::{self, Term};
 
 /// What one store holds for one parameter.
 #[derive(Default)]
-pub(crate) struct Terms {
-    pub dense: Option<Tensor>,
+pub(crate) struct Terms<'a> {
+    pub dense: Option<Cow<'a, Tensor>>,
     pub packed: Vec<Arc<Blocks>>,
     pub rows: Option<Rows>,
 }
 
-impl Terms {
+impl Terms<'_> {
     pub fn add_rows(&mut self, rows: &Rows) {
         self.rows = Some(Rows::summing(self.rows.iter().flat_map(Rows::iter).chain(rows.iter())));
     }
@@ -44,7 +45,11 @@ impl Terms {
         accumulated: Option<&Blocks>,
         read: impl FnOnce(Gradient) -> R,
     ) -> Result<R> {
-        let locked = self.dense.as_ref().map(Locked::new).transpose()?;
+        let locked = self.dense.as_deref().map(Locked::new).transpose()?;
+        if let (Some(only), None, []) = (&locked, accumulated, &self.packed[..]) {
+            // Thousands of small tensors would notice an allocation each.
+            return Ok(read(Gradient { grid, dense: &[only.blocks()], rows: self.rows.as_ref() }));
+        }
         let packed =
             accumulated.into_iter().chain(self.packed.iter().map(Arc::as_ref)).map(Blocks::as_ref);
         let dense: Vec<_> = packed.chain(locked.as_ref().map(Locked::blocks)).collect();
@@ -54,12 +59,13 @@ impl Terms {
 
 impl AnyAdam {
     /// One entry for each parameter, with the rows accumulated so far merged in.
-    pub(crate) fn gather(&self, grads: &GradStore) -> Result<Vec<Terms>> {
+    pub(crate) fn gather<'a>(&self, grads: &'a GradStore) -> Result<Vec<Terms<'a>>> {
         let own = |parameter: &Parameter| {
             let rows = parameter.accumulated.rows.clone();
             Ok(Terms { dense: self.dense_gradient(parameter, grads)?, packed: Vec::new(), rows })
         };
-        let mut all = self.parameters.iter().map(own).collect::<Result<Vec<_>>>()?;
+        let mut all =
+            self.parameters.par_iter().with_min_len(64).map(own).collect::<Result<Vec<_>>>()?;
         for contribution in carrier::receive(grads)? {
             let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
             let parameter = &self.parameters[position];
@@ -78,7 +84,11 @@ impl AnyAdam {
         Ok(all)
     }
 
-    fn dense_gradient(&self, parameter: &Parameter, grads: &GradStore) -> Result<Option<Tensor>> {
+    fn dense_gradient<'a>(
+        &self,
+        parameter: &Parameter,
+        grads: &'a GradStore,
+    ) -> Result<Option<Cow<'a, Tensor>>> {
         let Parameter { var, name, .. } = parameter;
         if parameter.id() != var.id() && grads.get_id(parameter.id()).is_some() {
             return Err(Error::StaleVariable { name: name.clone() });
@@ -92,15 +102,22 @@ impl AnyAdam {
         }
         host::encoding(gradient.dtype())?;
         if gradient.is_contiguous() && !self.addresses.contains(&host::storage_address(gradient)) {
-            return Ok(Some(gradient.clone()));
+            return Ok(Some(Cow::Borrowed(gradient)));
         }
-        Ok(Some(gradient.detach().force_contiguous()?))
+        Ok(Some(Cow::Owned(gradient.detach().force_contiguous()?)))
     }
 
     pub(crate) fn squared_norms(&self, all: &[Terms]) -> Result<Vec<f64>> {
         let pairs = self.parameters.par_iter().zip(all);
         let norms = pairs.map(|(parameter, terms)| match terms {
             _ if terms.is_empty(&parameter.accumulated) => Ok(0.0),
+            Terms { dense: None, packed, rows: None }
+                if parameter.accumulated.dense.is_none()
+                    && let [only] = &packed[..]
+                    && let Some(known) = only.squared_norm =>
+            {
+                Ok(known)
+            }
             _ => terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
                 sum.squared_norm(self.isa)
             }),

@@ -80,10 +80,10 @@ impl ChatTemplate {
         let named =
             inline.as_array().and_then(|all| all.iter().find(|entry| entry["name"] == "default"));
         let source = match (
-            files.get("chat_template.jinja"),
+            files.find("chat_template.jinja")?,
             named.map_or(inline, |entry| &entry["template"]).as_str(),
         ) {
-            (Ok(path), _) => crate::text::read(&path)?,
+            (Some(path), _) => crate::text::read(&path)?,
             (_, Some(source)) => source.to_owned(),
             _ => bail!(
                 "{} has no chat template for `messages`: use `text`, or `prompt` and `completion`",

@@ -33,9 +33,9 @@ fn encode(tokenizer: &Tokenizer, text: &str, framed: bool) -> Result<Encoding> {
 impl Encoder {
     pub fn new(files: &ModelFiles) -> Result<Self> {
         let tokenizer = files.tokenizer()?;
-        let settings = match files.get("tokenizer_config.json") {
-            Ok(_) => files.json("tokenizer_config.json")?,
-            Err(_) => Value::Null,
+        let settings = match files.find("tokenizer_config.json")? {
+            Some(_) => files.json("tokenizer_config.json")?,
+            None => Value::Null,
         };
         let probe = encode(&tokenizer, "a", true)?;
         let added = |index: &usize| probe.get_special_tokens_mask()[*index] == 1;

@@ -21,6 +21,7 @@ pub(super) fn pack(s: Avx2, slab: Matrix, panels: &mut [f32]) {
         || {
             with_loader!(s, slab.elements, |load| if slab.transposed {
                 for k in 0..slab.depth {
+                    slab.elements.prefetch(s, (k + 8) * slab.stride, slab.lanes);
                     each_vector!(slab.lanes, |at| {
                         let x = load(At { start: k * slab.stride + at.start, ..at });
                         vectors[index(at.start, k)] = s.to_floats(x);

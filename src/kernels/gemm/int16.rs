@@ -42,7 +42,7 @@ pub(super) fn pack(s: Avx2, slab: Matrix, panels: &mut [f32]) {
                 let first = group * GROUP * PANEL;
                 let lanes = (slab.lanes - first).min(GROUP * PANEL);
                 if slab.transposed {
-                    gather_across(&codes[first..], slab, lanes, &mut gathered);
+                    gather_across(s, &codes[first..], slab, lanes, &mut gathered);
                 } else {
                     gather_along(s, &codes[first * slab.stride..], slab, lanes, &mut gathered);
                 }
@@ -73,9 +73,10 @@ fn padded(codes: &[u8], len: usize) -> [u8; PANEL] {
 }
 
 #[inline(always)]
-fn gather_across(codes: &[u8], slab: Matrix, lanes: usize, gathered: &mut [Codes; GROUP]) {
+fn gather_across(s: Avx2, codes: &[u8], slab: Matrix, lanes: usize, gathered: &mut [Codes; GROUP]) {
     for k in 0..slab.depth {
         let row = &codes[k * slab.stride..][..lanes];
+        s.prefetch_after(row, 16 * slab.stride);
         if let Some(row) = row.first_chunk::<{ GROUP * PANEL }>() {
             for (panel, &line) in gathered.iter_mut().zip(row.as_chunks().0) {
                 panel[k] = line;

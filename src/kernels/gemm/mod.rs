@@ -12,6 +12,7 @@ mod int16;
 mod library;
 mod matrix;
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use engine::PANEL;
@@ -20,31 +21,9 @@ pub(crate) use matrix::Matrix;
 
 use super::blocks::{BLOCK, Blocks, Encoding, Grid, read_floats};
 use super::disjoint::Disjoint;
-use super::parallel;
+use super::gradient::sum_of_squares;
 use super::simd::{LANES, Simd, vectorised};
-
-/// What a product is added to.
-#[derive(Clone, Copy)]
-pub(crate) enum Onto<'a> {
-    Zero,
-    /// The same values in every row.
-    Bias(&'a [f32]),
-    Output,
-}
-
-impl Onto<'_> {
-    fn apply(self, product: &[f32], first_col: usize, out: &mut [f32]) {
-        match self {
-            Self::Zero => out.copy_from_slice(&product[..out.len()]),
-            Self::Output => out.iter_mut().zip(product).for_each(|(out, x)| *out += x),
-            Self::Bias(bias) => {
-                for ((out, x), bias) in out.iter_mut().zip(product).zip(&bias[first_col..]) {
-                    *out = x + bias;
-                }
-            }
-        }
-    }
-}
+use super::{memory, parallel};
 
 /// One thread's packing space and output tile.
 #[derive(Default)]
@@ -123,38 +102,65 @@ fn strip_width(engine: Engine, lanes: usize, widest: usize) -> usize {
     if matches!(engine, Engine::Library) {
         return 8 * PANEL;
     }
-    (lanes / (8 * rayon::current_num_threads()) / PANEL * PANEL).clamp(PANEL, widest)
+    (lanes / (8 * parallel::threads()) / PANEL * PANEL).clamp(PANEL, widest)
 }
 
-/// `out = a b^T + onto`, row-major, streaming `b`.
-pub(crate) fn multiply(engine: Engine, a: Matrix, b: Matrix, onto: Onto, out: &mut [f32]) {
-    // These bound the packed copy of `a`, and keep a tile in the second-level cache.
+/// `a b^T`, plus `bias` in every row, row-major. It streams `b`.
+pub(crate) fn multiply(engine: Engine, a: Matrix, b: Matrix, bias: Option<&[f32]>) -> Vec<f32> {
+    // This bounds the packed copy of `a`, and keeps a tile in the second-level cache.
     const ROWS: usize = 1024;
-    const DEPTH: usize = 4096;
-    assert!(a.depth == b.depth && out.len() == a.lanes * b.lanes);
-    if out.is_empty() {
-        return;
-    }
+    assert!(a.depth == b.depth && bias.is_none_or(|bias| bias.len() == b.lanes));
     let mut buffer = Buffer::default();
-    let width = strip_width(engine, b.lanes, if a.lanes <= 64 { 16 * PANEL } else { 4 * PANEL });
-    for (index, out) in out.chunks_mut(ROWS * b.lanes).enumerate() {
-        let out = Disjoint::new(out);
-        for k in (0..a.depth.max(1)).step_by(DEPTH) {
-            let a = a.lanes(index * ROWS..(index + 1) * ROWS).depths(k..k + DEPTH);
-            let packed = Packed::new(engine, a, &mut buffer, true);
-            let onto = if k == 0 { onto } else { Onto::Output };
-            let strips = (0..b.lanes).step_by(width);
-            parallel::for_each_with(strips, Scratch::default, |scratch, first| {
-                let strip = b.lanes(first..first + width).depths(k..k + DEPTH);
-                let tile = multiply_strip(&packed, strip, &mut scratch.b, &mut scratch.tile);
-                for row in 0..a.lanes {
-                    // SAFETY: each task takes only its own columns, and one row at a time.
-                    let out = unsafe { out.part(row * b.lanes + first, strip.lanes) };
-                    onto.apply(tile.row(row), first, out);
-                }
-            });
+    let fill = |out: &mut [MaybeUninit<f32>]| {
+        for (index, out) in out.chunks_mut((ROWS * b.lanes).max(1)).enumerate() {
+            multiply_rows(
+                engine,
+                (a.lanes(index * ROWS..(index + 1) * ROWS), b),
+                bias,
+                &mut buffer,
+                out,
+            );
         }
+    };
+    // SAFETY: the chunks cover the output, and `multiply_rows` writes all of each.
+    unsafe { memory::filled(a.lanes * b.lanes, fill) }
+}
+
+/// Writes every element of `out`.
+fn multiply_rows(
+    engine: Engine,
+    (a, b): (Matrix, Matrix),
+    bias: Option<&[f32]>,
+    buffer: &mut Buffer,
+    out: &mut [MaybeUninit<f32>],
+) {
+    const DEPTH: usize = 4096;
+    let width = strip_width(engine, b.lanes, if a.lanes <= 64 { 16 * PANEL } else { 4 * PANEL });
+    let out = Disjoint::new(out);
+    for k in (0..a.depth.max(1)).step_by(DEPTH) {
+        let packed = Packed::new(engine, a.depths(k..k + DEPTH), buffer, true);
+        parallel::for_each_with((0..b.lanes).step_by(width), Scratch::default, |scratch, first| {
+            let strip = b.lanes(first..first + width).depths(k..k + DEPTH);
+            let tile = multiply_strip(&packed, strip, &mut scratch.b, &mut scratch.tile);
+            for row in 0..a.lanes {
+                // SAFETY: each task takes only its own columns, and one row at a time.
+                let out = unsafe { out.part(row * b.lanes + first, strip.lanes) };
+                let product = &tile.row(row)[..strip.lanes];
+                if k > 0 {
+                    // SAFETY: the pass over the first depths wrote these elements.
+                    add(unsafe { out.assume_init_mut() }, product);
+                } else {
+                    let out = out.write_copy_of_slice(product);
+                    add(out, bias.map_or(&[], |bias| &bias[first..]));
+                }
+            }
+        });
     }
+}
+
+/// Adds as much of `term` as both slices have.
+pub(super) fn add(sum: &mut [f32], term: &[f32]) {
+    sum.iter_mut().zip(term).for_each(|(sum, x)| *sum += x);
 }
 
 fn multiply_strip<'a>(
@@ -220,13 +226,14 @@ fn multiply_by_rows<T>(
     );
 }
 
-/// `out = a b^T + onto`, row-major, streaming `a`.
-pub(crate) fn multiply_tall(engine: Engine, a: Matrix, b: Matrix, onto: Onto, out: &mut [f32]) {
+/// Adds `a b^T` to `out`, or with `first` overwrites it. It streams `a`.
+pub(crate) fn multiply_tall(engine: Engine, a: Matrix, b: Matrix, first: bool, out: &mut [f32]) {
     let height = strip_width(engine, a.lanes, 4 * PANEL);
     let strips = out.chunks_mut((height * b.lanes).max(1));
     multiply_by_rows(engine, (a, b), height, strips, |out, tile, _, cols| {
         for (row, out) in out.chunks_mut(b.lanes).enumerate() {
-            onto.apply(tile.row(row), cols.start, &mut out[cols.clone()]);
+            let (out, product) = (&mut out[cols.clone()], &tile.row(row)[..cols.len()]);
+            if first { out.copy_from_slice(product) } else { add(out, product) }
         }
     });
 }
@@ -236,20 +243,25 @@ pub(crate) fn multiply_to_fp8(engine: Engine, a: Matrix, b: Matrix) -> Blocks {
     let grid = Grid { rows: a.lanes, cols: b.lanes };
     let mut product = Blocks::zeros(Encoding::ScaledE4m3, grid);
     let (height, per_row) = (strip_width(engine, a.lanes, 4 * PANEL), grid.blocks_per_row());
+    let mut row_squares = vec![0.0; grid.rows];
     let mut rest = product.as_mut();
-    let strips = (0..a.lanes)
-        .step_by(height)
-        .map(|first| rest.split_front(grid, a.lanes.min(first + height) * per_row));
-    multiply_by_rows(engine, (a, b), height, strips, |out, tile, rows, cols| {
+    let strips = row_squares.chunks_mut(height).enumerate().map(|(strip, squares)| {
+        (rest.split_front(grid, (strip * height + squares.len()) * per_row), squares)
+    });
+    multiply_by_rows(engine, (a, b), height, strips, |(out, squares), tile, rows, cols| {
         vectorised!(engine.isa(), |s| {
             let mut buffer = [s.splat(0.0); BLOCK / LANES];
-            for row in rows.clone() {
+            for (index, row) in rows.enumerate() {
                 let place = grid.place(row, cols.start);
                 let values = &mut buffer[..place.vectors()];
-                read_floats(s, &tile.row(row - rows.start)[..place.len], values);
+                read_floats(s, &tile.row(index)[..place.len], values);
                 out.store_nearest(s, place, values);
+                // Taken now, while the block is in cache, it saves the step a pass over memory.
+                out.as_ref().load(s, place, values);
+                squares[index] += f64::from(sum_of_squares(s, values));
             }
         });
     });
+    product.squared_norm = Some(row_squares.into_iter().sum());
     product
 }

@@ -1,7 +1,7 @@
 //! Vectors on AVX2, FMA and F16C.
 
 use std::arch::x86_64::*;
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use bytemuck::cast;
 
@@ -67,6 +67,8 @@ operator!(Words, Add, add, _mm256_add_epi32);
 operator!(Words, Sub, sub, _mm256_sub_epi32);
 operator!(Words, BitAnd, bitand, _mm256_and_si256);
 operator!(Words, BitOr, bitor, _mm256_or_si256);
+operator!(Words, BitXor, bitxor, _mm256_xor_si256);
+operator!(Words, Mul, mul, _mm256_mullo_epi32);
 
 impl Shl<i32> for Words {
     type Output = Self;
@@ -103,6 +105,16 @@ impl Simd for Avx2 {
         cast(x.0)
     }
 
+    #[inline(always)]
+    fn prefetch_after(self, bytes: &[u8], distance: usize) {
+        for offset in (0..bytes.len()).step_by(64) {
+            // SAFETY: a prefetch reads nothing and never faults, whatever its address.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(bytes.as_ptr().wrapping_add(offset + distance).cast())
+            };
+        }
+    }
+
     intrinsics! {
         fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
         fn to_u16(self, x: Words) -> [u16; LANES] {
@@ -111,6 +123,15 @@ impl Simd for Avx2 {
         fn to_u8(self, x: Words) -> [u8; LANES] {
             let halves = cast(self.to_u16(x));
             _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)).to_le_bytes()
+        }
+        fn to_signed_bytes(self, x: [Words; 4], signs: [Floats; 4]) -> [u8; 4 * LANES] {
+            // Packing saturates, so it keeps each sign. It also interleaves the vectors' halves.
+            let [a, b, c, d]: [__m256i; 4] = cast([signs[0].0, signs[1].0, signs[2].0, signs[3].0]);
+            let signs = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let (low, high) = (_mm256_packs_epi32(x[0].0, x[1].0), _mm256_packs_epi32(x[2].0, x[3].0));
+            let signs = _mm256_and_si256(signs, _mm256_set1_epi8(i8::MIN));
+            let bytes = _mm256_or_si256(_mm256_packs_epi16(low, high), signs);
+            cast(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
         fn widen_half(self, bits: [u16; LANES]) -> Floats { Floats(_mm256_cvtph_ps(cast(bits))) }
         fn widen_bytes_as_half(self, bytes: [u8; LANES], shift: i32, mask: u16) -> Floats {
@@ -128,7 +149,6 @@ impl Simd for Avx2 {
         fn with_bits(self, x: Words) -> Floats { Floats(_mm256_castsi256_ps(x.0)) }
         fn int_to_float(self, x: Words) -> Floats { Floats(_mm256_cvtepi32_ps(x.0)) }
         fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
-        fn truncate_to_int(self, x: Floats) -> Words { Words(_mm256_cvttps_epi32(x.0)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
             Floats(_mm256_fmadd_ps(a.0, b.0, c.0))
         }
@@ -136,6 +156,12 @@ impl Simd for Avx2 {
         fn min(self, a: Floats, b: Floats) -> Floats { Floats(_mm256_min_ps(a.0, b.0)) }
         fn max(self, a: Floats, b: Floats) -> Floats { Floats(_mm256_max_ps(a.0, b.0)) }
         fn max_word(self, a: Words, b: Words) -> Words { Words(_mm256_max_epu32(a.0, b.0)) }
+        fn max_signed(self, a: Words, b: Words) -> Words { Words(_mm256_max_epi32(a.0, b.0)) }
+        fn largest_word(self, x: Words) -> u32 {
+            let four = _mm_max_epu32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0));
+            let two = _mm_max_epu32(four, _mm_shuffle_epi32::<0b1110>(four));
+            _mm_cvtsi128_si32(_mm_max_epu32(two, _mm_shuffle_epi32::<1>(two))) as u32
+        }
         fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
             Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
         }

@@ -5,7 +5,7 @@
 mod avx2;
 mod portable;
 
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 use std::sync::OnceLock;
 
 #[cfg(target_arch = "x86_64")]
@@ -136,6 +136,8 @@ pub(crate) trait Simd: Copy {
         + Sub<Output = Self::U>
         + BitAnd<Output = Self::U>
         + BitOr<Output = Self::U>
+        + BitXor<Output = Self::U>
+        + Mul<Output = Self::U>
         + Shl<i32, Output = Self::U>
         + Shr<i32, Output = Self::U>;
 
@@ -148,6 +150,9 @@ pub(crate) trait Simd: Copy {
     fn to_u16(self, x: Self::U) -> [u16; LANES];
     /// Lanes must be below 2^8.
     fn to_u8(self, x: Self::U) -> [u8; LANES];
+
+    /// Four vectors of values below 2^7 as bytes, each with the sign bit of its lane of `signs`.
+    fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [u8; 4 * LANES];
 
     fn widen_half(self, bits: [u16; LANES]) -> Self::F;
     /// Reads `(sign_extend(byte) << shift) & mask` as a half.
@@ -162,8 +167,10 @@ pub(crate) trait Simd: Copy {
     fn int_to_float(self, x: Self::U) -> Self::F;
     /// To the nearest `i32`, ties to even. Lanes must be in its range.
     fn round_to_int(self, x: Self::F) -> Self::U;
-    /// To an `i32`, toward zero. Lanes must be in its range.
-    fn truncate_to_int(self, x: Self::F) -> Self::U;
+
+    /// Hints that the memory `distance` bytes further on than `bytes` will be read soon.
+    #[inline(always)]
+    fn prefetch_after(self, _bytes: &[u8], _distance: usize) {}
 
     /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
@@ -173,6 +180,9 @@ pub(crate) trait Simd: Copy {
     /// `b` where either is NaN.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     fn max_word(self, a: Self::U, b: Self::U) -> Self::U;
+    /// Reads the lanes as `i32`.
+    fn max_signed(self, a: Self::U, b: Self::U) -> Self::U;
+    fn largest_word(self, x: Self::U) -> u32;
     /// `if a < b { then } else { otherwise }`.
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
 
@@ -212,8 +222,7 @@ pub(crate) trait Simd: Copy {
     /// The largest of eight [`Self::magnitude`]s.
     #[inline(always)]
     fn largest(self, magnitudes: Self::U) -> f32 {
-        let [a, b, c, d, e, f, g, h] = self.to_words(magnitudes);
-        f32::from_bits(a.max(e).max(c.max(g)).max(b.max(f).max(d.max(h))))
+        f32::from_bits(self.largest_word(magnitudes))
     }
 
     /// `e^x` within 2e-7 relative, for `x` up to 88; zero below -87. NaN stays NaN.

@@ -1,7 +1,7 @@
 //! Vectors as arrays: runs on any processor, and defines what each operation means.
 
 use std::array::from_fn;
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Shl, Shr, Sub};
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use half::f16;
 
@@ -32,6 +32,8 @@ operator!(u32, Add, add, u32::wrapping_add);
 operator!(u32, Sub, sub, u32::wrapping_sub);
 operator!(u32, BitAnd, bitand, u32::bitand);
 operator!(u32, BitOr, bitor, u32::bitor);
+operator!(u32, BitXor, bitxor, u32::bitxor);
+operator!(u32, Mul, mul, u32::wrapping_mul);
 
 impl Shl<i32> for Lanes<u32> {
     type Output = Self;
@@ -88,6 +90,13 @@ impl Simd for Portable {
         x.0.map(|x| x as u8)
     }
     #[inline(always)]
+    fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [u8; 4 * LANES] {
+        from_fn(|i| {
+            x[i / LANES].0[i % LANES] as u8
+                | u8::from(signs[i / LANES].0[i % LANES].is_sign_negative()) << 7
+        })
+    }
+    #[inline(always)]
     fn widen_half(self, bits: [u16; LANES]) -> Self::F {
         Lanes(bits.map(|bits| f16::from_bits(bits).to_f32()))
     }
@@ -120,10 +129,6 @@ impl Simd for Portable {
         Lanes(x.0.map(|x| x.round_ties_even() as i32 as u32))
     }
     #[inline(always)]
-    fn truncate_to_int(self, x: Self::F) -> Self::U {
-        Lanes(x.0.map(|x| x as i32 as u32))
-    }
-    #[inline(always)]
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
         Lanes(from_fn(|i| a.0[i].mul_add(b.0[i], c.0[i])))
     }
@@ -142,6 +147,14 @@ impl Simd for Portable {
     #[inline(always)]
     fn max_word(self, a: Self::U, b: Self::U) -> Self::U {
         Lanes(from_fn(|i| a.0[i].max(b.0[i])))
+    }
+    #[inline(always)]
+    fn max_signed(self, a: Self::U, b: Self::U) -> Self::U {
+        Lanes(from_fn(|i| (a.0[i] as i32).max(b.0[i] as i32) as u32))
+    }
+    #[inline(always)]
+    fn largest_word(self, x: Self::U) -> u32 {
+        x.0.into_iter().fold(0, u32::max)
     }
     #[inline(always)]
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {

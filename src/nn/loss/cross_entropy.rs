@@ -1,5 +1,6 @@
 use candle_core::{DType, Result, Tensor};
 
+use crate::kernels::memory;
 use crate::kernels::simd::Isa;
 use crate::kernels::softmax as kernel;
 use crate::nn::{is_fusable, require_float, working_dtype};
@@ -62,7 +63,7 @@ pub(super) fn of_logits(logits: &Tensor, targets: Targets) -> Result<Tensor> {
     let value = host::storage(vec![(sum / targets.divisor) as f32], logits.dtype());
     let x = logits.detach();
     let backward = move |Backward { dy, .. }: Backward| {
-        let mut dx = vec![0.0; x.elem_count()];
+        let mut dx = memory::zeroed(x.elem_count());
         host::with_f32([&x, dy], |[x, dy]| {
             let factor = dy[0] / targets.divisor as f32;
             kernel::cross_entropy_gradient(isa, Some(x), &mut dx, &targets.classes, factor);

@@ -1,7 +1,7 @@
 use candle_core::{ModuleT, Result, Tensor};
 
-use crate::fp8::NoiseKey;
-use crate::kernels::parallel::{self, TASK_ELEMENTS};
+use crate::kernels::dropout::masked;
+use crate::kernels::simd::Isa;
 use crate::nn::{is_fusable, require_float};
 use crate::param::graph::{self, Backward};
 use crate::{Error, context, host};
@@ -18,31 +18,20 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     if drop_p == 0.0 {
         return Ok(graph::finish(xs.clone()));
     }
-    let key = context::draw();
+    let (isa, key) = (Isa::selected()?, context::draw());
     if !is_fusable(&[xs]) {
-        let mask = masked(&vec![1.0; xs.elem_count()], drop_p, key);
+        let mask = masked(isa, &vec![1.0; xs.elem_count()], drop_p, key);
         let mask = Tensor::from_vec(mask, xs.shape(), xs.device())?.to_dtype(xs.dtype())?;
         return xs.mul(&mask).map(graph::finish);
     }
-    let y = host::with_f32([xs], |[x]| masked(x, drop_p, key))?;
+    let y = host::with_f32([xs], |[x]| masked(isa, x, drop_p, key))?;
     let backward = move |Backward { dy, .. }: Backward| {
-        Ok(vec![Some(host::tensor_like(host::with_f32([dy], |[dy]| masked(dy, drop_p, key))?, dy))])
+        Ok(vec![Some(host::tensor_like(
+            host::with_f32([dy], |[dy]| masked(isa, dy, drop_p, key))?,
+            dy,
+        ))])
     };
     Ok(graph::attach("dropout", &[Some(xs)], (host::storage(y, xs.dtype()), xs.dims()), backward)?)
-}
-
-fn masked(x: &[f32], drop_p: f32, key: NoiseKey) -> Vec<f32> {
-    let threshold = (f64::from(drop_p) * 2f64.powi(32)) as u32;
-    let gain = 1.0 / (1.0 - drop_p);
-    let mut y = vec![0.0; x.len()];
-    let tasks = x.chunks(TASK_ELEMENTS).zip(y.chunks_mut(TASK_ELEMENTS)).enumerate();
-    parallel::for_each(tasks, |(task, (x, y))| {
-        for (index, (x, y)) in (task * TASK_ELEMENTS..).zip(x.iter().zip(y)) {
-            let kept = key.child(index as u64).sequence().0 >= threshold;
-            *y = x * f32::from(u8::from(kept)) * gain;
-        }
-    });
-    y
 }
 
 /// [`dropout`] as a layer.

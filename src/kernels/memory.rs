@@ -1,0 +1,91 @@
+//! Output buffers. A page fault costs as much as some ten thousand multiplications, and clearing a
+//! buffer on one thread leaves the others idle, so both are kept rare.
+
+use std::mem::MaybeUninit;
+use std::sync::Once;
+
+use bytemuck::Pod;
+
+use super::parallel;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// glibc maps each large buffer afresh, and returns it to the system when it is freed, until it has
+/// seen a buffer of that size freed. Showing it the largest size that it adapts to makes it reuse
+/// the buffers of one step for the next.
+fn prime_allocator() {
+    static PRIMED: Once = Once::new();
+    if cfg!(target_env = "gnu") {
+        PRIMED.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20))));
+    }
+}
+
+/// Asks for huge pages behind a buffer so large that it has a mapping to itself.
+fn advise_huge_pages<T>(buffer: &mut [T]) {
+    let (start, len) = (buffer.as_mut_ptr().cast::<u8>(), size_of_val(buffer));
+    if len >= 16 * HUGE_PAGE {
+        #[cfg(target_os = "linux")]
+        {
+            let skipped = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
+            let whole = (len - skipped) / HUGE_PAGE * HUGE_PAGE;
+            // SAFETY: the range is inside `buffer`, and this advice changes no contents. It may be
+            // refused, which is harmless.
+            unsafe { libc::madvise(start.add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
+        }
+    }
+    let _ = start;
+}
+
+pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
+    prime_allocator();
+    let mut buffer = bytemuck::zeroed_vec(len);
+    advise_huge_pages(&mut buffer);
+    buffer
+}
+
+/// # Safety
+/// `fill` must write every element.
+pub(super) unsafe fn filled<T>(len: usize, fill: impl FnOnce(&mut [MaybeUninit<T>])) -> Vec<T> {
+    prime_allocator();
+    let mut buffer = Vec::with_capacity(len);
+    let spare = &mut buffer.spare_capacity_mut()[..len];
+    advise_huge_pages(spare);
+    fill(spare);
+    // SAFETY: the caller's `fill` has written all `len` elements.
+    unsafe { buffer.set_len(len) };
+    buffer
+}
+
+fn cleared<T: Pod>(part: &mut [MaybeUninit<T>]) -> &mut [T] {
+    part.fill(MaybeUninit::new(T::zeroed()));
+    // SAFETY: every element has just been written.
+    unsafe { part.assume_init_mut() }
+}
+
+/// `N` buffers of `len` elements, made in parallel. `work` is given the range of a part, and that
+/// part of each buffer, zeroed and in its thread's cache.
+pub(crate) fn generate<T: Pod + Send, const N: usize>(
+    len: usize,
+    part_len: usize,
+    work: impl Fn(std::ops::Range<usize>, [&mut [T]; N]) + Sync,
+) -> [Vec<T>; N] {
+    prime_allocator();
+    let mut buffers: [Vec<T>; N] = std::array::from_fn(|_| Vec::with_capacity(len));
+    let mut rest = buffers.each_mut().map(|buffer| &mut buffer.spare_capacity_mut()[..len]);
+    rest.iter_mut().for_each(|spare| advise_huge_pages(spare));
+    let tasks = (0..len).step_by(part_len).map(|start| {
+        let range = start..len.min(start + part_len);
+        let parts = rest.each_mut().map(|rest| {
+            let part;
+            (part, *rest) = std::mem::take(rest).split_at_mut(range.len());
+            part
+        });
+        (range, parts)
+    });
+    parallel::for_each(tasks, |(range, parts)| work(range, parts.map(cleared)));
+    for buffer in &mut buffers {
+        // SAFETY: the parts cover `0..len`, and each task cleared its own.
+        unsafe { buffer.set_len(len) };
+    }
+    buffers
+}
