@@ -1,1 +1,212 @@
+use std::path::Path;
 
+use anyhow::Result;
+use candle_core::{DType, Device, Tensor};
+use clap::CommandFactory;
+use msamp::nn;
+use serde_json::{Value, json};
+
+use crate::args::Args;
+use crate::hub::ModelFiles;
+use crate::job::{Ending, Job};
+use crate::llama::{Config, Llama};
+
+pub fn tiny(name: &str) -> String {
+    format!("{}/tests/data/models/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The tiny models with what `scripts/transformers_reference.py` recorded for them, or else the
+/// model in `REFERENCE_MODEL` with the file in `REFERENCE_FILE`.
+pub fn references() -> Result<Vec<(ModelFiles, Value)>> {
+    let pairs = match (std::env::var("REFERENCE_MODEL"), std::env::var("REFERENCE_FILE")) {
+        (Ok(model), Ok(file)) => vec![(model, file)],
+        _ => ["llama", "llama3", "qwen2"]
+            .map(|name| (tiny(name), tiny(name) + "/reference.json"))
+            .to_vec(),
+    };
+    pairs
+        .into_iter()
+        .map(|(model, file)| {
+            Ok((ModelFiles::open(&model)?, serde_json::from_slice(&std::fs::read(file)?)?))
+        })
+        .collect()
+}
+
+fn model(files: &ModelFiles) -> Result<Llama> {
+    let vb = nn::streaming_var_builder(&files.weights()?, None, DType::F32, &Device::Cpu)?;
+    Ok(Llama::new(&Config::parse(&files.json("config.json")?)?, vb, None)?)
+}
+
+/// The loss on the first 40 tokens of the built-in text, and the logits after them.
+fn score(model: &Llama, reference: &Value) -> Result<(f64, Vec<f32>)> {
+    let ids: Vec<u32> = serde_json::from_value(reference["document"].clone())?;
+    let ids = Tensor::new(&ids[..40], &Device::Cpu)?.unsqueeze(0)?;
+    let loss = model.loss(&ids.narrow(1, 0, 39)?, &ids.narrow(1, 1, 39)?)?.to_scalar::<f32>()?;
+    Ok((loss.into(), model.next_logits(&ids)?.squeeze(0)?.to_vec1()?))
+}
+
+#[test]
+fn logits_equal_those_of_transformers() -> Result<()> {
+    for (files, reference) in references()? {
+        let (loss, logits) = score(&model(&files)?, &reference)?;
+        let expected: Vec<f32> = serde_json::from_value(reference["logits"].clone())?;
+        let worst = logits
+            .iter()
+            .zip(&expected)
+            .map(|(found, expected)| (found - expected).abs())
+            .fold(0.0, f32::max);
+        println!("{}: the largest difference of a logit is {worst:e}", files.name);
+        assert!(
+            logits.len() == expected.len()
+                && worst < 2e-4
+                && (loss - reference["loss"].as_f64().unwrap()).abs() < 1e-4
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_unsupported_config_is_refused_by_name() -> Result<()> {
+    let cases = [
+        ("architectures", json!(["GPT2LMHeadModel"]), "GPT2LMHeadModel"),
+        ("hidden_act", json!("gelu"), "hidden_act"),
+        ("rope_scaling", json!({ "type": "yarn" }), "yarn"),
+        ("use_sliding_window", json!(true), "use_sliding_window"),
+        ("attention_dropout", json!(0.1), "attention_dropout"),
+        ("num_attention_heads", json!(0), "num_attention_heads"),
+        ("hidden_size", Value::Null, "hidden_size"),
+    ];
+    for (field, value, named) in cases {
+        let mut config = ModelFiles::open(&tiny("qwen2"))?.json("config.json")?;
+        config[field] = value;
+        assert!(Config::parse(&config).unwrap_err().to_string().contains(named), "{field}");
+    }
+    Ok(())
+}
+
+fn run(output: &Path, flags: &str, stop_after: usize) -> Result<Ending> {
+    let (model, output) = (tiny("llama3"), output.to_string_lossy());
+    let mut words = vec!["finetune", "--output", &output];
+    if !flags.starts_with("--resume") {
+        words.extend([
+            "--model",
+            &model,
+            "--steps",
+            "12",
+            "--seq-len",
+            "16",
+            "--lr",
+            "0.02",
+            "--sample-tokens",
+            "2",
+        ]);
+    }
+    words.extend(flags.split_whitespace());
+    Job::prepare(&Args::command().args_override_self(true).try_get_matches_from(words)?)?
+        .run(&|done| done == stop_after)
+}
+
+/// The weights and the metrics of a finished run.
+fn results(output: &Path) -> Result<[Vec<u8>; 2]> {
+    let weights = std::fs::read(output.join("model.safetensors"))
+        .or_else(|_| std::fs::read(output.join("adapter_model.safetensors")))?;
+    Ok([weights, std::fs::read(output.join("metrics.jsonl"))?])
+}
+
+fn finished(flags: &str) -> Result<[Vec<u8>; 2]> {
+    let folder = tempfile::tempdir()?;
+    assert_eq!(run(folder.path(), flags, 0)?, Ending::Finished);
+    results(folder.path())
+}
+
+#[test]
+fn the_output_folder_is_a_model_that_has_learned() -> Result<()> {
+    let reference = ModelFiles::open(&tiny("llama3"))?.json("reference.json")?;
+    for flags in ["", "--f32", "--opt-level o1", "--lora-rank 4 --merge"] {
+        let folder = tempfile::tempdir()?;
+        run(folder.path(), &format!("--steps 40 --seq-len 64 {flags}"), 0)?;
+        let files = ModelFiles::open(&folder.path().to_string_lossy())?;
+        assert!(
+            score(&model(&files)?, &reference)?.0 < reference["loss"].as_f64().unwrap() - 0.3,
+            "{flags}"
+        );
+        assert_eq!(std::fs::read_to_string(files.get("metrics.jsonl")?)?.lines().count(), 40);
+        assert!(
+            std::fs::read_to_string(files.get("loss.svg")?)?.contains("<polyline")
+                && files.tokenizer().is_ok()
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_same_flags_give_the_same_bytes_and_each_flag_takes_effect() -> Result<()> {
+    let mut seen = vec![finished("")?];
+    assert!(finished("--recompute")? == seen[0]);
+    let changes = [
+        "--seed 1",
+        "--opt-level O1",
+        "--f32",
+        "--second-moment-8bit",
+        "--batch-size 2",
+        "--grad-accum 2",
+        "--clip 0",
+        "--warmup 5",
+        "--weight-decay 1",
+    ];
+    for flags in changes {
+        let results = finished(flags)?;
+        assert!(seen.iter().all(|other| other[0] != results[0]), "{flags}");
+        seen.push(results);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
+    for flags in ["--grad-accum 2 --warmup 8 --weight-decay 0.1", "--f32", "--lora-rank 2"] {
+        let folder = tempfile::tempdir()?;
+        let (checkpoint, older) =
+            (folder.path().join("checkpoint.safetensors"), folder.path().join("older"));
+        assert_eq!(run(folder.path(), flags, 3)?, Ending::Interrupted);
+        std::fs::copy(&checkpoint, &older)?;
+        assert_eq!(run(folder.path(), "--resume", 7)?, Ending::Interrupted);
+        // As after a kill: the metrics are ahead of the checkpoint.
+        std::fs::rename(&older, &checkpoint)?;
+        assert!(
+            run(folder.path(), "--resume --seed 9", 0)
+                .unwrap_err()
+                .to_string()
+                .contains("--seed 0")
+        );
+        run(folder.path(), "--resume", 0)?;
+        assert!(results(folder.path())? == finished(flags)?, "{flags}");
+    }
+    Ok(())
+}
+
+#[test]
+fn another_run_is_never_overwritten_unasked() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    run(folder.path(), "--save-every 5", 0)?;
+    let before = results(folder.path())?;
+    assert!(run(folder.path(), "--seed 1", 0).unwrap_err().to_string().contains("--overwrite"));
+    assert!(
+        run(folder.path(), "--overwrite --data absent.txt", 0)
+            .unwrap_err()
+            .to_string()
+            .contains("cannot read")
+    );
+    assert!(
+        run(folder.path(), "--overwrite --seq-len 100000", 0)
+            .unwrap_err()
+            .to_string()
+            .contains("too little data")
+    );
+    assert!(results(folder.path())? == before);
+    run(folder.path(), "--overwrite --seed 1", 0)?;
+    assert!(
+        results(folder.path())? != before && !folder.path().join("checkpoint.safetensors").exists()
+    );
+    Ok(())
+}

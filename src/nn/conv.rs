@@ -47,7 +47,23 @@ wrap_layer! {
     );
 }
 
-plain_forward!(Conv1d, ConvTranspose2d);
+plain_forward!(ConvTranspose2d);
+
+impl Module for Conv1d {
+    /// candle's CPU backward misreads a transposed operand, so a batch of two or more gets a wrong
+    /// weight gradient. When one is needed, this convolves an image of one row instead.
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        if !graph::tracks(x) && !graph::tracks(self.weight()) {
+            return self.0.forward(x).map(graph::finish);
+        }
+        let Conv1dConfig { padding, stride, dilation, groups, cudnn_fwd_algo } = *self.config();
+        let config = Conv2dConfig { padding: 0, stride, dilation, groups, cudnn_fwd_algo };
+        let row = x.pad_with_zeros(2, padding, padding)?.unsqueeze(2)?;
+        Conv2d::new(self.weight().unsqueeze(2)?, self.bias().cloned(), config)
+            .forward(&row)?
+            .squeeze(2)
+    }
+}
 
 impl Conv2d {
     /// This convolution with a batch norm in evaluation mode folded into it.
@@ -82,10 +98,10 @@ impl Module for Conv2d {
 }
 
 impl Module for ConvTranspose1d {
-    /// candle's op has no backward. When one is needed, the same output comes from an ordinary
-    /// convolution, with the kernel reversed, over the input spread out by the stride.
+    /// candle's op has no backward. The same output comes from an ordinary convolution, with the
+    /// kernel reversed, over the input spread out by the stride.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        if !graph::tracks(x) && !graph::tracks(self.weight()) {
+        if x.dim(0)? <= 1 && !graph::tracks(x) && !graph::tracks(self.weight()) {
             return self.0.forward(x).map(graph::finish);
         }
         let ConvTranspose1dConfig { padding, output_padding, stride, dilation, groups } =
@@ -114,6 +130,7 @@ impl Module for ConvTranspose1d {
         ))?;
         let kernel = kernel.transpose(1, 2)?.reshape((groups * outputs, inputs / groups, taps))?;
         let config = Conv1dConfig { dilation, groups, ..Default::default() };
-        candle_nn::Conv1d::new(kernel, self.bias().cloned(), config).forward(&spread.contiguous()?)
+        Conv1d::new(kernel.contiguous()?, self.bias().cloned(), config)
+            .forward(&spread.contiguous()?)
     }
 }

@@ -67,6 +67,8 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        // candle's matmul stacks a batch of transposed matrices as if they were not transposed.
+        let x = &if x.rank() > 2 { x.contiguous()? } else { x.clone() };
         let route = self.slot.route(|wants| wants.packed)?;
         match (route, self.slot.weight(), self.slot.fp8()) {
             (Route::Dense(weight), ..) => {

@@ -18,8 +18,8 @@ use crate::host;
 use crate::kernels::blocks::Blocks;
 use crate::kernels::gradient::Rows;
 
-/// A shape that no model uses marks a carrier.
-const DIMS: [usize; 9] = [1, 1, 1, 1, 1, 1, 1, 1, 3];
+/// A shape that no model uses marks a carrier. candle allows at most eight dimensions.
+const DIMS: [usize; 8] = [1, 1, 1, 1, 1, 1, 1, 3];
 
 static PARCELS: LazyLock<Mutex<WeakMap<Parcel>>> = LazyLock::new(Mutex::default);
 

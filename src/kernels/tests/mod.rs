@@ -1,1 +1,46 @@
+//! Every kernel, on every path that this processor has, against a plain reference.
 
+mod adam;
+mod cast;
+mod gemm;
+mod rows;
+
+use crate::fp8::NoiseKey;
+
+fn normal(seed: u64, len: usize) -> Vec<f32> {
+    (0..len as u64).map(|index| NoiseKey::new(seed).child(index).normal() as f32).collect()
+}
+
+/// Values of either sign that span about 2^-20 to 2^20.
+fn wide(seed: u64, len: usize) -> Vec<f32> {
+    normal(seed, len)
+        .iter()
+        .zip(normal(!seed, len))
+        .map(|(x, exponent)| x * (5.0 * exponent).exp2())
+        .collect()
+}
+
+fn on_threads<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
+}
+
+fn relative_error(found: &[f32], expected: &[f64]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let error: f64 = found
+        .iter()
+        .zip(expected)
+        .map(|(&found, expected)| (f64::from(found) - expected).powi(2))
+        .sum();
+    (error / expected.iter().map(|x| x * x).sum::<f64>().max(1e-300)).sqrt()
+}
+
+fn widened(values: &[f32]) -> Vec<f64> {
+    values.iter().copied().map(f64::from).collect()
+}
+
+fn read(blocks: &super::blocks::Blocks) -> Vec<f32> {
+    use super::blocks::{Blocks, Encoding};
+    let dense =
+        Blocks::transcoded(super::simd::Isa::Portable, blocks.as_ref(), blocks.grid, Encoding::F32);
+    bytemuck::cast_slice(dense.as_ref().bytes).to_vec()
+}

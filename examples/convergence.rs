@@ -1,0 +1,182 @@
+//! Trains a small character-level transformer from scratch in each precision, and compares the
+//! validation losses. `docs/performance.md` has the results.
+
+#[path = "finetune/llama/mod.rs"]
+#[expect(dead_code, reason = "the study has no adapters, and generates nothing")]
+mod llama;
+#[path = "common/plot.rs"]
+mod plot;
+#[path = "common/text.rs"]
+mod text;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Tensor};
+use clap::Parser;
+use llama::{Config, Llama};
+use msamp::nn::{self, Optimizer};
+use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
+use msamp::{Fp8Model, OptLevel};
+use rand::{Rng, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::json;
+
+const BATCH: usize = 12;
+const TOKENS: usize = 64;
+const VARIANTS: [(&str, OptLevel, bool); 4] = [
+    ("f32", OptLevel::O0, false),
+    ("O1", OptLevel::O1, false),
+    ("O2", OptLevel::O2, false),
+    ("O2, 8-bit second moment", OptLevel::O2, true),
+];
+
+/// Compares training from scratch in f32, at O1 and at O2.
+#[derive(Parser)]
+struct Args {
+    /// A text file; its last tenth is for validation
+    text: PathBuf,
+    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u64).range(20..))]
+    steps: u64,
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
+    seeds: u64,
+    /// Where to write the curves, as SVG
+    #[arg(long, default_value = "convergence.svg")]
+    plot: PathBuf,
+}
+
+struct Study {
+    config: Config,
+    training: Vec<u32>,
+    validation: Vec<u32>,
+    steps: u64,
+}
+
+struct Outcome {
+    /// Along the way, on part of the validation text.
+    curve: Vec<(f64, f64)>,
+    /// The final weights, scored in f32 and through the run's own layers.
+    in_f32: f64,
+    as_trained: f64,
+}
+
+fn loss_at(model: &Llama, text: &[u32], starts: &[usize]) -> Result<Tensor> {
+    let shifted = |by: usize| {
+        let ids = starts.iter().flat_map(|start| &text[start + by..][..TOKENS]).copied().collect();
+        Tensor::from_vec(ids, (starts.len(), TOKENS), &Device::Cpu)
+    };
+    Ok(model.loss(&shifted(0)?, &shifted(1)?)?)
+}
+
+impl Study {
+    /// The mean loss over every `every`th window of the validation text.
+    fn validate(&self, model: &Llama, every: usize) -> Result<f64> {
+        let starts: Vec<_> = (0..self.validation.len() - TOKENS).step_by(every * TOKENS).collect();
+        let mut sum = 0.0;
+        for batch in starts.chunks(BATCH) {
+            let loss = nn::no_grad(|| loss_at(model, &self.validation, batch))?;
+            sum += f64::from(loss.to_scalar::<f32>()?) * batch.len() as f64;
+        }
+        Ok(sum / starts.len() as f64)
+    }
+
+    fn model(&self, seed: u64) -> Result<(Llama, nn::VarMap)> {
+        let varmap = nn::VarMap::new();
+        Ok((
+            Llama::new(
+                &self.config,
+                nn::seeded_var_builder(&varmap, seed, DType::F32, &Device::Cpu),
+                None,
+            )?,
+            varmap,
+        ))
+    }
+
+    /// A seed fixes the initial weights and the batches, the same for every precision.
+    fn run(&self, seed: u64, level: OptLevel, second_moment_8bit: bool) -> Result<Outcome> {
+        let (model, varmap) = self.model(seed)?;
+        let mut adamw = AdamW::from_varmap(
+            &varmap,
+            ParamsAdamW { lr: 2e-3, weight_decay: 0.1, ..Default::default() },
+        )?;
+        adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+        let mut optimizer: AnyAdam = match level {
+            OptLevel::O0 => adamw.into(),
+            _ => msamp::initialize(&varmap, adamw, level)?.1.into(),
+        };
+        optimizer.configure(|options| {
+            (options.seed, options.second_moment_8bit, options.max_grad_norm) =
+                (seed, second_moment_8bit, Some(1.0));
+            options.schedule = Some(Schedule::cosine(self.steps / 20, self.steps).with_floor(0.1));
+        })?;
+        let (mut generator, mut curve) = (ChaCha8Rng::seed_from_u64(seed), Vec::new());
+        for step in 1..=self.steps {
+            let starts =
+                [(); BATCH].map(|()| generator.random_range(0..self.training.len() - TOKENS));
+            optimizer.backward_step(&loss_at(&model, &self.training, &starts)?)?;
+            if step % (self.steps / 20) == 0 {
+                curve.push((step as f64, self.validate(&model, 16)?));
+            }
+        }
+        let (plain, plain_varmap) = self.model(seed)?;
+        Fp8Model::new(&plain_varmap).set(
+            varmap
+                .data()
+                .lock()
+                .expect("no thread panicked")
+                .iter()
+                .map(|(name, var)| (name, var.as_tensor())),
+        )?;
+        Ok(Outcome {
+            curve,
+            in_f32: self.validate(&plain, 1)?,
+            as_trained: self.validate(&model, 1)?,
+        })
+    }
+}
+
+fn main() -> Result<()> {
+    let args = Args::parse();
+    let text = text::read(&args.text)?;
+    let alphabet: Vec<char> = text.chars().collect::<BTreeSet<_>>().into_iter().collect();
+    let mut training: Vec<u32> =
+        text.chars().map(|c| alphabet.partition_point(|&other| other < c) as u32).collect();
+    ensure!(training.len() > 20 * TOKENS, "{} is too short", args.text.display());
+    let validation = training.split_off(training.len() * 9 / 10);
+    let config = Config::parse(&json!({
+        "model_type": "llama", "vocab_size": alphabet.len(), "hidden_size": 128, "intermediate_size": 384,
+        "num_hidden_layers": 3, "num_attention_heads": 4,
+    }))?;
+    let study = Study { config, training, validation, steps: args.steps };
+
+    println!(
+        "| Precision | Each seed | Mean | Against f32 | Scored through its own layers |\n|---|---|---|---|---|"
+    );
+    let (mut curves, mut baseline) = (Vec::new(), None);
+    for (name, level, second_moment_8bit) in VARIANTS {
+        let runs = (0..args.seeds)
+            .map(|seed| study.run(seed, level, second_moment_8bit))
+            .collect::<Result<Vec<_>>>()?;
+        let mean =
+            |of: &dyn Fn(&Outcome) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
+        let (in_f32, as_trained) = (mean(&|run| run.in_f32), mean(&|run| run.as_trained));
+        let baseline = *baseline.get_or_insert(in_f32);
+        let [gap, own_gap] = [in_f32, as_trained].map(|loss| 100.0 * (loss / baseline - 1.0));
+        let each: Vec<_> = runs.iter().map(|run| format!("{:.4}", run.in_f32)).collect();
+        println!(
+            "| {name} | {} | {in_f32:.4} | {gap:+.2}% | {as_trained:.4} ({own_gap:+.2}%) |",
+            each.join(", ")
+        );
+        let points = runs[0]
+            .curve
+            .iter()
+            .enumerate()
+            .map(|(index, point)| (point.0, mean(&|run| run.curve[index].1)));
+        curves.push((name.to_owned(), points.collect()));
+    }
+    Ok(std::fs::write(
+        &args.plot,
+        plot::loss_curves("Validation loss, mean of the seeds", &curves)?,
+    )?)
+}

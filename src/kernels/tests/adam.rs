@@ -1,0 +1,106 @@
+use super::{normal, on_threads, read, relative_error, widened};
+use crate::fp8::NoiseKey;
+use crate::kernels::adam::{Arrays, Coefficients, Update};
+use crate::kernels::blocks::Encoding::{self, *};
+use crate::kernels::blocks::{Blocks, Grid, Span};
+use crate::kernels::gradient::Gradient;
+use crate::kernels::simd::Isa;
+
+const COEFFICIENTS: Coefficients = Coefficients {
+    gradient_scale: 0.5,
+    l2: 0.01,
+    beta1: 0.9,
+    gain1: 0.1,
+    beta2: 0.99,
+    gain2: 0.01,
+    decay: 1e-3,
+    step_size: 0.05,
+    root_correction: 1.5,
+    eps: 1e-6,
+};
+
+fn blocks(values: &[f32], grid: Grid, encoding: Encoding) -> Blocks {
+    Blocks::transcoded(
+        Isa::Portable,
+        Span::new(F32, bytemuck::cast_slice(values), &[]),
+        grid,
+        encoding,
+    )
+}
+
+/// The weight and the moments after five steps.
+fn run(isa: Isa, grid: Grid, [weight, first, second]: [Encoding; 3]) -> [Blocks; 3] {
+    let mut arrays = [
+        blocks(&normal(0, grid.len()), grid, weight),
+        Blocks::zeros(first, grid),
+        Blocks::zeros(second, grid),
+    ];
+    for step in 1..=5 {
+        let gradient = blocks(&normal(step, grid.len()), grid, ScaledE4m3);
+        let gradient = Gradient { grid, dense: &[gradient.as_ref()], rows: None };
+        let [weight, first, second] = arrays.each_mut().map(Blocks::as_mut);
+        Update {
+            isa,
+            gradient,
+            coefficients: COEFFICIENTS,
+            noise: NoiseKey::new(step),
+            lazy: false,
+        }
+        .apply(Arrays { weight, master: None, first, second, peak: None });
+    }
+    arrays
+}
+
+#[test]
+fn every_encoding_follows_f32_with_the_same_bits_on_every_path_and_thread_count() {
+    let layouts = [
+        [F16, F32, F32],
+        [F16, ScaledE4m3, PositiveF16],
+        [F16, ScaledE4m3, PositiveRoot8],
+        [Bf16, ScaledE4m3, PositiveF16],
+        [F64, F32, F32],
+    ];
+    for grid in
+        [Grid { rows: 9, cols: 7 }, Grid { rows: 3, cols: 257 }, Grid { rows: 100, cols: 576 }]
+    {
+        let start = normal(0, grid.len());
+        let change = |weight: &Blocks| {
+            read(weight).iter().zip(&start).map(|(w, start)| w - start).collect::<Vec<_>>()
+        };
+        let exact = run(Isa::Portable, grid, [F32; 3]);
+        for layout in layouts {
+            let reference = on_threads(1, || run(Isa::Portable, grid, layout));
+            assert!(
+                relative_error(&change(&reference[0]), &widened(&change(&exact[0]))) < 0.08,
+                "{layout:?}"
+            );
+            for moment in [1, 2] {
+                assert!(
+                    relative_error(&read(&reference[moment]), &widened(&read(&exact[moment])))
+                        < 0.1,
+                    "{layout:?}"
+                );
+            }
+            for isa in Isa::available() {
+                for (found, expected) in
+                    on_threads(3, || run(isa, grid, layout)).iter().zip(&reference)
+                {
+                    let (found, expected) = (found.as_ref(), expected.as_ref());
+                    assert!(
+                        found.bytes == expected.bytes && found.scales == expected.scales,
+                        "{layout:?} on {isa:?}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_second_moment_never_rounds_to_zero_beside_a_large_one() {
+    let grid = Grid { rows: 2, cols: 2 };
+    for encoding in [PositiveF16, PositiveRoot8] {
+        let stored = read(&blocks(&[1.0, 1e-30, 0.0, 0.0], grid, encoding));
+        assert!(stored[1] > 0.0 && stored[1] < 1e-8 && stored[2..] == [0.0, 0.0], "{stored:?}");
+    }
+}

@@ -1,0 +1,162 @@
+use super::{normal, on_threads, read, relative_error, wide};
+use crate::fp8::Format;
+use crate::kernels::cast::{Elements, Fp8Tensor};
+use crate::kernels::gemm::{self, Engine, Matrix};
+use crate::kernels::simd::Isa;
+
+fn engines() -> impl Iterator<Item = Engine> {
+    Isa::available()
+        .into_iter()
+        .map(Engine::exact)
+        .chain(Isa::available().pop().map(Engine::for_fp8))
+}
+
+/// An operand stored either way round.
+struct Operand {
+    codes: Fp8Tensor,
+    values: Vec<f32>,
+    lanes: usize,
+    depth: usize,
+    transposed: bool,
+}
+
+impl Operand {
+    fn new(
+        values: &[f32],
+        format: Format,
+        (lanes, depth): (usize, usize),
+        transposed: bool,
+    ) -> Self {
+        let codes = Fp8Tensor::quantize(Isa::Portable, Elements::F32(values), format);
+        Self { values: codes.dequantize(Isa::Portable), codes, lanes, depth, transposed }
+    }
+
+    fn view<'a>(&self, elements: Elements<'a>) -> Matrix<'a> {
+        if self.transposed {
+            Matrix::new(elements, self.depth, self.lanes).t()
+        } else {
+            Matrix::new(elements, self.lanes, self.depth)
+        }
+    }
+
+    fn matrix(&self) -> Matrix<'_> {
+        self.view(self.codes.elements())
+    }
+
+    fn lane(&self, lane: usize) -> impl Iterator<Item = f64> {
+        (0..self.depth).map(move |k| {
+            self.values[if self.transposed { k * self.lanes + lane } else { lane * self.depth + k }]
+                .into()
+        })
+    }
+}
+
+fn naive(a: &Operand, b: &Operand) -> Vec<f64> {
+    (0..a.lanes * b.lanes)
+        .map(|cell| a.lane(cell / b.lanes).zip(b.lane(cell % b.lanes)).map(|(a, b)| a * b).sum())
+        .collect()
+}
+
+fn operands(
+    seed: u64,
+    (m, n, k): (usize, usize, usize),
+    draw: fn(u64, usize) -> Vec<f32>,
+) -> (Operand, Operand) {
+    (
+        Operand::new(&draw(seed, m * k), Format::E5M2, (m, k), seed % 2 == 1),
+        Operand::new(&draw(!seed, n * k), Format::E4M3, (n, k), seed % 4 > 1),
+    )
+}
+
+#[test]
+fn products_match_a_naive_loop_on_both_sides_of_every_tile_edge() {
+    let mut shapes =
+        vec![(0, 3, 3), (3, 0, 3), (3, 3, 0), (1, 1, 1), (1025, 3, 5), (2, 3, 4097), (70, 300, 20)];
+    for edge in [7, 8, 9, 15, 16, 17, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513] {
+        shapes.extend([(edge, 5, 19), (5, edge, 19), (17, 18, edge)]);
+    }
+    for shape @ (m, n, _) in shapes {
+        for seed in 0..4 {
+            let (a, b) = operands(seed, shape, normal);
+            let (expected, bias) = (naive(&a, &b), normal(9, n));
+            let shifted: Vec<_> = expected
+                .iter()
+                .zip(bias.iter().cycle())
+                .map(|(x, &bias)| x + f64::from(bias))
+                .collect();
+            for engine in engines() {
+                let context = format!("{shape:?}, layout {seed}, {engine:?}");
+                assert!(
+                    relative_error(
+                        &gemm::multiply(engine, a.matrix(), b.matrix(), Some(&bias)),
+                        &shifted
+                    ) < 1e-4,
+                    "{context}"
+                );
+                let mut tall = vec![f32::NAN; m * n];
+                gemm::multiply_tall(engine, a.matrix(), b.matrix(), true, &mut tall);
+                gemm::multiply_tall(engine, a.matrix(), b.matrix(), false, &mut tall);
+                assert!(
+                    relative_error(&tall, &expected.iter().map(|x| 2.0 * x).collect::<Vec<_>>())
+                        < 1e-4,
+                    "{context}"
+                );
+                let packed = gemm::multiply_to_fp8(engine, a.matrix(), b.matrix());
+                assert!(relative_error(&read(&packed), &expected) < 0.045, "{context}");
+                let squares: f64 = read(&packed).iter().map(|&x| f64::from(x).powi(2)).sum();
+                assert!(
+                    (packed.squared_norm.unwrap() - squares).abs() <= 1e-5 * squares,
+                    "{context}"
+                );
+            }
+            for isa in Isa::available() {
+                let found = gemm::multiply(
+                    Engine::exact(isa),
+                    a.view(Elements::F32(&a.values)),
+                    b.view(Elements::F32(&b.values)),
+                    None,
+                );
+                assert!(relative_error(&found, &expected) < 2e-6, "{shape:?} in f32");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_integer_engine_keeps_its_error_bound() {
+    let constant: fn(u64, usize) -> Vec<f32> = |_, len| vec![-1.0; len];
+    let outlier: fn(u64, usize) -> Vec<f32> = |seed, len| {
+        normal(seed, len)
+            .iter()
+            .enumerate()
+            .map(|(i, x)| if i % 97 == 0 { x * 1e3 } else { *x })
+            .collect()
+    };
+    for draw in [normal, wide, constant, outlier] {
+        let (a, b) = operands(0, (20, 20, 700), draw);
+        let norm = |operand: &Operand, lane| operand.lane(lane).map(|x| x * x).sum::<f64>().sqrt();
+        for engine in engines() {
+            let found = gemm::multiply(engine, a.matrix(), b.matrix(), None);
+            for (cell, (found, expected)) in found.into_iter().zip(naive(&a, &b)).enumerate() {
+                assert!(
+                    (f64::from(found) - expected).abs()
+                        <= 1e-3 * norm(&a, cell / 20) * norm(&b, cell % 20)
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_thread_count_does_not_change_a_product() {
+    let (a, b) = operands(1, (300, 530, 290), normal);
+    for engine in engines() {
+        let run = || {
+            (
+                gemm::multiply(engine, a.matrix(), b.matrix(), None),
+                read(&gemm::multiply_to_fp8(engine, a.matrix(), b.matrix())),
+            )
+        };
+        assert!(on_threads(1, run) == on_threads(5, run) && on_threads(1, run) == run());
+    }
+}

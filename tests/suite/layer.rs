@@ -1,0 +1,253 @@
+use crate::support::*;
+
+fn converted(
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    exact: bool,
+) -> Result<(nn::Fp8Linear, LbAdam)> {
+    let vars: Vec<_> =
+        [Some(weight), bias].into_iter().flatten().map(|x| Var::from_tensor(x).unwrap()).collect();
+    let layer = nn::Linear::new(
+        vars[0].as_tensor().clone(),
+        vars.get(1).map(|bias| bias.as_tensor().clone()),
+    );
+    Ok(initialize_with(
+        layer,
+        Adam::new_lr(vars, 0.1)?,
+        Config::new(OptLevel::O2).exact_gemm(exact),
+    )?)
+}
+
+/// Rounds to `mantissa` bits under the scale that maps the tensor's maximum to `max`.
+fn quantized(x: &Tensor, max: f32, mantissa: i32, min_exponent: i32) -> Result<Tensor> {
+    let flat = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+    let unit = flat.iter().fold(0f32, |max, x| max.max(x.abs())) / max;
+    let round = |x: f32| {
+        let scaled = f64::from(x * (1.0 / unit));
+        let step = 2f64.powi((scaled.abs().log2().floor() as i32).max(min_exponent) - mantissa);
+        (scaled / step).round_ties_even() * step * f64::from(unit)
+    };
+    Ok(Tensor::from_vec(flat.into_iter().map(round).collect(), x.shape(), CPU)?)
+}
+
+#[test]
+fn all_three_products_match_quantize_then_multiply() -> Result<()> {
+    let leading: [&[usize]; 8] =
+        [&[], &[1], &[3], &[15], &[2, 3], &[2, 1, 3], &[2, 2, 1, 3], &[70]];
+    let sizes = [(17, 10), (16, 1), (1, 5), (300, 33)];
+    for (seed, ((inputs, outputs), leading)) in
+        (0..).zip(sizes.into_iter().flat_map(|size| leading.map(|dims| (size, dims))))
+    {
+        let (exact, bias) = (seed % 3 == 0, normal(seed + 300, &[outputs]));
+        let (layer, optimizer) = converted(&normal(seed, &[outputs, inputs]), Some(&bias), exact)?;
+        let (x, dy) = (
+            variable(seed + 100, &[leading, &[inputs]].concat()),
+            normal(seed + 200, &[leading, &[outputs]].concat()),
+        );
+        let y = layer.forward(&x)?;
+        let grads = (&y * &dy)?.sum_all()?.backward()?;
+
+        let (x8, w8) = (
+            quantized(&x, 448.0, 3, -6)?.reshape(((), inputs))?,
+            quantized(&layer.weight(), 448.0, 3, -6)?,
+        );
+        let (dy8, tolerance) = (
+            quantized(&dy, 57344.0, 2, -14)?.reshape(((), outputs))?,
+            if exact { 2e-6 } else { 2e-4 },
+        );
+        let expected = x8.matmul(&w8.t()?)?.broadcast_add(&bias.to_dtype(DType::F64)?)?;
+        assert_close(&y, &expected.reshape(dy.shape())?, tolerance);
+        assert_close(grads.get(&x).unwrap(), &dy8.matmul(&w8)?.reshape(x.shape())?, tolerance);
+        assert_close(
+            &optimizer.gradient("weight", &grads)?.unwrap(),
+            &dy8.t()?.matmul(&x8)?,
+            0.045,
+        );
+        assert_close(
+            &optimizer.gradient("bias", &grads)?.unwrap(),
+            &dy.reshape(((), outputs))?.sum(0)?,
+            1e-6,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_zero_initialised_layer_gives_zeros_and_trains() -> Result<()> {
+    let (layer, mut optimizer) = converted(&Tensor::zeros((4, 4), DType::F32, CPU)?, None, false)?;
+    let y = layer.forward(&Tensor::ones((2, 4), DType::F32, CPU)?)?;
+    assert_near(&y, &[0.0], 0.0);
+    optimizer.backward_step(&y.sum_all()?)?;
+    assert_near(&layer.weight(), &[-0.1], 1e-4);
+    Ok(())
+}
+
+#[test]
+fn every_forward_sees_the_weights_of_its_moment() -> Result<()> {
+    let (layer, mut optimizer) = converted(&(normal(0, &[32, 32]) * 0.1)?, None, false)?;
+    let check = |seed| -> Result<Tensor> {
+        let x = normal(seed, &[8, 32]);
+        let y = layer.forward(&x)?;
+        assert_close(&y, &x.matmul(&layer.weight().t()?)?, 0.06);
+        Ok(y)
+    };
+    let outputs = (1..=5).map(check).collect::<Result<Vec<_>>>()?;
+    optimizer.backward_step(&outputs[4].sqr()?.sum_all()?)?;
+    check(6)?;
+    layer.master().set(&normal(7, &[32, 32]).to_dtype(DType::F16)?)?;
+    assert_close(&layer.weight(), &normal(7, &[32, 32]), 1e-3);
+    check(8).map(drop)
+}
+
+#[test]
+fn a_later_forward_does_not_disturb_an_earlier_backward() -> Result<()> {
+    let (layer, optimizer) = converted(&normal(0, &[8, 8]), None, false)?;
+    let x = variable(1, &[4, 8]);
+    let gradients = |interrupt: bool| -> Result<_> {
+        let loss = layer.forward(&x)?.sqr()?.sum_all()?;
+        let _second = interrupt.then(|| layer.forward(&(x.as_tensor() * 1000.0)?));
+        let grads = loss.backward()?;
+        Ok((
+            values(grads.get(&x).unwrap()),
+            values(&optimizer.gradient("weight", &grads)?.unwrap()),
+        ))
+    };
+    assert_eq!(gradients(true)?, gradients(false)?);
+    Ok(())
+}
+
+#[test]
+fn an_empty_batch_passes_through() -> Result<()> {
+    let (layer, mut optimizer) = converted(&normal(0, &[8, 16]), Some(&normal(1, &[8])), false)?;
+    let (before, y) =
+        (values(&layer.weight()), layer.forward(&*Var::zeros((0, 16), DType::F32, CPU)?)?);
+    assert_eq!(y.dims(), [0, 8]);
+    assert!(optimizer.step_with_report(&y.sum_all()?.backward()?)?.applied());
+    assert_eq!(values(&layer.weight()), before);
+    Ok(())
+}
+
+#[test]
+fn a_wrong_input_is_a_typed_error() -> Result<()> {
+    let (layer, _optimizer) = converted(&normal(0, &[8, 16]), None, false)?;
+    for x in [normal(0, &[2, 15]), normal(0, &[]), Tensor::zeros((2, 16), DType::U32, CPU)?] {
+        assert_fails!(layer.forward(&x), Error::InvalidArgument { .. });
+    }
+    Ok(())
+}
+
+#[test]
+fn views_give_the_bits_of_their_contiguous_copies() -> Result<()> {
+    let (layer, optimizer) = converted(&normal(0, &[6, 6]), None, false)?;
+    let views = [
+        normal(1, &[6, 5]).t()?,
+        normal(2, &[9, 11]).narrow(0, 2, 5)?.narrow(1, 3, 6)?,
+        normal(3, &[9, 6]).narrow(0, 4, 5)?,
+        normal(4, &[6]).broadcast_left(5)?,
+    ];
+    let run = |x: &Tensor, dy: &Tensor| -> Result<_> {
+        let y = layer.forward(x)?;
+        Ok((
+            values(&y),
+            values(&optimizer.gradient("weight", &(y * dy)?.sum_all()?.backward()?)?.unwrap()),
+        ))
+    };
+    for (x, dy) in views.iter().zip(views.iter().rev()) {
+        assert_eq!(run(x, dy)?, run(&x.force_contiguous()?, &dy.force_contiguous()?)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn models_of_every_float_dtype_train_and_keep_their_dtype() -> Result<()> {
+    for dtype in [DType::F16, DType::BF16, DType::F64] {
+        let varmap = VarMap::new();
+        let model = Mlp::new(nn::seeded_var_builder(&varmap, 0, dtype, CPU))?;
+        let mut optimizer =
+            initialize(&varmap, Adam::new_lr(varmap.all_vars(), 0.01)?, OptLevel::O2)?.1;
+        let before = scalar(&model.loss(99)?);
+        model.train(&mut optimizer, 0..60)?;
+        assert!(scalar(&model.loss(99)?) < before / 5.0, "{dtype:?}");
+        assert_eq!(model.0[0].weight().dtype(), dtype);
+        for input in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+            assert_eq!(model.0[0].forward(&normal(0, &[2, 16]).to_dtype(input)?)?.dtype(), input);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn input_weight_and_bias_may_each_be_tracked_or_not() -> Result<()> {
+    for case in 0..16 {
+        let [x_tracked, weight_tracked, bias_tracked, fp8] =
+            [0, 1, 2, 3].map(|bit| case >> bit & 1 == 1);
+        let make = |tracked, seed, dims: &[usize]| {
+            if tracked { variable(seed, dims).into_inner() } else { normal(seed, dims) }
+        };
+        let (x, weight, bias) = (
+            make(x_tracked, 0, &[9, 16]),
+            make(weight_tracked, 1, &[8, 16]),
+            make(bias_tracked, 2, &[8]),
+        );
+        let build = || Ok(nn::Linear::new(weight.clone(), Some(bias.clone())));
+        let layer = if fp8 { nn::frozen_as_fp8(build) } else { build() }?;
+        let optimizer = (fp8 && weight_tracked)
+            .then(|| initialize(layer.clone(), None, OptLevel::O2))
+            .transpose()?;
+        let grads = layer.forward(&(&x * 1.0)?)?.sqr()?.sum_all()?.backward()?;
+        let expected = candle_nn::Linear::new(weight.clone(), Some(bias.clone()))
+            .forward(&x)?
+            .sqr()?
+            .sum_all()?
+            .backward()?;
+        for tensor in [&x, &weight, &bias].into_iter().filter(|tensor| tensor.is_variable()) {
+            let found = match &optimizer {
+                Some((_, optimizer)) if tensor.id() == weight.id() => {
+                    optimizer.gradient("weight", &grads)?
+                }
+                _ => grads.get(tensor).cloned(),
+            };
+            assert_close(
+                &found.unwrap(),
+                expected.get(tensor).unwrap(),
+                if fp8 { 0.12 } else { 1e-6 },
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_penalty_on_the_weight_adds_to_its_gradient() -> Result<()> {
+    let (layer, optimizer) = converted(&normal(0, &[8, 8]), None, false)?;
+    // Small enough that passing through unscaled F16 would make it zero.
+    let loss = ((layer.forward(&Tensor::ones((1, 8), DType::F32, CPU)?)?.sum_all()?
+        + layer.weight().sqr()?.sum_all()?)?
+        * 1e-10)?;
+    assert_close(
+        &optimizer.gradient("weight", &loss.backward()?)?.unwrap(),
+        &layer.weight().affine(2e-10, 1e-10)?,
+        0.05,
+    );
+    Ok(())
+}
+
+#[test]
+fn a_lora_layer_starts_as_its_base_and_merges_by_its_delta() -> Result<()> {
+    let (varmap, weight, x) = (VarMap::new(), normal(0, &[6, 10]), normal(1, &[4, 10]));
+    let layer =
+        nn::LoraLinear::new(nn::Linear::new(weight.clone(), None), 2, 4.0, seeded(&varmap, 0))?;
+    assert_close(&layer.forward(&x)?, &x.matmul(&weight.t()?)?, 0.0);
+    entry(&varmap, "lora_B.weight").set(&normal(2, &[6, 2]))?;
+    assert_close(
+        &layer.delta()?,
+        &(normal(2, &[6, 2]).matmul(&entry(&varmap, "lora_A.weight"))? * 2.0)?,
+        1e-6,
+    );
+    assert_close(&layer.forward(&x)?, &x.matmul(&(&weight + layer.delta()?)?.t()?)?, 1e-6);
+    assert_fails!(
+        nn::LoraLinear::new(nn::Linear::new(weight, None), 0, 1.0, seeded(&varmap, 0)),
+        Error::InvalidArgument { .. }
+    );
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! The public API, tested as a user calls it. One binary, so that it links once.
+
+mod checkpoints;
+mod compatibility;
+mod embedding;
+mod fused_ops;
+mod gradients;
+mod initialize;
+mod layer;
+mod optimizers;
+mod processes;
+mod recompute;
+mod support;
+mod training;
+mod trajectories;
+mod weights;

@@ -1,0 +1,166 @@
+//! What only a second process can show. Each test runs itself again as that process.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use crate::checkpoints::Run;
+use crate::support::*;
+
+const FOLDER: &str = "MSAMP_TEST_FOLDER";
+
+/// The folder to work in, if this is the second process.
+fn as_child() -> Option<PathBuf> {
+    std::env::var_os(FOLDER).map(PathBuf::from)
+}
+
+fn child(test: &str, folder: &Path) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["--exact", &format!("processes::{test}"), "--nocapture"]).env(FOLDER, folder);
+    Ok(command)
+}
+
+/// What the child wrote to stderr.
+fn succeed(command: &mut Command) -> Result<String> {
+    let output = command.output()?;
+    let stderr = String::from_utf8(output.stderr)?;
+    assert!(
+        output.status.success() && String::from_utf8(output.stdout)?.contains("1 passed"),
+        "{stderr}"
+    );
+    Ok(stderr)
+}
+
+#[test]
+fn a_run_resumed_in_a_new_process_ends_with_the_same_bits() -> Result<()> {
+    if let Some(folder) = as_child() {
+        return PRECISIONS.into_iter().try_for_each(|level| {
+            let (mut run, path) = (Run::new(1, level)?, folder.join(level.to_string()));
+            run.load(&path)?;
+            run.train(10)?;
+            Ok(run.save(&path)?)
+        });
+    }
+    let folder = tempfile::tempdir()?;
+    let path = |level: OptLevel, suffix: &str| folder.path().join(format!("{level}{suffix}"));
+    for level in PRECISIONS {
+        let mut run = Run::new(0, level)?;
+        for suffix in ["", "-alone"] {
+            run.train(10)?;
+            run.save(&path(level, suffix))?;
+        }
+    }
+    succeed(
+        child("a_run_resumed_in_a_new_process_ends_with_the_same_bits", folder.path())?
+            .env("RAYON_NUM_THREADS", "3"),
+    )?;
+    for level in PRECISIONS {
+        assert!(
+            std::fs::read(path(level, ""))? == std::fs::read(path(level, "-alone"))?,
+            "{level}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_kill_during_a_save_leaves_a_whole_checkpoint() -> Result<()> {
+    let mut run = Run::new(0, OptLevel::O2)?;
+    if let Some(folder) = as_child() {
+        run.train(1)?;
+        return (0..100_000).try_for_each(|_| Ok(run.save(&folder.join("state"))?));
+    }
+    for round in 0..5 {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("state");
+        let mut saver = child("a_kill_during_a_save_leaves_a_whole_checkpoint", folder.path())?
+            .stdout(Stdio::null())
+            .spawn()?;
+        while !path.exists() {
+            assert!(saver.try_wait()?.is_none());
+            std::thread::yield_now();
+        }
+        std::thread::sleep(std::time::Duration::from_micros(700 * round));
+        saver.kill()?;
+        saver.wait()?;
+        run.load(&path)?;
+        assert_eq!(run.optimizer.applied_steps(), 1);
+    }
+    Ok(())
+}
+
+/// A limit on the size of files fails a write part of the way through, as a full disk does.
+#[cfg(unix)]
+#[test]
+fn a_full_disk_leaves_the_last_good_checkpoint() -> Result<()> {
+    let mut run = Run::new(0, OptLevel::O2)?;
+    if let Some(folder) = as_child() {
+        run.train(1)?;
+        assert_fails!(run.save(&folder.join("state")), Error::Io { .. });
+        return Ok(());
+    }
+    let folder = tempfile::tempdir()?;
+    run.save(&folder.path().join("state"))?;
+    let (good, inner) = (
+        std::fs::read(folder.path().join("state"))?,
+        child("a_full_disk_leaves_the_last_good_checkpoint", folder.path())?,
+    );
+    let mut limited = Command::new("sh");
+    limited
+        .args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$@\"", "sh"])
+        .arg(inner.get_program())
+        .args(inner.get_args());
+    succeed(limited.env(FOLDER, folder.path()))?;
+    assert!(
+        std::fs::read(folder.path().join("state"))? == good
+            && std::fs::read_dir(folder.path())?.count() == 1
+    );
+    Ok(())
+}
+
+#[test]
+fn the_environment_picks_the_kernels_or_is_refused() -> Result<()> {
+    if as_child().is_some() {
+        let (_model, varmap) = Mlp::seeded(0)?;
+        eprintln!(
+            "{:?}",
+            initialize(&varmap, None, OptLevel::O2).map(|(handle, _)| handle.report().gemm)
+        );
+        return Ok(());
+    }
+    let with = |value| {
+        succeed(
+            child("the_environment_picks_the_kernels_or_is_refused", Path::new("."))?
+                .env("MSAMP_KERNELS", value),
+        )
+    };
+    assert!(with("portable")?.contains("Ok(\"f32, portable\")"));
+    assert!(with("avx9")?.contains("Err(InvalidArgument { name: \"MSAMP_KERNELS\""));
+    Ok(())
+}
+
+#[test]
+fn training_that_would_go_wrong_in_silence_warns_once() -> Result<()> {
+    if as_child().is_some() {
+        let (model, varmap) = Mlp::seeded(0)?;
+        let mut optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
+        for _ in 0..3 {
+            let cut = candle_nn::ops::softmax_last_dim(&model.0[0].forward(&normal(0, &[2, 16]))?)?;
+            optimizer.backward_step(&model.0[2].forward(&model.0[1].forward(&cut)?)?.sum_all()?)?;
+        }
+        drop(optimizer);
+        return model.train(&mut nn::AdamW::new_lr(varmap.all_vars(), 0.1)?, 0..3);
+    }
+    let stderr =
+        succeed(&mut child("training_that_would_go_wrong_in_silence_warns_once", Path::new("."))?)?;
+    assert_eq!(
+        stderr.matches("no gradient reached a.bias, a.weight. Either").count(),
+        1,
+        "{stderr}"
+    );
+    assert_eq!(
+        stderr.matches("`b.weight` has an FP8 gradient but no optimizer").count(),
+        1,
+        "{stderr}"
+    );
+    Ok(())
+}

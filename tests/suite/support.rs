@@ -1,0 +1,162 @@
+pub use anyhow::Result;
+pub use candle_core::backprop::GradStore;
+pub use candle_core::{D, DType, Device, Tensor, Var};
+pub use msamp::nn::{self, Module, Optimizer, VarMap};
+pub use msamp::optim::*;
+pub use msamp::{Config, Error, Fp8Model, OptLevel, initialize, initialize_with};
+
+pub const CPU: &Device = &Device::Cpu;
+pub const LEVELS: [OptLevel; 2] = [OptLevel::O1, OptLevel::O2];
+pub const PRECISIONS: [OptLevel; 3] = [OptLevel::O0, OptLevel::O1, OptLevel::O2];
+
+/// Asserts that a call fails with one of our errors, whichever error type carries it.
+macro_rules! assert_fails {
+    ($result:expr, $pattern:pat $(if $guard:expr)?) => {
+        match $result.map(drop).map_err(msamp::Error::from) {
+            Err($pattern) $(if $guard)? => {}
+            other => panic!("expected {}, found {other:?}", stringify!($pattern)),
+        }
+    };
+}
+pub(crate) use assert_fails;
+
+pub fn normal(seed: u64, dims: &[usize]) -> Tensor {
+    let init = nn::Init::Randn { mean: 0.0, stdev: 1.0 };
+    seeded(&VarMap::new(), seed).get_with_hints(dims, "x", init).unwrap().detach()
+}
+
+pub fn variable(seed: u64, dims: &[usize]) -> Var {
+    Var::from_tensor(&normal(seed, dims)).unwrap()
+}
+
+pub fn seeded(varmap: &VarMap, seed: u64) -> nn::VarBuilder<'static> {
+    nn::seeded_var_builder(varmap, seed, DType::F32, CPU)
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    tensor.to_dtype(DType::F64).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+}
+
+pub fn scalar(tensor: &Tensor) -> f64 {
+    values(tensor)[0]
+}
+
+pub fn distance(found: &[f64], expected: &[f64]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let error: f64 =
+        found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
+    (error / expected.iter().map(|x| x * x).sum::<f64>().max(1e-300)).sqrt()
+}
+
+/// The relative L2 error must be at most `tolerance`.
+#[track_caller]
+pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64) {
+    assert_eq!(found.dims(), expected.dims());
+    let error = distance(&values(found), &values(expected));
+    assert!(error <= tolerance, "the relative error is {error:e}, over {tolerance:e}");
+}
+
+#[track_caller]
+pub fn assert_near(found: &Tensor, expected: &[f64], tolerance: f64) {
+    let found = values(found);
+    let near = found
+        .iter()
+        .zip(expected.iter().cycle())
+        .all(|(found, expected)| (found - expected).abs() <= tolerance);
+    assert!(near && !found.is_empty(), "{found:?} is not within {tolerance} of {expected:?}");
+}
+
+pub fn entry(varmap: &VarMap, name: &str) -> Var {
+    varmap.data().lock().unwrap()[name].clone()
+}
+
+pub type Snapshot = std::collections::BTreeMap<String, Vec<f64>>;
+
+pub fn snapshot(varmap: &VarMap) -> Snapshot {
+    varmap.data().lock().unwrap().iter().map(|(name, var)| (name.clone(), values(var))).collect()
+}
+
+pub fn map_of(entries: &[(&str, &Tensor)]) -> VarMap {
+    let varmap = VarMap::new();
+    for (name, value) in entries {
+        varmap.data().lock().unwrap().insert(name.to_string(), Var::from_tensor(value).unwrap());
+    }
+    varmap
+}
+
+pub fn store(entries: &[(&Tensor, &Tensor)]) -> GradStore {
+    let mut grads = GradStore::default();
+    entries.iter().for_each(|(var, gradient)| drop(grads.insert(var, (*gradient).clone())));
+    grads
+}
+
+/// An optimizer over all of `varmap`; at O0 the model is left as it is.
+pub fn optimizer_at(varmap: &VarMap, level: OptLevel, params: ParamsFusedAdam) -> Result<AnyAdam> {
+    let full = FusedAdam::from_varmap(varmap, params)?;
+    Ok(match level {
+        OptLevel::O0 => full.into(),
+        _ => initialize_with(varmap, full, Config::new(level).allow_no_layers(true))?.1.into(),
+    })
+}
+
+pub fn rate(lr: f64) -> ParamsFusedAdam {
+    ParamsFusedAdam { lr, ..Default::default() }
+}
+
+/// The layers `a`, `b` and `c`, from 16 values to 8.
+#[derive(Clone)]
+pub struct Mlp(pub [nn::Linear; 3]);
+
+impl Mlp {
+    pub fn new(vb: nn::VarBuilder) -> Result<Self> {
+        Ok(Self([
+            nn::linear(16, 32, vb.pp("a"))?,
+            nn::linear(32, 32, vb.pp("b"))?,
+            nn::linear(32, 8, vb.pp("c"))?,
+        ]))
+    }
+
+    pub fn seeded(seed: u64) -> Result<(Self, VarMap)> {
+        let varmap = VarMap::new();
+        Ok((Self::new(seeded(&varmap, seed))?, varmap))
+    }
+
+    pub fn loss(&self, batch: u64) -> candle_core::Result<Tensor> {
+        let x = normal(batch, &[24, 16]).to_dtype(self.0[0].bias().unwrap().dtype())?;
+        nn::loss::mse(
+            &self.forward(&x)?.to_dtype(DType::F32)?,
+            &x.narrow(1, 0, 8)?.tanh()?.to_dtype(DType::F32)?,
+        )
+    }
+
+    pub fn train(
+        &self,
+        optimizer: &mut impl Optimizer,
+        batches: std::ops::Range<u64>,
+    ) -> Result<()> {
+        Ok(batches.into_iter().try_for_each(|batch| optimizer.backward_step(&self.loss(batch)?))?)
+    }
+}
+
+impl Module for Mlp {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        self.0[2].forward(&self.0[1].forward(&self.0[0].forward(x)?.tanh()?)?.tanh()?)
+    }
+}
+
+/// A checkpoint's bytes: everything that a step may change.
+pub fn state_bytes(optimizer: &AnyAdam) -> Result<Vec<u8>> {
+    let folder = tempfile::tempdir()?;
+    optimizer.save_checkpoint(folder.path().join("state"))?;
+    Ok(std::fs::read(folder.path().join("state"))?)
+}
+
+/// The tensors of a checkpoint, without its checksum.
+pub fn state_tensors(optimizer: &AnyAdam) -> Result<Snapshot> {
+    let tensors = candle_core::safetensors::load_buffer(&state_bytes(optimizer)?, CPU)?;
+    Ok(tensors
+        .iter()
+        .filter(|(name, _)| *name != "checksum")
+        .map(|(name, tensor)| (name.clone(), values(tensor)))
+        .collect())
+}
