@@ -37,6 +37,12 @@ pub(crate) fn with<T: Copy, R>(
     work()
 }
 
+/// Runs `work`, which may wait on rayon, with every mode off. A waiting worker takes on other tasks,
+/// which must not inherit this one's modes.
+pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
+    with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZE_AS_FP8, false, work)))
+}
+
 pub(crate) fn draw() -> NoiseKey {
     let Generator { seed, draws } = GENERATOR.get();
     GENERATOR.set(Generator { seed, draws: draws.wrapping_add(1) });

@@ -20,9 +20,7 @@ pub enum Error {
     #[error("{name} has no low-bit form: pass Adam, AdamW, FusedAdam or None")]
     UnsupportedOptimizer { name: &'static str },
 
-    #[error(
-        "`{name}` is on {device}, for which this build has no kernels: use the CPU, or CUDA with the `cuda` feature"
-    )]
+    #[error("`{name}` is on {device}, for which msamp has no kernels: move the model to the CPU")]
     UnsupportedDevice { name: String, device: String },
 
     #[error(
@@ -50,8 +48,8 @@ pub enum Error {
     OptimizerAlreadyStepped { steps: usize },
 
     #[error(
-        "`{name}` was replaced by `initialize`, but something still uses the old tensor: reach it \
-         through its `nn::Linear`, or exclude it with `Config::exclude`"
+        "something uses an old copy of `{name}`, from before `initialize` or an earlier step: call \
+         its `nn::Linear`'s `weight()` anew for each forward, or exclude it with `Config::exclude`"
     )]
     StaleVariable { name: String },
 

@@ -178,3 +178,15 @@ pub(crate) fn copied_storage(tensor: &Tensor) -> Result<Storage> {
     let (storage, layout) = copy.storage_and_layout();
     Ok(storage.try_clone(layout)?)
 }
+
+/// Whether two tensors hold the same values. NaN counts as equal to NaN, so that such a step is
+/// skipped rather than refused.
+pub(crate) fn same_values(a: &Tensor, b: &Tensor) -> Result<bool> {
+    if a.shape() != b.shape() || !a.device().is_cpu() {
+        // Comparing on another device would make the host wait for it.
+        return Ok(a.shape() == b.shape());
+    }
+    with_f32([a, b], |[a, b]| {
+        a.iter().zip(b).fold(true, |same, (a, b)| same & ((a == b) | (a.is_nan() & b.is_nan())))
+    })
+}

@@ -88,6 +88,9 @@ impl Fp8Model {
     }
 
     /// [`Self::export`] with every float variable in `dtype`: F32, F16 or BF16.
+    ///
+    /// Under `f32_master`, the F32 copy of a 16-bit variable is the optimizer's, and this writes its
+    /// rounding. For the full values, load a checkpoint into an F32 model and export that.
     pub fn export_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<()> {
         host::encoding(dtype)?;
         self.write(path.as_ref(), Some(dtype))

@@ -94,7 +94,8 @@ impl TensorFile {
         Ok(stored.to_dtype(dtype)?)
     }
 
-    fn stored(&self, name: &str) -> Result<Tensor> {
+    /// A CPU tensor in the file's own dtype.
+    pub fn stored(&self, name: &str) -> Result<Tensor> {
         fn typed<T: WithDType + Pod>(
             file: &TensorFile,
             name: &str,

@@ -56,7 +56,8 @@ impl<'a> Config<'a> {
         Self { f32_master, ..self }
     }
 
-    /// Multiplies the FP8 operands in f32 on the CPU, instead of in the faster 16-bit integers.
+    /// Has the layers that this call converts multiply their FP8 operands in f32, instead of in the
+    /// faster 16-bit integers.
     pub fn exact_gemm(self, exact_gemm: bool) -> Self {
         Self { exact_gemm, ..self }
     }

@@ -29,8 +29,8 @@ pub(super) struct Plan {
     warnings: Vec<String>,
 }
 
-fn passes(filters: &[Filter], name: &str) -> bool {
-    filters.iter().any(|filter| filter(name))
+fn passes(filters: &[Filter], names: &[&str]) -> bool {
+    filters.iter().any(|filter| names.iter().any(|name| filter(name)))
 }
 
 impl Plan {
@@ -38,9 +38,12 @@ impl Plan {
         let owned: HashSet<_> =
             engine.parameters.iter().map(|parameter| parameter.var.id()).collect();
         let variables: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
-        let (mut decisions, mut seen, mut bare) = (Vec::new(), HashSet::new(), Vec::new());
-        for (name, var) in variables.iter().filter(|(_, var)| seen.insert(var.id())) {
-            let decision = Decision::new(name, var, owned.contains(&var.id()), config)?;
+        let mut aliases: HashMap<TensorId, Vec<&str>> = HashMap::new();
+        variables.iter().for_each(|(name, var)| aliases.entry(var.id()).or_default().push(name));
+        let (mut decisions, mut bare) = (Vec::new(), Vec::new());
+        for (name, var) in &variables {
+            let Some(names) = aliases.remove(&var.id()) else { continue };
+            let decision = Decision::new(&names, var, owned.contains(&var.id()), config)?;
             if decision.slot.is_none()
                 && var.rank() == 2
                 && owned.contains(&var.id())
@@ -140,8 +143,10 @@ fn to_master(var: &Var) -> Result<Var> {
 }
 
 impl Decision {
-    fn new(name: &str, var: &Var, owned: bool, config: &Config) -> Result<Self> {
-        let (excluded, frozen) = (passes(&config.excluded, name), passes(&config.frozen, name));
+    /// A variable goes by the first of its `names`, and a filter may match any.
+    fn new(names: &[&str], var: &Var, owned: bool, config: &Config) -> Result<Self> {
+        let (name, excluded, frozen) =
+            (names[0], passes(&config.excluded, names), passes(&config.frozen, names));
         let slot = Slot::find(var);
         let conversion = match &slot {
             Some(slot) if slot.fp8().is_some() && (owned || frozen) => {

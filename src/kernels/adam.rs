@@ -96,7 +96,14 @@ impl Update<'_> {
             Some(rows) if self.lazy => {
                 rows.indices.iter().map(|row| row * per_row..(row + 1) * per_row).collect()
             }
-            _ if blocks <= TASK_BLOCKS => return self.apply_to(arrays, 0..blocks),
+            _ if blocks <= TASK_BLOCKS => {
+                // A short array ends before the processor's own prefetching has begun.
+                let all = [&arrays.weight, &arrays.first, &arrays.second].map(BlocksMut::as_ref);
+                vectorised!(self.isa, |s| for array in all.iter().chain(self.gradient.dense) {
+                    s.prefetch_after(&array.bytes[..array.bytes.len().min(2048)], 0);
+                });
+                return self.apply_to(arrays, 0..blocks);
+            }
             _ => {
                 let starts = (0..blocks).step_by(4 * TASK_BLOCKS);
                 starts.map(|first| first..blocks.min(first + 4 * TASK_BLOCKS)).collect()

@@ -43,7 +43,7 @@ pub(crate) fn for_each_with<T, W>(
     if workers <= 1 {
         drain();
     } else if rayon::current_thread_index().is_some() {
-        (0..workers).into_par_iter().for_each(|_| drain());
+        crate::context::shielded(|| (0..workers).into_par_iter().for_each(|_| drain()));
     } else {
         barrier_pool().execute(|_| drain());
     }

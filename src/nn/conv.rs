@@ -4,7 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::conv::*;
 
-use super::wrap::{plain_forward, wrap_layer};
+use super::wrap::{candles_forward, plain_forward, wrap_layer};
 use crate::param::graph;
 
 wrap_layer! {
@@ -54,7 +54,7 @@ impl Module for Conv1d {
     /// weight gradient. When one is needed, this convolves an image of one row instead.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if !graph::tracks(x) && !graph::tracks(self.weight()) {
-            return self.0.forward(x).map(graph::finish);
+            return candles_forward(&self.0, x);
         }
         let Conv1dConfig { padding, stride, dilation, groups, cudnn_fwd_algo } = *self.config();
         let config = Conv2dConfig { padding: 0, stride, dilation, groups, cudnn_fwd_algo };
@@ -92,17 +92,18 @@ impl Module for Conv2d {
                 candle_nn::Conv2d::new(self.weight().clone(), self.bias().cloned(), config)
                     .forward(&x.contiguous()?)
             }
-            _ => self.0.forward(x).map(graph::finish),
+            _ => candles_forward(&self.0, x),
         }
     }
 }
 
 impl Module for ConvTranspose1d {
     /// candle's op has no backward. The same output comes from an ordinary convolution, with the
-    /// kernel reversed, over the input spread out by the stride.
+    /// kernel reversed, over the input spread out by the stride. That also serves every batch of
+    /// two or more, which candle's CPU kernel can get wrong.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         if x.dim(0)? <= 1 && !graph::tracks(x) && !graph::tracks(self.weight()) {
-            return self.0.forward(x).map(graph::finish);
+            return candles_forward(&self.0, x);
         }
         let ConvTranspose1dConfig { padding, output_padding, stride, dilation, groups } =
             *self.config();

@@ -76,7 +76,13 @@ pub(super) fn weight(slot: &Arc<Slot>) -> Result<Tensor> {
     let value = master.detach().to_dtype(slot.dtype)?;
     let Route::Carried(carrier) = slot.route(|_| true)? else { return Ok(value) };
     let (slot, operand) = (slot.clone(), carrier.clone());
-    let backward = move |Backward { dy, .. }: Backward| {
+    let backward = move |Backward { output, dy }: Backward| {
+        // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
+        if !host::same_values(output, &master.detach().to_dtype(slot.dtype)?)? {
+            return Err(Error::StaleVariable {
+                name: slot.state().name.clone().unwrap_or_default(),
+            });
+        }
         let packed =
             host::with_f32([dy], |[values]| Blocks::packed(isa, values, Grid::of(dy.dims())))?;
         Ok(vec![Some(carrier::send(&carrier, &slot, Term::Blocks(Arc::new(packed)))?)])

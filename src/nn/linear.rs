@@ -6,7 +6,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::fp8_linear;
-use crate::context::FREEZE_AS_FP8;
+use crate::context::{self, FREEZE_AS_FP8};
 use crate::host;
 use crate::param::graph::{self, Backward};
 use crate::param::{Role, Route, Slot, Weight};
@@ -32,7 +32,8 @@ impl Linear {
     /// The current weight, in the dtype that the layer was built with.
     ///
     /// Unlike candle's this is owned, because a converted layer makes it from its master. A
-    /// gradient through it, such as a weight penalty's, adds to the layer's.
+    /// gradient through it, such as a weight penalty's, adds to the layer's. Call it for each
+    /// forward: backward through a copy from an earlier step is an error.
     pub fn weight(&self) -> Tensor {
         fp8_linear::weight(&self.slot)
             .expect("a converted weight is a float matrix on its own device")
@@ -52,7 +53,9 @@ impl Linear {
 
     /// candle would compute the gradient of a constant weight, and then hold it in the store.
     fn forward_constant(&self, x: &Tensor, weight: Tensor) -> Result<Tensor> {
-        let y = candle_nn::Linear::new(weight.clone(), None).forward(&x.detach())?;
+        let y = context::shielded(|| {
+            candle_nn::Linear::new(weight.clone(), None).forward(&x.detach())
+        })?;
         if !graph::tracks(x) {
             return self.add_bias(y);
         }

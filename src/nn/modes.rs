@@ -3,6 +3,9 @@ use crate::context::{self, FREEZE_AS_FP8, GENERATOR, Generator, NO_GRAD};
 /// Runs `work` in evaluation mode on this thread: the layers and ops of `nn` build no graph, and
 /// keep nothing for backward. It does not switch dropout or batch norm; their `train` flag does.
 ///
+/// Inside a rayon task, `work` should not wait on rayon itself (`par_iter`, a bare `matmul`): the
+/// thread may meanwhile run another task, in this mode. The layers of `nn` guard against that.
+///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
 /// # use msamp::nn::{self, Module};
@@ -26,7 +29,8 @@ pub fn seed_dropout(seed: u64) {
 /// keeps that weight in FP8 alone, at one byte a value.
 ///
 /// With [`streaming_var_builder`](super::streaming_var_builder), one layer at a time exists in
-/// full precision. A head that is tied to an existing embedding is left as it is.
+/// full precision. A head that is tied to an existing embedding is left as it is. These layers
+/// always use the fastest GEMM, as `initialize` and its options do not see them.
 pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Result<R> {
     crate::kernels::simd::Isa::selected()?;
     context::with(&FREEZE_AS_FP8, true, build)

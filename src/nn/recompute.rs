@@ -49,12 +49,13 @@ pub fn recompute(
         let replay =
             || context::with(&GENERATOR, generator, || context::with(&REPLAYING, true, &run));
         let (again, input) = context::with(&NO_GRAD, false, replay)?;
-        if !same_values(output, &again)? {
+        if !host::same_values(output, &again)? {
             return Err(Error::RecomputeMismatch);
         }
         let grads = graph::backward(&seeded(&again, dy)?)?;
-        let packed =
-            carrier.as_ref().map(|carrier| carrier::forward(carrier, carrier::receive(&grads)?));
+        let packed = carrier
+            .as_ref()
+            .map(|carrier| carrier::forward(carrier, carrier::receive(&grads, |_| false)?));
         // A gradient that kept its graph would keep the block's activations too.
         let of = |leaf: &Tensor| grads.get(leaf).map(Tensor::detach);
         Ok([of(&input), packed.transpose()?].into_iter().chain(leaves.iter().map(of)).collect())
@@ -73,19 +74,5 @@ fn seeded(output: &Tensor, dy: &Tensor) -> crate::Result<Tensor> {
     let value = (host::copied_storage(&zero)?, &[][..]);
     context::with(&NO_GRAD, false, || {
         graph::attach("seed", &[Some(output)], value, move |_| Ok(vec![Some(dy.clone())]))
-    })
-}
-
-/// NaN counts as equal to NaN, so that such a step is skipped rather than refused.
-fn same_values(a: &Tensor, b: &Tensor) -> crate::Result<bool> {
-    if a.shape() != b.shape() {
-        return Ok(false);
-    }
-    if !a.device().is_cpu() {
-        // Comparing would make the host wait for the device in every block.
-        return Ok(true);
-    }
-    host::with_f32([a, b], |[a, b]| {
-        a.iter().zip(b).fold(true, |same, (a, b)| same & ((a == b) | (a.is_nan() & b.is_nan())))
     })
 }

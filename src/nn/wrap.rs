@@ -63,12 +63,20 @@ macro_rules! wrap_layer {
 }
 pub(super) use wrap_layer;
 
-/// Gives wrapped layers candle's forward, with its graph dropped in evaluation mode.
+/// A forward of candle's own, with its graph dropped in evaluation mode.
+pub(super) fn candles_forward(
+    layer: &impl candle_core::Module,
+    x: &candle_core::Tensor,
+) -> candle_core::Result<candle_core::Tensor> {
+    crate::context::shielded(|| layer.forward(x)).map(crate::param::graph::finish)
+}
+
+/// Gives wrapped layers [`candles_forward`].
 macro_rules! plain_forward {
     ($($layer:ty),+) => {$(
         impl candle_core::Module for $layer {
             fn forward(&self, xs: &candle_core::Tensor) -> candle_core::Result<candle_core::Tensor> {
-                candle_core::Module::forward(&self.0, xs).map($crate::param::graph::finish)
+                $crate::nn::wrap::candles_forward(&self.0, xs)
             }
         }
     )+};

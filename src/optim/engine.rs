@@ -81,7 +81,14 @@ impl AnyAdam {
             warned_of_missing: false,
             report: None,
         };
-        engine.reindex();
+        // Converted layers know their names, which clash if they come from different models.
+        let known = engine
+            .parameters
+            .iter()
+            .filter_map(|own| Some((own.var.id(), own.slot()?.state().name.clone()?)));
+        if engine.assign_names(known.collect()).is_err() {
+            engine.reindex();
+        }
         Ok(engine)
     }
 

@@ -60,13 +60,41 @@ impl Terms<'_> {
 impl AnyAdam {
     /// One entry for each parameter, with the rows accumulated so far merged in.
     pub(crate) fn gather<'a>(&self, grads: &'a GradStore) -> Result<Vec<Terms<'a>>> {
-        let own = |parameter: &Parameter| {
-            let rows = parameter.accumulated.rows.clone();
-            Ok(Terms { dense: self.dense_gradient(parameter, grads)?, packed: Vec::new(), rows })
+        self.gather_with(grads, |_, _| Ok(())).map(|(all, _)| all)
+    }
+
+    /// [`Self::gather`], and the squared norm of each gradient.
+    pub(crate) fn gather_with_norms<'a>(
+        &self,
+        grads: &'a GradStore,
+    ) -> Result<(Vec<Terms<'a>>, Vec<f64>)> {
+        self.gather_with(grads, |parameter, terms| match terms {
+            _ if terms.is_empty(&parameter.accumulated) => Ok(0.0),
+            Terms { dense: None, packed, rows: None }
+                if parameter.accumulated.dense.is_none()
+                    && let [only] = &packed[..]
+                    && let Some(known) = only.squared_norm =>
+            {
+                Ok(known)
+            }
+            _ => terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
+                sum.squared_norm(self.isa)
+            }),
+        })
+    }
+
+    /// Measuring each gradient as it is found saves a pass over thousands of small tensors.
+    fn gather_with<'a, R: Send>(
+        &self,
+        grads: &'a GradStore,
+        measure: impl Fn(&Parameter, &Terms) -> Result<R> + Sync,
+    ) -> Result<(Vec<Terms<'a>>, Vec<R>)> {
+        let accumulated = |parameter: &Parameter| Terms {
+            rows: parameter.accumulated.rows.clone(),
+            ..Terms::default()
         };
-        let mut all =
-            self.parameters.par_iter().with_min_len(64).map(own).collect::<Result<Vec<_>>>()?;
-        for contribution in carrier::receive(grads)? {
+        let mut all: Vec<_> = self.parameters.iter().map(accumulated).collect();
+        for contribution in carrier::receive(grads, |id| self.positions.contains_key(&id))? {
             let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
             let parameter = &self.parameters[position];
             if matches!(contribution.slot.weight(), Weight::Tensor(master) if master.id() != parameter.var.id())
@@ -81,7 +109,16 @@ impl AnyAdam {
                 Term::Rows(rows) => all[position].add_rows(rows),
             }
         }
-        Ok(all)
+        let measured: Vec<_> = self
+            .parameters
+            .par_iter()
+            .zip(&mut all)
+            .map(|(parameter, terms)| {
+                terms.dense = self.dense_gradient(parameter, grads)?;
+                measure(parameter, terms)
+            })
+            .collect();
+        Ok((all, measured.into_iter().collect::<Result<_>>()?))
     }
 
     fn dense_gradient<'a>(
@@ -107,28 +144,10 @@ impl AnyAdam {
         Ok(Some(Cow::Owned(gradient.detach().force_contiguous()?)))
     }
 
-    pub(crate) fn squared_norms(&self, all: &[Terms]) -> Result<Vec<f64>> {
-        let pairs = self.parameters.par_iter().zip(all);
-        let norms = pairs.map(|(parameter, terms)| match terms {
-            _ if terms.is_empty(&parameter.accumulated) => Ok(0.0),
-            Terms { dense: None, packed, rows: None }
-                if parameter.accumulated.dense.is_none()
-                    && let [only] = &packed[..]
-                    && let Some(known) = only.squared_norm =>
-            {
-                Ok(known)
-            }
-            _ => terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
-                sum.squared_norm(self.isa)
-            }),
-        });
-        norms.collect()
-    }
-
     /// The joint L2 norm of what a step with `grads` would apply, before clipping: FP8, row-sparse
     /// and dense gradients, and anything accumulated.
     pub fn grad_norm(&self, grads: &GradStore) -> Result<f64> {
-        Ok(self.squared_norms(&self.gather(grads)?)?.iter().sum::<f64>().sqrt())
+        Ok(self.gather_with_norms(grads)?.1.iter().sum::<f64>().sqrt())
     }
 
     /// The gradient that a step with `grads` would apply to `name`, before clipping, as a dense F32

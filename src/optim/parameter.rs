@@ -17,6 +17,7 @@ use crate::param::{Claim, Role, Slot, Wants, Weight};
 
 /// The arrays that Adam may keep, in the order of every `[_; ARRAYS.len()]`.
 pub(crate) const ARRAYS: [&str; 4] = ["first", "second", "peak", "master"];
+pub(crate) const MASTER: usize = 3;
 
 /// The sum of the micro-batches so far. Rows stay rows, so that lazy mode still knows them.
 #[derive(Default)]
@@ -50,8 +51,8 @@ impl Parameter {
             Some(Weight::Tensor(master)) => Var::from_tensor(&master)?,
             _ => var,
         };
-        let name = slot.as_ref().and_then(|slot| slot.state().name.clone());
-        let mut parameter = Self {
+
+        let parameter = Self {
             var,
             name: format!("#{position}"),
             named: false,
@@ -63,7 +64,7 @@ impl Parameter {
             state: Default::default(),
             accumulated: Accumulated::default(),
         };
-        name.into_iter().for_each(|name| parameter.rename(name));
+
         host::encoding(parameter.var.dtype())?;
         if !parameter.var.device().is_cpu() {
             return Err(host::unsupported_device(&parameter.name, &parameter.var));

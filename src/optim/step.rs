@@ -17,9 +17,9 @@ impl AnyAdam {
     /// It applies `grads` plus anything accumulated. If any of that is not finite, the step is
     /// skipped: weights, moments and step counts keep their bytes, and the sum is dropped.
     pub fn step_with_report(&mut self, grads: &GradStore) -> Result<StepReport> {
-        let all = self.gather(grads)?;
+        let (all, norms) = self.gather_with_norms(grads)?;
         let missing = self.check(&self.presence(&all))?;
-        let norms = self.squared_norms(&all)?;
+
         self.apply(&all, &norms, missing)
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Device, Tensor, TensorId, Var};
 
 use super::weak_map::WeakMap;
 use super::{Slot, graph, lock};
@@ -70,9 +70,11 @@ pub(crate) fn forward(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
 }
 
 /// Everything that `grads` carries, in the order that it was computed.
-pub(crate) fn receive(grads: &GradStore) -> Result<Parcel> {
+///
+/// Entries that the caller knows as its own are not looked at, which is faster.
+pub(crate) fn receive(grads: &GradStore, is_own: impl Fn(TensorId) -> bool) -> Result<Parcel> {
     let mut received = Vec::new();
-    let entries = grads.get_ids().filter_map(|&id| grads.get_id(id));
+    let entries = grads.get_ids().filter(|&&id| !is_own(id)).filter_map(|&id| grads.get_id(id));
     for entry in entries.filter(|entry| is_carrier(entry)) {
         // candle stores `zeros + holder`. Any other graph means that the entry was worked on.
         let parcel = match entry.sorted_nodes()[..] {

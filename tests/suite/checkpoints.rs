@@ -202,6 +202,29 @@ fn constant_step(varmap: &VarMap, optimizer: &mut AnyAdam, gradient: f64) -> Res
     Ok(optimizer.step(&grads)?)
 }
 
+#[test]
+fn an_f32_master_keeps_its_precision_through_a_load_at_another_dtype() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("state");
+    // Each step is far below BF16's resolution, so only the masters carry it.
+    for (round, dtype) in (1..).zip([DType::BF16, DType::F32, DType::BF16, DType::F32]) {
+        let varmap = map_of(&[("w", &Tensor::ones(4, dtype, CPU)?)]);
+        let mut optimizer = optimizer_at(&varmap, OptLevel::O0, rate(1e-4))?;
+        optimizer.configure(|options| options.f32_master = true)?;
+        if round > 1 {
+            optimizer.load_checkpoint(&path)?;
+        }
+        constant_step(&varmap, &mut optimizer, 1.0)?;
+        optimizer.save_checkpoint(&path)?;
+        assert_near(
+            &entry(&varmap, "w"),
+            &[if dtype == DType::F32 { 1.0 - 1e-4 * f64::from(round) } else { 1.0 }],
+            1e-6,
+        );
+    }
+    Ok(())
+}
+
 /// These files are never rewritten: every release must open them.
 #[test]
 fn the_files_of_format_1_open_whole() -> Result<()> {

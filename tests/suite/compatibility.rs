@@ -160,9 +160,14 @@ fn caches_pass_the_gradient_of_a_first_append_and_refuse_a_later_one() -> Result
     check!(RotatingKvCache(2, 8));
     check!(ConcatKvCache(2));
 
-    let mut single = nn::kv_cache::Cache::new(2, 8);
-    single.append(&k)?;
-    assert!(single.current_data()?.unwrap().backward()?.get(&k).is_some());
+    let mut builder = nn::kv_cache::ScatteredCacheBuilder::new(1, 8, DType::F32, CPU)?;
+    let (keys, _) =
+        builder.make_cache(2, 4)?.append(&k, &v, &builder.indices_and_mask(3, &[true])?)?;
+    assert_fails!(keys.backward(), Error::NoBackward { .. });
+
+    let mut pair = nn::kv_cache::KvCache::new(2, 8);
+    pair.append(&k, &v)?;
+    assert!(pair.k_cache().current_data()?.unwrap().backward()?.get(&k).is_some());
     let joined = nn::kv_cache::InterleavedKvCache::new(4).append(&k, &v)?;
     assert_close(&joined, &candle_nn::kv_cache::InterleavedKvCache::new(4).append(&k, &v)?, 0.0);
     assert!(joined.backward()?.get(&v).is_some());

@@ -326,3 +326,29 @@ fn a_target_network_tracks_under_an_f32_master() -> Result<()> {
     assert!(distance(&run(true)?, &run(false)?) < 0.02);
     Ok(())
 }
+
+#[test]
+fn a_filter_matches_a_variable_under_any_of_its_names() -> Result<()> {
+    let (_model, varmap) = Mlp::seeded(0)?;
+    let shared = entry(&varmap, "b.weight");
+    varmap.data().lock().unwrap().insert("z.alias".to_owned(), shared);
+    let config = Config::new(OptLevel::O2).freeze(|name| name == "z.alias");
+    assert_eq!(initialize_with(&varmap, None, config)?.0.report().frozen, ["b.weight"]);
+    Ok(())
+}
+
+#[test]
+fn layers_that_were_initialized_apart_can_share_an_optimizer() -> Result<()> {
+    let layers = (0..3)
+        .map(|_| Ok(initialize(layer()?.0, None, OptLevel::O2)?.0))
+        .collect::<Result<Vec<_>>>()?;
+    let mut optimizer =
+        LbAdam::new_lr(layers.iter().map(|layer| layer.master().clone()).collect(), 0.1)?;
+    for (layer, name) in layers.iter().zip(["x", "y", "z"]) {
+        optimizer.name_variable(layer.master(), name)?;
+        step(layer, &mut optimizer)?;
+        assert_near(&layer.weight(), &[0.9], 1e-3);
+    }
+    assert_eq!(optimizer.variable_names().collect::<Vec<_>>(), ["x", "y", "z"]);
+    Ok(())
+}

@@ -233,6 +233,15 @@ fn a_penalty_on_the_weight_adds_to_its_gradient() -> Result<()> {
 }
 
 #[test]
+fn a_weight_kept_over_a_step_is_refused() -> Result<()> {
+    let (layer, mut optimizer) = converted(&normal(0, &[8, 8]), None, false)?;
+    let kept = layer.weight();
+    optimizer.backward_step(&kept.sqr()?.sum_all()?)?;
+    assert_fails!(optimizer.backward_step(&kept.sqr()?.sum_all()?), Error::StaleVariable { .. });
+    Ok(())
+}
+
+#[test]
 fn a_lora_layer_starts_as_its_base_and_merges_by_its_delta() -> Result<()> {
     let (varmap, weight, x) = (VarMap::new(), normal(0, &[6, 10]), normal(1, &[4, 10]));
     let layer =

@@ -121,7 +121,11 @@ fn rows_of_very_different_gradients_move_alike() -> Result<()> {
         optimizer.configure(|options| options.second_moment_8bit = second_moment_8bit)?;
         // The third row mixes both sizes in each block.
         let size = |index: usize| {
-            if index < width || (index >= 2 * width && index % 2 == 0) { 1f32 } else { 1e-6 }
+            if index < width || (index >= 2 * width && index.is_multiple_of(2)) {
+                1f32
+            } else {
+                1e-6
+            }
         };
         let grads =
             store(&[(&w, &Tensor::from_iter((0..3 * width).map(size), CPU)?.reshape((3, width))?)]);

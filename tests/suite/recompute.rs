@@ -1,5 +1,7 @@
 use crate::support::*;
 
+type Block = Box<dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync>;
+
 #[test]
 fn recomputed_blocks_give_the_same_gradients_bit_for_bit() -> Result<()> {
     for level in PRECISIONS {
@@ -10,10 +12,7 @@ fn recomputed_blocks_give_the_same_gradients_bit_for_bit() -> Result<()> {
                 (nn::batch_norm(32, 1e-5, vb.pp("norm"))?, nn::embedding(9, 32, vb.pp("table"))?);
             let (outer, optimizer) =
                 (nn::linear(32, 32, vb.pp("outer"))?, optimizer_at(&varmap, level, rate(0.1))?);
-            let wrap = move |x: &Tensor,
-                             block: Box<
-                dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync,
-            >| {
+            let wrap = move |x: &Tensor, block: Block| {
                 if recompute { nn::recompute(x, block) } else { block(x) }
             };
             nn::seed_dropout(1);

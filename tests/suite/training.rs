@@ -46,3 +46,16 @@ fn training_gives_the_same_bits_on_any_number_of_threads() -> Result<()> {
     assert!(run(1)? == run(4)?);
     Ok(())
 }
+
+#[test]
+fn evaluation_mode_does_not_leak_into_other_rayon_tasks() -> Result<()> {
+    use rayon::prelude::*;
+    let varmap = VarMap::new();
+    let (layer, x) = (nn::linear(200, 300, seeded(&varmap, 0))?, normal(0, &[100, 200]));
+    let _optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.01))?;
+    let task =
+        |_| nn::no_grad(|| layer.forward(&x)).and_then(|_| layer.forward(&x)).unwrap().track_op();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(6).build()?;
+    assert!(pool.install(|| (0..300).into_par_iter().with_max_len(1).all(task)));
+    Ok(())
+}

@@ -234,8 +234,8 @@ impl Call {
 fn compact(bias: &Tensor, dims: [usize; 4]) -> Result<Tensor> {
     require_float(bias)?;
     let mut bias = bias.broadcast_as(&dims[..])?;
-    for dim in 0..3 {
-        if bias.stride()[dim] == 0 && dims[dim] > 1 {
+    for (dim, size) in dims.into_iter().enumerate().take(3) {
+        if bias.stride()[dim] == 0 && size > 1 {
             bias = bias.narrow(dim, 0, 1)?;
         }
     }

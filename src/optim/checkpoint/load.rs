@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::Var;
+use candle_core::{Tensor, Var};
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
@@ -9,8 +9,9 @@ use super::{FORMAT, Manifest, Trained, VERSION, WEIGHT, array_keys, stored_dtype
 use crate::context::GENERATOR;
 use crate::error::{Error, Result};
 use crate::file::TensorFile;
+use crate::host::Locked;
 use crate::kernels::blocks::{Blocks, Encoding};
-use crate::optim::parameter::{ARRAYS, Parameter};
+use crate::optim::parameter::{ARRAYS, MASTER, Parameter};
 use crate::optim::{AnyAdam, Options};
 
 impl AnyAdam {
@@ -27,11 +28,23 @@ impl AnyAdam {
 
         for (name, var) in &variables {
             var.set(
-                &file.tensor(&format!("{WEIGHT}{name}"), var.dtype())?.to_device(var.device())?,
+                &most_precise_value(&file, name)?.to_dtype(var.dtype())?.to_device(var.device())?,
             )?;
         }
         for parameter in &mut self.parameters {
             read_state(&file, parameter, &manifest.variables[&parameter.name])?;
+            if let [.., Some(encoding)] = parameter.encodings(self.level, &manifest.options)
+                && parameter.state[MASTER].is_none()
+                && parameter.steps > 0
+            {
+                let value = most_precise_value(&file, &parameter.name)?;
+                parameter.state[MASTER] = Some(Blocks::transcoded(
+                    self.isa,
+                    Locked::new(&value)?.blocks(),
+                    parameter.grid(),
+                    encoding,
+                ));
+            }
             if parameter.steps > 0 {
                 parameter.conform(self.isa, parameter.encodings(self.level, &manifest.options));
             }
@@ -143,6 +156,20 @@ fn check_array(
     whole.then_some(()).ok_or_else(|| {
         Error::mismatch(values, "its shape or dtype is not that of the variable's state")
     })
+}
+
+/// A saved weight, from its F32 master wherever that still rounds to it.
+fn most_precise_value(file: &TensorFile, name: &str) -> Result<Tensor> {
+    let (weight, [master, _]) =
+        (file.stored(&format!("{WEIGHT}{name}"))?, array_keys(ARRAYS[MASTER], name));
+    if file.info(&master).is_err() {
+        return Ok(weight);
+    }
+    let master = file.stored(&master)?;
+    Ok(master
+        .to_dtype(weight.dtype())?
+        .eq(&weight)?
+        .where_cond(&master, &weight.to_dtype(master.dtype())?)?)
 }
 
 fn read_state(file: &TensorFile, parameter: &mut Parameter, trained: &Trained) -> Result<()> {

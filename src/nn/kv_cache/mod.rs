@@ -4,11 +4,14 @@
 //! a reset, which is all that a training forward does. Backward through a later one is an error,
 //! because it could not reach the earlier tokens.
 
+mod scattered;
+
 use std::ops::{Deref, DerefMut};
 
 use candle_core::{Result, Tensor};
 use candle_nn::kv_cache as theirs;
 pub use candle_nn::kv_cache::*;
+pub use scattered::{ScatteredCacheBuilder, ScatteredKvCache};
 
 use crate::param::graph::{refuse_backward, tracks};
 
@@ -59,50 +62,92 @@ macro_rules! cache {
     };
 }
 
-macro_rules! append_pair {
+macro_rules! current_data {
     ($($name:ident),+) => {$(
         impl $name {
-            /// Adds tokens, and returns the keys and values to attend to.
-            pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-                let was_empty = self.cache.current_seq_len() == 0;
-                let (keys, values) = self.cache.append(&k.detach(), &v.detach())?;
-                let (keys, values) = (reconnect(was_empty, k, keys)?, reconnect(was_empty, v, values)?);
-                self.remember(&[&keys, &values]);
-                Ok((keys, values))
-            }
-        }
-    )+};
-}
-
-macro_rules! read {
-    ($name:ident: $($method:ident = $index:literal),+) => {
-        impl $name {$(
             /// What the cache holds, with the graph of the latest `append`.
-            pub fn $method(&self) -> Result<Option<Tensor>> {
-                let cached = self.cache.$method()?;
-                let tracked = self.tracked.get($index);
-                match (tracked, cached) {
+            pub fn current_data(&self) -> Result<Option<Tensor>> {
+                match (self.tracked.first(), self.cache.current_data()?) {
                     (Some(tracked), Some(cached)) if tracked.shape() != cached.shape() => {
                         reconnect(false, tracked, cached).map(Some)
                     }
                     (tracked, cached) => Ok(tracked.cloned().or(cached)),
                 }
             }
-        )+}
+        }
+    )+};
+}
+
+/// Two caches that always have the same length, which `Deref` takes from the first.
+macro_rules! pair {
+    ($name:ident of $one:ident) => {
+        #[doc = concat!("As [`candle_nn::kv_cache::", stringify!($name), "`].")]
+        #[derive(Clone, Debug)]
+        pub struct $name([$one; 2]);
+
+        impl $name {
+            /// An empty cache.
+            pub fn new(dim: usize, max_seq_len: usize) -> Self {
+                Self([(); 2].map(|()| $one::new(dim, max_seq_len)))
+            }
+
+            /// Empties the cache.
+            pub fn reset(&mut self) {
+                self.0.iter_mut().for_each(|cache| cache.reset());
+            }
+
+            pair!(@half $one, 0, k, k_cache, k_cache_mut, "keys");
+            pair!(@half $one, 1, v, v_cache, v_cache_mut, "values");
+        }
+
+        impl Deref for $name {
+            type Target = $one;
+            fn deref(&self) -> &$one {
+                &self.0[0]
+            }
+        }
+    };
+    (@half $one:ident, $index:literal, $data:ident, $get:ident, $get_mut:ident, $what:literal) => {
+        #[doc = concat!("The ", $what, ".")]
+        pub fn $data(&self) -> Result<Option<Tensor>> {
+            self.0[$index].current_data()
+        }
+
+        #[doc = concat!("The cache of the ", $what, ".")]
+        pub fn $get(&self) -> &$one {
+            &self.0[$index]
+        }
+
+        #[doc = concat!("The cache of the ", $what, ".")]
+        pub fn $get_mut(&mut self) -> &mut $one {
+            &mut self.0[$index]
+        }
     };
 }
 
 cache!(Cache(dim, max_seq_len));
-cache!(KvCache(dim, max_seq_len));
 cache!(RotatingCache(dim, max_seq_len));
-cache!(RotatingKvCache(dim, max_seq_len));
 cache!(ConcatKvCache(dim));
 cache!(InterleavedKvCache(head_dim));
-append_pair!(KvCache, RotatingKvCache, ConcatKvCache);
-read!(Cache: current_data = 0);
-read!(RotatingCache: current_data = 0);
-read!(KvCache: k = 0, v = 1);
-read!(RotatingKvCache: k = 0, v = 1);
+current_data!(Cache, RotatingCache);
+pair!(KvCache of Cache);
+pair!(RotatingKvCache of RotatingCache);
+
+impl KvCache {
+    /// Adds tokens, and returns the keys and values to attend to.
+    pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        self.0[0].append(k)?;
+        self.0[1].append(v)?;
+        Ok((self.k()?.unwrap_or_else(|| k.clone()), self.v()?.unwrap_or_else(|| v.clone())))
+    }
+}
+
+impl RotatingKvCache {
+    /// Adds tokens, and returns the keys and values to attend to.
+    pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        Ok((self.0[0].append(k)?, self.0[1].append(v)?))
+    }
+}
 
 impl Cache {
     /// Adds tokens.
@@ -127,6 +172,15 @@ impl RotatingCache {
 }
 
 impl ConcatKvCache {
+    /// Adds tokens, and returns the keys and values to attend to.
+    pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        let was_empty = self.cache.is_empty();
+        let (keys, values) = self.cache.append(k, v)?;
+        let (keys, values) = (reconnect(was_empty, k, keys)?, reconnect(was_empty, v, values)?);
+        self.remember(&[&keys, &values]);
+        Ok((keys, values))
+    }
+
     /// The keys, with the graph of the latest `append`.
     pub fn k(&self) -> Option<&Tensor> {
         self.tracked.first().or(self.cache.k())
