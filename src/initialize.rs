@@ -55,6 +55,11 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
     let (varmap, layer) = model.open()?;
     let mut engine = optimizer.into_engine(&varmap)?;
     engine.name_variables(&varmap)?;
+    engine.level = config.level;
+    engine.options.seed = config.seed.unwrap_or(engine.options.seed);
+    engine.options.f32_master |= config.f32_master;
+    engine.options.second_moment_8bit |= config.second_moment_8bit;
+    engine.options.validate(config.level)?;
     let plan = Plan::new(&varmap, &engine, &config)?;
     let report = plan.carry_out(&varmap, &mut engine, &config)?;
     Ok((M::close(varmap, layer, report)?, O::from_engine(engine)))

@@ -40,11 +40,14 @@ pub struct Settings {
     #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level)]
     pub opt_level: String,
     /// Train in full precision, without `initialize`
-    #[arg(long, conflicts_with_all = ["opt_level", "second_moment_8bit"])]
+    #[arg(long, conflicts_with_all = ["opt_level", "second_moment_8bit", "exact_gemm"])]
     pub f32: bool,
     /// Store Adam's second moment in one byte (O2 only)
     #[arg(long)]
     pub second_moment_8bit: bool,
+    /// Multiply the FP8 operands in f32, instead of in the faster int16
+    #[arg(long, conflicts_with = "lora_rank")]
+    pub exact_gemm: bool,
     /// Optimizer steps
     #[arg(long, value_name = "N", default_value_t = 20)]
     pub steps: usize,

@@ -66,14 +66,15 @@ impl Trainer {
         let (weights, mut optimizer): (_, AnyAdam) = if settings.f32 {
             (Fp8Model::new(&varmap), adamw.into())
         } else {
-            let (weights, optimizer) =
-                msamp::initialize(&varmap, adamw, settings.opt_level.parse()?)?;
+            let config = msamp::Config::new(settings.opt_level.parse()?)
+                .second_moment_8bit(settings.second_moment_8bit)
+                .exact_gemm(settings.exact_gemm);
+            let (weights, optimizer) = msamp::initialize_with(&varmap, adamw, config)?;
             (weights, optimizer.into())
         };
         optimizer.configure(|options| {
             options.strict = true;
             options.seed = settings.seed;
-            options.second_moment_8bit = settings.second_moment_8bit;
             options.max_grad_norm = Some(settings.clip).filter(|&clip| clip > 0.0);
             options.schedule = Some(Schedule::constant(settings.warmup));
         })?;

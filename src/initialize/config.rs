@@ -22,6 +22,7 @@ pub struct Config<'a> {
     pub(super) seed: Option<u64>,
     pub(super) f32_master: bool,
     pub(super) exact_gemm: bool,
+    pub(super) second_moment_8bit: bool,
     pub(super) allow_no_layers: bool,
 }
 
@@ -62,6 +63,11 @@ impl<'a> Config<'a> {
         Self { exact_gemm, ..self }
     }
 
+    /// Stores the second moment of matrices in one byte, for 5 bytes a weight. It needs level O2.
+    pub fn second_moment_8bit(self, second_moment_8bit: bool) -> Self {
+        Self { second_moment_8bit, ..self }
+    }
+
     /// Accepts a model with no layer to convert, which then gains only the low-bit optimizer state.
     pub fn allow_no_layers(self, allow_no_layers: bool) -> Self {
         Self { allow_no_layers, ..self }
@@ -75,6 +81,7 @@ impl std::fmt::Debug for Config<'_> {
             .field("seed", &self.seed)
             .field("f32_master", &self.f32_master)
             .field("exact_gemm", &self.exact_gemm)
+            .field("second_moment_8bit", &self.second_moment_8bit)
             .field("allow_no_layers", &self.allow_no_layers)
             .finish_non_exhaustive()
     }

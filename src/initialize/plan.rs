@@ -62,7 +62,8 @@ impl Plan {
         let mut warnings = Vec::new();
         for (kind, filters) in [("exclude", &config.excluded), ("freeze", &config.frozen)] {
             let idle = filters.iter().filter(|filter| !variables.keys().any(|name| filter(name)));
-            warnings.extend(idle.map(|_| format!("a `{kind}` filter matches no variable")));
+            warnings
+                .extend(idle.map(|_| format!("a filter given to `{kind}` matches no variable")));
         }
         if !bare.is_empty() && !config.allow_no_layers {
             warnings.push(format!(
@@ -124,9 +125,6 @@ impl Plan {
                 None => {}
             }
         }
-        engine.level = config.level;
-        engine.options.seed = config.seed.unwrap_or(engine.options.seed);
-        engine.options.f32_master |= config.f32_master;
         engine.reindex();
         report.count_bytes(varmap, engine);
         report.warnings.iter().for_each(warn);

@@ -94,6 +94,8 @@ fn o0_and_sgd_are_refused_and_leave_the_model_as_it_was() -> Result<()> {
             Error::UnsupportedOptimizer { .. }
         );
     }
+    let eight_bit = Config::new(OptLevel::O1).second_moment_8bit(true);
+    assert_fails!(initialize_with(&varmap, None, eight_bit), Error::InvalidArgument { .. });
     assert_eq!(entry(&varmap, "weight").dtype(), DType::F32);
     assert_eq!(initialize(&varmap, None, OptLevel::O1)?.0.report().converted, ["weight"]);
     assert_fails!(initialize(&varmap, None, OptLevel::O1), Error::AlreadyInitialized { .. });

@@ -1,15 +1,16 @@
 //! The Adam update: one pass, in place, in f32, whatever the arrays' encodings.
 
+mod direct;
+
 use std::ops::Range;
 
-use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 
-use super::blocks::{BLOCK, BlocksMut, BlocksRef, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
+use super::blocks::{BLOCK, BlocksMut, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
 use super::gradient::Gradient;
-use super::round::{self, Noise};
+use super::round;
 use super::simd::{Isa, LANES, Simd, vectorised};
-use crate::fp8::{Format, NoiseKey, Scale};
+use crate::fp8::NoiseKey;
 
 /// The scalars of one parameter's step:
 ///
@@ -127,94 +128,6 @@ impl Update<'_> {
                 }
             }
         });
-    }
-
-    /// The gradient, if this is the usual step of a converted layer at O2.
-    fn direct_gradient(&self, arrays: &Arrays) -> Option<&BlocksRef<'_>> {
-        use Encoding::{F16, PositiveF16, ScaledE4m3};
-        let Arrays { weight, master: None, first, second, peak: None } = arrays else {
-            return None;
-        };
-        let Gradient { dense: [gradient], rows: None, .. } = self.gradient else { return None };
-        let encodings = [gradient.encoding, weight.encoding, first.encoding, second.encoding];
-        (encodings == [ScaledE4m3, F16, ScaledE4m3, PositiveF16]).then_some(gradient)
-    }
-
-    /// [`Self::apply_to_block`] for those encodings. The scales fold into the coefficients, and the
-    /// work falls into three loops with short dependency chains: the square root and the division
-    /// each overlap with rounding.
-    #[inline(always)]
-    fn apply_directly<S: Simd>(
-        &self,
-        s: S,
-        (gradient, arrays): (&BlocksRef, &mut Arrays),
-        place: Place,
-        [w, m, v, ..]: &mut [Vectors<S>; 5],
-    ) {
-        let (n, unit) = (place.vectors(), Format::E4M3.half_factor());
-        let (w, m, v) = (&mut w[..n], &mut m[..n], &mut v[..n]);
-        let (g_codes, g_scale) = gradient.block(place);
-        let (m_codes, m_scale) = arrays.first.block_mut(place);
-        let (v_bits, v_scale) = arrays.second.block_mut(place);
-        let (w_bits, _) = arrays.weight.block_mut(place);
-        for bytes in [g_codes, m_codes, v_bits, w_bits] {
-            s.prefetch_after(bytes, 2 * bytes.len());
-        }
-        let (g_codes, m_codes) = (&g_codes.as_chunks().0[..n], &mut m_codes.as_chunks_mut().0[..n]);
-        let [v_bits, w_bits] =
-            [v_bits, w_bits].map(|bits| &mut cast_slice_mut::<_, [u16; LANES]>(bits)[..n]);
-        let c = Coefficients {
-            gradient_scale: self.coefficients.gradient_scale * (g_scale * unit),
-            beta1: self.coefficients.beta1 * (m_scale[0] * unit),
-            beta2: self.coefficients.beta2 * v_scale[0],
-            ..self.coefficients
-        };
-        let (mut m_largest, mut v_largest) = (s.splat_word(0), s.splat_word(0));
-        for i in 0..n {
-            let (g, old_m) = (
-                round::decode_finite(s, Format::E4M3, g_codes[i]),
-                round::decode_finite(s, Format::E4M3, m_codes[i]),
-            );
-            w[i] = s.widen_half(w_bits[i]);
-            (m[i], v[i]) = c.moments(s, g, w[i], old_m, s.widen_half(v_bits[i]));
-            (m_largest, v_largest) =
-                (s.max_word(m_largest, s.magnitude(m[i])), s.max_word(v_largest, s.bits(v[i])));
-        }
-        let (m_largest, v_largest) = (s.largest(m_largest), s.largest(v_largest));
-        let (first, second) = (
-            Scale::fitting(m_largest, Format::E4M3.max),
-            Scale::fitting_half(v_largest).or_zero(v_largest),
-        );
-        (m_scale[0], v_scale[0]) = (first.decode, second.decode);
-        let mut noise = Noise::new(s, self.noise.child(place.block as u64));
-        let mut w_noise = noise;
-        let outputs = m_codes
-            .as_flattened_mut()
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(v_bits.as_chunks_mut::<4>().0);
-        for ((m_codes, v_bits), (&m, v)) in
-            outputs.zip(m.as_chunks::<4>().0.iter().zip(v.as_chunks_mut::<4>().0))
-        {
-            let mut codes = [s.splat_word(0); 4];
-            for i in 0..4 {
-                let noise = noise.draw();
-                codes[i] = round::unsigned_code(
-                    s,
-                    Format::E4M3,
-                    m[i] * s.splat(first.encode),
-                    Some(noise),
-                );
-                v_bits[i] =
-                    round::positive_half_stochastic(s, v[i] * s.splat(second.encode), noise);
-                v[i] = c.spread(s, v[i]);
-            }
-            *m_codes = s.to_signed_bytes(codes, m);
-        }
-        for i in 0..n {
-            w_bits[i] = round::half_stochastic(s, c.weight(s, w[i], m[i], v[i]), w_noise.draw());
-        }
     }
 
     #[inline(always)]

@@ -1,0 +1,90 @@
+//! Arrays that are read and written a block at a time: weights, gradients and moments.
+//!
+//! All arithmetic is f32. An [`Encoding`] only loads and stores.
+
+mod encoding;
+mod grid;
+mod span;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+pub(crate) use encoding::Encoding;
+pub(crate) use grid::{Grid, Place};
+pub(crate) use span::{BlocksMut, BlocksRef, Span, read_floats};
+
+use super::simd::{Isa, LANES, Simd, vectorised};
+use super::{memory, parallel};
+
+/// The most values that share a scale.
+pub(crate) const BLOCK: usize = 256;
+
+/// The blocks in a task.
+pub(super) const TASK_BLOCKS: usize = parallel::TASK_ELEMENTS / BLOCK;
+
+/// One block as vectors. Lanes past the block's end are zero.
+pub(crate) type Vectors<S> = [<S as Simd>::F; BLOCK / LANES];
+
+/// An array that owns its blocks.
+#[derive(Clone)]
+pub(crate) struct Blocks {
+    pub encoding: Encoding,
+    pub grid: Grid,
+    /// Words rather than bytes, for their alignment.
+    words: Vec<u64>,
+    scales: Vec<f32>,
+    /// Set by whoever wrote the blocks, if it had the sum of their squares at hand.
+    pub squared_norm: Option<f64>,
+}
+
+impl Blocks {
+    pub fn zeros(encoding: Encoding, grid: Grid) -> Self {
+        let words = memory::zeroed((grid.len() * encoding.width()).div_ceil(8));
+        Self {
+            encoding,
+            grid,
+            words,
+            scales: vec![0.0; encoding.scale_count(grid)],
+            squared_norm: None,
+        }
+    }
+
+    /// A copy of `source` in another encoding, rounded to nearest.
+    pub fn transcoded(isa: Isa, source: BlocksRef, grid: Grid, encoding: Encoding) -> Self {
+        let mut copy = Self::zeros(encoding, grid);
+        parallel::for_each(copy.as_mut().tasks(grid, TASK_BLOCKS), |(mut target, blocks)| {
+            vectorised!(isa, |s| {
+                let mut buffer = [s.splat(0.0); BLOCK / LANES];
+                for place in grid.places(blocks) {
+                    let values = &mut buffer[..place.vectors()];
+                    source.load(s, place, values);
+                    target.store_nearest(s, place, values);
+                }
+            });
+        });
+        copy
+    }
+
+    /// A gradient as block-scaled E4M3.
+    pub fn packed(isa: Isa, values: &[f32], grid: Grid) -> Self {
+        Self::transcoded(
+            isa,
+            Span::new(Encoding::F32, cast_slice(values), &[]),
+            grid,
+            Encoding::ScaledE4m3,
+        )
+    }
+
+    pub fn as_ref(&self) -> BlocksRef<'_> {
+        let bytes = &cast_slice(&self.words)[..self.grid.len() * self.encoding.width()];
+        Span::new(self.encoding, bytes, &self.scales)
+    }
+
+    pub fn as_mut(&mut self) -> BlocksMut<'_> {
+        self.squared_norm = None;
+        let bytes = &mut cast_slice_mut(&mut self.words)[..self.grid.len() * self.encoding.width()];
+        Span::new(self.encoding, bytes, &mut self.scales)
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        self.encoding.size_in_bytes(self.grid)
+    }
+}
