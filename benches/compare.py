@@ -20,8 +20,7 @@ Figures = dict[str, float]
 Jobs = dict[str, list[str]]
 
 
-def build() -> dict[str, str]:
-    targets = ["--bench", "speed", "--bench", "memory", "--example", "finetune"]
+def build(targets: list[str]) -> dict[str, str]:
     command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics", *targets]
     messages = map(json.loads, subprocess.check_output(command, cwd=ROOT, text=True).splitlines())
     return {message["target"]["name"]: message["executable"] for message in messages if message.get("executable")}
@@ -51,7 +50,7 @@ def table(header: list[str], rows: list[list[str]]) -> None:
 
 class Sections:
     def __init__(self, peer: Path, rounds: int) -> None:
-        self.programs, self.rounds = build(), rounds
+        self.programs, self.rounds = build(["--bench", "speed", "--bench", "memory", "--example", "finetune"]), rounds
         self.peer = [sys.executable, str(peer)]
 
     def speed(self, words: str, threads: int | None = None) -> list[str]:

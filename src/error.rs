@@ -20,7 +20,10 @@ pub enum Error {
     #[error("{name} has no low-bit form: pass Adam, AdamW, FusedAdam or None")]
     UnsupportedOptimizer { name: &'static str },
 
-    #[error("`{name}` is on {device}, for which msamp has no kernels: move the model to the CPU")]
+    #[error(
+        "`{name}` is on {device}, for which this build of msamp has no kernels: use the CPU, or a \
+         CUDA device with msamp's `cuda` feature"
+    )]
     UnsupportedDevice { name: String, device: String },
 
     #[error(
@@ -77,6 +80,23 @@ pub enum Error {
          rate, or check the data for NaN"
     )]
     TooManySkippedSteps { count: u64, name: String },
+
+    #[error(
+        "`{name}` is sharded over the ranks, and its VarMap no longer holds it: save it with \
+         `save_checkpoint` or `export_gathered`, and load weights before sharding"
+    )]
+    Sharded { name: String },
+
+    #[error(
+        "the ranks differ in {what}: run one program, with one model and the same settings, on all"
+    )]
+    RanksDiffer { what: String },
+
+    #[error("rank {rank} failed: {reason}")]
+    RankFailed { rank: usize, reason: String },
+
+    #[error("cannot reach the other ranks: {reason}")]
+    Communication { reason: String },
 
     #[error("{name} is {value}, but must be {expected}")]
     InvalidArgument { name: String, value: String, expected: String },

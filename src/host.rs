@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use candle_core::{CpuStorage, DType, InplaceOp1, Layout, Storage, StorageRef, Tensor};
+use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, StorageRef, Tensor};
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
@@ -23,9 +23,36 @@ pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
     }
 }
 
-pub(crate) fn unsupported_device(name: &str, tensor: &Tensor) -> Error {
-    let device = format!("{:?}", tensor.device().location());
-    Error::UnsupportedDevice { name: name.to_owned(), device }
+pub(crate) fn unsupported_device(name: &str, device: &Device) -> Error {
+    Error::UnsupportedDevice { name: name.to_owned(), device: format!("{:?}", device.location()) }
+}
+
+/// Whether this build has kernels for `device`.
+pub(crate) fn has_kernels(device: &Device) -> bool {
+    device.is_cpu() || (device.is_cuda() && cfg!(feature = "cuda"))
+}
+
+pub(crate) fn require_kernels(name: &str, device: &Device) -> Result<()> {
+    has_kernels(device).then_some(()).ok_or_else(|| unsupported_device(name, device))
+}
+
+/// A detached, contiguous tensor of `dtype` on any device, where candle's kernels refuse an empty one.
+pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    Ok(match tensor.elem_count() {
+        0 => Tensor::zeros(tensor.shape(), dtype, tensor.device())?,
+        _ => tensor.detach().to_dtype(dtype)?.contiguous()?,
+    })
+}
+
+/// Calls `read` with the bytes of a CPU tensor's values, in row-major order.
+pub(crate) fn with_bytes<R>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
+    let tensor = tensor.detach().contiguous()?;
+    if let (storage, layout) = tensor.storage_and_layout()
+        && let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage
+    {
+        return Ok(read(&bytes[contiguous_range(layout)?]));
+    }
+    Ok(read(&safetensors::View::data(&tensor)))
 }
 
 /// A read lock on the values of a contiguous CPU tensor.
@@ -38,7 +65,7 @@ impl<'a> Locked<'a> {
     pub fn new(tensor: &'a Tensor) -> Result<Self> {
         encoding(tensor.dtype())?;
         if !tensor.device().is_cpu() {
-            return Err(unsupported_device("a tensor", tensor));
+            return Err(unsupported_device("a tensor", tensor.device()));
         }
         let (storage, layout) = tensor.storage_and_layout();
         Ok(Self { storage, range: contiguous_range(layout)? })
@@ -174,7 +201,10 @@ pub(crate) fn untracked(storage: Storage, dims: &[usize]) -> Tensor {
 
 /// A copy of a tensor's values, on any device.
 pub(crate) fn copied_storage(tensor: &Tensor) -> Result<Storage> {
-    let copy = tensor.detach().force_contiguous()?;
+    let mut copy = converted(tensor, tensor.dtype())?;
+    if copy.elem_count() > 0 {
+        copy = copy.force_contiguous()?;
+    }
     let (storage, layout) = copy.storage_and_layout();
     Ok(storage.try_clone(layout)?)
 }

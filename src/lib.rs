@@ -20,7 +20,9 @@
 //! # Ok::<(), msamp::Error>(())
 //! ```
 
+mod array;
 mod context;
+pub mod distributed;
 mod error;
 mod file;
 mod fp8;

@@ -5,9 +5,10 @@ use candle_core::{DType, Tensor, TensorId, Var};
 use candle_nn::VarMap;
 
 use crate::error::{Error, Result};
-use crate::file::{self, Entry, TensorFile};
+use crate::file::{self, NewFile, TensorFile};
 use crate::optim::AnyAdam;
-use crate::param::{Slot, lock};
+use crate::optim::checkpoint::Saved;
+use crate::param::{Slot, lock, placeholder};
 use crate::{OptLevel, Report, host};
 
 /// A handle on a VarMap, for its report, weights and checkpoints. Dropping it is harmless.
@@ -43,15 +44,19 @@ impl Fp8Model {
         &self.report
     }
 
-    fn variables(&self) -> BTreeMap<String, Var> {
-        lock(self.varmap.data()).clone().into_iter().collect()
+    fn variables(&self) -> Result<BTreeMap<String, Var>> {
+        let all: BTreeMap<_, _> = lock(self.varmap.data()).clone().into_iter().collect();
+        all.iter().try_for_each(|(name, var)| placeholder::refuse(name, var))?;
+        Ok(all)
     }
 
     /// Reads every variable from a safetensors file, one at a time. Other tensors in the file are
     /// passed over, as in candle.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (file, variables) = (TensorFile::open(path.as_ref())?, self.variables());
-        variables.iter().try_for_each(|(name, var)| file.check_assignable(name, var))?;
+        let (file, variables) = (TensorFile::open(path.as_ref())?, self.variables()?);
+        variables
+            .iter()
+            .try_for_each(|(name, var)| file.check_assignable(name, (var.dims(), var.dtype())))?;
         for (name, var) in &variables {
             var.set(&file.tensor(name, var.dtype())?.to_device(var.device())?)?;
         }
@@ -63,7 +68,7 @@ impl Fp8Model {
         &self,
         values: impl IntoIterator<Item = (K, V)>,
     ) -> Result<()> {
-        let variables = self.variables();
+        let variables = self.variables()?;
         let mut writes = Vec::new();
         for (name, value) in values {
             let (name, value) = (name.as_ref(), value.as_ref().detach());
@@ -92,28 +97,50 @@ impl Fp8Model {
     /// Under `f32_master`, the F32 copy of a 16-bit variable is the optimizer's, and this writes its
     /// rounding. For the full values, load a checkpoint into an F32 model and export that.
     pub fn export_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<()> {
-        host::encoding(dtype)?;
         self.write(path.as_ref(), Some(dtype))
     }
 
+    /// [`Self::export_as`] for a [distributed](crate::distributed) job: every rank calls it, and rank
+    /// 0 writes the file, with the sharded weights whole. In one process it is `export_as`.
+    pub fn export_gathered(
+        &self,
+        optimizer: &AnyAdam,
+        path: impl AsRef<Path>,
+        dtype: DType,
+    ) -> Result<()> {
+        let file = optimizer.variables_of(&self.varmap).and_then(|all| self.file(all, Some(dtype)));
+        optimizer.write(file, path.as_ref())
+    }
+
     fn write(&self, path: &Path, dtype: Option<DType>) -> Result<()> {
-        let entry = |(name, var): (String, Var)| {
+        let whole = |(name, var)| (name, Saved { var, shard: None });
+        self.file(self.variables()?.into_iter().map(whole).collect(), dtype)?.write_atomically(path)
+    }
+
+    fn file(
+        &self,
+        variables: BTreeMap<String, Saved>,
+        dtype: Option<DType>,
+    ) -> Result<NewFile<'static>> {
+        dtype.map(host::encoding).transpose()?;
+        let entry = |(name, saved): (String, Saved)| {
+            let var = &saved.var;
             let original = || {
-                Slot::find(&var)
+                Slot::find(var)
                     .map(|slot| slot.dtype)
                     .or(self.original_dtypes.get(&var.id()).copied())
             };
-            let dtype =
-                dtype.filter(|_| var.dtype().is_float()).or_else(original).unwrap_or(var.dtype());
-            Entry::tensor(name, &var, dtype)
+            saved.entry(
+                name,
+                dtype.filter(|_| var.dtype().is_float()).or_else(original).unwrap_or(var.dtype()),
+            )
         };
-        // transformers refuses a file that does not name a framework.
-        file::write_atomically(
-            path,
-            &[("format", "pt".to_owned())],
-            self.variables().into_iter().map(entry).collect(),
-            false,
-        )
+        Ok(NewFile {
+            // transformers refuses a file that does not name a framework.
+            metadata: vec![("format", "pt".to_owned())],
+            entries: variables.into_iter().map(entry).collect(),
+            checksum: false,
+        })
     }
 
     /// [`AnyAdam::save_checkpoint`], with the variables that the optimizer does not train as well.

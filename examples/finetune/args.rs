@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Parser};
 use msamp::OptLevel;
@@ -40,14 +40,23 @@ pub struct Settings {
     #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level)]
     pub opt_level: String,
     /// Train in full precision, without `initialize`
-    #[arg(long, conflicts_with_all = ["opt_level", "second_moment_8bit", "exact_gemm"])]
+    #[arg(long, conflicts_with_all = ["opt_level", "second_moment_8bit", "exact_gemm", "dtype", "shard"])]
     pub f32: bool,
     /// Store Adam's second moment in one byte (O2 only)
     #[arg(long)]
     pub second_moment_8bit: bool,
-    /// Multiply the FP8 operands in f32, instead of in the faster int16
+    /// Sum the FP8 products in true f32, instead of on the faster path
     #[arg(long, conflicts_with = "lora_rank")]
     pub exact_gemm: bool,
+    /// cpu, cuda or cuda:N
+    #[arg(long, value_name = "DEVICE", default_value = "cpu", value_parser = device)]
+    pub device: String,
+    /// The dtype of the activations, norms and embeddings: f32 or bf16
+    #[arg(long, value_name = "DTYPE", default_value = "f32", value_parser = dtype)]
+    pub dtype: String,
+    /// Under mpirun, divide the master weights and the optimizer's state among the ranks
+    #[arg(long, conflicts_with = "lora_rank")]
+    pub shard: bool,
     /// Optimizer steps
     #[arg(long, value_name = "N", default_value_t = 20)]
     pub steps: usize,
@@ -99,6 +108,21 @@ fn level(text: &str) -> Result<String> {
     }
 }
 
+fn device(text: &str) -> Result<String> {
+    let text = text.to_lowercase();
+    let numbered = text.strip_prefix("cuda:").is_some_and(|ordinal| ordinal.parse::<u8>().is_ok());
+    ensure!(numbered || text == "cpu" || text == "cuda", "it must be cpu, cuda or cuda:N");
+    Ok(text)
+}
+
+fn dtype(text: &str) -> Result<String> {
+    match text.to_lowercase().as_str() {
+        known @ ("f32" | "bf16") => Ok(known.to_owned()),
+        "f16" => bail!("small gradients vanish in f16: use bf16"),
+        _ => bail!("it must be f32 or bf16"),
+    }
+}
+
 fn count(text: &str) -> Result<usize> {
     match text.parse()? {
         count @ 1..=0x100_0000 => Ok(count),
@@ -127,7 +151,15 @@ impl Settings {
         Ok(self)
     }
 
-    pub fn validate(&self) -> Result<()> {
+    pub fn validate(&self, ranks: usize) -> Result<()> {
+        if self.shard && (self.f32 || self.lora_rank.is_some()) {
+            bail!("--shard is for a full fine-tune in FP8");
+        }
+        if self.shard && ranks == 1 {
+            bail!(
+                "--shard needs several ranks: build with `--features mpi`, and start with mpirun"
+            );
+        }
         if self.merge && self.lora_rank.is_none() {
             bail!("--merge needs --lora-rank");
         }
@@ -139,9 +171,18 @@ impl Settings {
 
     /// `saved`, with the flags given on this command line where changing them keeps the run the same.
     /// The data may move, because its tokens are compared.
-    pub fn resuming(&self, saved: &Self, given: &ArgMatches) -> Result<Self> {
-        const FREE: [&str; 7] =
-            ["steps", "data", "eval_data", "merge", "recompute", "save_every", "sample_tokens"];
+    pub fn resuming(&self, saved: &Self, given: &ArgMatches, ranks: usize) -> Result<Self> {
+        const FREE: [&str; 9] = [
+            "steps",
+            "data",
+            "eval_data",
+            "merge",
+            "recompute",
+            "save_every",
+            "sample_tokens",
+            "device",
+            "shard",
+        ];
         let (now, mut merged) = (serde_json::to_value(self)?, serde_json::to_value(saved)?);
         for (field, value) in now.as_object().into_iter().flatten() {
             if given.value_source(field) == Some(ValueSource::CommandLine)
@@ -157,6 +198,7 @@ impl Settings {
                 merged[field] = value.clone();
             }
         }
-        Ok(serde_json::from_value(merged)?)
+        let merged: Self = serde_json::from_value(merged)?;
+        Ok(Self { shard: self.shard || (merged.shard && ranks > 1), ..merged })
     }
 }

@@ -3,8 +3,8 @@
 use crate::args::Settings;
 use crate::llama::Config;
 
-/// Peak resident bytes, for batches of `tokens` tokens.
-pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize) -> f64 {
+/// One process's peak bytes on the CPU in F32, for batches of `tokens` tokens.
+pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize, ranks: usize) -> f64 {
     // The program, its tokenizer and the kernels' scratch space.
     const FIXED: f64 = 90e6;
     let per_block = |size: &dyn Fn(f64, f64) -> f64| -> f64 {
@@ -25,8 +25,13 @@ pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize) -> f64 {
         _ => 3.0,
     };
     let (weight, gradient, sum) = if settings.f32 { (4.0, 4.0, 4.0) } else { (2.0, 1.0, 2.0) };
-    let state = moments + gradient + if settings.grad_accum > 1 { sum } else { 0.0 };
+    let received = if ranks > 1 && !settings.shard { gradient } else { 0.0 };
+    let state = moments + gradient + received + if settings.grad_accum > 1 { sum } else { 0.0 };
     let parameters = match settings.lora_rank {
+        None if settings.shard => {
+            let sharded = weight + moments + gradient;
+            linear * (state - moments + sharded / ranks as f64) + table * (4.0 + state)
+        }
         None => linear * (weight + state) + table * (4.0 + state),
         Some(rank) => {
             let adapters = layers * per_block(&|inputs, outputs| rank as f64 * (inputs + outputs));

@@ -22,8 +22,14 @@ pub const COPIED_FILES: [&str; 5] = [
 
 /// Weights are saved in F32, because rounding to BF16 would erase most of a fine-tune's updates.
 pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path) -> Result<()> {
-    let Trainer { model, weights, optimizer, settings } = trainer;
+    let Trainer { model, weights, optimizer, settings, ranks } = trainer;
+    if settings.shard {
+        weights.export_gathered(&optimizer, folder.join(MODEL), DType::F32)?;
+    }
     drop(optimizer);
+    if !ranks.leads() {
+        return Ok(());
+    }
     for name in COPIED_FILES {
         if let Some(source) = files.find(name)? {
             output::write(&folder.join(name), std::fs::read(source)?)?;
@@ -51,7 +57,9 @@ pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path
         description[field] = json!("float32");
     }
     output::write(&folder.join("config.json"), serde_json::to_string_pretty(&description)?)?;
-    weights.export_as(folder.join(MODEL), DType::F32)?;
+    if !settings.shard {
+        weights.export_as(folder.join(MODEL), DType::F32)?;
+    }
     // transformers prefers an adapter, left by this run before it was resumed with --merge.
     for stale in
         [ADAPTER_CONFIG, ADAPTER].map(|name| folder.join(name)).iter().filter(|path| path.exists())

@@ -6,12 +6,14 @@ mod estimate;
 mod export;
 #[path = "../common/hub.rs"]
 mod hub;
+mod inputs;
 mod job;
 mod llama;
 mod output;
 #[path = "../common/plot.rs"]
 mod plot;
 mod progress;
+mod ranks;
 #[path = "../common/records.rs"]
 mod records;
 #[cfg(test)]
@@ -23,27 +25,31 @@ mod trainer;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use clap::CommandFactory;
+use clap::{ArgMatches, CommandFactory};
 use job::{Ending, Job};
+use ranks::Ranks;
 
 const INTERRUPTED: u8 = 130;
 
 static STOP: AtomicBool = AtomicBool::new(false);
 
-fn run() -> anyhow::Result<Ending> {
-    let job = Job::prepare(&args::Args::command().get_matches())?;
+fn run(matches: &ArgMatches, ranks: Ranks) -> anyhow::Result<Ending> {
+    let leads = ranks.leads();
+    let job = Job::prepare(matches, ranks)?;
     // Until now there was nothing to save, and Ctrl-C ended the program at once.
-    ctrlc::set_handler(|| {
+    ctrlc::set_handler(move || {
         if STOP.swap(true, Ordering::Relaxed) {
             std::process::exit(INTERRUPTED.into());
         }
-        eprintln!("\nstopping after this step; press Ctrl-C again to stop without saving");
+        if leads {
+            eprintln!("\nstopping after this step; press Ctrl-C again to stop without saving");
+        }
     })?;
     job.run(&|_| STOP.load(Ordering::Relaxed))
 }
 
-fn main() -> ExitCode {
-    match run() {
+fn exit_code(outcome: anyhow::Result<Ending>) -> ExitCode {
+    match outcome {
         Ok(Ending::Finished) => ExitCode::SUCCESS,
         Ok(Ending::Interrupted) => ExitCode::from(INTERRUPTED),
         Err(error) => {
@@ -51,4 +57,33 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+#[cfg(not(feature = "mpi"))]
+fn main() -> ExitCode {
+    let matches = args::Args::command().get_matches();
+    let launched = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].map(std::env::var);
+    if launched.iter().flatten().any(|size| size != "1") {
+        return exit_code(Err(anyhow::anyhow!(
+            "running under mpirun needs a build with `--features mpi`"
+        )));
+    }
+    exit_code(run(&matches, Ranks::default()))
+}
+
+#[cfg(feature = "mpi")]
+fn main() -> ExitCode {
+    use msamp::distributed::{Collective, Mpi};
+    let matches = args::Args::command().get_matches();
+    let world = match Mpi::start() {
+        Ok(world) if world.world_size() == 1 => return exit_code(run(&matches, Ranks::default())),
+        Ok(world) => world,
+        Err(error) => return exit_code(Err(error.into())),
+    };
+    let outcome = run(&matches, Ranks { group: Some(world.clone()) });
+    if let Err(error) = outcome {
+        eprintln!("error on rank {}: {error:#}", world.rank());
+        world.abort(1);
+    }
+    exit_code(outcome)
 }

@@ -80,7 +80,6 @@ pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
 
 /// A folder that this process has to itself.
 pub struct Output {
-    pub folder: PathBuf,
     pub history: Vec<Metrics>,
     metrics: File,
     _lock: File,
@@ -114,7 +113,7 @@ impl Output {
         });
         let (history, lengths): (Vec<_>, Vec<_>) = kept.unzip();
         metrics.set_len(lengths.iter().sum())?;
-        Ok(Self { folder: folder.to_owned(), history, metrics, _lock: lock })
+        Ok(Self { history, metrics, _lock: lock })
     }
 
     pub fn record(&mut self, metrics: Metrics) -> Result<()> {

@@ -102,8 +102,11 @@ fn run(output: &Path, flags: &str, stop_after: usize) -> Result<Ending> {
         ]);
     }
     words.extend(flags.split_whitespace());
-    Job::prepare(&Args::command().args_override_self(true).try_get_matches_from(words)?)?
-        .run(&|done| done == stop_after)
+    Job::prepare(
+        &Args::command().args_override_self(true).try_get_matches_from(words)?,
+        Default::default(),
+    )?
+    .run(&|done| done == stop_after)
 }
 
 /// The weights and the metrics of a finished run.

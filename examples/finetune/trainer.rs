@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow};
 use candle_core::{DType, Device, Tensor};
+use msamp::distributed::{DataParallel, FsdpAdamW};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
 use msamp::{Fp8Model, nn};
 
@@ -10,12 +11,14 @@ use crate::data::{Batch, Dataset, Encoder, Shuffle};
 use crate::hub::ModelFiles;
 use crate::llama::{Adapters, Config, Llama};
 use crate::output::Metrics;
+use crate::ranks::Ranks;
 
 pub struct Trainer {
     pub model: Llama,
     pub weights: Fp8Model,
     pub optimizer: AnyAdam,
     pub settings: Settings,
+    pub ranks: Ranks,
 }
 
 pub fn lora_alpha(rank: usize) -> usize {
@@ -26,22 +29,22 @@ fn load(
     files: &ModelFiles,
     config: &Config,
     settings: &Settings,
-    varmap: &nn::VarMap,
+    (varmap, device): (&nn::VarMap, &Device),
 ) -> Result<Llama> {
-    let (paths, device, dtype) = (files.weights()?, Device::Cpu, DType::F32);
+    let (paths, dtype) = (files.weights()?, settings.dtype.parse()?);
     let Some(rank) = settings.lora_rank else {
         return Ok(Llama::new(
             config,
-            nn::streaming_var_builder(&paths, Some(varmap), dtype, &device)?,
+            nn::streaming_var_builder(&paths, Some(varmap), dtype, device)?,
             None,
         )?);
     };
-    let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, &device).pp("base_model.model");
+    let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, device).pp("base_model.model");
     let adapters = Adapters { rank, alpha: lora_alpha(rank) as f64, vb };
     let build = || {
         Ok(Llama::new(
             config,
-            nn::streaming_var_builder(&paths, None, dtype, &device)?,
+            nn::streaming_var_builder(&paths, None, dtype, device)?,
             Some(&adapters),
         )?)
     };
@@ -49,9 +52,15 @@ fn load(
 }
 
 impl Trainer {
-    pub fn new(files: &ModelFiles, config: &Config, settings: Settings) -> Result<Self> {
+    pub fn new(
+        files: &ModelFiles,
+        config: &Config,
+        settings: Settings,
+        ranks: Ranks,
+        device: &Device,
+    ) -> Result<Self> {
         let varmap = nn::VarMap::new();
-        let mut model = load(files, config, &settings, &varmap)?;
+        let mut model = load(files, config, &settings, (&varmap, device))?;
         model.recompute = settings.recompute;
 
         let params = ParamsAdamW {
@@ -63,14 +72,24 @@ impl Trainer {
         if settings.lora_rank.is_none() {
             adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
         }
-        let (weights, mut optimizer): (_, AnyAdam) = if settings.f32 {
-            (Fp8Model::new(&varmap), adamw.into())
+        let transport = ranks.transport(device)?;
+        let replicated = |optimizer: AnyAdam| match transport.clone() {
+            Some(transport) => DataParallel::wrap(optimizer, &varmap, transport).map(AnyAdam::from),
+            None => Ok(optimizer),
+        };
+        let (weights, mut optimizer) = if settings.f32 {
+            (Fp8Model::new(&varmap), replicated(adamw.into())?)
         } else {
             let config = msamp::Config::new(settings.opt_level.parse()?)
                 .second_moment_8bit(settings.second_moment_8bit)
                 .exact_gemm(settings.exact_gemm);
             let (weights, optimizer) = msamp::initialize_with(&varmap, adamw, config)?;
-            (weights, optimizer.into())
+            match transport.clone().filter(|_| settings.shard) {
+                Some(transport) => {
+                    (weights, FsdpAdamW::wrap(optimizer, &varmap, transport)?.into())
+                }
+                None => (weights, replicated(optimizer.into())?),
+            }
         };
         optimizer.configure(|options| {
             options.strict = true;
@@ -78,17 +97,17 @@ impl Trainer {
             options.max_grad_norm = Some(settings.clip).filter(|&clip| clip > 0.0);
             options.schedule = Some(Schedule::constant(settings.warmup));
         })?;
-        Ok(Self { model, weights, optimizer, settings })
+        Ok(Self { model, weights, optimizer, settings, ranks })
     }
 
     pub fn steps_done(&self) -> usize {
         (self.optimizer.applied_steps() + self.optimizer.skipped_steps()) as usize
     }
 
-    /// Every scored token of the step counts the same, however they fall into micro-batches.
+    /// Every scored token of the step counts the same, however they fall into micro-batches and ranks.
     pub fn step(&mut self, data: &Dataset, order: &mut Shuffle) -> Result<Metrics> {
-        let (count, size, step) =
-            (self.settings.grad_accum, self.settings.batch_size, self.steps_done());
+        let (own_count, ranks) = (self.settings.grad_accum, self.ranks.count());
+        let (count, size, step) = (own_count * ranks, self.settings.batch_size, self.steps_done());
         let batch = |index: usize| {
             data.batch(
                 &(index * size..(index + 1) * size).map(|at| order.at(at)).collect::<Vec<_>>(),
@@ -97,15 +116,18 @@ impl Trainer {
         let batches =
             (step * count..(step + 1) * count).map(batch).collect::<Result<Vec<Batch>>>()?;
         let scored: usize = batches.iter().map(|batch| batch.scored).sum();
-        let (mut mean_loss, mut grads) = (0.0, None);
-        for batch in &batches {
+        let (mut losses, mut grads) = (Vec::new(), None);
+        for batch in &batches[self.ranks.rank() * own_count..][..own_count] {
             grads.take().map_or(Ok(()), |earlier| self.optimizer.accumulate(&earlier))?;
-            let loss = (self.model.loss(&batch.ids, &batch.targets)?
-                * (batch.scored as f64 / scored as f64))?;
-            mean_loss += scalar(&loss)?;
+            // The optimizer takes the mean over the ranks.
+            let share = (ranks * batch.scored) as f64 / scored as f64;
+            let loss = (self.model.loss(&batch.ids, &batch.targets)? * share)?;
             grads = Some(msamp::backward(&loss)?);
+            losses.push(loss.detach());
         }
         let report = self.optimizer.step_with_report(&grads.unwrap_or_default())?;
+        let own_loss = losses.iter().map(scalar).sum::<Result<f64>>()?;
+        let mean_loss = self.ranks.sum(own_loss)? / ranks as f64;
         Ok(Metrics {
             step: step + 1,
             loss: Some(mean_loss).filter(|loss| loss.is_finite()),
@@ -119,13 +141,16 @@ impl Trainer {
     /// The mean loss of a scored token.
     pub fn evaluate(&self, data: &Dataset) -> Result<f64> {
         let (mut sum, mut scored) = (0.0, 0);
-        for indexes in (0..data.len()).collect::<Vec<_>>().chunks(self.settings.batch_size) {
+        let all: Vec<_> = (0..data.len()).collect();
+        for indexes in
+            all.chunks(self.settings.batch_size).skip(self.ranks.rank()).step_by(self.ranks.count())
+        {
             let batch = data.batch(indexes)?;
             sum += scalar(&nn::no_grad(|| self.model.loss(&batch.ids, &batch.targets))?)?
                 * batch.scored as f64;
             scored += batch.scored;
         }
-        Ok(sum / scored as f64)
+        Ok(self.ranks.sum(sum)? / self.ranks.sum(scored as f64)?)
     }
 
     /// The most likely continuation of `prompt`, a token at a time.

@@ -5,7 +5,7 @@ mod write;
 
 use candle_core::{DType, Device, Tensor};
 pub(crate) use read::{TensorFile, WeightFiles};
-pub(crate) use write::{Entry, write_atomically};
+pub(crate) use write::{Entry, NewFile, Sink};
 
 use crate::error::{Error, Result};
 use crate::host;
@@ -24,6 +24,10 @@ pub(crate) fn fits(tensor: &Tensor, dtype: DType) -> Result<bool> {
         DType::BF16 => half::bf16::MAX.to_f32(),
         _ => return Ok(true),
     };
+    if !tensor.device().is_cpu() && tensor.elem_count() > 0 {
+        let size = host::converted(tensor, DType::F32)?.flatten_all()?.abs()?;
+        return Ok((size.gt(limit)? * size.lt(f32::INFINITY)?)?.max(0)?.to_scalar::<u8>()? == 0);
+    }
     for chunk in chunks(tensor)? {
         let too_large = |x: &f32| (x.abs() > limit) & x.is_finite();
         if host::with_f32([&chunk?], |[values]| {
@@ -37,7 +41,7 @@ pub(crate) fn fits(tensor: &Tensor, dtype: DType) -> Result<bool> {
 
 /// Fails unless `source` can be written over `target` with only rounding lost.
 pub(crate) fn check_assignable(name: &str, source: &Tensor, target: &Tensor) -> Result<()> {
-    check_layout(name, source.dims(), source.dtype(), target)?;
+    check_layout(name, (source.dims(), source.dtype()), (target.dims(), target.dtype()))?;
     check_range(name, source, target.dtype())
 }
 
@@ -48,15 +52,16 @@ fn check_range(name: &str, source: &Tensor, dtype: DType) -> Result<()> {
     Err(Error::mismatch(name, format!("it has values too large for {}", dtype.as_str())))
 }
 
-fn check_layout(name: &str, dims: &[usize], dtype: DType, target: &Tensor) -> Result<()> {
-    if dims != target.dims() {
-        return Err(Error::mismatch(
-            name,
-            format!("its shape is {dims:?}, but the model's is {:?}", target.dims()),
-        ));
+/// A shape and a dtype.
+type Layout<'a> = (&'a [usize], DType);
+
+fn check_layout(name: &str, (dims, dtype): Layout, (own_dims, own_dtype): Layout) -> Result<()> {
+    if dims != own_dims {
+        let reason = format!("its shape is {dims:?}, but the model's is {own_dims:?}");
+        return Err(Error::mismatch(name, reason));
     }
-    if dtype != target.dtype() && !(dtype.is_float() && target.dtype().is_float()) {
-        let (theirs, ours) = (dtype.as_str(), target.dtype().as_str());
+    if dtype != own_dtype && !(dtype.is_float() && own_dtype.is_float()) {
+        let (theirs, ours) = (dtype.as_str(), own_dtype.as_str());
         return Err(Error::mismatch(
             name,
             format!("its dtype is {theirs}, but the model's is {ours}"),

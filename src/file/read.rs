@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor, WithDType};
 use half::{bf16, f16};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{CHECKSUM, CHUNK, check_layout, check_range};
+use super::{CHECKSUM, CHUNK, Layout, check_layout, check_range};
 use crate::error::{Error, Result};
 use crate::param::lock;
 
@@ -125,19 +125,20 @@ impl TensorFile {
 
     /// Fails unless [`Self::tensor`] can give a value for `target`. It reads the data only when
     /// their range is in doubt.
-    pub fn check_assignable(&self, name: &str, target: &Tensor) -> Result<()> {
+    pub fn check_assignable(&self, name: &str, target: Layout) -> Result<()> {
         let dtype = self.dtype(name)?;
-        check_layout(name, &self.info(name)?.shape, dtype, target)?;
+        check_layout(name, (&self.info(name)?.shape, dtype), target)?;
         let safe = matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
-            && matches!(target.dtype(), DType::F32 | DType::F64);
-        if safe || dtype == target.dtype() {
+            && matches!(target.1, DType::F32 | DType::F64);
+        if safe || dtype == target.1 {
             Ok(())
         } else {
-            check_range(name, &self.stored(name)?, target.dtype())
+            check_range(name, &self.stored(name)?, target.1)
         }
     }
 
-    pub fn verify_checksum(&self) -> Result<()> {
+    /// The checksum, if it is right.
+    pub fn verify_checksum(&self) -> Result<[u8; 4]> {
         let end = self.header.data_len();
         if self
             .header
@@ -158,7 +159,7 @@ impl TensorFile {
         if hasher.finalize().to_le_bytes() != stored {
             return Err(Error::corrupt(&self.path, "its checksum does not match"));
         }
-        Ok(())
+        Ok(stored)
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Entry<'a> {
     pub dtype: Dtype,
     pub dims: Vec<usize>,
     pub produce: Box<dyn Fn(Sink) -> Result<()> + 'a>,
+    /// Whether `produce` gives only this rank's rows.
+    pub is_shard: bool,
 }
 
 impl<'a> Entry<'a> {
@@ -31,12 +33,15 @@ impl<'a> Entry<'a> {
                 sink(&chunk.to_dtype(dtype)?.data())
             })
         };
-        Self { name, dtype: dtype.into(), dims, produce: Box::new(produce) }
+        Self { name, dtype: dtype.into(), dims, produce: Box::new(produce), is_shard: false }
     }
+}
 
-    pub fn bytes(name: String, dtype: Dtype, dims: Vec<usize>, bytes: &'a [u8]) -> Self {
-        Self { name, dtype, dims, produce: Box::new(move |sink| sink(bytes)) }
-    }
+/// A safetensors file that is yet to be written.
+pub(crate) struct NewFile<'a> {
+    pub metadata: Vec<(&'static str, String)>,
+    pub entries: Vec<Entry<'a>>,
+    pub checksum: bool,
 }
 
 fn header(metadata: &[(&str, String)], entries: &[Entry], checksum: bool) -> Vec<u8> {
@@ -55,52 +60,55 @@ fn header(metadata: &[(&str, String)], entries: &[Entry], checksum: bool) -> Vec
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
 }
 
-/// Writes a safetensors file so that `path` always holds either its old contents or all the new.
-///
-/// The data go to `<path>.partial` first. The name is fixed, so a killed save leaves no pile of
-/// large files behind, and locked, so two saves cannot mix.
-pub(crate) fn write_atomically(
-    path: &Path,
-    metadata: &[(&str, String)],
-    mut entries: Vec<Entry>,
-    checksum: bool,
-) -> Result<()> {
-    // Widest first keeps every tensor aligned.
-    entries.sort_by(|a, b| {
-        b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name))
-    });
-    let (io, partial) = (Error::io(path), path.with_added_extension("partial"));
-    let file =
-        File::options().write(true).create(true).truncate(false).open(&partial).map_err(&io)?;
-    // A file system without locks still gets the atomic rename.
-    if matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) || !partial.exists() {
-        return Err(io(io::Error::new(io::ErrorKind::ResourceBusy, "another save is writing it")));
-    }
-    let write = || {
-        file.set_len(0).map_err(&io)?;
-        let (mut out, mut hasher) = (BufWriter::new(&file), crc32fast::Hasher::new());
-        let mut sink = |bytes: &[u8]| {
-            if checksum {
-                hasher.update(bytes);
-            }
-            out.write_all(bytes).map_err(&io)
-        };
-        sink(&header(metadata, &entries, checksum))?;
-        entries.iter().try_for_each(|entry| (entry.produce)(&mut sink))?;
-        if checksum {
-            out.write_all(&hasher.finalize().to_le_bytes()).map_err(&io)?;
+impl NewFile<'_> {
+    /// Writes the file so that `path` always holds either its old contents or all the new.
+    ///
+    /// The data go to `<path>.partial` first. The name is fixed, so a killed save leaves no pile of
+    /// large files behind, and locked, so two saves cannot mix.
+    pub fn write_atomically(self, path: &Path) -> Result<()> {
+        let Self { metadata, mut entries, checksum } = self;
+        // Widest first keeps every tensor aligned.
+        entries.sort_by(|a, b| {
+            b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name))
+        });
+        let (io, partial) = (Error::io(path), path.with_added_extension("partial"));
+        let file =
+            File::options().write(true).create(true).truncate(false).open(&partial).map_err(&io)?;
+        // A file system without locks still gets the atomic rename.
+        if matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) || !partial.exists() {
+            return Err(io(io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                "another save is writing it",
+            )));
         }
-        out.flush()
-            .and_then(|()| file.sync_all())
-            .and_then(|()| fs::rename(&partial, path))
-            .map_err(&io)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&partial)))?;
-    // The rename itself is durable once its folder is. Only Unix can open a folder.
-    if cfg!(unix) {
-        let folder =
-            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        File::open(folder).and_then(|folder| folder.sync_all()).map_err(&io)?;
+        let write = || {
+            file.set_len(0).map_err(&io)?;
+            let (mut out, mut hasher) = (BufWriter::new(&file), crc32fast::Hasher::new());
+            let mut sink = |bytes: &[u8]| {
+                if checksum {
+                    hasher.update(bytes);
+                }
+                out.write_all(bytes).map_err(&io)
+            };
+            sink(&header(&metadata, &entries, checksum))?;
+            entries.iter().try_for_each(|entry| (entry.produce)(&mut sink))?;
+            if checksum {
+                out.write_all(&hasher.finalize().to_le_bytes()).map_err(&io)?;
+            }
+            out.flush()
+                .and_then(|()| file.sync_all())
+                .and_then(|()| fs::rename(&partial, path))
+                .map_err(&io)
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&partial)))?;
+        // The rename itself is durable once its folder is. Only Unix can open a folder.
+        if cfg!(unix) {
+            let folder = path
+                .parent()
+                .filter(|parent| !parent.as_os_str().is_empty())
+                .unwrap_or(Path::new("."));
+            File::open(folder).and_then(|folder| folder.sync_all()).map_err(&io)?;
+        }
+        Ok(())
     }
-    Ok(())
 }

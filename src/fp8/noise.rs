@@ -19,6 +19,11 @@ impl NoiseKey {
         Self(z ^ (z >> 31))
     }
 
+    /// What a CUDA kernel derives its blocks' keys from.
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
     pub fn named(self, name: &str) -> Self {
         name.bytes().fold(self, |key, byte| key.child(byte.into()))
     }

@@ -57,8 +57,8 @@ impl<'a> Config<'a> {
         Self { f32_master, ..self }
     }
 
-    /// Has the layers that this call converts multiply their FP8 operands in f32, instead of in the
-    /// faster 16-bit integers.
+    /// Has the layers that this call converts sum their FP8 products in true f32, instead of on the
+    /// faster path: 16-bit integers on a CPU, and FP8 tensor cores on a GPU.
     pub fn exact_gemm(self, exact_gemm: bool) -> Self {
         Self { exact_gemm, ..self }
     }

@@ -9,9 +9,10 @@ use candle_nn::VarMap;
 use super::config::{Config, Filter};
 use super::{LeftReason, Report};
 use crate::error::{Error, Result, list, warn};
+use crate::kernels::cuda::Gemm;
 use crate::kernels::gemm::Engine;
 use crate::optim::AnyAdam;
-use crate::param::{Fp8Mode, Role, Slot, lock};
+use crate::param::{Fp8Mode, Role, Slot, lock, placeholder};
 use crate::{file, host};
 
 struct Decision {
@@ -27,6 +28,7 @@ struct Decision {
 pub(super) struct Plan {
     decisions: Vec<Decision>,
     warnings: Vec<String>,
+    gemm: &'static str,
 }
 
 fn passes(filters: &[Filter], names: &[&str]) -> bool {
@@ -72,7 +74,15 @@ impl Plan {
                 list(&bare)
             ));
         }
-        Ok(Self { decisions, warnings })
+        let converted = decisions.iter().find(|decision| decision.conversion == Some(Ok(())));
+        let gemm = match converted.and_then(|decision| decision.slot.as_ref()) {
+            Some(slot) if slot.device.is_cuda() => {
+                Gemm::on(&slot.device, config.exact_gemm)?.name()
+            }
+            _ if config.exact_gemm => Engine::exact(engine.isa).name(),
+            _ => Engine::for_fp8(engine.isa).name(),
+        };
+        Ok(Self { decisions, warnings, gemm })
     }
 
     pub fn carry_out(
@@ -103,11 +113,9 @@ impl Plan {
                     .for_each(|var| *var = parameter.var.clone());
             }
         }
-        let gemm =
-            if config.exact_gemm { Engine::exact(mode.isa) } else { Engine::for_fp8(mode.isa) };
         let mut report = Report {
             level: config.level,
-            gemm: gemm.name(),
+            gemm: self.gemm,
             warnings: self.warnings,
             ..Report::default()
         };
@@ -136,6 +144,12 @@ fn to_master(var: &Var) -> Result<Var> {
     if var.dtype() == DType::F16 {
         return Ok(var.clone());
     }
+    if !var.device().is_cpu() {
+        return Ok(Var::from_tensor(&host::converted(
+            &host::converted(var, DType::F32)?,
+            DType::F16,
+        )?)?);
+    }
     let values = host::with_f32([var], |[values]| host::narrowed(values, DType::F16))?;
     Ok(Var::from_tensor(&host::untracked(values, var.dims()))?)
 }
@@ -145,6 +159,7 @@ impl Decision {
     fn new(names: &[&str], var: &Var, owned: bool, config: &Config) -> Result<Self> {
         let (name, excluded, frozen) =
             (names[0], passes(&config.excluded, names), passes(&config.frozen, names));
+        placeholder::refuse(name, var)?;
         let slot = Slot::find(var);
         let conversion = match &slot {
             Some(slot) if slot.fp8().is_some() && (owned || frozen) => {
@@ -155,8 +170,8 @@ impl Decision {
                     () if slot.has(Role::Table) => Err(LeftReason::TiedToEmbedding),
                     () if excluded => Err(LeftReason::Excluded),
                     () if !owned && !frozen => Err(LeftReason::NotInOptimizer),
-                    () if !var.device().is_cpu() => {
-                        return Err(host::unsupported_device(name, var));
+                    () if !host::has_kernels(var.device()) => {
+                        return Err(host::unsupported_device(name, var.device()));
                     }
                     () if frozen || config.f32_master || file::fits(var, DType::F16)? => Ok(()),
                     () => Err(LeftReason::TooLargeForF16),

@@ -1,7 +1,5 @@
 //! A linear head and its cross-entropy, a chunk of rows at a time.
 
-use std::sync::Arc;
-
 use super::blocks::{Blocks, Grid};
 use super::cast::Elements;
 use super::gemm::{self, Engine, Matrix};
@@ -24,7 +22,7 @@ pub(crate) struct Wanted {
 
 pub(crate) enum WeightGradient {
     Dense(Vec<f32>),
-    Packed(Arc<Blocks>),
+    Packed(Blocks),
 }
 
 pub(crate) struct Outcome {
@@ -83,11 +81,11 @@ impl Head<'_> {
 
         let weight = dw.map(|dw| {
             if wanted.packed {
-                WeightGradient::Packed(Arc::new(Blocks::packed(
+                WeightGradient::Packed(Blocks::packed(
                     self.isa,
                     &dw,
                     Grid { rows: classes, cols: width },
-                )))
+                ))
             } else {
                 WeightGradient::Dense(dw)
             }

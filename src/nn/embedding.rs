@@ -5,8 +5,9 @@ use std::sync::Arc;
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
+use crate::array::SparseRows;
 use crate::host;
-use crate::kernels::gradient::Rows;
+use crate::kernels::blocks::Grid;
 use crate::param::carrier::{self, Term};
 use crate::param::graph::{self, Backward};
 use crate::param::{Role, Route, Slot, Weight};
@@ -47,20 +48,13 @@ impl Module for Embedding {
             Weight::Tensor(table) if !matches!(route, Route::Dense(_)) => table.detach(),
             _ => return self.table.forward(indexes),
         };
-        let (height, width) = (table.dim(0)?, self.hidden_size());
+        let (grid, width) = (Grid::of(table.dims()), self.hidden_size());
         let rows =
             candle_nn::Embedding::new(table, width).forward(indexes)?.to_dtype(self.slot.dtype)?;
         let Route::Carried(carrier) = route else { return Ok(rows) };
         let (slot, operand, indexes) = (self.slot.clone(), carrier.clone(), indexes.flatten_all()?);
-        let padding = padding_index(indexes.dtype());
         let backward = move |Backward { dy, .. }: Backward| {
-            let indexes = indexes.to_dtype(DType::I64)?.to_vec1::<i64>()?;
-            let rows = host::with_f32([dy], |[dy]| {
-                let rows = indexes.iter().zip(dy.chunks(width.max(1)));
-                let rows =
-                    rows.filter(|&(&index, _)| index != padding && (index as usize) < height);
-                Rows::summing(rows.map(|(&index, row)| (index as usize, row)))
-            })?;
+            let rows = SparseRows::summing(&without_padding(&indexes)?, dy, grid)?;
             Ok(vec![Some(carrier::send(&carrier, &slot, Term::Rows(rows))?)])
         };
         let value = (host::copied_storage(&rows)?, rows.dims());
@@ -68,13 +62,13 @@ impl Module for Embedding {
     }
 }
 
-/// candle looks up zeros for the largest value of the index type.
-fn padding_index(dtype: DType) -> i64 {
-    match dtype {
-        DType::U8 => u8::MAX.into(),
-        DType::U32 => u32::MAX.into(),
-        _ => i64::MAX,
+/// candle looks up zeros for the largest value of the index type. Only U8's can be a row of the table.
+fn without_padding(indexes: &Tensor) -> Result<Tensor> {
+    if indexes.dtype() != DType::U8 || indexes.elem_count() == 0 {
+        return Ok(indexes.clone());
     }
+    let outside = Tensor::full(u32::MAX, indexes.shape(), indexes.device())?;
+    indexes.eq(u8::MAX)?.where_cond(&outside, &indexes.to_dtype(DType::U32)?)
 }
 
 /// A table of `in_size` rows, initialised as candle's is.

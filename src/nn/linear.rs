@@ -24,7 +24,7 @@ impl Linear {
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let is_table = || Slot::find(&weight).is_some_and(|slot| slot.has(Role::Table));
         let freeze = FREEZE_AS_FP8.get() && !weight.track_op() && !is_table();
-        // A weight that FP8 cannot hold (not a float matrix) stays an ordinary one.
+        // A weight that is not a float matrix on a device with our kernels stays an ordinary one.
         let frozen = if freeze { fp8_linear::frozen_slot(&weight).ok() } else { None };
         Self { slot: frozen.unwrap_or_else(|| Slot::join(&weight, Role::Linear)), bias }
     }

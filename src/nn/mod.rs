@@ -48,14 +48,33 @@ pub use recompute::recompute;
 
 use candle_core::{DType, Tensor};
 
-/// Whether the CPU kernels serve these operands. They compute in f32, so F64 is left to candle's
-/// differentiable ops, as are empty tensors and other devices.
-fn is_fusable(operands: &[&Tensor]) -> bool {
-    operands.iter().all(|x| {
-        x.device().is_cpu()
+/// Which kernels serve an op.
+#[derive(PartialEq)]
+enum Path {
+    Cpu,
+    Cuda,
+    /// candle's differentiable ops.
+    Composed,
+}
+
+/// Our kernels compute in f32, so F64 is left to candle, as are empty tensors and other devices.
+fn path_of(operands: &[&Tensor]) -> Path {
+    let device = operands[0].device();
+    let served = operands.iter().all(|x| {
+        x.device().same_device(device)
             && x.elem_count() > 0
             && matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16)
-    })
+    });
+    match served && crate::host::has_kernels(device) {
+        true if device.is_cpu() => Path::Cpu,
+        true => Path::Cuda,
+        false => Path::Composed,
+    }
+}
+
+/// For an op that has only CPU kernels.
+fn is_fusable(operands: &[&Tensor]) -> bool {
+    path_of(operands) == Path::Cpu
 }
 
 /// The dtype in which the composed fallbacks compute.

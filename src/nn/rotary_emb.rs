@@ -6,7 +6,8 @@
 use candle_core::{D, Result, Tensor};
 pub use candle_nn::rotary_emb::*;
 
-use super::{is_fusable, require_float, working_dtype};
+use super::{Path, path_of, require_float, working_dtype};
+use crate::kernels::cuda;
 use crate::kernels::rope::{Angles, Rope};
 use crate::kernels::simd::Isa;
 use crate::param::graph::{self, Backward};
@@ -48,23 +49,27 @@ fn used_part(rope: Rope, xs: &Tensor, table: &Tensor) -> Result<Tensor> {
 fn rotate(rope: Rope, xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     require_float(xs)?;
     let (cos, sin) = (used_part(rope, xs, cos)?, used_part(rope, xs, sin)?);
-    if !is_fusable(&[xs, &cos, &sin]) || graph::tracks(&cos) || graph::tracks(&sin) {
+    if path_of(&[xs, &cos, &sin]) == Path::Composed || graph::tracks(&cos) || graph::tracks(&sin) {
         return composed(rope, xs, &cos, &sin).map(graph::finish);
     }
     let isa = Isa::selected()?;
     let turn = move |x: &Tensor, direction: f32| {
-        host::with_f32([x, &cos, &sin], |[x, cos, sin]| {
+        if !x.device().is_cpu() {
+            return cuda::rotate(rope, x, [&cos, &sin], direction);
+        }
+        host::with_f32([x, &cos, &sin], |[values, cos, sin]| {
             let one = rope.tokens * rope.width / 2;
             let tables = [cos, sin].map(|values| Angles {
                 values,
                 batch_stride: if values.len() > one { one } else { 0 },
             });
-            rope.rotate(isa, x, tables, direction)
+            host::storage(rope.rotate(isa, values, tables, direction), x.dtype())
         })
     };
-    let value = (host::storage(turn(xs, 1.0)?, xs.dtype()), xs.dims());
-    let backward =
-        move |Backward { dy, .. }: Backward| Ok(vec![Some(host::tensor_like(turn(dy, -1.0)?, dy))]);
+    let value = (turn(xs, 1.0)?, xs.dims());
+    let backward = move |Backward { dy, .. }: Backward| {
+        Ok(vec![Some(host::untracked(turn(dy, -1.0)?, dy.dims()))])
+    };
     Ok(graph::attach("rope", &[Some(xs)], value, backward)?)
 }
 

@@ -1,11 +1,13 @@
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Tensor, TensorId, Var};
+use candle_core::{Device, Tensor, TensorId, Var};
 use candle_nn::{Optimizer, VarMap};
 
-use super::parameter::Parameter;
+use super::parameter::{Accumulated, Parameter};
 use super::params::Hyper;
+use super::peers::Peers;
 use super::{Options, ParamsFusedAdam, StepReport};
 use crate::error::{Error, Result};
 use crate::kernels::simd::Isa;
@@ -48,6 +50,9 @@ pub struct AnyAdam {
     pub(super) positions: HashMap<TensorId, usize>,
     /// The memory of the variables, which a step writes and so must not also read as a gradient.
     pub(super) addresses: HashSet<usize>,
+    /// The devices of the variables that are not on the CPU.
+    pub(super) gpus: Vec<Device>,
+    pub(crate) peers: Option<Arc<dyn Peers>>,
     pub(crate) isa: Isa,
     pub(crate) level: OptLevel,
     pub(crate) hyper: Hyper,
@@ -72,6 +77,8 @@ impl AnyAdam {
             parameters,
             positions: HashMap::new(),
             addresses: HashSet::new(),
+            gpus: Vec::new(),
+            peers: None,
             isa: Isa::selected()?,
             level,
             hyper: params.into(),
@@ -101,6 +108,22 @@ impl AnyAdam {
         self.positions = self.parameters.iter().map(Parameter::id).zip(0..).collect();
         self.addresses =
             self.parameters.iter().map(|parameter| host::storage_address(&parameter.var)).collect();
+        self.gpus.clear();
+        for device in self.parameters.iter().map(|parameter| parameter.var.device()) {
+            if !device.is_cpu() && !self.gpus.iter().any(|known| known.same_device(device)) {
+                self.gpus.push(device.clone());
+            }
+        }
+    }
+
+    pub(super) fn positions_on(&self, device: &Device) -> impl Iterator<Item = usize> {
+        (0..self.parameters.len())
+            .filter(|&at| self.parameters[at].var.device().same_device(device))
+    }
+
+    /// The number of ranks whose gradients a step averages.
+    pub(super) fn world_size(&self) -> usize {
+        self.peers.as_ref().map_or(1, |peers| peers.world_size())
     }
 
     /// Takes the names of the variables from `varmap`. Groups, checkpoints and repeatable rounding
@@ -200,8 +223,9 @@ impl AnyAdam {
     /// The bytes now held in moments, master copies and accumulated gradients.
     pub fn state_bytes(&self) -> usize {
         let bytes = |parameter: &Parameter| {
-            let arrays = parameter.state.iter().chain([&parameter.accumulated.dense]).flatten();
-            let rows = parameter.accumulated.rows.as_ref().map_or(0, |rows| 4 * rows.values.len());
+            let Accumulated { dense, rows } = &parameter.accumulated;
+            let arrays = parameter.state.iter().flatten().chain(dense.as_deref());
+            let rows = rows.as_ref().map_or(0, |rows| 4 * rows.count() * parameter.grid().cols);
             arrays.map(|array| array.size_in_bytes()).sum::<usize>() + rows
         };
         self.parameters.iter().map(bytes).sum()

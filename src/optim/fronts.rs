@@ -1,14 +1,64 @@
 //! The named optimizers: a precision and a type of hyperparameters each, on one engine.
 
-use std::ops::{Deref, DerefMut};
-
-use candle_core::backprop::GradStore;
-use candle_core::{Tensor, Var};
+use candle_core::Var;
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 
 use super::{AnyAdam, ParamsAdam, ParamsFusedAdam};
 use crate::OptLevel;
 use crate::error::{Error, Result};
+
+/// Makes a newtype of [`AnyAdam`] an `Optimizer` that dereferences and converts to it.
+macro_rules! engine_front {
+    ($name:ident, $params:ty, $new:expr) => {
+        impl candle_nn::Optimizer for $name {
+            type Config = $params;
+
+            fn new(vars: Vec<candle_core::Var>, config: $params) -> candle_core::Result<Self> {
+                let new: fn(Vec<candle_core::Var>, $params) -> $crate::Result<AnyAdam> = $new;
+                Ok(Self(new(vars, config)?))
+            }
+
+            fn step(
+                &mut self,
+                grads: &candle_core::backprop::GradStore,
+            ) -> candle_core::Result<()> {
+                self.0.step(grads)
+            }
+
+            fn learning_rate(&self) -> f64 {
+                self.0.learning_rate()
+            }
+
+            fn set_learning_rate(&mut self, lr: f64) {
+                self.0.set_learning_rate(lr);
+            }
+
+            fn backward_step(&mut self, loss: &candle_core::Tensor) -> candle_core::Result<()> {
+                self.0.backward_step(loss)
+            }
+        }
+
+        impl std::ops::Deref for $name {
+            type Target = AnyAdam;
+            fn deref(&self) -> &AnyAdam {
+                &self.0
+            }
+        }
+
+        impl std::ops::DerefMut for $name {
+            fn deref_mut(&mut self) -> &mut AnyAdam {
+                &mut self.0
+            }
+        }
+
+        impl From<$name> for AnyAdam {
+            fn from(front: $name) -> Self {
+                front.0
+            }
+        }
+    };
+}
+pub(crate) use engine_front;
 
 macro_rules! front {
     ($(#[$doc:meta])* $name:ident, $params:ident, $view:ident, $level:ident) => {
@@ -40,48 +90,7 @@ macro_rules! front {
             }
         }
 
-        impl Optimizer for $name {
-            type Config = $params;
-
-            fn new(vars: Vec<Var>, config: $params) -> candle_core::Result<Self> {
-                Ok(Self(AnyAdam::build(vars, config.into(), OptLevel::$level)?))
-            }
-
-            fn step(&mut self, grads: &GradStore) -> candle_core::Result<()> {
-                self.0.step(grads)
-            }
-
-            fn learning_rate(&self) -> f64 {
-                self.0.learning_rate()
-            }
-
-            fn set_learning_rate(&mut self, lr: f64) {
-                self.0.set_learning_rate(lr);
-            }
-
-            fn backward_step(&mut self, loss: &Tensor) -> candle_core::Result<()> {
-                self.0.backward_step(loss)
-            }
-        }
-
-        impl Deref for $name {
-            type Target = AnyAdam;
-            fn deref(&self) -> &AnyAdam {
-                &self.0
-            }
-        }
-
-        impl DerefMut for $name {
-            fn deref_mut(&mut self) -> &mut AnyAdam {
-                &mut self.0
-            }
-        }
-
-        impl From<$name> for AnyAdam {
-            fn from(front: $name) -> Self {
-                front.0
-            }
-        }
+        engine_front!($name, $params, |vars, config| AnyAdam::build(vars, config.into(), OptLevel::$level));
     };
 }
 

@@ -1,124 +1,61 @@
-//! Finding each parameter's gradient in a `GradStore`, whatever its form.
+//! Finding each parameter's gradient in a `GradStore`, whatever its form, and measuring it.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
 use super::AnyAdam;
-use super::parameter::{Accumulated, Parameter};
+use super::parameter::Parameter;
+use super::terms::Terms;
 use crate::error::{Error, Result};
 use crate::fp8::NoiseKey;
-use crate::host::{self, Locked};
-use crate::kernels::blocks::{Blocks, Grid};
-use crate::kernels::gradient::{Gradient, Rows};
-use crate::param::Weight;
+use crate::host;
+use crate::kernels::blocks::Encoding;
+use crate::kernels::cuda::jobs;
 use crate::param::carrier::{self, Term};
+use crate::param::{Measured, TensorHealth, Weight};
 
-/// What one store holds for one parameter.
-#[derive(Default)]
-pub(crate) struct Terms<'a> {
-    pub dense: Option<Cow<'a, Tensor>>,
-    pub packed: Vec<Arc<Blocks>>,
-    pub rows: Option<Rows>,
-}
-
-impl Terms<'_> {
-    pub fn add_rows(&mut self, rows: &Rows) {
-        self.rows = Some(Rows::summing(self.rows.iter().flat_map(Rows::iter).chain(rows.iter())));
-    }
-
-    pub fn is_empty(&self, accumulated: &Accumulated) -> bool {
-        self.dense.is_none()
-            && self.packed.is_empty()
-            && self.rows.is_none()
-            && accumulated.dense.is_none()
-            && accumulated.rows.is_none()
-    }
-
-    /// Calls `read` with the sum of these terms and of `accumulated`'s dense part.
-    pub fn with<R>(
-        &self,
-        grid: Grid,
-        accumulated: Option<&Blocks>,
-        read: impl FnOnce(Gradient) -> R,
-    ) -> Result<R> {
-        let locked = self.dense.as_deref().map(Locked::new).transpose()?;
-        if let (Some(only), None, []) = (&locked, accumulated, &self.packed[..]) {
-            // Thousands of small tensors would notice an allocation each.
-            return Ok(read(Gradient { grid, dense: &[only.blocks()], rows: self.rows.as_ref() }));
-        }
-        let packed =
-            accumulated.into_iter().chain(self.packed.iter().map(Arc::as_ref)).map(Blocks::as_ref);
-        let dense: Vec<_> = packed.chain(locked.as_ref().map(Locked::blocks)).collect();
-        Ok(read(Gradient { grid, dense: &dense, rows: self.rows.as_ref() }))
-    }
-}
+/// For each parameter, its gradient and the sum of that gradient's squares.
+pub(crate) type Measurement<'a> = (Vec<Terms<'a>>, Vec<f64>);
 
 impl AnyAdam {
-    /// One entry for each parameter, with the rows accumulated so far merged in.
+    /// For each parameter, what was accumulated and what `grads` holds.
     pub(crate) fn gather<'a>(&self, grads: &'a GradStore) -> Result<Vec<Terms<'a>>> {
-        self.gather_with(grads, |_, _| Ok(())).map(|(all, _)| all)
+        let mut all = self.gather_packed(grads)?;
+        for (parameter, terms) in self.parameters.iter().zip(&mut all) {
+            terms.dense = self.dense_gradient(parameter, grads)?;
+        }
+        Ok(all)
     }
 
-    /// [`Self::gather`], and the squared norm of each gradient.
-    pub(crate) fn gather_with_norms<'a>(
-        &self,
-        grads: &'a GradStore,
-    ) -> Result<(Vec<Terms<'a>>, Vec<f64>)> {
-        self.gather_with(grads, |parameter, terms| match terms {
-            _ if terms.is_empty(&parameter.accumulated) => Ok(0.0),
-            Terms { dense: None, packed, rows: None }
-                if parameter.accumulated.dense.is_none()
-                    && let [only] = &packed[..]
-                    && let Some(known) = only.squared_norm =>
-            {
-                Ok(known)
-            }
-            _ => terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
-                sum.squared_norm(self.isa)
-            }),
-        })
-    }
-
-    /// Measuring each gradient as it is found saves a pass over thousands of small tensors.
-    fn gather_with<'a, R: Send>(
-        &self,
-        grads: &'a GradStore,
-        measure: impl Fn(&Parameter, &Terms) -> Result<R> + Sync,
-    ) -> Result<(Vec<Terms<'a>>, Vec<R>)> {
-        let accumulated = |parameter: &Parameter| Terms {
-            rows: parameter.accumulated.rows.clone(),
-            ..Terms::default()
+    fn gather_packed<'a>(&self, grads: &GradStore) -> Result<Vec<Terms<'a>>> {
+        let accumulated = |Parameter { accumulated, .. }: &Parameter| Terms {
+            packed: accumulated.dense.iter().cloned().collect(),
+            dense: None,
+            rows: accumulated.rows.clone(),
         };
         let mut all: Vec<_> = self.parameters.iter().map(accumulated).collect();
         for contribution in carrier::receive(grads, |id| self.positions.contains_key(&id))? {
             let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
             let parameter = &self.parameters[position];
-            if matches!(contribution.slot.weight(), Weight::Tensor(master) if master.id() != parameter.var.id())
-            {
+            let is_stale = match contribution.slot.weight() {
+                Weight::Tensor(master) => master.id() != parameter.var.id(),
+                Weight::Fp8(_) => parameter.shard.is_none(),
+            };
+            if is_stale {
                 let name = contribution.slot.state().name.clone();
                 return Err(Error::StaleVariable {
                     name: name.unwrap_or_else(|| parameter.name.clone()),
                 });
             }
             match &contribution.term {
-                Term::Blocks(blocks) => all[position].packed.push(blocks.clone()),
-                Term::Rows(rows) => all[position].add_rows(rows),
+                Term::Packed(array) => all[position].packed.push(array.clone()),
+                Term::Rows(rows) => all[position].add_rows(rows, parameter.whole_grid())?,
             }
         }
-        let measured: Vec<_> = self
-            .parameters
-            .par_iter()
-            .zip(&mut all)
-            .map(|(parameter, terms)| {
-                terms.dense = self.dense_gradient(parameter, grads)?;
-                measure(parameter, terms)
-            })
-            .collect();
-        Ok((all, measured.into_iter().collect::<Result<_>>()?))
+        Ok(all)
     }
 
     fn dense_gradient<'a>(
@@ -126,8 +63,10 @@ impl AnyAdam {
         parameter: &Parameter,
         grads: &'a GradStore,
     ) -> Result<Option<Cow<'a, Tensor>>> {
-        let Parameter { var, name, .. } = parameter;
-        if parameter.id() != var.id() && grads.get_id(parameter.id()).is_some() {
+        let Parameter { var, name, shard, .. } = parameter;
+        let mut replaced =
+            [parameter.id()].into_iter().chain(shard.as_ref().map(|shard| shard.master));
+        if replaced.any(|id| id != var.id() && grads.get_id(id).is_some()) {
             return Err(Error::StaleVariable { name: name.clone() });
         }
         let Some(gradient) = grads.get(var) else { return Ok(None) };
@@ -144,26 +83,102 @@ impl AnyAdam {
         Ok(Some(Cow::Owned(gradient.detach().force_contiguous()?)))
     }
 
+    /// [`Self::gather`] and [`Self::squared_norms`]. On the CPU, measuring each gradient as it is
+    /// found saves a pass over thousands of small tensors.
+    pub(super) fn gather_and_measure<'a>(&self, grads: &'a GradStore) -> Result<Measurement<'a>> {
+        if !self.gpus.is_empty() {
+            let all = self.gather(grads)?;
+            return self.squared_norms(&all).map(|norms| (all, norms));
+        }
+        let mut all = self.gather_packed(grads)?;
+        let measure = |(parameter, terms): (&Parameter, &mut Terms<'a>)| {
+            terms.dense = self.dense_gradient(parameter, grads)?;
+            self.squared_norm_on_host(parameter, terms)
+        };
+        let norms: Vec<_> = self.parameters.par_iter().zip(&mut all).map(measure).collect();
+        Ok((all, norms.into_iter().collect::<Result<_>>()?))
+    }
+
+    /// Zero for a parameter that is not on the CPU.
+    fn squared_norm_on_host(&self, parameter: &Parameter, terms: &Terms) -> Result<f64> {
+        match terms.only_packed().and_then(|only| only.host().ok()?.squared_norm) {
+            Some(known) => Ok(known),
+            None if terms.is_empty() || !parameter.var.device().is_cpu() => Ok(0.0),
+            None => terms.on_host(parameter.grid(), |sum| sum.squared_norm(self.isa)),
+        }
+    }
+
+    /// This is the one place where a step waits for a GPU.
+    pub(crate) fn squared_norms(&self, all: &[Terms]) -> Result<Vec<f64>> {
+        let on_host = |(parameter, terms)| self.squared_norm_on_host(parameter, terms);
+        let mut norms =
+            self.parameters.par_iter().zip(all).map(on_host).collect::<Result<Vec<_>>>()?;
+        for gpu in &self.gpus {
+            let own: Vec<_> = self.positions_on(gpu).filter(|&at| !all[at].is_empty()).collect();
+            let gradient = |&at: &usize| all[at].on_cuda(self.parameters[at].grid());
+            let gradients = own.iter().map(gradient).collect::<Result<Vec<_>>>()?;
+            let on_device = (!own.is_empty()).then(|| jobs::squared_norms(gpu, &gradients));
+            let fetched = self.fetch_with_health(gpu, on_device.transpose()?)?;
+            own.into_iter().zip(fetched).for_each(|(at, norm)| norms[at] = norm);
+        }
+        Ok(norms)
+    }
+
+    /// Copies an F64 vector to the host, and in the same transfer the health counts that wait on `gpu`.
+    pub(super) fn fetch_with_health(
+        &self,
+        gpu: &Device,
+        values: Option<Tensor>,
+    ) -> Result<Vec<f64>> {
+        let own_len = values.as_ref().map_or(0, Tensor::elem_count);
+        let (mut parts, mut waiting) = (Vec::from_iter(values), Vec::new());
+        for slot in self.positions_on(gpu).filter_map(|at| self.parameters[at].slot()) {
+            for (operand, measured) in slot.state().health.iter().enumerate() {
+                if let Some(Measured::OnDevice { counts, len }) = measured {
+                    parts.push(counts.to_dtype(DType::F64)?);
+                    waiting.push((slot, operand, *len));
+                }
+            }
+        }
+        let mut fetched =
+            if parts.is_empty() { Vec::new() } else { Tensor::cat(&parts, 0)?.to_vec1::<f64>()? };
+        let counts = fetched.split_off(own_len);
+        for ((slot, operand, len), &[bits, flushed, saturated]) in
+            waiting.into_iter().zip(counts.as_chunks().0)
+        {
+            let health = TensorHealth::new(f32::from_bits(bits as u32), [flushed, saturated], len);
+            slot.state().health[operand] = Some(Measured::Known(health));
+        }
+        Ok(fetched)
+    }
+
     /// The joint L2 norm of what a step with `grads` would apply, before clipping: FP8, row-sparse
     /// and dense gradients, and anything accumulated.
     pub fn grad_norm(&self, grads: &GradStore) -> Result<f64> {
-        Ok(self.gather_with_norms(grads)?.1.iter().sum::<f64>().sqrt())
+        let norms = match &self.peers {
+            Some(peers) => peers.measure(self, grads)?,
+            None => self.gather_and_measure(grads)?.1,
+        };
+        Ok(norms.iter().sum::<f64>().sqrt() / self.world_size() as f64)
     }
 
     /// The gradient that a step with `grads` would apply to `name`, before clipping, as a dense F32
     /// tensor. `None` if it has none.
     pub fn gradient(&self, name: &str, grads: &GradStore) -> Result<Option<Tensor>> {
         let position = self.position(name)?;
-        let (parameter, terms) = (&self.parameters[position], &self.gather(grads)?[position]);
-        if terms.is_empty(&parameter.accumulated) {
-            return Ok(None);
+        match &self.peers {
+            Some(peers) => peers.gradient(self, position, grads),
+            None => self.densified(position, &self.gather(grads)?[position]),
         }
-        let dense = Tensor::zeros(parameter.var.shape(), DType::F32, parameter.var.device())?;
-        terms.with(parameter.grid(), parameter.accumulated.dense.as_ref(), |sum| {
-            host::with_blocks_mut(&dense, |target| {
-                sum.sum_into(self.isa, target, false, NoiseKey::new(0))
-            })
-        })??;
-        Ok(Some(dense))
+    }
+
+    pub(crate) fn densified(&self, position: usize, terms: &Terms) -> Result<Option<Tensor>> {
+        let parameter = &self.parameters[position];
+        let dense = || {
+            let place = (parameter.grid(), parameter.var.device());
+            let sum = terms.summed(self.isa, place, Encoding::F32, NoiseKey::new(0))?;
+            sum.decoded(self.isa, parameter.var.dims())
+        };
+        (!terms.is_empty()).then(dense).transpose()
     }
 }

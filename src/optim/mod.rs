@@ -14,17 +14,20 @@
 //! [`AnyAdam::gradient`] instead.
 
 mod accumulate;
-mod checkpoint;
+pub(crate) mod checkpoint;
 mod engine;
-mod fronts;
+pub(crate) mod fronts;
 mod gradients;
 mod groups;
 mod options;
 pub(crate) mod parameter;
 mod params;
+pub(crate) mod peers;
 mod report;
 mod schedule;
 mod step;
+pub(crate) mod terms;
+mod update;
 
 pub use candle_nn::ParamsAdamW;
 pub use engine::AnyAdam;

@@ -1,5 +1,6 @@
 //! One trained variable, and the optimizer's state for it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, TensorId, Var};
@@ -7,13 +8,13 @@ use candle_core::{DType, TensorId, Var};
 use super::Options;
 use super::groups::Overrides;
 use crate::OptLevel;
+use crate::array::{Array, SparseRows};
 use crate::error::Result;
 use crate::fp8::NoiseKey;
 use crate::host;
-use crate::kernels::blocks::{Blocks, Encoding, Grid};
-use crate::kernels::gradient::Rows;
+use crate::kernels::blocks::{Encoding, Grid};
 use crate::kernels::simd::Isa;
-use crate::param::{Claim, Role, Slot, Wants, Weight};
+use crate::param::{Claim, Role, Slot, Wants, Weight, placeholder};
 
 /// The arrays that Adam may keep, in the order of every `[_; ARRAYS.len()]`.
 pub(crate) const ARRAYS: [&str; 4] = ["first", "second", "peak", "master"];
@@ -22,12 +23,24 @@ pub(crate) const MASTER: usize = 3;
 /// The sum of the micro-batches so far. Rows stay rows, so that lazy mode still knows them.
 #[derive(Default)]
 pub(crate) struct Accumulated {
-    pub dense: Option<Blocks>,
-    pub rows: Option<Rows>,
+    pub dense: Option<Arc<Array>>,
+    pub rows: Option<SparseRows>,
+}
+
+/// Which part of a weight this rank holds.
+pub(crate) struct Shard {
+    pub rows: Range<usize>,
+    /// Of the whole weight.
+    pub dims: Vec<usize>,
+    /// The ids of the whole master, and of what took its place in the VarMap.
+    pub master: TensorId,
+    pub placeholder: TensorId,
 }
 
 pub(crate) struct Parameter {
+    /// For a sharded weight, this rank's rows.
     pub var: Var,
+    pub shard: Option<Shard>,
     /// The variable's name, or its position as `#n`.
     pub name: String,
     pub named: bool,
@@ -39,7 +52,7 @@ pub(crate) struct Parameter {
     /// The updates that this variable has had.
     pub steps: u64,
     /// Allocated by the first update.
-    pub state: [Option<Blocks>; ARRAYS.len()],
+    pub state: [Option<Array>; ARRAYS.len()],
     pub accumulated: Accumulated,
 }
 
@@ -54,6 +67,7 @@ impl Parameter {
 
         let parameter = Self {
             var,
+            shard: None,
             name: format!("#{position}"),
             named: false,
             noise: NoiseKey::new(position as u64),
@@ -65,10 +79,9 @@ impl Parameter {
             accumulated: Accumulated::default(),
         };
 
+        placeholder::refuse(&parameter.name, &parameter.var)?;
         host::encoding(parameter.var.dtype())?;
-        if !parameter.var.device().is_cpu() {
-            return Err(host::unsupported_device(&parameter.name, &parameter.var));
-        }
+        host::require_kernels(&parameter.name, parameter.var.device())?;
         Ok(parameter)
     }
 
@@ -87,6 +100,15 @@ impl Parameter {
 
     pub fn grid(&self) -> Grid {
         Grid::of(self.var.dims())
+    }
+
+    pub fn whole_dims(&self) -> &[usize] {
+        self.shard.as_ref().map_or(self.var.dims(), |shard| &shard.dims)
+    }
+
+    /// The grid of the gradients that a backward pass gives.
+    pub fn whole_grid(&self) -> Grid {
+        Grid::of(self.whole_dims())
     }
 
     pub fn is_statistic(&self) -> bool {
@@ -130,15 +152,17 @@ impl Parameter {
     }
 
     /// Allocates, converts or frees each array so that it has the encoding given.
-    pub fn conform(&mut self, isa: Isa, encodings: [Option<Encoding>; ARRAYS.len()]) {
+    pub fn conform(&mut self, isa: Isa, encodings: [Option<Encoding>; ARRAYS.len()]) -> Result<()> {
         let grid = self.grid();
         for (array, wanted) in self.state.iter_mut().zip(encodings) {
-            if array.as_ref().map(|array| array.encoding) != wanted {
-                *array = wanted.map(|encoding| match array.take() {
-                    Some(old) => Blocks::transcoded(isa, old.as_ref(), grid, encoding),
-                    None => Blocks::zeros(encoding, grid),
+            if array.as_ref().map(Array::encoding) != wanted {
+                let conformed = wanted.map(|encoding| match &array {
+                    Some(old) => old.transcoded(isa, encoding),
+                    None => Array::zeros(encoding, grid, self.var.device()),
                 });
+                *array = conformed.transpose()?;
             }
         }
+        Ok(())
     }
 }

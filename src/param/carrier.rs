@@ -12,11 +12,10 @@ use candle_core::{DType, Device, Tensor, TensorId, Var};
 
 use super::weak_map::WeakMap;
 use super::{Slot, graph, lock};
+use crate::array::{Array, SparseRows};
 use crate::context::{self, NO_GRAD};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::kernels::blocks::Blocks;
-use crate::kernels::gradient::Rows;
 
 /// A shape that no model uses marks a carrier. candle allows at most eight dimensions.
 const DIMS: [usize; 8] = [1, 1, 1, 1, 1, 1, 1, 3];
@@ -24,8 +23,8 @@ const DIMS: [usize; 8] = [1, 1, 1, 1, 1, 1, 1, 3];
 static PARCELS: LazyLock<Mutex<WeakMap<Parcel>>> = LazyLock::new(Mutex::default);
 
 pub(crate) enum Term {
-    Blocks(Arc<Blocks>),
-    Rows(Rows),
+    Packed(Arc<Array>),
+    Rows(SparseRows),
 }
 
 /// One forward's share of one weight's gradient.

@@ -1,3 +1,5 @@
+use candle_core::Tensor;
+
 use crate::kernels::cast::{self, Elements, Fp8Tensor};
 use crate::kernels::simd::Isa;
 
@@ -17,13 +19,30 @@ pub struct TensorHealth {
 impl TensorHealth {
     pub(crate) fn measure(isa: Isa, source: Elements, cast: &Fp8Tensor) -> Self {
         let (flushed, saturated) = cast.count_losses(isa, source);
-        let share = |count: usize| count as f64 / source.len().max(1) as f64;
-        Self {
-            maximum: cast::largest(isa, source),
-            flushed: share(flushed),
-            saturated: share(saturated),
-        }
+        Self::new(cast::largest(isa, source), [flushed as f64, saturated as f64], source.len())
     }
+
+    pub(crate) fn new(maximum: f32, counts: [f64; 2], len: usize) -> Self {
+        let [flushed, saturated] = counts.map(|count| count / len.max(1) as f64);
+        Self { maximum, flushed, saturated }
+    }
+}
+
+/// The tensors that a layer casts.
+#[derive(Clone, Copy)]
+pub(crate) enum Operand {
+    Input,
+    Weight,
+    OutputGradient,
+}
+
+pub(crate) enum Measured {
+    Known(TensorHealth),
+    /// The counts of a cast of `len` values, which the next step fetches along with its norms.
+    OnDevice {
+        counts: Tensor,
+        len: usize,
+    },
 }
 
 /// One layer's latest casts. A tensor that was not cast since the last step is `None`.

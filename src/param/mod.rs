@@ -3,12 +3,14 @@
 pub(crate) mod carrier;
 pub(crate) mod graph;
 mod health;
+pub(crate) mod placeholder;
 mod slot;
 mod weak_map;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use health::{LayerHealth, TensorHealth};
+pub(crate) use health::{Measured, Operand};
 pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants, Weight};
 
 /// Nothing that this crate guards is left half-written by a panic, so poisoning is ignored.

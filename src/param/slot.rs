@@ -6,9 +6,11 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 
 use super::weak_map::WeakMap;
-use super::{LayerHealth, carrier, graph, lock};
+use super::{Measured, Operand, carrier, graph, lock};
+use crate::array::Codes;
+use crate::context::NO_GRAD;
 use crate::error::{Result, warn};
-use crate::kernels::cast::Fp8Tensor;
+
 use crate::kernels::simd::Isa;
 
 static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
@@ -24,8 +26,8 @@ pub(crate) enum Role {
 #[derive(Clone)]
 pub(crate) enum Weight {
     Tensor(Tensor),
-    /// A frozen weight of which nothing else is kept.
-    Fp8(Arc<Fp8Tensor>),
+    /// A frozen or sharded weight, of which the layer keeps nothing else.
+    Fp8(Codes),
 }
 
 /// How a converted layer multiplies.
@@ -50,7 +52,10 @@ pub(crate) struct State {
     pub name: Option<String>,
     pub fp8: Option<Fp8Mode>,
     pub frozen: bool,
-    pub health: LayerHealth,
+    /// Trained although it is FP8: the ranks hold its master between them.
+    pub sharded: bool,
+    /// The latest cast of each [`Operand`].
+    pub health: [Option<Measured>; 3],
     roles: [bool; 3],
     /// One entry for each optimizer that trains the slot.
     claims: Vec<Arc<Wants>>,
@@ -92,7 +97,8 @@ impl Slot {
             name: None,
             fp8: None,
             frozen: false,
-            health: LayerHealth::default(),
+            sharded: false,
+            health: Default::default(),
             roles: [false; 3],
             claims: Vec::new(),
             warned: false,
@@ -145,6 +151,10 @@ impl Slot {
         self.state().claims.iter().any(|claim| want(claim))
     }
 
+    pub fn record(&self, operand: Operand, health: Measured) {
+        self.state().health[operand as usize] = Some(health);
+    }
+
     /// The route of a forward that can pack its gradient in the way that `want` names.
     pub fn route(&self, want: impl Fn(&Wants) -> bool) -> Result<Route> {
         let wanted = self.is_wanted(want);
@@ -156,6 +166,9 @@ impl Slot {
                 } else {
                     Route::Dense(tensor.clone())
                 }
+            }
+            Weight::Fp8(_) if state.sharded && !NO_GRAD.get() => {
+                Route::Carried(carrier::new(&self.device)?)
             }
             _ => Route::Nowhere,
         })

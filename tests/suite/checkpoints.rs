@@ -176,7 +176,7 @@ fn a_save_that_cannot_finish_leaves_the_last_good_file() -> Result<()> {
     )?;
     assert_fails!(run.save(&path), Error::InvalidArgument { .. });
     assert_eq!(std::fs::read(&path)?, good);
-    run.optimizer.skip_step();
+    run.optimizer.skip_step()?;
     run.save(&path)?;
     assert!(std::fs::read(&path)? != good && !path.with_added_extension("partial").exists());
     Ok(())

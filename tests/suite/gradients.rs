@@ -117,7 +117,7 @@ fn a_long_run_of_skipped_steps_is_an_error() -> Result<()> {
 fn the_caller_can_skip_a_step_and_drop_its_sum() -> Result<()> {
     let (model, _varmap, mut optimizer) = converted()?;
     optimizer.accumulate(&model.loss(0)?.backward()?)?;
-    assert_eq!(optimizer.skip_step().skipped, Some(SkipReason::Requested));
+    assert_eq!(optimizer.skip_step()?.skipped, Some(SkipReason::Requested));
     assert_eq!(
         (
             optimizer.grad_norm(&GradStore::default())?,

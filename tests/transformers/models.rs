@@ -4,8 +4,8 @@
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_transformers::models::{bert, gemma, llama, mistral, qwen2, qwen3, t5, vit};
-use msamp::OptLevel;
 use msamp::nn::{self, Optimizer, VarBuilder, VarMap};
+use msamp::{Config, OptLevel};
 use serde_json::json;
 
 const CPU: &Device = &Device::Cpu;
@@ -37,7 +37,18 @@ fn ids() -> candle_core::Result<Tensor> {
     Tensor::new(&[[3u32, 7, 1, 9, 4], [5, 5, 20, 2, 11]], CPU)
 }
 
+/// How a model departs from the usual.
+#[derive(Clone, Copy, PartialEq)]
+enum Quirk {
+    None,
+    /// Gemma's norms multiply by one plus their weight.
+    GainsStartAtZero,
+    /// T5 has a Linear type of its own, so only the optimizer's state becomes low-bit.
+    OwnLinear,
+}
+
 fn check<M>(
+    quirk: Quirk,
     build: impl FnOnce(VarBuilder) -> Result<M>,
     forward: impl Fn(&mut M) -> candle_core::Result<Tensor>,
 ) -> Result<()> {
@@ -47,7 +58,8 @@ fn check<M>(
         varmap.data().lock().unwrap().clone().into_iter().collect();
     // These models expect a checkpoint, and start some variables at zero or too large.
     for (name, var) in &variables {
-        let is_gain = var.rank() == 1 && name.ends_with("weight");
+        let is_gain =
+            var.rank() == 1 && name.ends_with("weight") && quirk != Quirk::GainsStartAtZero;
         var.set(&noise(name, var.dims())?.affine(0.1, if is_gain { 1.0 } else { 0.0 })?)?;
     }
     let mut loss = || -> Result<Tensor> {
@@ -84,10 +96,12 @@ fn check<M>(
     }
     assert!(measured >= 10, "only {measured} variables were measured");
 
+    let config = Config::new(OptLevel::O2).allow_no_layers(quirk == Quirk::OwnLinear);
     let (handle, mut optimizer) =
-        msamp::initialize(&varmap, nn::AdamW::new_lr(varmap.all_vars(), 3e-3)?, OptLevel::O2)?;
+        msamp::initialize_with(&varmap, nn::AdamW::new_lr(varmap.all_vars(), 3e-3)?, config)?;
     assert!(
-        handle.report().converted.len() >= 12 && handle.report().warnings.is_empty(),
+        (handle.report().converted.len() >= 12) == (quirk != Quirk::OwnLinear)
+            && handle.report().warnings.is_empty(),
         "{}",
         handle.report()
     );
@@ -119,6 +133,7 @@ fn llama() -> Result<()> {
     for tied in [false, true] {
         let config = config::<llama::LlamaConfig>(tied)?.into_config(false);
         check(
+            Quirk::None,
             |vb| Ok(llama::Llama::load(vb, &config)?),
             |model| {
                 model.forward(&ids()?, 0, &mut llama::Cache::new(false, DType::F32, &config, CPU)?)
@@ -129,10 +144,10 @@ fn llama() -> Result<()> {
 }
 
 macro_rules! decoders {
-    ($($test:ident: $build:expr;)+) => {$(
+    ($($test:ident: $quirk:ident, $build:expr;)+) => {$(
         #[test]
         fn $test() -> Result<()> {
-            check($build, |model| {
+            check(Quirk::$quirk, $build, |model| {
                 model.clear_kv_cache();
                 model.forward(&ids()?, 0)
             })
@@ -141,16 +156,17 @@ macro_rules! decoders {
 }
 
 decoders! {
-    qwen2: |vb| Ok(qwen2::ModelForCausalLM::new(&config(true)?, vb)?);
-    qwen3: |vb| Ok(qwen3::ModelForCausalLM::new(&config(false)?, vb)?);
-    mistral: |vb| Ok(mistral::Model::new(&config(false)?, vb)?);
-    gemma: |vb| Ok(gemma::Model::new(false, &config(true)?, vb)?);
+    qwen2: None, |vb| Ok(qwen2::ModelForCausalLM::new(&config(true)?, vb)?);
+    qwen3: None, |vb| Ok(qwen3::ModelForCausalLM::new(&config(false)?, vb)?);
+    mistral: None, |vb| Ok(mistral::Model::new(&config(false)?, vb)?);
+    gemma: GainsStartAtZero, |vb| Ok(gemma::Model::new(false, &config(true)?, vb)?);
 }
 
 #[test]
 fn bert() -> Result<()> {
     let mask = Tensor::new(&[[1u32, 1, 1, 1, 1], [1, 1, 1, 0, 0]], CPU)?;
     check(
+        Quirk::None,
         |vb| Ok(bert::BertModel::load(vb, &config(false)?)?),
         |model| model.forward(&ids()?, &mask, Some(&mask)),
     )
@@ -159,6 +175,7 @@ fn bert() -> Result<()> {
 #[test]
 fn t5() -> Result<()> {
     check(
+        Quirk::OwnLinear,
         |vb| Ok(t5::T5ForConditionalGeneration::load(vb, &config(true)?)?),
         |model| model.forward(&ids()?, &ids()?.narrow(1, 1, 3)?.contiguous()?),
     )
@@ -167,5 +184,9 @@ fn t5() -> Result<()> {
 #[test]
 fn vit() -> Result<()> {
     let images = noise("images", &[2, 3, 8, 8])?;
-    check(|vb| Ok(vit::Model::new(&config(false)?, 5, vb)?), |model| model.forward(&images))
+    check(
+        Quirk::None,
+        |vb| Ok(vit::Model::new(&config(false)?, 5, vb)?),
+        |model| model.forward(&images),
+    )
 }

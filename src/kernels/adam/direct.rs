@@ -9,16 +9,22 @@ use crate::kernels::gradient::Gradient;
 use crate::kernels::round::{self, Noise};
 use crate::kernels::simd::{LANES, Simd};
 
+/// Those of the gradient, the weight and the two moments.
+pub(crate) const DIRECT_ENCODINGS: [Encoding; 4] =
+    [Encoding::ScaledE4m3, Encoding::F16, Encoding::ScaledE4m3, Encoding::PositiveF16];
+
+/// A block takes this path if its length is a multiple of this.
+pub(crate) const DIRECT_MULTIPLE: usize = 4 * LANES;
+
 impl Update<'_> {
     /// The gradient, if this is the usual step of a converted layer at O2.
     pub(super) fn direct_gradient(&self, arrays: &Arrays) -> Option<&BlocksRef<'_>> {
-        use Encoding::{F16, PositiveF16, ScaledE4m3};
         let Arrays { weight, master: None, first, second, peak: None } = arrays else {
             return None;
         };
         let Gradient { dense: [gradient], rows: None, .. } = self.gradient else { return None };
         let encodings = [gradient.encoding, weight.encoding, first.encoding, second.encoding];
-        (encodings == [ScaledE4m3, F16, ScaledE4m3, PositiveF16]).then_some(gradient)
+        (encodings == DIRECT_ENCODINGS).then_some(gradient)
     }
 
     /// [`Self::apply_to_block`] for those encodings. The scales fold into the coefficients, and the

@@ -4,6 +4,7 @@ mod direct;
 
 use std::ops::Range;
 
+pub(super) use direct::{DIRECT_ENCODINGS, DIRECT_MULTIPLE};
 use rayon::prelude::*;
 
 use super::blocks::{BLOCK, BlocksMut, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
@@ -20,7 +21,8 @@ use crate::fp8::NoiseKey;
 /// v = beta2 * v + gain2 * g * g
 /// w = w - (decay * w + step_size * m / (sqrt(v) * root_correction + eps))
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
 pub(crate) struct Coefficients {
     pub gradient_scale: f32,
     pub l2: f32,
@@ -121,7 +123,7 @@ impl Update<'_> {
             let mut buffers = [[s.splat(0.0); BLOCK / LANES]; 5];
             for place in self.gradient.grid.places(blocks) {
                 match direct {
-                    Some(gradient) if place.len % (4 * LANES) == 0 => {
+                    Some(gradient) if place.len % DIRECT_MULTIPLE == 0 => {
                         self.apply_directly(s, (gradient, &mut arrays), place, &mut buffers)
                     }
                     _ => self.apply_to_block(s, &mut arrays, place, &mut buffers),

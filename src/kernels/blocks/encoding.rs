@@ -1,5 +1,6 @@
 use super::Grid;
 
+/// `cuda/kernels/floats.cuh` numbers these in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Encoding {

@@ -83,8 +83,4 @@ impl Blocks {
         let bytes = &mut cast_slice_mut(&mut self.words)[..self.grid.len() * self.encoding.width()];
         Span::new(self.encoding, bytes, &mut self.scales)
     }
-
-    pub fn size_in_bytes(&self) -> usize {
-        self.encoding.size_in_bytes(self.grid)
-    }
 }

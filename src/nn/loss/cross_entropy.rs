@@ -1,23 +1,32 @@
 use candle_core::{DType, Result, Tensor};
 
+use crate::kernels::cuda::softmax::CrossEntropy;
 use crate::kernels::memory;
 use crate::kernels::simd::Isa;
 use crate::kernels::softmax as kernel;
-use crate::nn::{is_fusable, require_float, working_dtype};
+use crate::nn::{Path, path_of, require_float, working_dtype};
 use crate::param::graph::{self, Backward};
 use crate::{Error, host};
 
 /// The mean cross-entropy of `[rows, classes]` logits against `[rows]` class indexes, fused.
+///
+/// A target out of range is an error. If the targets are on a GPU, it makes the loss NaN instead.
 pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
-    let (rows, classes) = inp.dims2()?;
-    of_logits(inp, Targets::read(target, &[rows], classes, None)?)
+    of_logits(inp, target, None)
 }
 
 /// Like [`cross_entropy`], over the rows whose target is not `ignore_index`. With no such row, the
 /// loss and its gradient are zero.
 pub fn cross_entropy_ignoring(inp: &Tensor, target: &Tensor, ignore_index: i64) -> Result<Tensor> {
-    let (rows, classes) = inp.dims2()?;
-    of_logits(inp, Targets::read(target, &[rows], classes, Some(ignore_index))?)
+    of_logits(inp, target, Some(ignore_index))
+}
+
+pub(super) fn check_layout(target: &Tensor, dims: &[usize]) -> crate::Result<()> {
+    if !target.dtype().is_int() || target.dims() != dims {
+        let expected = format!("integers of shape {dims:?}");
+        return Err(Error::invalid("the target", format!("{target:?}"), expected));
+    }
+    Ok(())
 }
 
 /// Checked class indexes.
@@ -34,14 +43,8 @@ impl Targets {
         count: usize,
         ignored: Option<i64>,
     ) -> crate::Result<Self> {
-        if !target.dtype().is_int() || target.dims() != dims {
-            return Err(Error::invalid(
-                "the target",
-                format!("{target:?}"),
-                format!("integers of shape {dims:?}"),
-            ));
-        }
-        let indexes = target.flatten_all()?.to_dtype(DType::I64)?.to_vec1::<i64>()?;
+        check_layout(target, dims)?;
+        let indexes = host::converted(target, DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
         let check = |index: i64| match usize::try_from(index) {
             _ if Some(index) == ignored => Ok(None),
             Ok(class) if class < count => Ok(Some(class)),
@@ -53,9 +56,21 @@ impl Targets {
     }
 }
 
-pub(super) fn of_logits(logits: &Tensor, targets: Targets) -> Result<Tensor> {
+pub(super) fn of_logits(logits: &Tensor, target: &Tensor, ignored: Option<i64>) -> Result<Tensor> {
     require_float(logits)?;
-    if !is_fusable(&[logits]) {
+    let ((rows, classes), path) = (logits.dims2()?, path_of(&[logits]));
+    if path == Path::Cuda {
+        check_layout(target, &[rows])?;
+        if target.device().is_cpu() {
+            Targets::read(target, &[rows], classes, ignored)?;
+        }
+        let (loss, saved) = CrossEntropy::forward(logits, target, ignored)?;
+        let value = host::copied_storage(&loss.to_dtype(logits.dtype())?)?;
+        let backward = move |Backward { dy, .. }: Backward| Ok(vec![Some(saved.backward(dy)?)]);
+        return Ok(graph::attach("cross-entropy", &[Some(logits)], (value, &[]), backward)?);
+    }
+    let targets = Targets::read(target, &[rows], classes, ignored)?;
+    if path == Path::Composed {
         return composed(logits, &targets).map(graph::finish);
     }
     let isa = Isa::selected()?;

@@ -2,10 +2,11 @@ use std::sync::Arc;
 
 use candle_core::{Module, Tensor};
 
-use super::cross_entropy::{Targets, of_logits};
+use super::cross_entropy::{Targets, check_layout, of_logits};
+use crate::array::Array;
 use crate::error::{Error, Result};
 use crate::host;
-use crate::kernels::blocks::Blocks;
+
 use crate::kernels::cast::Elements;
 use crate::kernels::gemm::Matrix;
 use crate::kernels::head::{Head, Wanted, WeightGradient};
@@ -20,6 +21,8 @@ use crate::param::{Route, Weight};
 /// `hidden` is `[.., width]` and `target` is `[..]`. Rows whose target is `ignore_index` are not
 /// computed at all. The head multiplies in f32 even when it is converted, and the gradients are
 /// computed during this call, so evaluate under [`no_grad`](crate::nn::no_grad).
+///
+/// On a GPU it is `head.forward` and then the fused loss, so the logits exist whole.
 pub fn linear_cross_entropy(
     head: &Linear,
     hidden: &Tensor,
@@ -39,14 +42,15 @@ pub fn linear_cross_entropy(
             .into());
         }
     };
-    let targets = Targets::read(target, leading, classes, ignore_index)?;
     if is_fusable(&[hidden])
         && classes > 0
         && head.bias().is_none_or(|bias| bias.dims() == [classes])
     {
-        return Ok(fused(head, hidden, &targets)?);
+        return Ok(fused(head, hidden, &Targets::read(target, leading, classes, ignore_index)?)?);
     }
-    of_logits(&head.forward(&hidden.reshape((targets.classes.len(), width))?)?, targets)
+    check_layout(target, leading)?;
+    let logits = head.forward(&hidden.reshape((target.elem_count(), width))?)?;
+    of_logits(&logits, &target.flatten_all()?, ignore_index)
 }
 
 fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
@@ -66,12 +70,17 @@ fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
             Head { isa, weight: Matrix::new(weight, classes, width), bias: shifts.as_deref() };
         host::with_f32([hidden], |[x]| head.mean_loss(x, &targets.classes, wanted))
     };
-    let outcome = match slot.weight() {
-        Weight::Fp8(codes) => run(codes.elements())?,
+    let mut outcome = match slot.weight() {
+        Weight::Fp8(codes) => run(codes.host()?.elements())?,
         Weight::Tensor(weight) => host::with_elements(&weight, run)??,
     };
     let value = host::storage(vec![outcome.loss], hidden.dtype());
 
+    let (dense, packed) = match outcome.weight.take() {
+        Some(WeightGradient::Dense(values)) => (Some(values), None),
+        Some(WeightGradient::Packed(blocks)) => (None, Some(Arc::new(Array::Host(blocks)))),
+        None => (None, None),
+    };
     let operand = route.operand().cloned();
     let saved = (hidden.detach(), operand.clone(), bias.map(Tensor::detach));
     let backward = move |Backward { dy, .. }: Backward| {
@@ -80,12 +89,12 @@ fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
             host::tensor_like(values.iter().map(|x| x * factor).collect(), like)
         };
         let (hidden, operand, bias) = &saved;
-        let weight = match outcome.weight.as_ref().zip(operand.as_ref()) {
-            Some((WeightGradient::Dense(values), weight)) => Some(scaled(values, weight)),
-            Some((WeightGradient::Packed(blocks), carrier)) => {
-                Some(carrier::send(carrier, &slot, Term::Blocks(scaled_blocks(blocks, factor)))?)
+        let weight = match (&dense, &packed, operand) {
+            (Some(values), _, Some(weight)) => Some(scaled(values, weight)),
+            (_, Some(packed), Some(carrier)) => {
+                Some(carrier::send(carrier, &slot, Term::Packed(scaled_array(packed, factor)?))?)
             }
-            None => None,
+            _ => None,
         };
         let bias =
             outcome.bias.as_ref().zip(bias.as_ref()).map(|(values, bias)| scaled(values, bias));
@@ -99,10 +108,11 @@ fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
     )
 }
 
-fn scaled_blocks(blocks: &Arc<Blocks>, factor: f32) -> Arc<Blocks> {
-    let mut blocks = blocks.clone();
-    if factor != 1.0 {
-        Arc::make_mut(&mut blocks).as_mut().scales.iter_mut().for_each(|scale| *scale *= factor);
+fn scaled_array(array: &Arc<Array>, factor: f32) -> Result<Arc<Array>> {
+    if factor == 1.0 {
+        return Ok(array.clone());
     }
-    blocks
+    let mut blocks = array.host()?.clone();
+    blocks.as_mut().scales.iter_mut().for_each(|scale| *scale *= factor);
+    Ok(Arc::new(Array::Host(blocks)))
 }

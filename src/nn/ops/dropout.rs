@@ -1,8 +1,9 @@
 use candle_core::{ModuleT, Result, Tensor};
 
+use crate::kernels::cuda;
 use crate::kernels::dropout::masked;
 use crate::kernels::simd::Isa;
-use crate::nn::{is_fusable, require_float};
+use crate::nn::{Path, path_of, require_float};
 use crate::param::graph::{self, Backward};
 use crate::{Error, context, host};
 
@@ -19,19 +20,20 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
         return Ok(graph::finish(xs.clone()));
     }
     let (isa, key) = (Isa::selected()?, context::draw());
-    if !is_fusable(&[xs]) {
+    if path_of(&[xs]) == Path::Composed {
         let mask = masked(isa, &vec![1.0; xs.elem_count()], drop_p, key);
         let mask = Tensor::from_vec(mask, xs.shape(), xs.device())?.to_dtype(xs.dtype())?;
         return xs.mul(&mask).map(graph::finish);
     }
-    let y = host::with_f32([xs], |[x]| masked(isa, x, drop_p, key))?;
-    let backward = move |Backward { dy, .. }: Backward| {
-        Ok(vec![Some(host::tensor_like(
-            host::with_f32([dy], |[dy]| masked(isa, dy, drop_p, key))?,
-            dy,
-        ))])
+    let apply = move |x: &Tensor| match x.device().is_cpu() {
+        true => host::with_f32([x], |[values]| {
+            host::storage(masked(isa, values, drop_p, key), x.dtype())
+        }),
+        false => cuda::masked(x, drop_p, key),
     };
-    Ok(graph::attach("dropout", &[Some(xs)], (host::storage(y, xs.dtype()), xs.dims()), backward)?)
+    let backward =
+        move |Backward { dy, .. }: Backward| Ok(vec![Some(host::untracked(apply(dy)?, dy.dims()))]);
+    Ok(graph::attach("dropout", &[Some(xs)], (apply(xs)?, xs.dims()), backward)?)
 }
 
 /// [`dropout`] as a layer.

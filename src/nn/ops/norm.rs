@@ -1,8 +1,9 @@
 use candle_core::{D, Result, Tensor};
 
+use crate::kernels::cuda::{DeviceNorm, column_sums};
 use crate::kernels::norm::Norm;
 use crate::kernels::simd::Isa;
-use crate::nn::{is_fusable, require_float, working_dtype};
+use crate::nn::{Path, path_of, require_float, working_dtype};
 use crate::param::graph::{self, Backward};
 use crate::{Error, host};
 
@@ -40,11 +41,12 @@ pub(in crate::nn) fn normalize(
     require_float(xs)?;
     let width = xs.dim(D::Minus1)?;
     let parameters = [weight, bias.unwrap_or(weight)];
-    if !is_fusable(&[xs])
-        || !is_fusable(&parameters)
-        || parameters.iter().any(|p| p.dims() != [width])
-    {
-        return composed(xs, weight, bias, eps, remove_mean).map(graph::finish);
+    match path_of(&[xs, weight, parameters[1]]) {
+        Path::Cpu if parameters.iter().all(|p| p.dims() == [width]) => {}
+        Path::Cuda if parameters.iter().all(|p| p.dims() == [width]) => {
+            return Ok(on_cuda(xs, weight, bias, eps as f32, remove_mean)?);
+        }
+        _ => return composed(xs, weight, bias, eps, remove_mean).map(graph::finish),
     }
     let (isa, eps) = (Isa::selected()?, eps as f32);
     let y = host::with_f32([xs, weight, parameters[1]], |[x, weight, shift]| {
@@ -64,6 +66,28 @@ pub(in crate::nn) fn normalize(
     };
     let value = (host::storage(y, xs.dtype()), xs.dims());
     Ok(graph::attach("norm", &[Some(xs), Some(weight), bias], value, backward)?)
+}
+
+fn on_cuda(
+    xs: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    eps: f32,
+    remove_mean: bool,
+) -> crate::Result<Tensor> {
+    let (y, norm) = DeviceNorm::forward(xs, weight, bias, eps, remove_mean)?;
+    let [weight_dtype, bias_dtype] =
+        [Some(weight), bias].map(|own| own.filter(|own| graph::tracks(own)).map(Tensor::dtype));
+    let backward = move |Backward { dy, .. }: Backward| {
+        Ok(vec![
+            Some(norm.input_gradient(dy)?),
+            weight_dtype
+                .map(|dtype| host::converted(&norm.weight_gradient(dy)?, dtype))
+                .transpose()?,
+            bias_dtype.map(|dtype| host::converted(&column_sums(dy)?, dtype)).transpose()?,
+        ])
+    };
+    graph::attach("norm", &[Some(xs), Some(weight), bias], (y, xs.dims()), backward)
 }
 
 fn composed(

@@ -3,8 +3,8 @@ use candle_core::{D, Result, Tensor};
 
 use crate::host;
 use crate::kernels::simd::Isa;
-use crate::kernels::softmax as kernel;
-use crate::nn::{is_fusable, require_float, working_dtype};
+use crate::kernels::{cuda, softmax as kernel};
+use crate::nn::{Path, path_of, require_float, working_dtype};
 use crate::param::graph::{self, Backward};
 
 /// Softmax over the last dimension, fused.
@@ -14,7 +14,18 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     if xs.elem_count() == 0 {
         return Ok(graph::finish(xs.clone()));
     }
-    if !is_fusable(&[xs]) {
+    if path_of(&[xs]) == Path::Cuda {
+        let backward = |Backward { output, dy }: Backward| {
+            Ok(vec![Some(cuda::softmax::backward(output, dy)?)])
+        };
+        return Ok(graph::attach(
+            "softmax",
+            &[Some(xs)],
+            (cuda::softmax::forward(xs)?, xs.dims()),
+            backward,
+        )?);
+    }
+    if path_of(&[xs]) == Path::Composed {
         let y = candle_nn::ops::softmax(&xs.to_dtype(working_dtype(xs))?, D::Minus1)?;
         return y.to_dtype(xs.dtype()).map(graph::finish);
     }

@@ -1,60 +1,85 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use candle_core::{Tensor, Var};
+use candle_core::Tensor;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
-use crate::context::GENERATOR;
+use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
+use crate::array::Array;
+use crate::context::{GENERATOR, Generator};
 use crate::error::{Error, Result};
 use crate::file::TensorFile;
-use crate::host::Locked;
+
 use crate::kernels::blocks::{Blocks, Encoding};
-use crate::optim::parameter::{ARRAYS, MASTER, Parameter};
+use crate::optim::parameter::{ARRAYS, MASTER, Parameter, Shard};
 use crate::optim::{AnyAdam, Options};
 
 impl AnyAdam {
     /// Checks the whole file first. Then it is read again, in place, one variable at a time.
     pub(crate) fn load(&mut self, varmap: Option<&VarMap>, path: &Path) -> Result<()> {
+        let checked = self.check_file(varmap, path);
+        let Some(peers) = self.peers.clone() else {
+            let (file, manifest, _) = checked?;
+            return self.restore(varmap, &file, manifest);
+        };
+        let (file, manifest, checksum) = match checked {
+            Ok(checked) => checked,
+            Err(error) => return peers.agree_on_checkpoint(Err(error)),
+        };
+        peers.agree_on_checkpoint(Ok(checksum))?;
+        let restored = self.restore(varmap, &file, manifest);
+        peers.after_load(self, restored)
+    }
+
+    fn check_file(
+        &self,
+        varmap: Option<&VarMap>,
+        path: &Path,
+    ) -> Result<(TensorFile, Manifest, [u8; 4])> {
         let variables = self.saved_variables(varmap)?;
         let file = TensorFile::open(path)?;
-        let mut manifest = read_manifest(&file)?;
+        let (mut manifest, checksum) = read_manifest(&file)?;
         let Options { f32_master, second_moment_8bit, .. } = self.options;
         manifest.options = Options { f32_master, second_moment_8bit, ..manifest.options };
         self.check_settings(&manifest)?;
         check_weights(&file, &variables)?;
         self.check_state(&file, &manifest)?;
+        Ok((file, manifest, checksum))
+    }
 
-        for (name, var) in &variables {
-            var.set(
-                &most_precise_value(&file, name)?.to_dtype(var.dtype())?.to_device(var.device())?,
-            )?;
+    fn restore(
+        &mut self,
+        varmap: Option<&VarMap>,
+        file: &TensorFile,
+        manifest: Manifest,
+    ) -> Result<()> {
+        for (name, Saved { var, shard }) in self.saved_variables(varmap)? {
+            if var.elem_count() > 0 {
+                let value = most_precise_value(file, &name, shard)?;
+                var.set(&value.to_dtype(var.dtype())?.to_device(var.device())?)?;
+            }
         }
         for parameter in &mut self.parameters {
-            read_state(&file, parameter, &manifest.variables[&parameter.name])?;
-            if let [.., Some(encoding)] = parameter.encodings(self.level, &manifest.options)
-                && parameter.state[MASTER].is_none()
-                && parameter.steps > 0
-            {
-                let value = most_precise_value(&file, &parameter.name)?;
-                parameter.state[MASTER] = Some(Blocks::transcoded(
-                    self.isa,
-                    Locked::new(&value)?.blocks(),
-                    parameter.grid(),
-                    encoding,
-                ));
+            read_state(file, parameter, &manifest.variables[&parameter.name])?;
+            let encodings = parameter.encodings(self.level, &manifest.options);
+            if parameter.steps == 0 {
+                continue;
             }
-            if parameter.steps > 0 {
-                parameter.conform(self.isa, parameter.encodings(self.level, &manifest.options));
+            if let (Some(encoding), None) = (encodings[MASTER], &parameter.state[MASTER]) {
+                let value = most_precise_value(file, &parameter.name, parameter.shard.as_ref())?;
+                let value = value.to_device(parameter.var.device())?;
+                parameter.state[MASTER] = Some(Array::encoded(self.isa, &value, encoding)?);
             }
+            parameter.conform(self.isa, encodings)?;
         }
+        GENERATOR.set(manifest.generator(self.peers.as_ref().map_or(0, |peers| peers.rank())));
         self.clear_accumulated();
         (self.hyper, self.options, self.counts) =
             (manifest.params.into(), manifest.options, manifest.counts);
         self.report = None;
         self.reindex();
-        GENERATOR.set(manifest.dropout);
+
         Ok(())
     }
 
@@ -109,7 +134,16 @@ impl AnyAdam {
     }
 }
 
-fn read_manifest(file: &TensorFile) -> Result<Manifest> {
+impl Manifest {
+    /// A rank that the saved run did not have gets a stream of its own.
+    fn generator(&self, rank: usize) -> Generator {
+        let derived = Generator { seed: self.dropout.seed ^ (rank as u64) << 40, ..self.dropout };
+        rank.checked_sub(1).and_then(|at| self.other_dropout.get(at)).copied().unwrap_or(derived)
+    }
+}
+
+/// The manifest and the checksum of a whole file.
+fn read_manifest(file: &TensorFile) -> Result<(Manifest, [u8; 4])> {
     if file.metadata("format") != Some(FORMAT) {
         return Err(Error::mismatch(
             file.path.display(),
@@ -123,21 +157,23 @@ fn read_manifest(file: &TensorFile) -> Result<Manifest> {
         }
         _ => return Err(Error::corrupt(&file.path, "it has no valid format version")),
     }
-    file.verify_checksum()?;
-    serde_json::from_str(file.metadata("manifest").unwrap_or_default()).map_err(|error| {
-        Error::corrupt(&file.path, format_args!("its manifest is invalid ({error})"))
-    })
+    let checksum = file.verify_checksum()?;
+    let manifest =
+        serde_json::from_str(file.metadata("manifest").unwrap_or_default()).map_err(|error| {
+            Error::corrupt(&file.path, format_args!("its manifest is invalid ({error})"))
+        })?;
+    Ok((manifest, checksum))
 }
 
-fn check_weights(file: &TensorFile, variables: &BTreeMap<String, Var>) -> Result<()> {
+fn check_weights(file: &TensorFile, variables: &BTreeMap<String, Saved>) -> Result<()> {
     let names = file.names();
     let mut saved = names.iter().filter_map(|name| name.strip_prefix(WEIGHT));
     if let Some(name) = saved.find(|name| !variables.contains_key(*name)) {
         return Err(Error::mismatch(name, "the checkpoint has it, but the model does not"));
     }
-    variables
-        .iter()
-        .try_for_each(|(name, var)| file.check_assignable(&format!("{WEIGHT}{name}"), var))
+    variables.iter().try_for_each(|(name, saved)| {
+        file.check_assignable(&format!("{WEIGHT}{name}"), (saved.dims(), saved.var.dtype()))
+    })
 }
 
 fn check_array(
@@ -146,26 +182,31 @@ fn check_array(
     array: &str,
     encoding: Encoding,
 ) -> Result<()> {
-    let ([values, scales], grid) = (array_keys(array, &parameter.name), parameter.grid());
+    let ([values, scales], grid) = (array_keys(array, &parameter.name), parameter.whole_grid());
     let is = |key: &str, dtype: Dtype, dims: &[usize]| {
         file.info(key).map(|info| info.dtype == dtype && info.shape == dims)
     };
     let whole = ARRAYS.contains(&array)
-        && is(&values, stored_dtype(encoding), parameter.var.dims())?
+        && is(&values, stored_dtype(encoding), parameter.whole_dims())?
         && (!encoding.is_scaled() || is(&scales, Dtype::F32, &[grid.rows, grid.blocks_per_row()])?);
     whole.then_some(()).ok_or_else(|| {
         Error::mismatch(values, "its shape or dtype is not that of the variable's state")
     })
 }
 
-/// A saved weight, from its F32 master wherever that still rounds to it.
-fn most_precise_value(file: &TensorFile, name: &str) -> Result<Tensor> {
+/// A saved weight or this rank's rows of it, from its F32 master wherever that still rounds to it.
+fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> Result<Tensor> {
+    let read = |key: &str| -> Result<Tensor> {
+        let whole = file.stored(key)?;
+        let Some(Shard { rows, .. }) = shard else { return Ok(whole) };
+        Ok(whole.narrow(0, rows.start, rows.len())?)
+    };
     let (weight, [master, _]) =
-        (file.stored(&format!("{WEIGHT}{name}"))?, array_keys(ARRAYS[MASTER], name));
+        (read(&format!("{WEIGHT}{name}"))?, array_keys(ARRAYS[MASTER], name));
     if file.info(&master).is_err() {
         return Ok(weight);
     }
-    let master = file.stored(&master)?;
+    let master = read(&master)?;
     Ok(master
         .to_dtype(weight.dtype())?
         .eq(&weight)?
@@ -175,15 +216,19 @@ fn most_precise_value(file: &TensorFile, name: &str) -> Result<Tensor> {
 fn read_state(file: &TensorFile, parameter: &mut Parameter, trained: &Trained) -> Result<()> {
     (parameter.steps, parameter.group, parameter.state) =
         (trained.steps, trained.group, Default::default());
-    let grid = parameter.grid();
+    let (grid, first_row) =
+        (parameter.grid(), parameter.shard.as_ref().map_or(0, |shard| shard.rows.start));
     for (array, state) in ARRAYS.into_iter().zip(&mut parameter.state) {
         let Some(&encoding) = trained.arrays.get(array) else { continue };
         let [values, scales] = array_keys(array, &parameter.name);
-        let blocks = state.insert(Blocks::zeros(encoding, grid)).as_mut();
-        file.read(&values, 0, blocks.bytes)?;
+        let mut blocks = Blocks::zeros(encoding, grid);
+        let span = blocks.as_mut();
+        file.read(&values, first_row * grid.cols * encoding.width(), span.bytes)?;
         if encoding.is_scaled() {
-            file.read(&scales, 0, bytemuck::cast_slice_mut(blocks.scales))?;
+            let offset = first_row * grid.blocks_per_row() * size_of::<f32>();
+            file.read(&scales, offset, bytemuck::cast_slice_mut(span.scales))?;
         }
+        *state = Some(Array::from_host(blocks, parameter.var.device())?);
     }
     Ok(())
 }

@@ -3,21 +3,23 @@
 mod load;
 mod save;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use candle_core::Var;
+use candle_core::{DType, Var};
 use candle_nn::VarMap;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use super::engine::Counts;
 use super::groups::Overrides;
+use super::parameter::Shard;
 use super::{AnyAdam, Options, ParamsFusedAdam};
 use crate::context::Generator;
 use crate::error::{Error, Result};
+use crate::file::Entry;
 use crate::kernels::blocks::Encoding;
-use crate::param::lock;
+use crate::param::{lock, placeholder};
 
 const FORMAT: &str = "msamp-checkpoint";
 const VERSION: u64 = 1;
@@ -30,6 +32,9 @@ struct Manifest {
     options: Options,
     counts: Counts,
     dropout: Generator,
+    /// The generators of ranks 1 and up.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_dropout: Vec<Generator>,
     variables: BTreeMap<String, Trained>,
 }
 
@@ -38,6 +43,24 @@ struct Trained {
     steps: u64,
     group: Option<Overrides>,
     arrays: BTreeMap<String, Encoding>,
+}
+
+/// A variable as a file has it, of which this rank may hold only some rows.
+#[derive(Clone)]
+pub(crate) struct Saved<'a> {
+    pub var: Var,
+    pub shard: Option<&'a Shard>,
+}
+
+impl Saved<'_> {
+    fn dims(&self) -> &[usize] {
+        self.shard.map_or(self.var.dims(), |shard| &shard.dims)
+    }
+
+    pub fn entry(&self, name: String, dtype: DType) -> Entry<'static> {
+        let (dims, is_shard) = (self.dims().to_vec(), self.shard.is_some());
+        Entry { dims, is_shard, ..Entry::tensor(name, &self.var, dtype) }
+    }
 }
 
 /// The tensors that hold the values and the scales of one array.
@@ -72,14 +95,29 @@ impl AnyAdam {
         self.load(None, path.as_ref())
     }
 
+    /// The variables of `varmap` by name, with this optimizer's shards for their placeholders.
+    pub(crate) fn variables_of(&self, varmap: &VarMap) -> Result<BTreeMap<String, Saved<'_>>> {
+        let shards: HashMap<_, _> = self
+            .parameters
+            .iter()
+            .filter_map(|own| Some((own.shard.as_ref()?.placeholder, own)))
+            .collect();
+        let saved = |(name, var): (String, Var)| match shards.get(&var.id()) {
+            Some(own) => Ok((name, Saved { var: own.var.clone(), shard: own.shard.as_ref() })),
+            None => placeholder::refuse(&name, &var).map(|()| (name, Saved { var, shard: None })),
+        };
+        lock(varmap.data()).clone().into_iter().map(saved).collect()
+    }
+
     /// The variables in a checkpoint, by name: the optimizer's, and the rest of `varmap`.
-    fn saved_variables(&self, varmap: Option<&VarMap>) -> Result<BTreeMap<String, Var>> {
+    fn saved_variables(&self, varmap: Option<&VarMap>) -> Result<BTreeMap<String, Saved<'_>>> {
         self.require_names()?;
-        let mut all: BTreeMap<_, _> =
-            varmap.into_iter().flat_map(|varmap| lock(varmap.data()).clone()).collect();
+        let mut all =
+            varmap.map(|varmap| self.variables_of(varmap)).transpose()?.unwrap_or_default();
         for parameter in &self.parameters {
-            let other = all.insert(parameter.name.clone(), parameter.var.clone());
-            if other.is_some_and(|other| other.id() != parameter.var.id()) {
+            let own = Saved { var: parameter.var.clone(), shard: parameter.shard.as_ref() };
+            let other = all.insert(parameter.name.clone(), own);
+            if other.is_some_and(|other| other.var.id() != parameter.var.id()) {
                 return Err(Error::mismatch(
                     &parameter.name,
                     "the optimizer's variable is not the model's",

@@ -1,0 +1,63 @@
+// The Adam update, with the same bits as src/kernels/adam.
+#include "jobs.cuh"
+
+// Takes the master's value wherever it still rounds to the weight.
+DEVICE void prefer_master(Run& w, const Run& master, u64 encoding) {
+    EACH(i) {
+        float rounded = encoding == F16 ? widen_half(half_nearest(master[i])) : widen_bf16(bf16_nearest(master[i]));
+        if (!(0 < with_bits(magnitude(rounded - w[i])))) w[i] = master[i];
+    }
+}
+
+// USUAL is a converted layer at O2 whose runs are all whole: its encodings are known when compiling.
+template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, const Place& place) {
+    Array weight = job.target, first = job.first, second = job.second;
+    if (USUAL) weight.encoding = F16, first.encoding = SCALED_E4M3, second.encoding = POSITIVE_F16;
+    bool has_master = !USUAL && job.master.values, has_peak = !USUAL && job.peak.values;
+    Coefficients c = job.coefficients;
+    u64 key = job.noise;
+
+    Run g, m, v;
+    if (USUAL || (job.folds && place.block_length % 32 == 0)) {
+        const Array& only = terms[job.first_term];
+        float g_factor, m_factor, v_factor;
+        g = load_unscaled<USUAL>({only.values, only.scales, SCALED_E4M3}, place, g_factor);
+        m = load_unscaled<USUAL>({first.values, first.scales, SCALED_E4M3}, place, m_factor);
+        v = load_unscaled<USUAL>({second.values, second.scales, POSITIVE_F16}, place, v_factor);
+        c.gradient_scale *= g_factor, c.beta1 *= m_factor, c.beta2 *= v_factor;
+    } else {
+        g = load_gradient(job, terms, place), m = load(first, place), v = load(second, place);
+    }
+    Run w = load<USUAL>(weight, place);
+    if (has_master) prefer_master(w, load_floats(job.master.values, F32, place.start, place.count), weight.encoding);
+
+    EACH(i) {
+        float gradient = fmaf(g[i], c.gradient_scale, w[i] * c.l2);
+        m[i] = fmaf(m[i], c.beta1, gradient * c.gain1);
+        v[i] = fmaf(v[i], c.beta2, gradient * c.gain2 * gradient);
+    }
+    store<USUAL>(first, place, m, key);
+    store<USUAL>(second, place, v, key);
+    if (has_peak) {
+        Run peak = load(job.peak, place);
+        EACH(i) v[i] = Max()(v[i], peak[i]);
+        store(job.peak, place, v, key);
+    }
+    EACH(i) w[i] -= fmaf(m[i] / fmaf(sqrtf(v[i]), c.root_correction, c.eps), c.step_size, w[i] * c.decay);
+    if (has_master) {
+        store_floats(job.master.values, F32, place.start, place.count, w);
+        store_floats(weight.values, weight.encoding, place.start, place.count, w);
+    } else {
+        store<USUAL>(weight, place, w, key);
+    }
+}
+
+KERNEL adam_usual(const Job* __restrict__ jobs, u64 count, const Array* __restrict__ terms) {
+    const Job& job = job_of_group(jobs, count);
+    each_place(job, [&](const Place& place) { update<true>(job, terms, place); });
+}
+
+KERNEL_FOR(1) adam(const Job* __restrict__ jobs, u64 count, const Array* __restrict__ terms) {
+    const Job& job = job_of_group(jobs, count);
+    each_place(job, [&](const Place& place) { update<false>(job, terms, place); });
+}

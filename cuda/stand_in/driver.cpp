@@ -1,0 +1,158 @@
+// The calls of the driver API that cudarc makes. Work is done at once, on the calling thread.
+#include <cuda.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <sstream>
+#include <vector>
+
+#include "stand_in.h"
+
+uint64_t arguments[64];
+std::string running_kernel;
+
+namespace {
+
+std::map<std::string, Kernel>& kernels() {
+    static auto& all = *new std::map<std::string, Kernel>;
+    return all;
+}
+
+struct Function {
+    std::string name;
+    // The PTX type of each parameter, and its size.
+    std::vector<std::pair<std::string, size_t>> parameters;
+    bool is_ours;
+};
+
+typedef std::map<std::string, Function> Module;
+
+Module parse(const std::string& ptx) {
+    Module module;
+    bool is_ours = ptx.find(".entry adam_usual(") != ptx.npos;
+    for (size_t at = 0; (at = ptx.find(".entry ", at)) != ptx.npos; at++) {
+        size_t open = ptx.find('(', at);
+        Function function = {ptx.substr(at + 7, open - at - 7), {}, is_ours};
+        std::istringstream list(ptx.substr(open + 1, ptx.find(')', open) - open - 1));
+        for (std::string parameter, word, type; getline(list, parameter, ',');) {
+            std::istringstream(parameter) >> word >> type;
+            size_t bracket = parameter.find('[');
+            size_t size = bracket == parameter.npos ? stoi(type.substr(2)) / 8 : stoi(parameter.substr(bracket + 1));
+            function.parameters.emplace_back(type, size);
+        }
+        module[function.name] = function;
+    }
+    return module;
+}
+
+// src/kernels/cuda/argument.rs puts each argument's kind behind it, and a full stop after the last.
+void check_kinds(const Function& function, const Kernel& kernel, void** given) {
+    const uint64_t* words = (const uint64_t*)given[0];
+    for (size_t at = 0;; at++) {
+        char kind = words[2 * at + 1], expected = at < function.parameters.size() ? kernel.kinds[at] : '.';
+        std::string what = function.name + ": argument " + std::to_string(at);
+        if (kind != expected) fail(what + " is of kind '" + kind + "', but the signature has '" + expected + "'");
+        if (kind == '.') return;
+        if (function.parameters[at].first != (kind == 'f' ? ".f32" : ".u64") || given[at] != words + 2 * at) {
+            fail(what + " does not match the signature in the PTX");
+        }
+    }
+}
+
+CUresult copy(void* to, const void* from, size_t size, bool to_device, bool from_device) {
+    std::lock_guard guard(device_lock);
+    if (to_device) require_buffer(to, size, "the target of a copy");
+    if (from_device) require_buffer(from, size, "the source of a copy");
+    if (!to_device) trace("wait " + std::to_string(size));
+    if (size) memmove(to, from, size);
+    return CUDA_SUCCESS;
+}
+
+char context;
+thread_local CUcontext current_context;
+
+}  // namespace
+
+void fail(const std::string& message) {
+    std::cerr << "stand-in: " << message << std::endl;
+    _exit(99);
+}
+
+void trace(const std::string& event) {
+    if (const char* folder = getenv("STAND_IN_TRACE")) {
+        std::ofstream(folder + ("/" + std::to_string(gettid())), std::ios::app) << event << '\n';
+    }
+}
+
+int architecture() { return getenv("STAND_IN_ARCH") ? atoi(getenv("STAND_IN_ARCH")) : 90; }
+
+void register_kernel(const char* name, Kernel kernel) { kernels()[name] = kernel; }
+
+// Evaluates its arguments, and succeeds.
+#define DOES(...) { __VA_ARGS__; return CUDA_SUCCESS; }
+
+CUresult cuInit(unsigned) DOES()
+CUresult cuDeviceGetCount(int* count) DOES(*count = 8)
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return (*device = ordinal) < 8 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice) DOES(*out = (CUcontext)&context)
+CUresult cuDevicePrimaryCtxRelease(CUdevice) DOES()
+CUresult cuCtxGetCurrent(CUcontext* out) DOES(*out = current_context)
+CUresult cuCtxSetCurrent(CUcontext given) DOES(current_context = given)
+CUresult cuCtxSynchronize() DOES(trace("wait 0"))
+CUresult cuStreamSynchronize(CUstream) DOES(trace("wait 0"))
+CUresult cuEventCreate(CUevent* event, unsigned) DOES(*event = (CUevent)&context)
+CUresult cuEventDestroy(CUevent) DOES()
+CUresult cuEventRecord(CUevent, CUstream) DOES()
+CUresult cuEventSynchronize(CUevent) DOES(trace("wait 0"))
+CUresult cuGetErrorString(CUresult, const char** text) DOES(*text = "refused by the stand-in")
+CUresult cuGetErrorName(CUresult error, const char** text) { return cuGetErrorString(error, text); }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    switch (attribute) {
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: DOES(*value = architecture() / 10)
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: DOES(*value = architecture() % 10)
+        case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: DOES(*value = 1)
+        default: return CUDA_ERROR_NOT_SUPPORTED;
+    }
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* start, size_t size, CUstream)
+    DOES(std::lock_guard guard(device_lock); *start = (CUdeviceptr)allocate(size))
+CUresult cuMemFreeAsync(CUdeviceptr start, CUstream) DOES(std::lock_guard guard(device_lock); release((void*)start))
+CUresult cuMemsetD8Async(CUdeviceptr start, unsigned char value, size_t size, CUstream)
+    DOES(std::lock_guard guard(device_lock); require_buffer((void*)start, size, "a fill"); if (size) memset((void*)start, value, size))
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) { return copy((void*)to, from, size, true, false); }
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream) { return copy(to, (void*)from, size, false, true); }
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream) { return copy((void*)to, (void*)from, size, true, true); }
+
+CUresult cuModuleLoadData(CUmodule* module, const void* ptx) DOES(*module = (CUmodule) new Module(parse((const char*)ptx)))
+CUresult cuModuleUnload(CUmodule module) DOES(delete (Module*)module)
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    auto found = ((Module*)module)->find(name);
+    if (found == ((Module*)module)->end()) return CUDA_ERROR_NOT_FOUND;
+    DOES(*function = (CUfunction)&found->second)
+}
+
+CUresult cuLaunchKernel(CUfunction handle, unsigned groups_x, unsigned groups_y, unsigned groups_z, unsigned threads_x,
+                        unsigned threads_y, unsigned threads_z, unsigned, CUstream, void** given, void**) {
+    std::lock_guard guard(device_lock);
+    const Function& function = *(Function*)handle;
+    unsigned threads = threads_x * threads_y * threads_z;
+    if (!groups_x || !groups_y || !groups_z || !threads || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
+    if (!kernels().count(function.name)) fail(function.name + " was not compiled for the host");
+    const Kernel& kernel = kernels()[function.name];
+    if (strlen(kernel.kinds) != function.parameters.size()) fail(function.name + ": its source and its PTX differ");
+    if (function.is_ours) check_kinds(function, kernel, given);
+    for (size_t at = 0; at < function.parameters.size(); at++) {
+        if (kernel.sizes[at] != function.parameters[at].second) fail(function.name + ": its source and its PTX differ");
+        memcpy(arguments + at, given[at], kernel.sizes[at]);
+    }
+    running_kernel = function.name;
+    if (function.is_ours) trace("launch " + function.name);
+    gridDim = {groups_x, groups_y, groups_z}, blockDim = {threads_x, threads_y, threads_z};
+    DOES(run_grid(kernel.call))
+}

@@ -1,0 +1,110 @@
+// Runs a grid on the calling thread. Each GPU thread runs until it ends or must wait for others; one
+// that waits keeps a fiber.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <vector>
+
+#include "stand_in.h"
+
+Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace {
+
+constexpr unsigned MOST_THREADS = 1024, WARP = 32;
+
+struct Fiber {
+    jmp_buf place;
+    bool started, waiting;
+    alignas(16) char stack[64 << 10];
+};
+
+struct Meeting {
+    uint32_t arrived;
+    unsigned round;
+    // A lane may arrive for the next round before the others have read this one's.
+    uint64_t values[2][WARP];
+};
+
+Fiber fibers[MOST_THREADS], *current;
+jmp_buf scheduler;
+void (*kernel)();
+unsigned thread_count, next_thread, unfinished, at_barrier, barrier_round;
+uint64_t progress;
+// For a whole warp, and for each of its halves.
+Meeting meetings[MOST_THREADS / WARP][3];
+
+void suspend(bool waiting) {
+    Index own = threadIdx;
+    current->waiting = waiting;
+    if (!_setjmp(current->place)) _longjmp(scheduler, 1);
+    threadIdx = own;
+}
+
+void run_threads() {
+    for (;; suspend(false)) {
+        while (next_thread < thread_count) {
+            unsigned index = next_thread++;
+            threadIdx = {index % blockDim.x, index / blockDim.x % blockDim.y, index / blockDim.x / blockDim.y};
+            kernel();
+            unfinished--, progress++;
+        }
+    }
+}
+
+__attribute__((noinline)) void resume(Fiber* fiber) {
+    current = fiber;
+    if (_setjmp(scheduler)) return;
+    if (current->started) _longjmp(current->place, 1);
+    current->started = true;
+    static ucontext_t start;
+    getcontext(&start);
+    start.uc_stack = {current->stack, 0, sizeof current->stack};
+    makecontext(&start, run_threads, 0);
+    setcontext(&start);
+}
+
+void run_group() {
+    next_thread = at_barrier = 0, unfinished = thread_count;
+    unsigned in_use = 0;
+    while (next_thread < thread_count) resume(&fibers[in_use++]);
+    while (unfinished > 0) {
+        uint64_t before = progress;
+        for (unsigned fiber = 0; fiber < in_use; fiber++) {
+            if (fibers[fiber].waiting) resume(&fibers[fiber]);
+        }
+        if (progress == before) fail(running_kernel + ": threads wait for others that never come");
+    }
+}
+
+}  // namespace
+
+void run_grid(void (*call)()) {
+    kernel = call, thread_count = blockDim.x * blockDim.y * blockDim.z;
+    for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
+        for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+            for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_group();
+}
+
+void wait_for_group() {
+    at_barrier++, progress++;
+    for (unsigned round = barrier_round; round == barrier_round;) {
+        if (at_barrier == unfinished) at_barrier = 0, barrier_round++, progress++;
+        else suspend(true);
+    }
+}
+
+const uint64_t* meet_in_warp(uint32_t mask, uint64_t value) {
+    unsigned index = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z), lane = index % WARP;
+    unsigned part = mask == 0xFFFFFFFFu ? 0 : mask == 0xFFFFu ? 1 : mask == 0xFFFF0000u ? 2 : 3;
+    if (part == 3 || !(mask >> lane & 1)) fail(running_kernel + ": a shuffle has a bad mask");
+    unsigned lanes = thread_count - (index - lane);
+    if (lanes < WARP) mask &= (1u << lanes) - 1;
+    Meeting& meeting = meetings[index / WARP][part];
+    unsigned round = meeting.round;
+    meeting.values[round % 2][lane] = value;
+    meeting.arrived |= 1u << lane, progress++;
+    if (meeting.arrived == mask) meeting.arrived = 0, meeting.round++;
+    while (meeting.round == round) suspend(true);
+    return meeting.values[round % 2];
+}

@@ -1,0 +1,26 @@
+# Sourced by the other scripts here. Installs CUDA 13.0 from conda-forge into the cache if it is not
+# there, and sets what cargo needs to build with it. No GPU or driver is needed.
+export MSAMP_CACHE=${MSAMP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/msamp}
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$MSAMP_CACHE/target}
+export CARGO_INCREMENTAL=${CARGO_INCREMENTAL:-0} CARGO_PROFILE_DEV_DEBUG=false
+
+# Drivers of the 580 series reject PTX from a later toolkit.
+toolkit=$MSAMP_CACHE/cuda-13.0
+if [ ! -e "$toolkit/complete" ]; then
+    if ! command -v micromamba > /dev/null; then
+        echo "error: installing the CUDA toolkit needs micromamba (https://mamba.readthedocs.io)" >&2
+        exit 1
+    fi
+    rm -rf "$toolkit"
+    micromamba create --yes --quiet --prefix "$toolkit" --channel conda-forge cuda-version=13.0 \
+        cuda-nvcc-impl cuda-nvcc-tools cuda-cudart-dev cuda-driver-dev cuda-nvrtc-dev \
+        libcublas-dev libcurand-dev nccl
+    touch "$toolkit/complete"
+fi
+export CUDA_HOME=$toolkit/targets/x86_64-linux
+export PATH=$PATH:$toolkit/bin NVCC=$toolkit/bin/nvcc CUDARC_CUDA_VERSION=13000 CUDA_COMPUTE_CAP=80
+
+# The environment's lib folder would shadow system libraries, so only NCCL and its runtime are taken.
+mkdir -p "$toolkit/nccl" && ln -sf "$toolkit"/lib/{libnccl.so*,libstdc++.so.6,libgcc_s.so.1} "$toolkit/nccl"
+export LIBRARY_PATH=$CUDA_HOME/lib:$CUDA_HOME/lib/stubs:$toolkit/nccl
+export LD_LIBRARY_PATH=$CUDA_HOME/lib:$toolkit/nccl${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}

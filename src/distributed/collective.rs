@@ -1,0 +1,38 @@
+use candle_core::{Device, Tensor};
+
+use crate::error::Result;
+
+/// A group of processes that can exchange bytes. Every collective operation is built on
+/// [`exchange`](Self::exchange), and no arithmetic is left to the transport.
+pub trait Collective: Send + Sync {
+    /// This process's number, from 0.
+    fn rank(&self) -> usize;
+
+    /// The number of processes.
+    fn world_size(&self) -> usize;
+
+    /// Sends `outgoing[r]` to rank `r`, and returns what each rank sent to this one, itself included.
+    ///
+    /// All ranks call it together. A message is a U8 vector of any length, and may be given, and
+    /// returned, on any device.
+    fn exchange(&self, outgoing: &[Tensor]) -> Result<Vec<Tensor>>;
+
+    /// Every rank's `bytes`, in the order of the ranks. It also serves as a barrier.
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let own = Tensor::new(bytes, &Device::Cpu)?;
+        let incoming = self.exchange(&vec![own; self.world_size()])?;
+        incoming.iter().map(|message| Ok(message.to_vec1()?)).collect()
+    }
+}
+
+/// Fails unless `outgoing` is what [`Collective::exchange`] takes.
+#[cfg(any(feature = "mpi", feature = "nccl"))]
+pub(super) fn check_outgoing(outgoing: &[Tensor], world_size: usize) -> Result<()> {
+    let is_bytes =
+        |message: &Tensor| message.rank() == 1 && message.dtype() == candle_core::DType::U8;
+    if outgoing.len() == world_size && outgoing.iter().all(is_bytes) {
+        return Ok(());
+    }
+    let expected = format!("one U8 vector for each of {world_size} ranks");
+    Err(crate::Error::invalid("what is sent", format!("{outgoing:?}"), expected))
+}

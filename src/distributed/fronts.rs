@@ -1,0 +1,126 @@
+//! The distributed optimizers: the same engine, joined to its peers.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use candle_core::{Device, Var};
+use candle_nn::{ParamsAdamW, VarMap};
+
+use super::team::{Purpose, Team};
+use super::{Collective, settings};
+use crate::error::{Error, Result};
+use crate::optim::fronts::engine_front;
+use crate::optim::{AnyAdam, LbAdam, LbAdamW, ParamsAdam, ParamsFusedAdam};
+use crate::param::{lock, placeholder};
+
+macro_rules! front {
+    ($(#[$doc:meta])* $name:ident, $wrapped:ty, $params:ty, $sharded:literal) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(AnyAdam);
+
+        impl $name {
+            /// Joins `optimizer`, which must not have stepped, to those of the other ranks. Every
+            /// variable of `varmap` takes the value that rank 0 has. Load a checkpoint afterwards.
+            ///
+            /// # Errors
+            /// If the ranks' models or settings differ, all get [`Error::RanksDiffer`], and their
+            /// models stay as they were.
+            pub fn wrap(optimizer: $wrapped, varmap: &VarMap, ranks: Arc<dyn Collective>) -> Result<Self> {
+                join(optimizer.into(), varmap, ranks, $sharded).map(Self)
+            }
+        }
+
+        engine_front!($name, $params, |_, _| {
+            let expected = "made by `wrap`, which knows the other ranks";
+            Err(Error::invalid(stringify!($name), "built by `Optimizer::new`", expected))
+        });
+    };
+}
+
+front! {
+    /// Any optimizer of this crate, stepping with the mean of all ranks' gradients. Each rank holds
+    /// the whole model and state, and after every step they are identical.
+    DataParallel, impl Into<AnyAdam>, ParamsFusedAdam, false
+}
+front! {
+    /// [`FsdpAdamW`] with L2 weight decay.
+    FsdpAdam, LbAdam, ParamsAdam, true
+}
+front! {
+    /// [`DataParallel`] AdamW in which a rank holds only its rows of each converted layer's master,
+    /// moments and summed gradient, and the whole weight as FP8. Other variables are replicated.
+    ///
+    /// The VarMap no longer holds those weights, so its `save` and `Fp8Model::export` fail. Use
+    /// checkpoints and [`export_gathered`](crate::Fp8Model::export_gathered).
+    FsdpAdamW, LbAdamW, ParamsAdamW, true
+}
+
+fn join(
+    mut engine: AnyAdam,
+    varmap: &VarMap,
+    collective: Arc<dyn Collective>,
+    sharded: bool,
+) -> Result<AnyAdam> {
+    let device = engine.parameters.first().map_or(Device::Cpu, |first| first.var.device().clone());
+    let team = Team { rank: collective.rank(), size: collective.world_size(), collective, device };
+    if team.rank >= team.size {
+        return Err(Error::invalid("the rank", team.rank, format!("below {}", team.size)));
+    }
+    let variables =
+        engine.name_variables(varmap).and_then(|()| checked(&engine, varmap, &team, sharded));
+    let (variables, all) = team.meet_with(Purpose::Start, variables, |variables| {
+        settings::description(&engine, variables, sharded).into_bytes()
+    })?;
+    settings::require_same(&all)?;
+    team.broadcast(&variables.into_iter().map(|(_, var)| var).collect::<Vec<_>>())?;
+    if sharded {
+        team.shard(&mut engine, varmap)?;
+    }
+    engine.peers = Some(Arc::new(team));
+    Ok(engine)
+}
+
+/// The variables of the model and of the optimizer, each once, if this optimizer can be joined.
+fn checked(
+    engine: &AnyAdam,
+    varmap: &VarMap,
+    team: &Team,
+    sharded: bool,
+) -> Result<Vec<(String, Var)>> {
+    let refuse =
+        |found: &str, expected: &str| Err(Error::invalid("the optimizer", found, expected));
+    engine.require_names()?;
+    if engine.peers.is_some() {
+        return refuse("distributed already", "wrapped once");
+    }
+    if engine.applied_steps() > 0 || engine.micro_batches > 0 {
+        return refuse(
+            "in use",
+            "new: wrap it before the first step, and before loading a checkpoint",
+        );
+    }
+    if engine.parameters.iter().any(|own| !own.var.device().same_device(&team.device)) {
+        return refuse("on several devices", "on one for each rank");
+    }
+    if sharded && engine.options.f32_master {
+        return refuse(
+            "set to `f32_master`, which keeps every weight whole",
+            "without it to be sharded",
+        );
+    }
+    let named: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
+    named.iter().try_for_each(|(name, var)| placeholder::refuse(name, var))?;
+    let known: HashSet<_> = named.values().map(|var| var.id()).collect();
+    let mut converted =
+        engine.parameters.iter().filter(|own| own.slot().is_some_and(|slot| slot.fp8().is_some()));
+    if sharded && converted.clone().next().is_none() {
+        return Err(Error::NoLinearLayers);
+    }
+    if let Some(foreign) = converted.find(|own| sharded && !known.contains(&own.var.id())) {
+        return Err(Error::mismatch(&foreign.name, "the optimizer's variable is not the VarMap's"));
+    }
+    let mut seen = HashSet::new();
+    let own = engine.parameters.iter().map(|own| (own.name.clone(), own.var.clone()));
+    Ok(named.into_iter().chain(own).filter(|(_, var)| seen.insert(var.id())).collect())
+}

@@ -1,0 +1,145 @@
+use std::sync::{Arc, Mutex};
+
+use candle_core::{Device, Tensor};
+use mpi::Threading;
+use mpi::environment::Universe;
+use mpi::point_to_point::send_receive_into;
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives};
+
+use super::collective::{Collective, check_outgoing};
+use crate::error::{Error, Result};
+use crate::host;
+use crate::param::lock;
+
+/// MPI counts are 32-bit, so a longer message goes in pieces. Tests use small ones.
+const PIECE: usize = if cfg!(debug_assertions) { 1 << 12 } else { 1 << 30 };
+
+/// Takes the place of a message's length when a rank ends.
+const LEAVING: u64 = u64::MAX;
+
+/// The processes that `mpirun` started, or this one alone. Tensors on a GPU pass through the host.
+///
+/// Dropping the last handle waits for the other ranks. If they are not ending too, their next
+/// exchange fails with [`Error::RankFailed`]. A panic aborts the job.
+#[derive(Debug)]
+pub struct Mpi {
+    rank: usize,
+    world_size: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Dropping it finalizes MPI, which waits for every rank.
+    universe: Option<Universe>,
+    /// The rank that ended while the others still worked.
+    departed: Option<usize>,
+}
+
+impl std::fmt::Debug for State {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("State").field("departed", &self.departed).finish_non_exhaustive()
+    }
+}
+
+impl Mpi {
+    /// Starts MPI, which a process can do only once.
+    pub fn start() -> Result<Arc<Self>> {
+        let refuse = |reason: &str| Error::Communication { reason: reason.to_owned() };
+        let (universe, granted) = mpi::initialize_with_threading(Threading::Serialized)
+            .ok_or_else(|| refuse("MPI was started before: share the first handle"))?;
+        if granted < Threading::Serialized {
+            return Err(refuse("this MPI library cannot be used from several threads"));
+        }
+        let world = universe.world();
+        Ok(Arc::new(Self {
+            rank: world.rank() as usize,
+            world_size: world.size() as usize,
+            state: Mutex::new(State { universe: Some(universe), departed: None }),
+        }))
+    }
+
+    /// Ends every process of the job at once, with this exit code.
+    pub fn abort(&self, code: i32) -> ! {
+        SimpleCommunicator::world().abort(code)
+    }
+
+    fn exchange_lengths(&self, outgoing: &[u64]) -> Vec<u64> {
+        let mut incoming = vec![0; self.world_size];
+        SimpleCommunicator::world().all_to_all_into(outgoing, &mut incoming);
+        incoming
+    }
+}
+
+/// Sends to one rank while receiving from another, in `pieces` rounds on every rank.
+fn pass(pieces: usize, (sent, to): (&[u8], usize), (received, from): (&mut [u8], usize)) {
+    let world = SimpleCommunicator::world();
+    let [to, from] = [to, from].map(|rank| world.process_at_rank(rank as i32));
+    let (mut sent, mut received) = (sent.chunks(PIECE), received.chunks_mut(PIECE));
+    for _ in 0..pieces {
+        let (out, into) = (sent.next().unwrap_or_default(), received.next().unwrap_or_default());
+        send_receive_into(out, &to, into, &from);
+    }
+}
+
+impl Collective for Mpi {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.world_size
+    }
+
+    fn exchange(&self, outgoing: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (rank, size) = (self.rank, self.world_size);
+        check_outgoing(outgoing, size)?;
+        let on_host = outgoing.iter().map(|message| message.to_device(&Device::Cpu)?.contiguous());
+        let mut messages = on_host.collect::<Result<Vec<_>, _>>()?;
+        let mut state = lock(&self.state);
+        let own: Vec<_> = messages.iter().map(|message| message.elem_count() as u64).collect();
+        let lengths =
+            if state.departed.is_none() { self.exchange_lengths(&own) } else { Vec::new() };
+        state.departed = state.departed.or(lengths.iter().position(|&length| length == LEAVING));
+        if let Some(rank) = state.departed {
+            return Err(Error::RankFailed {
+                rank,
+                reason: "it ended before the others".to_owned(),
+            });
+        }
+        let (own_longest, mut longest) = (own.into_iter().max().unwrap_or(0), 0u64);
+        let maximum = mpi::collective::SystemOperation::max();
+        SimpleCommunicator::world().all_reduce_into(&own_longest, &mut longest, maximum);
+        let mut incoming: Vec<Vec<u8>> = vec![Vec::new(); size];
+        for shift in 1..size {
+            let (to, from) = ((rank + shift) % size, (rank + size - shift) % size);
+            incoming[from] = vec![0; lengths[from] as usize];
+            host::with_bytes(&messages[to], |sent| {
+                pass((longest as usize).div_ceil(PIECE), (sent, to), (&mut incoming[from], from))
+            })?;
+        }
+        for (from, bytes) in incoming.into_iter().enumerate().filter(|&(from, _)| from != rank) {
+            messages[from] = Tensor::new(bytes, &Device::Cpu)?;
+        }
+        Ok(messages)
+    }
+}
+
+impl Drop for Mpi {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.abort(101);
+        }
+        let mut state = lock(&self.state);
+        let all_leave = state.departed.is_none()
+            && self
+                .exchange_lengths(&vec![LEAVING; self.world_size])
+                .iter()
+                .all(|&length| length == LEAVING);
+        if !all_leave {
+            // Finalizing would wait for ranks that may never come. mpirun ends a job whose process
+            // exits without it, and this one still gets to print its error.
+            std::mem::forget(state.universe.take());
+        }
+    }
+}

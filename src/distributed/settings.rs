@@ -1,0 +1,54 @@
+//! What must be the same on every rank, in a form that can be compared.
+
+use candle_core::Var;
+
+use crate::error::{Error, Result};
+use crate::optim::AnyAdam;
+
+/// Lines of a label and a value. These may change during a run.
+fn of_optimizer(engine: &AnyAdam) -> String {
+    let groups: Vec<_> = engine.parameters.iter().map(|own| (&own.name, own.group)).collect();
+    format!(
+        "their level\t{}\ntheir hyperparameters\t{:?}\ntheir options\t{:?}\ntheir step counts\t{:?}\n\
+         their parameter groups\t{groups:?}\n",
+        engine.level, engine.hyper.fused, engine.options, engine.counts
+    )
+}
+
+/// Compared at every step, since different rates would let the weights drift apart in silence.
+pub(super) fn fingerprint(engine: &AnyAdam) -> u64 {
+    crc32fast::hash(of_optimizer(engine).as_bytes()).into()
+}
+
+/// Compared at the start.
+pub(super) fn description(engine: &AnyAdam, variables: &[(String, Var)], sharded: bool) -> String {
+    let mut lines = format!("their kind of optimizer\t{sharded}\n");
+    for (name, var) in variables {
+        lines += &format!(
+            "the variable `{}`\t{:?} {:?}\n",
+            name.escape_debug(),
+            var.shape(),
+            var.dtype()
+        );
+    }
+    for own in &engine.parameters {
+        let converted = own.slot().is_some_and(|slot| slot.fp8().is_some());
+        let kind = (own.precise, converted, own.is_statistic());
+        lines += &format!("how they train `{}`\t{kind:?}\n", own.name.escape_debug());
+    }
+    lines + &of_optimizer(engine)
+}
+
+/// Names the first thing in which a description differs from rank 0's.
+pub(super) fn require_same(descriptions: &[Vec<u8>]) -> Result<()> {
+    let Some(rank) = descriptions.iter().position(|other| *other != descriptions[0]) else {
+        return Ok(());
+    };
+    let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&descriptions[rank]));
+    let only_in = |a: &str, b: &str| {
+        let theirs: std::collections::HashSet<_> = b.lines().collect();
+        Some(a.lines().find(|line| !theirs.contains(line))?.split('\t').next()?.to_owned())
+    };
+    let label = only_in(&first, &other).or_else(|| only_in(&other, &first)).unwrap_or_default();
+    Err(Error::RanksDiffer { what: format!("{label} (ranks 0 and {rank})") })
+}

@@ -1,0 +1,136 @@
+//! A step over all ranks, and the optimizer's other calls that need them.
+
+use std::path::Path;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor};
+
+use super::message::{self, stacked};
+use super::reduce::{Presence, Reduction};
+use super::settings;
+use super::team::{Purpose, Team, bytes_of};
+use crate::context::{GENERATOR, Generator};
+use crate::error::{Error, Result};
+use crate::file::NewFile;
+use crate::optim::peers::Peers;
+use crate::optim::terms::Terms;
+use crate::optim::{AnyAdam, StepReport};
+
+impl Team {
+    /// The sums of the ranks' gradients, or `None` if a rank has no store and so asks for a skip.
+    fn sum(
+        &self,
+        purpose: Purpose,
+        engine: &AnyAdam,
+        grads: Option<&GradStore>,
+    ) -> Result<Option<Vec<Terms<'static>>>> {
+        let nothing = GradStore::default();
+        let local = engine.gather(grads.unwrap_or(&nothing));
+        let (local, all) = self.meet_with(purpose, local, |local| {
+            let head = [settings::fingerprint(engine), grads.is_none().into()];
+            bytes_of(head.into_iter().chain(local.iter().map(Presence::word_of)))
+        })?;
+        let all = Self::words(&all, 2 + local.len())?;
+        if let Some(rank) = all.iter().position(|words| words[0] != all[0][0]) {
+            let what = format!("their learning rate or another setting (ranks 0 and {rank})");
+            return Err(Error::RanksDiffer { what });
+        }
+        let skips = all.iter().any(|words| words[1] != 0);
+        let presence =
+            |words: &Vec<u64>| words[2..].iter().copied().map(Presence::from_word).collect();
+        let reduction = Reduction {
+            team: self,
+            engine,
+            local: &local,
+            presence: all.iter().map(presence).collect(),
+        };
+        (!skips).then(|| reduction.sums()).transpose()
+    }
+
+    /// The shards' norms add up. For the rest all take rank 0's, so that they clip alike to the last bit.
+    fn squared_norms(&self, engine: &AnyAdam, sums: &[Terms]) -> Result<Vec<f64>> {
+        let own =
+            engine.squared_norms(sums).map(|norms| bytes_of(norms.into_iter().map(f64::to_bits)));
+        let all = Self::words(&self.meet(Purpose::Norms, own)?, sums.len())?;
+        let norm = |at: usize| {
+            let holders = if engine.parameters[at].shard.is_some() { self.size } else { 1 };
+            all[..holders].iter().map(|words| f64::from_bits(words[at])).sum()
+        };
+        Ok((0..sums.len()).map(norm).collect())
+    }
+}
+
+impl Peers for Team {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn world_size(&self) -> usize {
+        self.size
+    }
+
+    fn step(&self, engine: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport> {
+        let report = match self.sum(Purpose::Step, engine, grads)? {
+            Some(sums) => {
+                let norms = self.squared_norms(engine, &sums)?;
+                engine.apply(&sums, &norms)?
+            }
+            None => engine.skip_on_request()?,
+        };
+        if report.applied() {
+            self.gather_weights(engine)?;
+        }
+        // Each rank's forward moved its own running statistics.
+        let statistics = engine.parameters.iter().filter(|own| own.is_statistic());
+        self.broadcast(&statistics.map(|own| own.var.clone()).collect::<Vec<_>>())?;
+        Ok(report)
+    }
+
+    fn measure(&self, engine: &AnyAdam, grads: &GradStore) -> Result<Vec<f64>> {
+        self.squared_norms(
+            engine,
+            &self.sum(Purpose::Inspect, engine, Some(grads))?.unwrap_or_default(),
+        )
+    }
+
+    fn gradient(
+        &self,
+        engine: &AnyAdam,
+        position: usize,
+        grads: &GradStore,
+    ) -> Result<Option<Tensor>> {
+        let sums =
+            self.sum(Purpose::Inspect, engine, Some(grads))?.ok_or_else(message::out_of_step)?;
+        let Some(mut sum) = engine.densified(position, &sums[position])? else { return Ok(None) };
+        if let Some(shard) = &engine.parameters[position].shard {
+            let mut incoming = self.all_gather(&[sum])?;
+            let rows = incoming.iter_mut().enumerate().map(|(rank, reader)| {
+                reader.tensor(DType::F32, &[self.part(shard.dims[0], rank).len(), shard.dims[1]])
+            });
+            sum = stacked(rows.collect::<Result<_>>()?)?;
+            message::finish(incoming)?;
+        }
+        Ok(Some((sum / self.size as f64)?))
+    }
+
+    fn generators(&self) -> Result<Vec<Generator>> {
+        let Generator { seed, draws } = GENERATOR.get();
+        let all = Self::words(&self.meet(Purpose::Generators, Ok(bytes_of([seed, draws])))?, 2)?;
+        Ok(all.iter().map(|words| Generator { seed: words[0], draws: words[1] }).collect())
+    }
+
+    fn write(&self, file: Result<NewFile>, path: &Path) -> Result<()> {
+        self.write_together(file, path)
+    }
+
+    fn agree_on_checkpoint(&self, checksum: Result<[u8; 4]>) -> Result<()> {
+        let all = self.meet(Purpose::Checkpoint, checksum.map(Vec::from))?;
+        let differ = || Error::RanksDiffer { what: "the checkpoint that they load".to_owned() };
+        all.iter().all(|checksum| *checksum == all[0]).then_some(()).ok_or_else(differ)
+    }
+
+    fn after_load(&self, engine: &AnyAdam, loaded: Result<()>) -> Result<()> {
+        self.meet(Purpose::Loaded, loaded.map(|()| Vec::new()))?;
+        self.gather_weights(engine)
+    }
+}

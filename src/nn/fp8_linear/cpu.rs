@@ -1,0 +1,153 @@
+//! A converted layer on the CPU.
+
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use crate::array::Array;
+use crate::error::Result;
+use crate::fp8::Format;
+use crate::host;
+use crate::kernels::blocks::Blocks;
+use crate::kernels::cast::{Elements, Fp8Tensor};
+use crate::kernels::gemm::{self, Engine, Matrix};
+use crate::kernels::simd::Isa;
+use crate::param::carrier::{self, Term};
+use crate::param::graph::{self, Backward};
+use crate::param::{Fp8Mode, Measured, Operand, Route, Slot, TensorHealth, Weight};
+
+/// A GEMM operand, as backward keeps it.
+#[derive(Clone)]
+enum Factor {
+    Fp8(Arc<Fp8Tensor>),
+    /// For a head that is tied to an embedding.
+    Precise(Tensor),
+}
+
+impl Factor {
+    fn with<R>(&self, read: impl FnOnce(Elements) -> R) -> Result<R> {
+        match self {
+            Self::Fp8(codes) => Ok(read(codes.elements())),
+            Self::Precise(tensor) => host::with_elements(tensor, read),
+        }
+    }
+}
+
+/// What one forward and its backward share.
+struct Product {
+    slot: Arc<Slot>,
+    isa: Isa,
+    engine: Engine,
+    fp8: bool,
+    rows: usize,
+    inputs: usize,
+    outputs: usize,
+}
+
+impl Product {
+    fn new(slot: &Arc<Slot>, x: &Tensor) -> Result<Self> {
+        let (outputs, inputs) = slot.shape.dims2()?;
+        let rows = x.dims()[..x.rank() - 1].iter().product();
+        let (isa, mode) = (Isa::selected()?, slot.fp8());
+        let engine = match mode {
+            Some(Fp8Mode { exact: false, .. }) => Engine::for_fp8(isa),
+            _ => Engine::exact(isa),
+        };
+        Ok(Self { slot: slot.clone(), isa, engine, fp8: mode.is_some(), rows, inputs, outputs })
+    }
+
+    fn cast(&self, tensor: &Tensor, format: Format, operand: Operand) -> Result<Factor> {
+        if !self.fp8 {
+            return Ok(Factor::Precise(tensor.detach().contiguous()?));
+        }
+        host::with_elements(tensor, |values| {
+            let codes = Fp8Tensor::quantize(self.isa, values, format);
+            if self.slot.is_wanted(|wants| wants.health) {
+                let health = TensorHealth::measure(self.isa, values, &codes);
+                self.slot.record(operand, Measured::Known(health));
+            }
+            Factor::Fp8(Arc::new(codes))
+        })
+    }
+
+    /// Calls `multiply` with `a` as `[rows, a_cols]` and `b` as `[b_rows, inputs]`.
+    fn with_matrices<R>(
+        &self,
+        (a, a_cols): (&Factor, usize),
+        (b, b_rows): (&Factor, usize),
+        multiply: impl FnOnce(Matrix, Matrix) -> R,
+    ) -> Result<R> {
+        a.with(|a| {
+            b.with(|b| {
+                multiply(Matrix::new(a, self.rows, a_cols), Matrix::new(b, b_rows, self.inputs))
+            })
+        })?
+    }
+
+    fn output(&self, x: &Factor, w: &Factor, bias: Option<&[f32]>) -> Result<Vec<f32>> {
+        self.with_matrices((x, self.inputs), (w, self.outputs), |x, w| {
+            gemm::multiply(self.engine, x, w, bias)
+        })
+    }
+
+    fn input_gradient(&self, dy: &Factor, w: &Factor) -> Result<Vec<f32>> {
+        self.with_matrices((dy, self.outputs), (w, self.outputs), |dy, w| {
+            gemm::multiply(self.engine, dy, w.t(), None)
+        })
+    }
+
+    fn weight_gradient(&self, dy: &Factor, x: &Factor) -> Result<Blocks> {
+        self.with_matrices((dy, self.outputs), (x, self.rows), |dy, x| {
+            gemm::multiply_to_fp8(self.engine, dy.t(), x.t())
+        })
+    }
+}
+
+/// The sum of the rows of `dy`, as the gradient of `bias`.
+fn bias_gradient(dy: &[f32], bias: &Tensor) -> Tensor {
+    let mut sums = vec![0.0; bias.elem_count()];
+    for row in dy.chunks(sums.len().max(1)) {
+        sums.iter_mut().zip(row).for_each(|(sum, x)| *sum += x);
+    }
+    host::tensor_like(sums, bias)
+}
+
+pub(super) fn forward(
+    slot: &Arc<Slot>,
+    route: Route,
+    x: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let product = Product::new(slot, x)?;
+    let input = product.cast(x, Format::E4M3, Operand::Input)?;
+    let weight = match slot.weight() {
+        Weight::Fp8(codes) => Factor::Fp8(codes.host()?),
+        Weight::Tensor(master) => product.cast(&master, Format::E4M3, Operand::Weight)?,
+    };
+    let y = match bias {
+        Some(bias) => host::with_f32([bias], |[bias]| product.output(&input, &weight, Some(bias)))?,
+        None => product.output(&input, &weight, None),
+    }?;
+    let dims = [&x.dims()[..x.rank() - 1], &[product.outputs]].concat();
+
+    let for_input = graph::tracks(x).then(|| (weight, x.detach()));
+    let for_weight = route.operand().map(|carrier| (input, carrier.clone()));
+    let for_bias = bias.filter(|bias| graph::tracks(bias)).map(Tensor::detach);
+    let backward = move |Backward { dy, .. }: Backward| {
+        let mut gradients = vec![None, None, None];
+        let cast = product.cast(dy, Format::E5M2, Operand::OutputGradient)?;
+        if let Some((weight, x)) = &for_input {
+            gradients[0] = Some(host::tensor_like(product.input_gradient(&cast, weight)?, x));
+        }
+        if let Some((input, carrier)) = &for_weight {
+            let term = Term::Packed(Arc::new(Array::Host(product.weight_gradient(&cast, input)?)));
+            gradients[1] = Some(carrier::send(carrier, &product.slot, term)?);
+        }
+        if let Some(bias) = &for_bias {
+            gradients[2] = Some(host::with_f32([dy], |[dy]| bias_gradient(dy, bias))?);
+        }
+        Ok(gradients)
+    };
+    let value = (host::storage(y, x.dtype()), &dims[..]);
+    graph::attach("fp8-linear", &[Some(x), route.operand(), bias], value, backward)
+}

@@ -1,0 +1,125 @@
+//! The forward and backward of a converted layer.
+
+mod cpu;
+mod cuda;
+
+use std::sync::Arc;
+
+use candle_core::{Module, Tensor, Var};
+
+use super::{Linear, require_float};
+use crate::array::{Array, Codes};
+use crate::error::{Error, Result};
+use crate::host;
+use crate::kernels::blocks::Encoding;
+use crate::kernels::simd::Isa;
+use crate::param::carrier::{self, Term};
+use crate::param::graph::{self, Backward};
+use crate::param::{Fp8Mode, Route, Slot, Weight};
+
+/// A linear layer whose three GEMMs take FP8 operands: E4M3 for the input and the weight, E5M2
+/// for the output's gradient, each scaled by its own current maximum.
+///
+/// [`initialize`](crate::initialize) returns one for a single layer. It owns the weight from then
+/// on: a VarMap behind the original layer no longer follows it.
+///
+/// Its weight gradient is stored in FP8, where `GradStore::get` does not find it. Read, clip and
+/// accumulate it through the [optimizer](crate::optim::AnyAdam).
+#[derive(Clone, Debug)]
+pub struct Fp8Linear {
+    pub(crate) layer: Linear,
+    pub(crate) master: Var,
+}
+
+impl Fp8Linear {
+    /// See [`Linear::weight`].
+    pub fn weight(&self) -> Tensor {
+        self.layer.weight()
+    }
+
+    /// The bias, which keeps its dtype.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.layer.bias()
+    }
+
+    /// The master weight: the variable to write to, or to give to a further low-bit optimizer.
+    pub fn master(&self) -> &Var {
+        &self.master
+    }
+}
+
+impl Module for Fp8Linear {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        self.layer.forward(x)
+    }
+}
+
+pub(super) fn frozen_slot(weight: &Tensor) -> Result<Arc<Slot>> {
+    weight.dims2()?;
+    let isa = Isa::selected()?;
+    let codes = Codes::cast(isa, weight, &Codes::largest(isa, weight)?)?;
+    let slot = Slot::private(weight);
+    slot.state().weight = Weight::Fp8(codes);
+    slot.state().fp8 = Some(Fp8Mode { isa, exact: false });
+    Ok(slot)
+}
+
+fn current_value(slot: &Slot, isa: Isa) -> Result<Tensor> {
+    match slot.weight() {
+        Weight::Tensor(master) => host::converted(&master, slot.dtype),
+        Weight::Fp8(codes) => codes.dequantize(isa, slot.dtype, slot.shape.dims()),
+    }
+}
+
+/// The weight as a tensor, whose gradient is packed if the optimizer wants that.
+pub(super) fn packing_weight(slot: &Arc<Slot>, route: Route) -> Result<Tensor> {
+    let isa = Isa::selected()?;
+    let value = current_value(slot, isa)?;
+    let Route::Carried(carrier) = route else { return Ok(value) };
+    let (slot, operand) = (slot.clone(), carrier.clone());
+    let backward = move |Backward { output, dy }: Backward| {
+        // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
+        let current = current_value(&slot, isa)?;
+        if !host::same_values(output, &current)? {
+            let name = slot.state().name.clone().unwrap_or_default();
+            return Err(Error::StaleVariable { name });
+        }
+        let dy = cuda::nan_where_stale(dy, output, &current)?;
+        let packed = Array::encoded(isa, &dy, Encoding::ScaledE4m3)?;
+        Ok(vec![Some(carrier::send(&carrier, &slot, Term::Packed(Arc::new(packed)))?)])
+    };
+    let value = (host::copied_storage(&value)?, value.dims());
+    graph::attach("fp8-weight", &[Some(&operand)], value, backward)
+}
+
+pub(super) fn weight(slot: &Arc<Slot>) -> Result<Tensor> {
+    match (slot.fp8(), slot.weight()) {
+        (None, Weight::Tensor(weight)) => Ok(graph::finish(weight)),
+        _ => packing_weight(slot, slot.route(|_| true)?),
+    }
+}
+
+/// The forward of a converted layer, or of a tied head, which multiplies in high precision and only
+/// stores its weight gradient in FP8.
+pub(super) fn forward(
+    slot: &Arc<Slot>,
+    route: Route,
+    x: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    require_float(x)?;
+    let inputs = slot.shape.dims2()?.1;
+    if x.dims().last() != Some(&inputs) {
+        let expected = format!("[.., {inputs}] for a weight of {:?}", slot.shape);
+        return Err(Error::invalid("the input's shape", format!("{:?}", x.shape()), expected));
+    }
+    if !x.device().same_device(&slot.device) {
+        let (lhs, rhs) = (x.device().location(), slot.device.location());
+        return Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "linear" }.into());
+    }
+    match slot.fp8() {
+        _ if x.device().is_cpu() => cpu::forward(slot, route, x, bias),
+        Some(mode) => cuda::forward(slot, mode, route, x, bias),
+        None => cuda::precise_forward(&packing_weight(slot, route)?, x, bias),
+    }
+}

@@ -1,0 +1,215 @@
+//! Given the same gradients, a step must leave the same bits as on the CPU.
+
+use super::*;
+
+/// Gradients of every form, in shapes on both sides of a run, a block and a group.
+struct Bench {
+    varmap: VarMap,
+    layers: Vec<nn::Linear>,
+    tables: Vec<nn::Embedding>,
+    plain: Vec<Tensor>,
+    device: Device,
+}
+
+impl Bench {
+    fn new(device: &Device, dtype: DType) -> Result<Self> {
+        let varmap = VarMap::new();
+        let vb = nn::seeded_var_builder(&varmap, 1, dtype, device);
+        let init = nn::Init::Randn { mean: 0.0, stdev: 0.1 };
+        let layer =
+            |(rows, cols)| nn::linear_no_bias(cols, rows, vb.pp(format!("layer{rows}x{cols}")));
+        let table =
+            |rows| nn::embedding(rows, 20 + 520 * (rows % 2), vb.pp(format!("table{rows}")));
+        let plain = |dims: &[usize]| vb.get_with_hints(dims, &format!("plain{dims:?}"), init);
+        Ok(Self {
+            layers: [(35, 288), (3, 257), (5, 7)]
+                .map(layer)
+                .into_iter()
+                .collect::<Result<_, _>>()?,
+            tables: [9, 100].map(table).into_iter().collect::<Result<_, _>>()?,
+            plain: [&[300][..], &[2, 3, 11], &[]]
+                .map(plain)
+                .into_iter()
+                .collect::<Result<_, _>>()?,
+            device: device.clone(),
+            varmap,
+        })
+    }
+
+    fn grads(&self, seed: u64) -> Result<GradStore> {
+        // More than a warp of indexes, with repeats far apart, and rows that come and go.
+        let ids =
+            Tensor::from_iter((0..70).map(|at| ((at * at + seed) % 11 % 9) as u32), &self.device)?;
+        let lookups =
+            self.tables.iter().map(|table| table.forward(&ids)).collect::<Result<Vec<_>, _>>()?;
+        let outputs =
+            self.layers.iter().map(nn::Linear::weight).chain(lookups).chain(self.plain.clone());
+        let losses = outputs
+            .zip(100 * seed..)
+            .map(|(y, seed)| probe(&y, seed))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Tensor::stack(&losses, 0)?.sum_all()?.backward()?)
+    }
+}
+
+type Change = fn(&mut Options);
+
+fn trained(
+    device: &Device,
+    level: OptLevel,
+    dtype: DType,
+    params: ParamsFusedAdam,
+    change: Change,
+) -> Result<AnyAdam> {
+    let bench = Bench::new(device, dtype)?;
+    let mut optimizer = optimizer_at(&bench.varmap, level, params)?;
+    // Without rows, candle's own kernels would sum a table's gradient.
+    optimizer.configure(|options| options.lazy_mode = level == OptLevel::O0)?;
+    optimizer.configure(change)?;
+    optimizer.step(&bench.grads(0)?)?;
+    optimizer.step(&bench.grads(1)?)?;
+    optimizer.accumulate(&bench.grads(2)?)?;
+    optimizer.accumulate(&bench.grads(3)?)?;
+    let rows = normal_on(device, dtype, 9, &[3, 20])?;
+    optimizer.accumulate_rows("table100.weight", &Tensor::new(&[99u32, 0, 99], CPU)?, &rows)?;
+    optimizer.step(&bench.grads(4)?)?;
+    Ok(optimizer)
+}
+
+#[track_caller]
+fn assert_same_state(cpu: &AnyAdam, gpu: &AnyAdam, case: &str) -> Result<()> {
+    let (expected, found) = (state_tensors(cpu)?, state_tensors(gpu)?);
+    for (name, values) in &expected {
+        assert!(
+            found[name] == *values,
+            "{case}: `{name}` is off by {:e}",
+            distance(&found[name], values)
+        );
+    }
+    assert!(state_bytes(cpu)? == state_bytes(gpu)?, "{case}: the checkpoints differ");
+    Ok(())
+}
+
+fn decaying() -> ParamsFusedAdam {
+    ParamsFusedAdam { weight_decay: 0.1, ..rate(1e-3) }
+}
+
+#[test]
+fn every_option_gives_the_cpus_bits() -> Result<()> {
+    let changes: [Change; 4] = [
+        |_| {},
+        |options| (options.amsgrad, options.maximize, options.seed) = (true, true, 7),
+        |options| (options.lazy_mode, options.global_step) = (true, true),
+        |options| options.schedule = Some(Schedule::cosine(1, 4)),
+    ];
+    let l2 = ParamsFusedAdam { adam_w_mode: false, bias_correction: false, ..decaying() };
+    for level in PRECISIONS {
+        for (index, change) in changes.into_iter().enumerate() {
+            let params = if index % 2 == 0 { decaying() } else { l2.clone() };
+            let (cpu, gpu) =
+                on_both(|device| trained(device, level, DType::F32, params.clone(), change))?;
+            assert_same_state(&cpu, &gpu, &format!("{level}, change {index}"))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_format_gives_the_cpus_bits() -> Result<()> {
+    let master: Change = |options| options.f32_master = true;
+    let eight_bit: Change = |options| (options.second_moment_8bit, options.amsgrad) = (true, true);
+    let cases: [(_, Change); 6] = [
+        (DType::F16, |_| {}),
+        (DType::BF16, |_| {}),
+        (DType::F64, |_| {}),
+        (DType::F16, master),
+        (DType::BF16, master),
+        (DType::F32, eight_bit),
+    ];
+    for (index, (dtype, change)) in cases.into_iter().enumerate() {
+        let (cpu, gpu) =
+            on_both(|device| trained(device, OptLevel::O2, dtype, decaying(), change))?;
+        assert_same_state(&cpu, &gpu, &format!("case {index}"))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn another_seed_gives_other_bits() -> Result<()> {
+    let cpu = trained(CPU, OptLevel::O2, DType::F32, decaying(), |_| {})?;
+    let reseeded =
+        trained(&gpu(), OptLevel::O2, DType::F32, decaying(), |options| options.seed = 1)?;
+    assert!(state_tensors(&cpu)? != state_tensors(&reseeded)?);
+    Ok(())
+}
+
+#[test]
+fn norms_clipping_and_gradients_agree() -> Result<()> {
+    let clip: Change = |options| options.max_grad_norm = Some(0.5);
+    let (cpu, gpu) = on_both(|device| trained(device, OptLevel::O0, DType::F32, decaying(), clip))?;
+    let norms = [&cpu, &gpu].map(|optimizer| optimizer.last_report().unwrap().grad_norm);
+    assert!(norms[0] > 100.0 && (norms[1] / norms[0] - 1.0).abs() < 1e-6, "{norms:?}");
+    let found = state_tensors(&gpu)?;
+    state_tensors(&cpu)?
+        .iter()
+        .for_each(|(name, expected)| assert!(distance(&found[name], expected) < 1e-5, "{name}"));
+
+    let (cpu, gpu) = on_both(|device| {
+        let bench = Bench::new(device, DType::F32)?;
+        let (optimizer, grads) =
+            (optimizer_at(&bench.varmap, OptLevel::O2, decaying())?, bench.grads(0)?);
+        let of = |name| Ok(values(&optimizer.gradient(name, &grads)?.unwrap()));
+        optimizer.variable_names().map(of).collect::<Result<Vec<_>>>()
+    })?;
+    assert!(cpu == gpu);
+    Ok(())
+}
+
+#[test]
+fn a_non_finite_gradient_changes_nothing() -> Result<()> {
+    let bench = Bench::new(&gpu(), DType::F32)?;
+    let mut optimizer = optimizer_at(&bench.varmap, OptLevel::O2, decaying())?;
+    optimizer.step(&bench.grads(0)?)?;
+    let before = state_tensors(&optimizer)?;
+    let ids = Tensor::new(&[1u32], &bench.device)?;
+    for y in [bench.layers[0].weight(), bench.tables[1].forward(&ids)?, bench.plain[0].clone()] {
+        optimizer.accumulate(&bench.grads(1)?)?;
+        let report = optimizer.step_with_report(&(y.sum_all()? * f64::INFINITY)?.backward()?)?;
+        assert!(matches!(report.skipped, Some(SkipReason::NonFiniteGradient { .. })));
+        assert!(state_tensors(&optimizer)? == before);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_moves_between_devices_and_levels() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("checkpoint");
+    for (saved_on, saved_at) in [(&gpu(), OptLevel::O1), (CPU, OptLevel::O2)] {
+        trained(saved_on, saved_at, DType::F32, decaying(), |_| {})?.save_checkpoint(&path)?;
+        for level in LEVELS {
+            let (cpu, gpu) = on_both(|device| {
+                let bench = Bench::new(device, DType::F32)?;
+                let mut optimizer = optimizer_at(&bench.varmap, level, decaying())?;
+                optimizer.load_checkpoint(&path)?;
+                optimizer.step(&bench.grads(5)?)?;
+                Ok(optimizer)
+            })?;
+            assert_eq!(gpu.applied_steps(), 4);
+            assert_same_state(&cpu, &gpu, &format!("{saved_at} to {level}"))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn one_optimizer_may_span_the_cpu_and_a_gpu() -> Result<()> {
+    let vars = [CPU, &gpu()].map(|device| Var::new(&[1f32, 2.0], device).unwrap());
+    let mut optimizer = AdamW::new_lr(vars.to_vec(), 0.1)?;
+    let report =
+        optimizer.step_with_report(&store(&[(&vars[0], &vars[0]), (&vars[1], &vars[1])]))?;
+    assert!((report.grad_norm - 10f64.sqrt()).abs() < 1e-6);
+    assert_eq!(values(&vars[0]), values(&vars[1]));
+    assert_near(&vars[1], &[0.899, 1.898], 1e-5);
+    Ok(())
+}

@@ -1,0 +1,127 @@
+use super::*;
+
+/// Tensor cores keep fewer bits in their sums than f32 has.
+const TENSOR_CORES: f64 = 3e-3;
+
+/// The output, and the gradients of the input, the weight and the bias if there is one.
+fn pass(
+    device: &Device,
+    dtype: DType,
+    dims: &[usize],
+    outputs: usize,
+    bias: bool,
+    exact: bool,
+) -> Result<Vec<Tensor>> {
+    let varmap = VarMap::new();
+    let vb = nn::seeded_var_builder(&varmap, 0, dtype, device);
+    let layer = nn::linear_b(dims[dims.len() - 1], outputs, bias, vb)?;
+    let config = Config::new(OptLevel::O2).exact_gemm(exact || device.is_cpu());
+    let (_, optimizer) = initialize_with(&varmap, None, config)?;
+    let x = Var::from_tensor(&normal_on(device, dtype, 1, dims)?)?;
+    let y = layer.forward(&x)?;
+    let grads = probe(&y, 2)?.backward()?;
+    let of = |name| Ok(optimizer.gradient(name, &grads)?.unwrap());
+    let parameters = ["weight", "bias"].into_iter().take(1 + usize::from(bias)).map(of);
+    [Ok(y), Ok(grads.get(&x).unwrap().clone())].into_iter().chain(parameters).collect()
+}
+
+#[test]
+fn all_three_products_agree_with_the_cpu() -> Result<()> {
+    let shapes: [(&[usize], usize); 5] =
+        [(&[32, 64], 48), (&[2, 9, 33], 17), (&[5], 1), (&[67, 16], 530), (&[3, 270], 16)];
+    for (index, (dims, outputs)) in shapes.into_iter().enumerate() {
+        for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64] {
+            for exact in [false, true] {
+                let (cpu, gpu) =
+                    on_both(|device| pass(device, dtype, dims, outputs, index % 2 == 1, exact))?;
+                let tolerance = rounding(dtype) + if exact { 0.0 } else { TENSOR_CORES };
+                for (part, (found, expected)) in gpu.iter().zip(&cpu).enumerate() {
+                    assert_eq!(found.dtype(), expected.dtype());
+                    // A stored gradient that lands on the other side of a tie is off by a whole step.
+                    assert_close(found, expected, if part == 2 { 0.02 } else { tolerance });
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_report_names_the_path_that_runs_and_plans_are_kept() -> Result<()> {
+    let device = gpu();
+    let card = device.as_cuda_device()?.cuda_stream().context().compute_capability()?;
+    for exact in [false, true] {
+        let varmap = VarMap::new();
+        let layer = nn::linear(32, 48, nn::seeded_var_builder(&varmap, 0, DType::BF16, &device))?;
+        let (model, _optimizer) =
+            initialize_with(&varmap, None, Config::new(OptLevel::O2).exact_gemm(exact))?;
+        let in_fp8 = card >= (8, 9) && !exact;
+        assert_eq!(
+            model.report().gemm,
+            if in_fp8 { "cuBLASLt FP8" } else { "cuBLASLt, widened to F16" }
+        );
+        let x = Var::from_tensor(&normal_on(&device, DType::BF16, 1, &[7, 32])?)?;
+        let pass = || Ok(probe(&layer.forward(&x)?, 2)?.backward().map(drop)?);
+        pass()?;
+        if let Some(events) = events(pass)? {
+            assert_eq!(count(&events, if in_fp8 { "gemm fp8" } else { "gemm widened" }), 3);
+            assert_eq!(count(&events, "plan") + count(&events, "wait"), 0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn frozen_layers_and_tied_heads_agree_with_the_cpu() -> Result<()> {
+    let (cpu, gpu) = on_both(|device| {
+        let varmap = VarMap::new();
+        let table = nn::embedding(21, 20, nn::seeded_var_builder(&varmap, 0, DType::F32, device))?;
+        let head = nn::Linear::new(table.embeddings().clone(), None);
+        let weight = (normal_on(device, DType::F32, 1, &[20, 20])? * 0.1)?;
+        let frozen = nn::frozen_as_fp8(|| Ok(nn::Linear::new(weight, None)))?;
+        let optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-3))?;
+        let ids = Tensor::new(&[[3u32, 20, 3], [0, 7, 7]], device)?;
+        let hidden = frozen.forward(&table.forward(&ids)?)?;
+        let loss = nn::loss::linear_cross_entropy(&head, &hidden, &ids, Some(0))?;
+        Ok([frozen.weight(), optimizer.gradient("weight", &loss.backward()?)?.unwrap(), loss])
+    })?;
+    assert_eq!(values(&gpu[0]), values(&cpu[0]));
+    assert_close(&gpu[1], &cpu[1], 0.04);
+    assert_close(&gpu[2], &cpu[2], TENSOR_CORES);
+    Ok(())
+}
+
+#[test]
+fn an_empty_batch_works_and_another_devices_input_is_refused() -> Result<()> {
+    let (varmap, device) = (VarMap::new(), gpu());
+    let layer = nn::linear(8, 4, nn::seeded_var_builder(&varmap, 0, DType::F32, &device))?;
+    let _kept = initialize(&varmap, None, OptLevel::O2)?;
+    assert_eq!(layer.forward(&Tensor::zeros((0, 8), DType::F32, &device)?)?.dims(), [0, 4]);
+    for other in [CPU, &gpu()] {
+        assert_fails!(layer.forward(&Tensor::zeros((2, 8), DType::F32, other)?), Error::Candle(_));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_weight_too_large_for_f16_is_left() -> Result<()> {
+    let weight = Tensor::new(&[[1e5f32, 1.0]], &gpu())?;
+    let varmap = map_of(&[("large", &weight), ("small", &(&weight * 0.5)?)]);
+    let _layers =
+        ["large", "small"].map(|name| nn::Linear::new(entry(&varmap, name).into_inner(), None));
+    assert_eq!(initialize(&varmap, None, OptLevel::O1)?.0.report().converted, ["small"]);
+    Ok(())
+}
+
+#[test]
+fn a_nan_input_or_an_old_copy_of_the_weight_skips_the_step() -> Result<()> {
+    let (varmap, device) = (VarMap::new(), gpu());
+    let layer = nn::linear_no_bias(8, 4, nn::seeded_var_builder(&varmap, 0, DType::F32, &device))?;
+    let (mut optimizer, old) = (optimizer_at(&varmap, OptLevel::O2, rate(0.1))?, layer.weight());
+    assert!(optimizer.step_with_report(&probe(&layer.weight(), 1)?.backward()?)?.applied());
+    let nan = Tensor::new(&[[f32::NAN, 1., 1., 1., 1., 1., 1., 1.]], &device)?;
+    for y in [old, layer.forward(&nan)?] {
+        assert!(!optimizer.step_with_report(&probe(&y, 1)?.backward()?)?.applied());
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+use msamp::nn::attention::ScaledDotProduct;
+
+use super::*;
+
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+
+/// Compares the output and every gradient with the CPU's, and checks that `kernel` made them.
+fn compare(
+    kernel: &str,
+    shapes: &[&[usize]],
+    op: impl Fn(&[Var]) -> candle_core::Result<Tensor>,
+) -> Result<()> {
+    for dtype in FLOATS {
+        let (cpu, gpu) = on_both(|device| {
+            let operand =
+                |(dims, seed)| Ok(Var::from_tensor(&normal_on(device, dtype, seed, dims)?)?);
+            let operands =
+                shapes.iter().copied().zip(1..).map(operand).collect::<Result<Vec<_>>>()?;
+            let mut results = Vec::new();
+            let seen = events(|| {
+                let y = op(&operands)?;
+                let grads = probe(&y, 0)?.backward()?;
+                results.extend(operands.iter().map(|x| grads.get(x).unwrap().clone()).chain([y]));
+                Ok(())
+            })?;
+            if let Some(seen) = seen.filter(|_| device.is_cuda()) {
+                assert_eq!(count(&seen, "wait"), 0);
+                assert!(
+                    kernel.is_empty() || count(&seen, &format!("launch {kernel}")) == 2,
+                    "{seen:?}"
+                );
+            }
+            Ok(results)
+        })?;
+        for (found, expected) in gpu.iter().zip(&cpu) {
+            assert_eq!(found.dtype(), dtype);
+            assert_close(
+                found,
+                expected,
+                if kernel.is_empty() { 4.0 } else { 1.0 } * rounding(dtype),
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn norms_and_softmax_agree() -> Result<()> {
+    for dims in [&[3, 5][..], &[2, 35, 32], &[9, 531]] {
+        let width = &dims[dims.len() - 1..];
+        compare("norm", &[dims, width], |x| nn::ops::rms_norm(&x[0], &x[1], 1e-5))?;
+        compare("norm", &[dims, width, width], |x| nn::ops::layer_norm(&x[0], &x[1], &x[2], 1e-5))?;
+        compare("softmax", &[dims], |x| nn::ops::softmax_last_dim(&x[0]))?;
+    }
+    compare("softmax", &[&[7, 18]], |x| nn::ops::softmax_last_dim(&x[0].t()?))
+}
+
+#[test]
+fn the_three_ropes_agree() -> Result<()> {
+    use nn::rotary_emb::{rope, rope_i, rope_thd};
+    for (width, table) in [(6, &[5, 3][..]), (64, &[2, 4, 32]), (44, &[4, 22])] {
+        for rotate in [rope, rope_i, rope_thd] {
+            compare("rotate", &[&[2, 3, 4, width]], |x| {
+                let angles = normal(9, table);
+                rotate(
+                    &x[0],
+                    &angles.cos()?.to_device(x[0].device())?,
+                    &angles.sin()?.to_device(x[0].device())?,
+                )
+            })?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn cross_entropy_agrees_and_a_bad_target_is_never_silent() -> Result<()> {
+    for classes in [3, 32, 700] {
+        compare("cross_entropy", &[&[4, classes]], |x| {
+            nn::loss::cross_entropy_ignoring(
+                &x[0],
+                &Tensor::new(&[2i64, -100, 0, classes as i64 - 1], x[0].device())?,
+                -100,
+            )
+        })?;
+        compare("cross_entropy", &[&[2, classes]], |x| {
+            nn::loss::cross_entropy(&x[0], &Tensor::new(&[1u32, 2], CPU)?)
+        })?;
+    }
+    let logits = Var::from_tensor(&normal_on(&gpu(), DType::F32, 1, &[2, 3])?)?;
+    let targets = Tensor::new(&[1u32, 3], CPU)?;
+    assert_fails!(nn::loss::cross_entropy(&logits, &targets), Error::InvalidArgument { .. });
+    let loss = nn::loss::cross_entropy(&logits, &targets.to_device(logits.device())?)?;
+    assert!(
+        scalar(&loss).is_nan()
+            && scalar(&loss.backward()?.get(&logits).unwrap().sum_all()?).is_nan()
+    );
+    let ignored =
+        nn::loss::cross_entropy_ignoring(&logits, &Tensor::new(&[7u32, 7], logits.device())?, 7)?;
+    assert_eq!(scalar(&ignored), 0.0);
+    Ok(())
+}
+
+#[test]
+fn dropout_draws_the_cpus_mask() -> Result<()> {
+    compare("drop_out", &[&[3, 7001]], |x| {
+        nn::seed_dropout(5);
+        nn::ops::dropout(&x[0], 0.3)
+    })
+}
+
+#[test]
+fn ops_without_a_kernel_still_pass_their_gradients() -> Result<()> {
+    compare("", &[&[3, 10]], |x| nn::ops::swiglu(&x[0]))?;
+    compare("", &[&[1, 4, 3, 8], &[1, 2, 3, 8], &[1, 2, 3, 8]], |x| {
+        ScaledDotProduct::new().causal(true).forward(&x[0], &x[1], &x[2])
+    })
+}

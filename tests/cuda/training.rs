@@ -1,0 +1,82 @@
+use super::*;
+
+/// Learns to add one to a token.
+#[derive(Clone)]
+struct Model {
+    table: nn::Embedding,
+    norm: nn::RmsNorm,
+    mlp: Mlp,
+    head: nn::Linear,
+    ids: Tensor,
+    targets: Tensor,
+}
+
+impl Model {
+    fn new(device: &Device, dtype: DType) -> Result<(Self, AnyAdam)> {
+        let varmap = VarMap::new();
+        let vb = nn::seeded_var_builder(&varmap, 0, dtype, device);
+        let model = Self {
+            table: nn::embedding(12, 16, vb.pp("table"))?,
+            norm: nn::rms_norm(16, 1e-5, vb.pp("norm"))?,
+            mlp: Mlp::new(vb.pp("mlp"))?,
+            head: nn::linear(8, 13, vb.pp("head"))?,
+            ids: Tensor::arange(0u32, 12, device)?,
+            targets: Tensor::arange(1u32, 13, device)?,
+        };
+        let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-2))?;
+        optimizer
+            .configure(|options| (options.strict, options.max_grad_norm) = (true, Some(1.0)))?;
+        Ok((model, optimizer))
+    }
+
+    fn loss(&self) -> Result<Tensor> {
+        let (norm, mlp) = (self.norm.clone(), self.mlp.clone());
+        let hidden = nn::recompute(&self.table.forward(&self.ids)?, move |x| {
+            mlp.forward(&norm.forward(x)?)
+        })?;
+        Ok(nn::loss::linear_cross_entropy(&self.head, &hidden, &self.targets, None)?)
+    }
+}
+
+#[test]
+fn a_model_trains_as_on_the_cpu() -> Result<()> {
+    for dtype in [DType::F32, DType::BF16] {
+        let (cpu, gpu) = on_both(|device| {
+            let (model, mut optimizer) = Model::new(device, dtype)?;
+            let before = scalar(&model.loss()?);
+            (0..12).try_for_each(|_| anyhow::Ok(optimizer.backward_step(&model.loss()?)?))?;
+            Ok(before - scalar(&model.loss()?))
+        })?;
+        assert!(
+            cpu > 2.0 && (gpu / cpu - 1.0).abs() < 0.05,
+            "the loss fell by {gpu}, against {cpu}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_step_waits_once_and_fetches_only_scalars() -> Result<()> {
+    let (cpu, gpu) = on_both(|device| {
+        let (model, mut optimizer) = Model::new(device, DType::F32)?;
+        optimizer.configure(|options| options.track_health = true)?;
+        let seen = events(|| {
+            optimizer.accumulate(&model.loss()?.backward()?)?;
+            Ok(optimizer.backward_step(&model.loss()?)?)
+        })?;
+        if let Some(seen) = seen.filter(|_| device.is_cuda()) {
+            // A norm for each of 10 variables, and three counts for each cast of 4 layers.
+            let waits: Vec<_> = seen.iter().filter(|event| event.starts_with("wait")).collect();
+            assert_eq!(waits, [&format!("wait {}", 8 * (10 + 3 * 3 * 4))]);
+            assert_eq!((count(&seen, "launch adam"), count(&seen, "launch sum_gradients")), (1, 1));
+        }
+        Ok(optimizer.last_report().unwrap().health.clone())
+    })?;
+    assert_eq!(gpu.len(), 4);
+    // The first is the head, which the CPU's fused loss does not cast.
+    for (found, expected) in gpu.iter().zip(&cpu).skip(1) {
+        assert_eq!((&found.name, found.weight), (&expected.name, expected.weight));
+        assert!(found.input.is_some() && found.output_gradient.is_some());
+    }
+    Ok(())
+}

@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Runs the finetune example, built with `mpi`, under mpirun on a tiny model. Usage: finetune.sh PROGRAM
+set -euo pipefail
+program=$(realpath "$1")
+cd "$(dirname "$0")/../.."
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export RAYON_NUM_THREADS=1
+
+# Prints the held-out loss after the run, which only one rank may have printed.
+run() {
+    local ranks=$1 name=$2
+    shift 2
+    timeout 300 mpirun --oversubscribe --allow-run-as-root --host localhost --mca btl self,vader -n "$ranks" "$program" \
+        --model tests/data/models/llama --batch-size 2 --seq-len 16 --lr 1e-3 --output "$work/$name" "$@" > "$work/log" 2>&1 < /dev/null ||
+        { cat "$work/log" >&2 && return 1; }
+    [ "$(grep -c '^held-out loss after' "$work/log")" = 1 ] || return 1
+    sed -n 's/^held-out loss after: \([^ ]*\).*/\1/p' "$work/log"
+}
+within_half_a_percent() {
+    echo "$1: $3, against $2 in one process"
+    awk -v a="$2" -v b="$3" 'BEGIN { exit !(a > 0 && (b / a - 1) ^ 2 < 0.005 ^ 2) }'
+}
+
+two=$(run 1 two --steps 12 --grad-accum 2)
+within_half_a_percent "two ranks" "$two" "$(run 2 replicated --steps 12)"
+within_half_a_percent "two ranks, sharded" "$two" "$(run 2 sharded --steps 12 --shard)"
+within_half_a_percent "three ranks in f32" "$(run 1 three --steps 12 --grad-accum 3 --f32)" "$(run 3 f32 --steps 12 --f32)"
+
+run 2 resumed --steps 5 --shard --save-every 5 > /dev/null
+cp -r "$work/resumed" "$work/moved"
+run 2 resumed --steps 12 --resume > /dev/null
+cmp "$work/resumed/model.safetensors" "$work/sharded/model.safetensors"
+cmp "$work/resumed/metrics.jsonl" "$work/sharded/metrics.jsonl"
+run 3 moved --steps 7 --resume > /dev/null
+run 1 moved --steps 9 --resume > /dev/null
+[ "$(wc -l < "$work/moved/metrics.jsonl")" = 9 ]
+
+if run 2 missing --data "$work/absent.txt" 2> /dev/null; then exit 1; fi
+[ "$(grep -c 'absent.txt' "$work/log")" = 1 ]
+echo "finetune passed under mpirun"

@@ -1,0 +1,49 @@
+//! Every scenario runs on threads, and with the features on real MPI jobs and on NCCL's stand-in.
+
+#[cfg(feature = "mpi")]
+mod mpi;
+#[cfg(feature = "nccl")]
+mod nccl;
+mod scenarios;
+#[path = "../suite/support.rs"]
+#[allow(dead_code, unused_imports, reason = "it is shared with the main suite")]
+mod support;
+mod threads;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use msamp::distributed::Collective;
+use support::*;
+
+/// What one rank of a scenario is given.
+struct Rank {
+    pub group: Arc<dyn Collective>,
+    pub device: Device,
+    /// The same for all ranks.
+    pub folder: PathBuf,
+}
+
+type Scenario = fn(&Rank) -> Result<()>;
+
+/// Makes a test of each scenario, which `$run` runs on a number of ranks.
+macro_rules! each_scenario {
+    ($run:expr, $sizes:expr) => {
+        crate::each_scenario!(@ $run, $sizes;
+            gradients_are_the_mean_and_weights_stay_identical
+            a_gradient_on_some_ranks_or_a_sparse_one_reaches_all
+            sharding_trains_as_replication_does
+            one_ranks_bad_gradient_or_request_skips_the_step_on_all
+            checkpoints_resume_exactly_and_load_in_one_process
+            no_route_saves_partial_weights
+            differing_ranks_get_a_typed_error
+            one_ranks_error_is_an_error_on_all);
+    };
+    (@ $run:expr, $sizes:expr; $($name:ident)+) => {$(
+        #[test]
+        fn $name() -> crate::Result<()> {
+            $sizes.into_iter().try_for_each(|size| $run(size, crate::scenarios::$name))
+        }
+    )+};
+}
+pub(crate) use each_scenario;

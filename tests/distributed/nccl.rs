@@ -1,0 +1,36 @@
+//! Ranks as threads with a GPU each. `cuda/check.sh` runs this on the stand-in.
+
+use msamp::distributed::Nccl;
+
+use crate::support::*;
+use crate::{Rank, Scenario, each_scenario};
+
+fn run(size: usize, scenario: Scenario) -> Result<()> {
+    let (id, folder) = (Nccl::new_id()?, tempfile::tempdir()?);
+    let rank = |rank: usize| {
+        let device = Device::new_cuda(rank)?;
+        scenario(&Rank {
+            group: Nccl::join(id, rank, size, &device)?,
+            device,
+            folder: folder.path().to_owned(),
+        })
+    };
+    // NCCL would leave the other ranks waiting for one that failed.
+    let or_exit = |number: usize| {
+        let outcome = std::panic::catch_unwind(|| rank(number));
+        if !matches!(outcome, Ok(Ok(()))) {
+            std::io::Write::write_all(
+                &mut std::io::stderr(),
+                format!("rank {number}: {outcome:?}\n").as_bytes(),
+            )
+            .unwrap();
+            std::process::exit(1);
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..size).for_each(|number| drop(scope.spawn(move || or_exit(number))))
+    });
+    Ok(())
+}
+
+each_scenario!(run, [3]);

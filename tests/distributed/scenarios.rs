@@ -1,0 +1,359 @@
+use msamp::distributed::{DataParallel, FsdpAdam, FsdpAdamW};
+
+use crate::Rank;
+use crate::support::*;
+
+/// Its layers have 33, 1 and 5 rows, which leaves shards uneven and empty.
+pub struct Net {
+    pub varmap: VarMap,
+    table: nn::Embedding,
+    wide: nn::Linear,
+    single: nn::Linear,
+    spare: nn::Linear,
+    device: Device,
+}
+
+impl Net {
+    pub fn new(seed: u64, device: &Device) -> Result<Self> {
+        let varmap = VarMap::new();
+        let vb = nn::seeded_var_builder(&varmap, seed, DType::F32, device);
+        Ok(Self {
+            table: nn::embedding(20, 288, vb.pp("table"))?,
+            wide: nn::linear(288, 33, vb.pp("wide"))?,
+            single: nn::linear(33, 1, vb.pp("single"))?,
+            spare: nn::linear_no_bias(33, 5, vb.pp("spare"))?,
+            device: device.clone(),
+            varmap,
+        })
+    }
+
+    pub fn low_bit(&self) -> Result<(Fp8Model, LbAdamW)> {
+        let params = ParamsAdamW { lr: 1e-3, ..Default::default() };
+        Ok(initialize(&self.varmap, AdamW::from_varmap(&self.varmap, params)?, OptLevel::O2)?)
+    }
+
+    /// Batch `n` looks up the rows `n`, `n + 1` and 19.
+    fn hidden(&self, batch: usize) -> Result<Tensor> {
+        let ids = Tensor::new(&[19, batch as u32 % 18, batch as u32 % 18 + 1, 19], &self.device)?;
+        Ok(self.wide.forward(&nn::ops::dropout(&self.table.forward(&ids)?, 0.1)?)?.tanh()?)
+    }
+
+    pub fn loss(&self, batch: usize) -> Result<Tensor> {
+        let hidden = self.hidden(batch)?;
+        let outputs =
+            Tensor::cat(&[self.single.forward(&hidden)?, self.spare.forward(&hidden)?], 1)?;
+        Ok((outputs - 0.5)?.sqr()?.mean_all()?)
+    }
+
+    fn seeded_grads(&self, batch: usize) -> Result<GradStore> {
+        nn::seed_dropout(batch as u64);
+        Ok(self.loss(batch)?.backward()?)
+    }
+}
+
+impl Rank {
+    fn number(&self) -> usize {
+        self.group.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.group.world_size()
+    }
+
+    /// Each rank starts from other weights.
+    pub fn start(&self, sharded: bool) -> Result<(Net, Fp8Model, AnyAdam)> {
+        let net = Net::new(self.number() as u64, &self.device)?;
+        let (model, optimizer) = net.low_bit()?;
+        let optimizer = match sharded {
+            true => FsdpAdamW::wrap(optimizer, &net.varmap, self.group.clone())?.into(),
+            false => DataParallel::wrap(optimizer, &net.varmap, self.group.clone())?.into(),
+        };
+        nn::seed_dropout(self.number() as u64);
+        Ok((net, model, optimizer))
+    }
+
+    pub fn train(
+        &self,
+        net: &Net,
+        optimizer: &mut AnyAdam,
+        steps: std::ops::Range<usize>,
+    ) -> Result<()> {
+        steps.into_iter().try_for_each(|step| {
+            Ok(optimizer.backward_step(&net.loss(step * self.size() + self.number())?)?)
+        })
+    }
+
+    #[track_caller]
+    fn assert_all_have(&self, value: &impl std::fmt::Debug) -> Result<()> {
+        let all = self.group.all_gather(format!("{value:?}").as_bytes())?;
+        assert!(
+            all.len() == self.size() && all.iter().all(|other| *other == all[0]),
+            "the ranks differ"
+        );
+        Ok(())
+    }
+
+    pub fn checkpoint(&self, model: &Fp8Model, optimizer: &AnyAdam, name: &str) -> Result<Vec<u8>> {
+        model.save_checkpoint(optimizer, self.folder.join(name))?;
+        Ok(std::fs::read(self.folder.join(name))?)
+    }
+
+    fn exported(&self, model: &Fp8Model, optimizer: &AnyAdam) -> Result<Snapshot> {
+        let path = self.folder.join("exported");
+        model.export_gathered(optimizer, &path, DType::F32)?;
+        Ok(candle_core::safetensors::load(path, CPU)?
+            .iter()
+            .map(|(name, x)| (name.clone(), values(x)))
+            .collect())
+    }
+}
+
+pub(crate) fn gradients_are_the_mean_and_weights_stay_identical(rank: &Rank) -> Result<()> {
+    for (level, sharded) in [(OptLevel::O0, false), (OptLevel::O2, false), (OptLevel::O2, true)] {
+        let alone = Net::new(0, &rank.device)?;
+        let mut reference = optimizer_at(&alone.varmap, level, rate(1e-3))?;
+        (0..2 * rank.size())
+            .try_for_each(|batch| anyhow::Ok(reference.accumulate(&alone.seeded_grads(batch)?)?))?;
+        let (net, mut optimizer) = if level == OptLevel::O0 {
+            let net = Net::new(rank.number() as u64, &rank.device)?;
+            let optimizer = DataParallel::wrap(
+                optimizer_at(&net.varmap, level, rate(1e-3))?,
+                &net.varmap,
+                rank.group.clone(),
+            )?;
+            (net, optimizer.into())
+        } else {
+            rank.start(sharded).map(|(net, _, optimizer)| (net, optimizer))?
+        };
+        optimizer.configure(|options| options.max_grad_norm = Some(0.01))?;
+        optimizer.accumulate(&net.seeded_grads(2 * rank.number())?)?;
+        let (grads, nothing) = (net.seeded_grads(2 * rank.number() + 1)?, GradStore::default());
+        for name in reference.variable_names() {
+            let mean = (reference.gradient(name, &nothing)?.unwrap() / rank.size() as f64)?;
+            let tolerance =
+                if level == OptLevel::O0 || name.ends_with("bias") { 1e-5 } else { 0.08 };
+            assert_close(&optimizer.gradient(name, &grads)?.unwrap(), &mean, tolerance);
+        }
+        let (norm, expected) =
+            (optimizer.grad_norm(&grads)?, reference.grad_norm(&nothing)? / rank.size() as f64);
+        assert!((norm / expected - 1.0).abs() < 0.02, "{norm} against {expected}");
+        assert_eq!(optimizer.step_with_report(&grads)?.grad_norm, norm);
+        for step in 0..2 {
+            rank.train(&net, &mut optimizer, step..step + 1)?;
+            rank.assert_all_have(
+                &[net.wide.weight(), net.single.weight(), net.table.embeddings().clone()]
+                    .map(|x| values(&x)),
+            )?;
+            rank.assert_all_have(&(values(net.wide.bias().unwrap()), optimizer.last_report()))?;
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn a_gradient_on_some_ranks_or_a_sparse_one_reaches_all(rank: &Rank) -> Result<()> {
+    let (net, _, mut optimizer) = rank.start(false)?;
+    optimizer.configure(|options| options.lazy_mode = true)?;
+    let before = snapshot(&net.varmap);
+    let last = rank.number() + 1 == rank.size();
+    let loss =
+        if last { net.spare.forward(&net.hidden(10)?)? } else { net.hidden(0)? }.sum_all()?;
+    let report = optimizer.step_with_report(&loss.backward()?)?;
+    assert_eq!(report.missing_gradients, ["single.bias", "single.weight"]);
+    let after = snapshot(&net.varmap);
+    assert!(
+        after["spare.weight"] != before["spare.weight"]
+            && after["single.weight"] == before["single.weight"]
+    );
+    let rows = after["table.weight"].chunks(288).zip(before["table.weight"].chunks(288));
+    let moved: Vec<_> = rows
+        .enumerate()
+        .filter(|(_, (after, before))| after != before)
+        .map(|(row, _)| row)
+        .collect();
+    assert_eq!(moved, if rank.size() > 1 { &[0, 1, 10, 11, 19][..] } else { &[10, 11, 19] });
+    rank.assert_all_have(&after)?;
+
+    // Rows on some ranks, and a dense gradient on another.
+    let loss = if last { net.table.embeddings().sum_all()? } else { net.hidden(0)?.sum_all()? };
+    optimizer.backward_step(&loss)?;
+    assert!(snapshot(&net.varmap)["table.weight"][5 * 288] != after["table.weight"][5 * 288]);
+    rank.assert_all_have(&snapshot(&net.varmap))?;
+
+    let varmap = VarMap::new();
+    let norm = nn::batch_norm(3, 1e-5, seeded(&varmap, 0))?;
+    let mut optimizer = DataParallel::wrap(
+        AdamW::from_varmap(&varmap, Default::default())?,
+        &varmap,
+        rank.group.clone(),
+    )?;
+    optimizer.backward_step(
+        &nn::ModuleT::forward_t(&norm, &normal(rank.number() as u64, &[8, 3]), true)?.sum_all()?,
+    )?;
+    rank.assert_all_have(&snapshot(&varmap))
+}
+
+pub(crate) fn sharding_trains_as_replication_does(rank: &Rank) -> Result<()> {
+    let start = snapshot(&Net::new(0, CPU)?.varmap);
+    let mut changes = Vec::new();
+    for sharded in [false, true] {
+        let (net, model, mut optimizer) = rank.start(sharded)?;
+        rank.train(&net, &mut optimizer, 0..4)?;
+        let weights = rank.exported(&model, &optimizer)?;
+        let change = |name: &str| {
+            weights[name].iter().zip(&start[name]).map(|(a, b)| a - b).collect::<Vec<_>>()
+        };
+        changes.push((
+            ["wide.weight", "single.weight", "spare.weight"].map(change),
+            optimizer.state_bytes(),
+        ));
+
+        // The layers multiply by what a cast of the whole master gives.
+        let master = Tensor::new(&weights["wide.weight"][..], CPU)?
+            .reshape((33, 288))?
+            .to_dtype(DType::F32)?;
+        let cast = nn::frozen_as_fp8(|| Ok(nn::Linear::new(master, None)))?;
+        assert_eq!(values(&net.wide.weight()) == values(&cast.weight()), sharded);
+    }
+    for (sharded, replicated) in changes[1].0.iter().zip(&changes[0].0) {
+        assert!(
+            distance(sharded, replicated) < 0.25,
+            "the updates differ by {}",
+            distance(sharded, replicated)
+        );
+    }
+    assert!(changes[1].1 < changes[0].1 || rank.size() == 1);
+
+    let net = Net::new(0, &rank.device)?;
+    let adam =
+        initialize(&net.varmap, Adam::from_varmap(&net.varmap, Default::default())?, OptLevel::O1)?
+            .1;
+    let mut optimizer = FsdpAdam::wrap(adam, &net.varmap, rank.group.clone())?;
+    let penalty = || anyhow::Ok(net.wide.weight().sqr()?.sum_all()?);
+    let before = scalar(&penalty()?);
+    (0..3).try_for_each(|_| anyhow::Ok(optimizer.backward_step(&penalty()?)?))?;
+    assert!(scalar(&penalty()?) < 0.98 * before);
+    Ok(())
+}
+
+pub(crate) fn one_ranks_bad_gradient_or_request_skips_the_step_on_all(rank: &Rank) -> Result<()> {
+    for sharded in [false, true] {
+        let (net, model, mut optimizer) = rank.start(sharded)?;
+        rank.train(&net, &mut optimizer, 0..1)?;
+        let (before, last) = (rank.exported(&model, &optimizer)?, rank.number() + 1 == rank.size());
+        // Only the last rank owns a row of this weight, and rank 0 has the bad gradient.
+        let bad =
+            (net.single.weight().sum_all()? * if rank.number() == 0 { f64::NAN } else { 1.0 })?;
+        let report = optimizer.step_with_report(&(net.loss(0)? + bad)?.backward()?)?;
+        assert_eq!(
+            report.skipped,
+            Some(SkipReason::NonFiniteGradient { name: "single.weight".into() })
+        );
+        let report = if last {
+            optimizer.skip_step()?
+        } else {
+            optimizer.step_with_report(&net.seeded_grads(0)?)?
+        };
+        assert_eq!(report.skipped, Some(SkipReason::Requested));
+        assert!(rank.exported(&model, &optimizer)? == before);
+        assert_eq!((optimizer.applied_steps(), optimizer.skipped_steps()), (1, 2));
+    }
+    Ok(())
+}
+
+pub(crate) fn checkpoints_resume_exactly_and_load_in_one_process(rank: &Rank) -> Result<()> {
+    for sharded in [false, true] {
+        let (net, model, mut optimizer) = rank.start(sharded)?;
+        optimizer.configure(|options| options.amsgrad = true)?;
+        rank.train(&net, &mut optimizer, 0..2)?;
+        let (middle, weights) =
+            (rank.checkpoint(&model, &optimizer, "middle")?, rank.exported(&model, &optimizer)?);
+        rank.train(&net, &mut optimizer, 2..4)?;
+        let end = rank.checkpoint(&model, &optimizer, "end")?;
+
+        let (net, model, mut optimizer) = rank.start(sharded)?;
+        model.load_checkpoint(&mut optimizer, rank.folder.join("middle"))?;
+        rank.train(&net, &mut optimizer, 2..4)?;
+        assert!(rank.checkpoint(&model, &optimizer, "resumed")? == end && end != middle);
+
+        let alone = Net::new(9, CPU)?;
+        let (model, mut optimizer) = alone.low_bit()?;
+        model.load_checkpoint(&mut optimizer, rank.folder.join("middle"))?;
+        assert!(snapshot(&alone.varmap) == weights && optimizer.applied_steps() == 2);
+    }
+    Ok(())
+}
+
+pub(crate) fn no_route_saves_partial_weights(rank: &Rank) -> Result<()> {
+    let (net, model, _optimizer) = rank.start(true)?;
+    let path = rank.folder.join("never");
+    assert!(net.varmap.save(&path).is_err());
+    assert_fails!(model.export(&path), Error::Sharded { .. });
+    assert_fails!(Fp8Model::new(&net.varmap).export_as(&path, DType::F32), Error::Sharded { .. });
+    assert_fails!(model.set([("wide.weight", normal(0, &[33, 288]))]), Error::Sharded { .. });
+    assert_fails!(AdamW::from_varmap(&net.varmap, Default::default()), Error::Sharded { .. });
+    let mut other = AdamW::new_lr(vec![entry(&net.varmap, "wide.bias")], 0.1)?;
+    other.name_variables(&net.varmap)?;
+    assert_fails!(model.save_checkpoint(&other, &path), Error::Sharded { .. });
+    assert_fails!(model.export_gathered(&other, &path, DType::F32), Error::Sharded { .. });
+    assert!(!path.exists());
+    Ok(())
+}
+
+pub(crate) fn differing_ranks_get_a_typed_error(rank: &Rank) -> Result<()> {
+    assert_fails!(DataParallel::new(Vec::new(), rate(0.1)), Error::InvalidArgument { .. });
+    let (net, _, mut optimizer) = rank.start(false)?;
+    if rank.size() == 1 {
+        return Ok(());
+    }
+    let odd = rank.number() == 1;
+    optimizer.set_learning_rate(if odd { 0.1 } else { 0.2 });
+    assert_fails!(optimizer.backward_step(&net.loss(0)?), Error::RanksDiffer { .. });
+    let path = rank.folder.join("never");
+    let out_of_step =
+        if odd { optimizer.save_checkpoint(&path) } else { optimizer.step_accumulated().map(drop) };
+    assert_fails!(out_of_step, Error::RanksDiffer { .. });
+
+    for label in ["`extra`", "hyperparameters", "options", "kind of optimizer"] {
+        let net = Net::new(rank.number() as u64, &rank.device)?;
+        if label == "`extra`" {
+            nn::seeded_var_builder(&net.varmap, 0, DType::F32, &rank.device)
+                .get(if odd { 2 } else { 3 }, "extra")?;
+        }
+        let (mut optimizer, before) = (net.low_bit()?.1, snapshot(&net.varmap));
+        optimizer.set_learning_rate(if odd && label == "hyperparameters" { 0.1 } else { 0.2 });
+        optimizer.configure(|options| options.amsgrad = odd && label == "options")?;
+        let joined = match odd && label == "kind of optimizer" {
+            true => DataParallel::wrap(optimizer, &net.varmap, rank.group.clone()).map(drop),
+            false => FsdpAdamW::wrap(optimizer, &net.varmap, rank.group.clone()).map(drop),
+        };
+        assert_fails!(joined, Error::RanksDiffer { what } if what.contains(label));
+        assert!(snapshot(&net.varmap) == before);
+    }
+    Ok(())
+}
+
+pub(crate) fn one_ranks_error_is_an_error_on_all(rank: &Rank) -> Result<()> {
+    let (net, model, mut optimizer) = rank.start(true)?;
+    rank.train(&net, &mut optimizer, 0..1)?;
+    let (saved, first) = (rank.checkpoint(&model, &optimizer, "good")?, rank.number() == 0);
+    let unwritable = model.save_checkpoint(&optimizer, rank.folder.join("absent/file"));
+    let unreadable = model
+        .load_checkpoint(&mut optimizer, rank.folder.join(if first { "absent" } else { "good" }));
+    for outcome in [unwritable, unreadable] {
+        match first {
+            true => assert_fails!(outcome, Error::Io { .. }),
+            false => {
+                assert_fails!(outcome, Error::RankFailed { rank: 0, reason } if reason.contains("absent"))
+            }
+        }
+    }
+    let bias = net.wide.bias().unwrap();
+    let outcome = optimizer
+        .step_with_report(&store(&[(bias, &bias.narrow(0, 0, if first { 2 } else { 33 })?)]));
+    match first {
+        true => assert_fails!(outcome, Error::Mismatch { .. }),
+        false => assert_fails!(outcome, Error::RankFailed { rank: 0, .. }),
+    }
+    assert!(rank.checkpoint(&model, &optimizer, "again")? == saved);
+    Ok(())
+}
