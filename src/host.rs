@@ -38,6 +38,16 @@ pub(crate) fn require_kernels(name: &str, device: &Device) -> Result<()> {
 
 /// A detached, contiguous tensor of `dtype` on any device, where candle's kernels refuse an empty one.
 pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    if tensor.device().is_cuda()
+        && matches!(tensor.dtype(), DType::I16 | DType::I32)
+        && dtype != tensor.dtype()
+    {
+        return Err(Error::invalid(
+            "the dtype",
+            tensor.dtype().as_str(),
+            "u8, u32 or i64 for indexes on a GPU",
+        ));
+    }
     Ok(match tensor.elem_count() {
         0 => Tensor::zeros(tensor.shape(), dtype, tensor.device())?,
         _ => tensor.detach().to_dtype(dtype)?.contiguous()?,

@@ -18,7 +18,8 @@ jobs:
         with:
           path: |
             ~/.cargo/registry
-            ~/.cache/msamp/target
+            ~/.cache/msamp
           key: ${{ runner.os }}-${{ hashFiles('Cargo.lock') }}
+      - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95 --profile minimal -c clippy -c rustfmt && rustup default 1.95
       - run: .ci/run

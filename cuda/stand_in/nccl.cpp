@@ -53,6 +53,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* out, int, ncclUniqueId id, int rank) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t own) { return delete own, ncclSuccess; }
+ncclResult_t ncclCommDestroy(ncclComm_t own) { return ncclCommAbort(own); }
 ncclResult_t ncclGroupStart() { return in_group = true, ncclSuccess; }
 
 ncclResult_t ncclSend(const void* source, size_t count, ncclDataType_t type, int peer, ncclComm_t own, cudaStream_t) {

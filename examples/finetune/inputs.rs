@@ -84,7 +84,9 @@ impl Inputs {
         export::COPIED_FILES.into_iter().try_for_each(|name| files.find(name).map(drop))?;
         let encoder = Encoder::new(&files)?;
         let [training, held_out] = load_data(&settings, &encoder, &config, ranks)?;
-        let run = Run { settings, data_fingerprint: training.fingerprint() };
+        let micro_batches =
+            saved.as_ref().map_or(settings.grad_accum * ranks.count(), |saved| saved.micro_batches);
+        let run = Run { settings, data_fingerprint: training.fingerprint(), micro_batches };
         let same_data =
             saved.as_ref().is_none_or(|saved| saved.data_fingerprint == run.data_fingerprint);
         ensure!(same_data, "the training data is not that of the run in {}", args.output.display());

@@ -34,6 +34,13 @@ impl Job {
         let args = Args::from_arg_matches(matches)?;
         let inputs = ranks.leader_first(|| Inputs::read(&args, matches, &ranks))?;
         let Inputs { run: Run { settings, .. }, files, config, .. } = &inputs;
+        let shared = Settings { device: String::new(), ..settings.clone() };
+        let shared = serde_json::to_string(&(
+            shared,
+            inputs.run.data_fingerprint,
+            inputs.held_out.fingerprint(),
+        ))?;
+        ensure!(ranks.all_have(&shared)?, "the ranks have different flags or data");
         let device = open_device(&settings.device)?;
         let tokens = settings.batch_size * inputs.training.longest();
         let gib =
@@ -100,13 +107,13 @@ impl Job {
     }
 
     fn train(&mut self, stop: &dyn Fn(usize) -> bool) -> Result<Ending> {
-        let Self { inputs: Inputs { training, .. }, trainer, folder, output, .. } = self;
+        let Self { inputs: Inputs { training, run, .. }, trainer, folder, output, .. } = self;
         let Settings { steps, seed, save_every, .. } = trainer.settings;
         let mut order = Shuffle::new(training.len(), seed);
         let mut progress =
             output.is_some().then(|| Progress::new(trainer.steps_done(), steps)).transpose()?;
         for done in trainer.steps_done() + 1..=steps {
-            let metrics = trainer.step(training, &mut order)?;
+            let metrics = trainer.step(training, &mut order, run.micro_batches)?;
             if let (Some(progress), Some(output)) = (&mut progress, output.as_mut()) {
                 progress.show(&metrics);
                 output.record(metrics)?;

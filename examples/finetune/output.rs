@@ -23,6 +23,8 @@ pub const PLOT: &str = "loss.svg";
 pub struct Run {
     pub settings: Settings,
     pub data_fingerprint: u32,
+    /// In a step, over all ranks. It stays the same when the run resumes on another number of them.
+    pub micro_batches: usize,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -43,6 +43,11 @@ impl Ranks {
         all.iter().map(|bytes| Ok(f64::from_le_bytes(bytes[..].try_into()?))).sum()
     }
 
+    pub fn all_have(&self, value: &str) -> Result<bool> {
+        let Some(group) = &self.group else { return Ok(true) };
+        Ok(group.all_gather(value.as_bytes())?.iter().all(|other| other == value.as_bytes()))
+    }
+
     /// Runs `work` on rank 0 and then on the rest, so that a download or an error happens once.
     pub fn leader_first<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         let early = self.leads().then(&work).transpose()?;

@@ -104,10 +104,10 @@ impl Trainer {
         (self.optimizer.applied_steps() + self.optimizer.skipped_steps()) as usize
     }
 
-    /// Every scored token of the step counts the same, however they fall into micro-batches and ranks.
-    pub fn step(&mut self, data: &Dataset, order: &mut Shuffle) -> Result<Metrics> {
-        let (own_count, ranks) = (self.settings.grad_accum, self.ranks.count());
-        let (count, size, step) = (own_count * ranks, self.settings.batch_size, self.steps_done());
+    /// A step of `count` micro-batches, divided among the ranks. Every scored token counts the same.
+    pub fn step(&mut self, data: &Dataset, order: &mut Shuffle, count: usize) -> Result<Metrics> {
+        let (rank, ranks) = (self.ranks.rank(), self.ranks.count());
+        let (size, step) = (self.settings.batch_size, self.steps_done());
         let batch = |index: usize| {
             data.batch(
                 &(index * size..(index + 1) * size).map(|at| order.at(at)).collect::<Vec<_>>(),
@@ -117,7 +117,7 @@ impl Trainer {
             (step * count..(step + 1) * count).map(batch).collect::<Result<Vec<Batch>>>()?;
         let scored: usize = batches.iter().map(|batch| batch.scored).sum();
         let (mut losses, mut grads) = (Vec::new(), None);
-        for batch in &batches[self.ranks.rank() * own_count..][..own_count] {
+        for batch in &batches[count * rank / ranks..count * (rank + 1) / ranks] {
             grads.take().map_or(Ok(()), |earlier| self.optimizer.accumulate(&earlier))?;
             // The optimizer takes the mean over the ranks.
             let share = (ranks * batch.scored) as f64 / scored as f64;

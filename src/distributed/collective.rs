@@ -25,6 +25,15 @@ pub trait Collective: Send + Sync {
     }
 }
 
+/// Takes the place of a message's length when a rank ends.
+#[cfg(any(feature = "mpi", feature = "nccl"))]
+pub(super) const LEAVING: u64 = u64::MAX;
+
+#[cfg(any(feature = "mpi", feature = "nccl"))]
+pub(super) fn departure(rank: usize) -> crate::Error {
+    crate::Error::RankFailed { rank, reason: "it ended before the others".to_owned() }
+}
+
 /// Fails unless `outgoing` is what [`Collective::exchange`] takes.
 #[cfg(any(feature = "mpi", feature = "nccl"))]
 pub(super) fn check_outgoing(outgoing: &[Tensor], world_size: usize) -> Result<()> {

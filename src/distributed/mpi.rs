@@ -7,16 +7,13 @@ use mpi::point_to_point::send_receive_into;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use super::collective::{Collective, check_outgoing};
+use super::collective::{Collective, LEAVING, check_outgoing, departure};
 use crate::error::{Error, Result};
 use crate::host;
 use crate::param::lock;
 
 /// MPI counts are 32-bit, so a longer message goes in pieces. Tests use small ones.
 const PIECE: usize = if cfg!(debug_assertions) { 1 << 12 } else { 1 << 30 };
-
-/// Takes the place of a message's length when a rank ends.
-const LEAVING: u64 = u64::MAX;
 
 /// The processes that `mpirun` started, or this one alone. Tensors on a GPU pass through the host.
 ///
@@ -102,10 +99,7 @@ impl Collective for Mpi {
             if state.departed.is_none() { self.exchange_lengths(&own) } else { Vec::new() };
         state.departed = state.departed.or(lengths.iter().position(|&length| length == LEAVING));
         if let Some(rank) = state.departed {
-            return Err(Error::RankFailed {
-                rank,
-                reason: "it ended before the others".to_owned(),
-            });
+            return Err(departure(rank));
         }
         let (own_longest, mut longest) = (own.into_iter().max().unwrap_or(0), 0u64);
         let maximum = mpi::collective::SystemOperation::max();

@@ -1,21 +1,27 @@
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use candle_core::{Device, Tensor};
 
-use super::collective::{Collective, check_outgoing};
+use super::collective::{Collective, LEAVING, check_outgoing, departure};
 use crate::error::{Error, Result};
 use crate::kernels::cuda::Communicator;
 use crate::param::lock;
 
+/// How long a rank waits for the others at an exchange, and when it ends.
+const PATIENCE: Duration = Duration::from_secs(30 * 60);
+const PATIENCE_AT_THE_END: Duration = Duration::from_secs(10);
+
 /// GPUs that exchange their tensors directly, one to a process. It has not run on real GPUs.
 ///
-/// NCCL cannot tell that a rank has died, so start the processes with a launcher that ends them all
-/// when one fails, such as `mpirun`.
+/// A rank that drops its handle tells the others. NCCL cannot tell that one was killed, and they then
+/// fail only after half an hour, so start them with a launcher that ends them all, such as `mpirun`.
 pub struct Nccl {
     rank: usize,
     world_size: usize,
     device: Device,
-    communicator: Mutex<Communicator>,
+    /// `None` once an exchange has failed.
+    communicator: Mutex<Option<Communicator>>,
 }
 
 impl Nccl {
@@ -35,8 +41,22 @@ impl Nccl {
         if rank >= world_size {
             return Err(Error::invalid("the rank", rank, format!("below {world_size}")));
         }
-        let communicator = Mutex::new(Communicator::join(id, rank, world_size, device)?);
+        let communicator = Mutex::new(Some(Communicator::join(id, rank, world_size, device)?));
         Ok(Arc::new(Self { rank, world_size, device: device.clone(), communicator }))
+    }
+
+    fn exchange_lengths(
+        &self,
+        communicator: &Communicator,
+        own: &[u64],
+        patience: Duration,
+    ) -> Result<Vec<u64>> {
+        let own = own.iter().map(|length| Tensor::new(&length.to_le_bytes(), &self.device));
+        let incoming = communicator
+            .exchange(&own.collect::<Result<Vec<_>, _>>()?, &vec![8; self.world_size])?;
+        communicator.wait(patience)?;
+        let bytes = Tensor::cat(&incoming, 0)?.to_vec1::<u8>()?;
+        Ok(bytes.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes)).collect())
     }
 }
 
@@ -51,17 +71,37 @@ impl Collective for Nccl {
 
     fn exchange(&self, outgoing: &[Tensor]) -> Result<Vec<Tensor>> {
         check_outgoing(outgoing, self.world_size)?;
-        let communicator = lock(&self.communicator);
-        let length =
-            |message: &Tensor| Tensor::new(&message.elem_count().to_le_bytes(), &self.device);
-        let own = outgoing.iter().map(length).collect::<Result<Vec<_>, _>>()?;
-        let lengths = communicator.exchange(&own, &vec![size_of::<usize>(); self.world_size])?;
-        let lengths = Tensor::cat(&lengths, 0)?.to_vec1::<u8>()?;
-        let lengths: Vec<_> =
-            lengths.as_chunks().0.iter().map(|&bytes| usize::from_le_bytes(bytes)).collect();
         let on_device =
             outgoing.iter().map(|message| message.to_device(&self.device)?.contiguous());
-        communicator.exchange(&on_device.collect::<Result<Vec<_>, _>>()?, &lengths)
+        let outgoing = on_device.collect::<Result<Vec<_>, _>>()?;
+        let mut place = lock(&self.communicator);
+        // It is put back only on success, so a failure aborts it and frees the stream.
+        let closed = || Error::Communication { reason: "an earlier exchange failed".to_owned() };
+        let communicator = place.take().ok_or_else(closed)?;
+        let own: Vec<_> = outgoing.iter().map(|message| message.elem_count() as u64).collect();
+        let lengths = self.exchange_lengths(&communicator, &own, PATIENCE)?;
+        if let Some(rank) = lengths.iter().position(|&length| length == LEAVING) {
+            return Err(departure(rank));
+        }
+        let lengths: Vec<_> = lengths.into_iter().map(|length| length as usize).collect();
+        let incoming = communicator.exchange(&outgoing, &lengths)?;
+        *place = Some(communicator);
+        Ok(incoming)
+    }
+}
+
+impl Drop for Nccl {
+    fn drop(&mut self) {
+        let Some(mut communicator) = lock(&self.communicator).take() else { return };
+        if !std::thread::panicking() {
+            let theirs = self.exchange_lengths(
+                &communicator,
+                &vec![LEAVING; self.world_size],
+                PATIENCE_AT_THE_END,
+            );
+            communicator.all_done =
+                theirs.is_ok_and(|all| all.iter().all(|&length| length == LEAVING));
+        }
     }
 }
 

@@ -1,8 +1,9 @@
-use candle_core::{Module, Result, Tensor};
+use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-use super::Linear;
+use super::{Linear, working_dtype};
 use crate::Error;
+use crate::param::Weight;
 
 /// A layer with a low-rank adapter: `base(x) + alpha / rank * B A x`.
 ///
@@ -44,9 +45,19 @@ impl LoraLinear {
         })
     }
 
-    /// What the adapter adds to the base's weight. Add it to the original weight to merge the two.
+    /// What the adapter adds to the base's weight, in F32 unless the adapter is F64. Add it to the original
+    /// weight to merge the two.
     pub fn delta(&self) -> Result<Tensor> {
-        self.up.weight().detach().matmul(&self.down.weight().detach())? * self.scale
+        // `weight()` would round a master to the layer's dtype, or give a sharded one's FP8 copy.
+        let master = |layer: &Linear| match layer.slot.weight() {
+            Weight::Tensor(master) => master.detach().to_dtype(working_dtype(&master)),
+            Weight::Fp8(_) if layer.slot.state().sharded => {
+                let name = layer.slot.state().name.clone().unwrap_or_default();
+                Err(Error::Sharded { name }.into())
+            }
+            Weight::Fp8(_) => layer.weight().to_dtype(DType::F32),
+        };
+        master(&self.up)?.matmul(&master(&self.down)?)? * self.scale
     }
 }
 

@@ -33,8 +33,8 @@ run 2 resumed --steps 12 --resume > /dev/null
 cmp "$work/resumed/model.safetensors" "$work/sharded/model.safetensors"
 cmp "$work/resumed/metrics.jsonl" "$work/sharded/metrics.jsonl"
 run 3 moved --steps 7 --resume > /dev/null
-run 1 moved --steps 9 --resume > /dev/null
-[ "$(wc -l < "$work/moved/metrics.jsonl")" = 9 ]
+within_half_a_percent "two ranks, then three, then one" "$two" "$(run 1 moved --steps 12 --resume)"
+[ "$(wc -l < "$work/moved/metrics.jsonl")" = 12 ]
 
 if run 2 missing --data "$work/absent.txt" 2> /dev/null; then exit 1; fi
 [ "$(grep -c 'absent.txt' "$work/log")" = 1 ]

@@ -34,3 +34,14 @@ fn run(size: usize, scenario: Scenario) -> Result<()> {
 }
 
 each_scenario!(run, [3]);
+
+#[test]
+fn a_rank_that_ends_early_is_an_error_on_the_others() -> Result<()> {
+    run(3, |rank| {
+        if rank.group.rank() != 1 {
+            assert_fails!(rank.group.all_gather(b"anyone?"), Error::RankFailed { rank: 1, .. });
+            assert_fails!(rank.group.all_gather(b"anyone?"), Error::Communication { .. });
+        }
+        Ok(())
+    })
+}

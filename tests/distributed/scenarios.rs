@@ -296,6 +296,13 @@ pub(crate) fn no_route_saves_partial_weights(rank: &Rank) -> Result<()> {
     assert_fails!(model.save_checkpoint(&other, &path), Error::Sharded { .. });
     assert_fails!(model.export_gathered(&other, &path, DType::F32), Error::Sharded { .. });
     assert!(!path.exists());
+
+    let varmap = VarMap::new();
+    let adapter =
+        nn::LoraLinear::new(nn::Linear::new(normal(0, &[4, 4]), None), 2, 1.0, seeded(&varmap, 0))?;
+    let _sharded =
+        FsdpAdamW::wrap(initialize(&varmap, None, OptLevel::O2)?.1, &varmap, rank.group.clone())?;
+    assert_fails!(adapter.delta(), Error::Sharded { .. });
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! NCCL's point-to-point calls. cudarc's safe layer has no all-to-all, and panics on errors.
 
 use std::ffi::{c_char, c_void};
+use std::time::{Duration, Instant};
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::nccl::result::{self, NcclError};
@@ -13,6 +14,8 @@ use crate::error::{Error, Result};
 pub(crate) struct Communicator {
     handle: sys::ncclComm_t,
     device: Device,
+    /// Set once every rank is known to be done, so that what is still in flight may be flushed.
+    pub all_done: bool,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time, and this type is not `Sync`.
@@ -34,7 +37,7 @@ impl Communicator {
         // SAFETY: `handle` is a valid place for the result.
         unsafe { result::comm_init_rank(&mut handle, world_size as i32, id, rank as i32) }
             .map_err(failed)?;
-        Ok(Self { handle, device: device.clone() })
+        Ok(Self { handle, device: device.clone(), all_done: false })
     }
 
     /// Sends each rank its U8 vector, and receives one of the given length from each.
@@ -64,15 +67,32 @@ impl Communicator {
         result::group_end().map_err(failed)?;
         enqueued.map(|()| incoming)
     }
+
+    /// Waits for the exchanges so far. A plain wait for a rank that is gone would never end.
+    pub fn wait(&self, patience: Duration) -> Result<()> {
+        let event = self.device.as_cuda_device()?.cuda_stream().record_event(None).w()?;
+        let start = Instant::now();
+        while !event.is_complete() {
+            match start.elapsed() {
+                waited if waited > patience => {
+                    return Err(Error::Communication {
+                        reason: format!("a rank was silent for {patience:?}"),
+                    });
+                }
+                waited if waited > Duration::from_millis(100) => {
+                    std::thread::sleep(Duration::from_millis(1))
+                }
+                _ => std::thread::yield_now(),
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // Aborting would cut off what the other ranks are still receiving from this one.
-        if !std::thread::panicking() {
-            let _ = self.device.synchronize();
-        }
+        let close = if self.all_done { result::comm_destroy } else { result::comm_abort };
         // SAFETY: the handle is valid, and is not used again.
-        let _ = unsafe { result::comm_abort(self.handle) };
+        let _ = unsafe { close(self.handle) };
     }
 }

@@ -12,13 +12,13 @@ use crate::{Error, host};
 ///
 /// A target out of range is an error. If the targets are on a GPU, it makes the loss NaN instead.
 pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
-    of_logits(inp, target, None)
+    of_logits(inp, target, None, inp.dtype())
 }
 
 /// Like [`cross_entropy`], over the rows whose target is not `ignore_index`. With no such row, the
 /// loss and its gradient are zero.
 pub fn cross_entropy_ignoring(inp: &Tensor, target: &Tensor, ignore_index: i64) -> Result<Tensor> {
-    of_logits(inp, target, Some(ignore_index))
+    of_logits(inp, target, Some(ignore_index), inp.dtype())
 }
 
 pub(super) fn check_layout(target: &Tensor, dims: &[usize]) -> crate::Result<()> {
@@ -56,7 +56,13 @@ impl Targets {
     }
 }
 
-pub(super) fn of_logits(logits: &Tensor, target: &Tensor, ignored: Option<i64>) -> Result<Tensor> {
+/// The loss in `dtype`.
+pub(super) fn of_logits(
+    logits: &Tensor,
+    target: &Tensor,
+    ignored: Option<i64>,
+    dtype: DType,
+) -> Result<Tensor> {
     require_float(logits)?;
     let ((rows, classes), path) = (logits.dims2()?, path_of(&[logits]));
     if path == Path::Cuda {
@@ -65,17 +71,17 @@ pub(super) fn of_logits(logits: &Tensor, target: &Tensor, ignored: Option<i64>) 
             Targets::read(target, &[rows], classes, ignored)?;
         }
         let (loss, saved) = CrossEntropy::forward(logits, target, ignored)?;
-        let value = host::copied_storage(&loss.to_dtype(logits.dtype())?)?;
+        let value = host::copied_storage(&loss.to_dtype(dtype)?)?;
         let backward = move |Backward { dy, .. }: Backward| Ok(vec![Some(saved.backward(dy)?)]);
         return Ok(graph::attach("cross-entropy", &[Some(logits)], (value, &[]), backward)?);
     }
     let targets = Targets::read(target, &[rows], classes, ignored)?;
     if path == Path::Composed {
-        return composed(logits, &targets).map(graph::finish);
+        return composed(logits, &targets)?.to_dtype(dtype).map(graph::finish);
     }
     let isa = Isa::selected()?;
     let sum = host::with_f32([logits], |[x]| kernel::cross_entropy(isa, x, &targets.classes))?;
-    let value = host::storage(vec![(sum / targets.divisor) as f32], logits.dtype());
+    let value = host::storage(vec![(sum / targets.divisor) as f32], dtype);
     let x = logits.detach();
     let backward = move |Backward { dy, .. }: Backward| {
         let mut dx = memory::zeroed(x.elem_count());
@@ -100,5 +106,5 @@ fn composed(logits: &Tensor, targets: &Targets) -> Result<Tensor> {
         .to_dtype(working_dtype(logits))?
         .contiguous()?
         .index_select(&Tensor::new(rows, device)?, 0)?;
-    candle_nn::loss::cross_entropy(&x, &Tensor::new(classes, device)?)?.to_dtype(logits.dtype())
+    candle_nn::loss::cross_entropy(&x, &Tensor::new(classes, device)?)
 }

@@ -11,7 +11,7 @@ use crate::kernels::cast::Elements;
 use crate::kernels::gemm::Matrix;
 use crate::kernels::head::{Head, Wanted, WeightGradient};
 use crate::kernels::simd::Isa;
-use crate::nn::{Linear, is_fusable};
+use crate::nn::{Linear, is_fusable, working_dtype};
 use crate::param::carrier::{self, Term};
 use crate::param::graph::{self, Backward};
 use crate::param::{Route, Weight};
@@ -22,7 +22,7 @@ use crate::param::{Route, Weight};
 /// computed at all. The head multiplies in f32 even when it is converted, and the gradients are
 /// computed during this call, so evaluate under [`no_grad`](crate::nn::no_grad).
 ///
-/// On a GPU it is `head.forward` and then the fused loss, so the logits exist whole.
+/// The loss of a 16-bit `hidden` is F32. On a GPU this is `head.forward` and then the fused loss, so the logits exist whole.
 pub fn linear_cross_entropy(
     head: &Linear,
     hidden: &Tensor,
@@ -50,7 +50,7 @@ pub fn linear_cross_entropy(
     }
     check_layout(target, leading)?;
     let logits = head.forward(&hidden.reshape((target.elem_count(), width))?)?;
-    of_logits(&logits, &target.flatten_all()?, ignore_index)
+    of_logits(&logits, &target.flatten_all()?, ignore_index, working_dtype(hidden))
 }
 
 fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
@@ -74,7 +74,7 @@ fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
         Weight::Fp8(codes) => run(codes.host()?.elements())?,
         Weight::Tensor(weight) => host::with_elements(&weight, run)??,
     };
-    let value = host::storage(vec![outcome.loss], hidden.dtype());
+    let value = host::storage(vec![outcome.loss], working_dtype(hidden));
 
     let (dense, packed) = match outcome.weight.take() {
         Some(WeightGradient::Dense(values)) => (Some(values), None),

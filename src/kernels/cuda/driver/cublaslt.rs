@@ -135,7 +135,8 @@ pub(in crate::kernels::cuda) unsafe fn multiply(device: &Device, call: &Call) ->
             Entry::Vacant(place) => place.insert(Plan::new(handle.0, call).map_err(failed)?),
         };
         set_scales(description, call).map_err(failed)?;
-        let workspace = super::allocate(device, DType::U8, choice.workspaceSize)?;
+        // A device without memory pools refuses to allocate nothing.
+        let workspace = super::allocate(device, DType::U8, choice.workspaceSize.max(1))?;
         let [a_values, b_values, out] = call.matrices.map(|address| address as *mut c_void);
         let (alpha, beta) = (1f32, 0f32);
         // SAFETY: the caller's condition. The plan is for this problem, and the workspace is freed

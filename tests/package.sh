@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Uses the crate as others get it: the published archive, outside the checkout, and a git URL.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+cache=${MSAMP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/msamp}
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target} CARGO_PROFILE_DEV_DEBUG=false
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+cargo package --locked --no-verify --allow-dirty
+archive=$cache/archive version=$(cargo pkgid | sed 's/.*[#@]//')
+rm -rf "$archive" && mkdir -p "$archive"
+tar -xzmf "$CARGO_TARGET_DIR/package/msamp-$version.crate" -C "$archive" --strip-components=1
+diff -r cuda/kernels "$archive/cuda/kernels"
+
+echo "== cargo install --example finetune"
+cargo install --locked --path "$archive" --example finetune --profile test --root "$work"
+(cd "$work" && bin/finetune --model "$archive/tests/data/models/llama" --steps 2 --seq-len 16)
+[ -s "$work/finetune-output/model.safetensors" ]
+
+echo "== a dependency from a git URL"
+cp -r "$archive" "$work/repository"
+git -C "$work/repository" init --quiet
+git -C "$work/repository" add --all
+git -C "$work/repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message archive
+mkdir "$work/user" && cp Cargo.lock examples/quickstart.rs "$work/user"
+cat > "$work/user/Cargo.toml" <<TOML
+[package]
+name = "user"
+edition = "2024"
+
+[[bin]]
+name = "user"
+path = "quickstart.rs"
+
+[dependencies]
+anyhow = "1"
+candle-core = "0.11.1"
+msamp = { git = "file://$work/repository" }
+TOML
+(cd "$work/user" && cargo run)
+
+echo "== the models of candle-transformers"
+tests/transformers/run.sh "$archive"
