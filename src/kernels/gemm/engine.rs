@@ -6,10 +6,10 @@
 use super::library;
 use super::matrix::Matrix;
 #[cfg(target_arch = "x86_64")]
-use super::{fma, int16};
-#[cfg(target_arch = "x86_64")]
-use crate::kernels::simd::Avx2;
+use super::{avx512, fma, int16};
 use crate::kernels::simd::Isa;
+#[cfg(target_arch = "x86_64")]
+use crate::kernels::simd::{Avx2, Avx512};
 
 pub(super) const PANEL: usize = 16;
 
@@ -19,10 +19,10 @@ pub(crate) enum Engine {
     Library,
     /// f32, on our own micro-kernel.
     #[cfg(target_arch = "x86_64")]
-    Fma(Avx2),
+    Fma(Avx2, Option<Avx512>),
     /// 16-bit integers. Takes FP8 operands only.
     #[cfg(target_arch = "x86_64")]
-    Int16(Avx2),
+    Int16(Avx2, Option<Avx512>),
 }
 
 /// An f32 buffer that starts on a cache line, and only grows.
@@ -52,7 +52,7 @@ impl Engine {
         match isa {
             Isa::Portable => Self::Library,
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(avx2) => Self::Fma(avx2),
+            Isa::Avx2(avx2, avx512) => Self::Fma(avx2, avx512),
         }
     }
 
@@ -61,7 +61,7 @@ impl Engine {
         match isa {
             Isa::Portable => Self::Library,
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2(avx2) => Self::Int16(avx2),
+            Isa::Avx2(avx2, avx512) => Self::Int16(avx2, avx512),
         }
     }
 
@@ -69,9 +69,13 @@ impl Engine {
         match self {
             Self::Library => "f32, portable",
             #[cfg(target_arch = "x86_64")]
-            Self::Fma(_) => "f32, AVX2",
+            Self::Fma(_, None) => "f32, AVX2",
             #[cfg(target_arch = "x86_64")]
-            Self::Int16(_) => "int16, AVX2",
+            Self::Fma(_, Some(_)) => "f32, AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Int16(_, None) => "int16, AVX2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Int16(_, Some(_)) => "int16, AVX-512 VNNI",
         }
     }
 
@@ -79,7 +83,7 @@ impl Engine {
         match self {
             Self::Library => Isa::Portable,
             #[cfg(target_arch = "x86_64")]
-            Self::Fma(avx2) | Self::Int16(avx2) => Isa::Avx2(avx2),
+            Self::Fma(avx2, avx512) | Self::Int16(avx2, avx512) => Isa::Avx2(avx2, avx512),
         }
     }
 
@@ -88,9 +92,9 @@ impl Engine {
         match self {
             Self::Library => 512,
             #[cfg(target_arch = "x86_64")]
-            Self::Fma(_) => 128,
+            Self::Fma(..) => 128,
             #[cfg(target_arch = "x86_64")]
-            Self::Int16(_) => int16::SLAB,
+            Self::Int16(..) => int16::SLAB,
         }
     }
 
@@ -98,7 +102,7 @@ impl Engine {
     pub(super) fn panel_len(self, depth: usize) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
-            Self::Int16(_) => int16::panel_len(depth),
+            Self::Int16(..) => int16::panel_len(depth),
             _ => PANEL * depth,
         }
     }
@@ -112,9 +116,9 @@ impl Engine {
         match self {
             Self::Library => library::pack(slab, panels),
             #[cfg(target_arch = "x86_64")]
-            Self::Fma(avx2) => fma::pack(avx2, slab, panels),
+            Self::Fma(avx2, _) => fma::pack(avx2, slab, panels),
             #[cfg(target_arch = "x86_64")]
-            Self::Int16(avx2) => int16::pack(avx2, slab, panels),
+            Self::Int16(avx2, _) => int16::pack(avx2, slab, panels),
         }
     }
 
@@ -125,32 +129,51 @@ impl Engine {
         match self {
             Self::Library => library::multiply(a, b, depth, tile, add),
             #[cfg(target_arch = "x86_64")]
-            Self::Fma(avx2) => each_panel_pair(a, b, len, tile, |a, b, tile, stride| {
+            Self::Fma(avx2, None) => each_panel_pair(a, b, (len, 1), tile, |a, b, tile, stride| {
                 fma::multiply(avx2, a, b, tile, stride, add);
             }),
             #[cfg(target_arch = "x86_64")]
-            Self::Int16(avx2) => each_panel_pair(a, b, len, tile, |a, b, tile, stride| {
-                int16::multiply(avx2, a, b, tile, stride, add);
-            }),
+            Self::Int16(avx2, None) => {
+                each_panel_pair(a, b, (len, 1), tile, |a, b, tile, stride| {
+                    int16::multiply(avx2, a, b, tile, stride, add);
+                })
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Fma(_, Some(s)) => {
+                each_panel_pair(a, b, (len, avx512::PANELS), tile, |a, b, tile, stride| {
+                    avx512::multiply::<false>(s, a, b, tile, stride, add);
+                })
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Int16(_, Some(s)) => {
+                each_panel_pair(a, b, (len, avx512::PANELS), tile, |a, b, tile, stride| {
+                    avx512::multiply::<true>(s, a, b, tile, stride, add);
+                })
+            }
         }
     }
 }
 
-/// Reads the larger operand once, and the smaller one repeatedly from cache.
+/// Gives `kernel` each panel of `a` with up to `group` of `b`. It reads the larger operand once, and
+/// the smaller one repeatedly from cache.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 fn each_panel_pair(
     a: &[f32],
     b: &[f32],
-    len: usize,
+    (len, group): (usize, usize),
     tile: &mut [f32],
     kernel: impl Fn(&[f32], &[f32], &mut [f32], usize),
 ) {
-    let (rows, cols) = (a.len() / len, b.len() / len);
-    let stride = cols * PANEL;
+    let (rows, cols) = (a.len() / len, b.len().div_ceil(group * len));
+    let stride = b.len() / len * PANEL;
     for pair in 0..rows * cols {
-        let (i, j) =
-            if rows >= cols { (pair / cols, pair % cols) } else { (pair % rows, pair / rows) };
-        let corner = &mut tile[(i * stride + j) * PANEL..];
-        kernel(&a[i * len..][..len], &b[j * len..][..len], corner, stride);
+        let (i, j) = if a.len() >= b.len() {
+            (pair / cols, pair % cols)
+        } else {
+            (pair % rows, pair / rows)
+        };
+        let corner = &mut tile[(i * stride + j * group) * PANEL..];
+        let panels = &b[j * group * len..b.len().min((j + 1) * group * len)];
+        kernel(&a[i * len..][..len], panels, corner, stride);
     }
 }

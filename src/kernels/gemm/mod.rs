@@ -4,6 +4,8 @@
 //! a strip at a time by the task that uses it. Every sum runs over the same slabs in the same
 //! order however the work is divided, so the thread count does not change the result.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod engine;
 #[cfg(target_arch = "x86_64")]
 mod fma;

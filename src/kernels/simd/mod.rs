@@ -3,6 +3,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
@@ -10,6 +12,8 @@ use std::sync::OnceLock;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use avx512::Avx512;
 pub(crate) use portable::Portable;
 
 use crate::error::{Error, Result};
@@ -22,8 +26,9 @@ const OVERRIDE: &str = "MSAMP_KERNELS";
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     Portable,
+    /// With AVX-512 for the GEMMs, or without.
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
+    Avx2(Avx2, Option<Avx512>),
 }
 
 impl Isa {
@@ -31,7 +36,8 @@ impl Isa {
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         if let Some(avx2) = Avx2::detect() {
-            return vec![Self::Portable, Self::Avx2(avx2)];
+            let wide = Avx512::detect().map(|avx512| Self::Avx2(avx2, Some(avx512)));
+            return [Self::Portable, Self::Avx2(avx2, None)].into_iter().chain(wide).collect();
         }
         vec![Self::Portable]
     }
@@ -57,7 +63,9 @@ impl Isa {
         match self {
             Self::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => "avx2",
+            Self::Avx2(_, None) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_, Some(_)) => "avx512",
         }
     }
 }
@@ -72,7 +80,7 @@ macro_rules! vectorised {
                 $body
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::kernels::simd::Isa::Avx2($s) => $s.enable(
+            $crate::kernels::simd::Isa::Avx2($s, _) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),

@@ -8,7 +8,7 @@ fn engines() -> impl Iterator<Item = Engine> {
     Isa::available()
         .into_iter()
         .map(Engine::exact)
-        .chain(Isa::available().pop().map(Engine::for_fp8))
+        .chain(Isa::available().into_iter().skip(1).map(Engine::for_fp8))
 }
 
 /// An operand stored either way round.
@@ -158,5 +158,17 @@ fn the_thread_count_does_not_change_a_product() {
             )
         };
         assert!(on_threads(1, run) == on_threads(5, run) && on_threads(1, run) == run());
+    }
+}
+
+#[test]
+fn the_vector_width_does_not_change_a_product() {
+    let (a, b) = operands(2, (70, 115, 600), wide);
+    let product = |engine| gemm::multiply(engine, a.matrix(), b.matrix(), None);
+    // The portable path, which comes first, sums in the order of its library.
+    for pair in Isa::available()[1..].windows(2) {
+        for engine in [Engine::exact, Engine::for_fp8] {
+            assert!(product(engine(pair[0])) == product(engine(pair[1])));
+        }
     }
 }
