@@ -9,7 +9,7 @@ use super::cast::Elements;
 use super::disjoint::Disjoint;
 use super::gemm::{Buffer, Engine, Matrix, Scratch, add, multiply_small};
 use super::parallel;
-use super::simd::{Isa, Simd, each_vector, vectorised};
+use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 use super::softmax::{dot, exponentiate, row_max, scale};
 
 const TILE: usize = 64;

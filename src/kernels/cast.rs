@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::parallel::{self, TASK_ELEMENTS};
-use super::simd::{At, Isa, LANES, Simd, each_vector, vectorised};
+use super::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 use super::{memory, round};
 use crate::fp8::{Format, Scale};
 

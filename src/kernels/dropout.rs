@@ -2,7 +2,7 @@
 
 use super::memory;
 use super::parallel::TASK_ELEMENTS;
-use super::simd::{Isa, Simd, each_vector, vectorised};
+use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 use crate::fp8::NoiseKey;
 
 /// Zeroes each value with probability `drop_p`, and scales up the others.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::blocks::{BLOCK, BlocksMut, BlocksRef, Grid, Place, TASK_BLOCKS, Vectors, read_floats};
-use super::simd::{Isa, LANES, Simd, vectorised};
+use super::simd::{Isa, LANES, Simd, Vector, vectorised};
 use crate::fp8::NoiseKey;
 
 /// The non-zero rows of a matrix, sorted and distinct.

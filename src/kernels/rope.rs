@@ -2,7 +2,7 @@
 
 use super::memory;
 use super::parallel::rows_per_task;
-use super::simd::{Isa, Simd, each_vector, vectorised};
+use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 /// A table of cosines or sines: half a head's width for each position.
 #[derive(Clone, Copy)]

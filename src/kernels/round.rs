@@ -1,6 +1,6 @@
 //! Rounding one vector into each narrow format, and widening it again.
 
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, Vector};
 use crate::fp8::{Format, NoiseKey};
 
 const SIGN: u32 = 0x8000_0000;
@@ -11,18 +11,19 @@ const NOISE_BITS: i32 = 13;
 
 /// The noise of one block, a vector at a time.
 #[derive(Clone, Copy)]
-pub(crate) struct Noise<S: Simd> {
+pub(crate) struct Noise<const N: usize, S: Vector<N>> {
     next: S::U,
     stride: S::U,
 }
 
-impl<S: Simd> Noise<S> {
+impl<const N: usize, S: Vector<N>> Noise<N, S> {
     #[inline(always)]
     pub fn new(s: S, key: NoiseKey) -> Self {
         let (start, stride) = key.sequence();
         Self {
-            next: s.splat_word(start) + s.words([0, 1, 2, 3, 4, 5, 6, 7]) * s.splat_word(stride),
-            stride: s.splat_word(stride.wrapping_mul(LANES as u32)),
+            next: s.splat_word(start)
+                + s.words(std::array::from_fn(|lane| lane as u32)) * s.splat_word(stride),
+            stride: s.splat_word(stride.wrapping_mul(N as u32)),
         }
     }
 
@@ -55,12 +56,17 @@ pub(crate) fn encode_four<S: Simd>(
     for (code, x) in codes.iter_mut().zip(x) {
         *code = unsigned_code(s, format, x * scale, None);
     }
-    s.to_signed_bytes(codes, x)
+    bytemuck::cast(s.to_signed_bytes(codes, x))
 }
 
 /// The code of `|x|`.
 #[inline(always)]
-pub(crate) fn unsigned_code<S: Simd>(s: S, format: Format, x: S::F, noise: Option<S::U>) -> S::U {
+pub(crate) fn unsigned_code<const N: usize, S: Vector<N>>(
+    s: S,
+    format: Format,
+    x: S::F,
+    noise: Option<S::U>,
+) -> S::U {
     let magnitude = s.min(s.with_bits(s.magnitude(x)), s.splat(format.max));
     let dropped = 23 - format.mantissa_bits;
     match noise {
@@ -86,7 +92,11 @@ pub(crate) fn unsigned_code<S: Simd>(s: S, format: Format, x: S::F, noise: Optio
 /// The values of finite codes divided by [`Format::half_factor`], which callers fold into their
 /// scale.
 #[inline(always)]
-pub(crate) fn decode_finite<S: Simd>(s: S, format: Format, codes: [u8; LANES]) -> S::F {
+pub(crate) fn decode_finite<const N: usize, S: Vector<N>>(
+    s: S,
+    format: Format,
+    codes: [u8; N],
+) -> S::F {
     let (shift, mask) = format.half_bits();
     s.widen_bytes_as_half(codes, shift, mask)
 }
@@ -102,7 +112,11 @@ pub(crate) fn decode<S: Simd>(s: S, format: Format, codes: [u8; LANES]) -> S::F 
 
 /// Rounds to a half, away from zero with the probability of the part that is cut off. Saturates.
 #[inline(always)]
-pub(crate) fn half_stochastic<S: Simd>(s: S, x: S::F, noise: S::U) -> [u16; LANES] {
+pub(crate) fn half_stochastic<const N: usize, S: Vector<N>>(
+    s: S,
+    x: S::F,
+    noise: S::U,
+) -> [u16; N] {
     // Subnormals share one step. The unsigned maximum raises a small positive binade to it, and
     // the signed one a small negative binade.
     let smallest = MIN_NORMAL_HALF.to_bits();
@@ -114,7 +128,11 @@ pub(crate) fn half_stochastic<S: Simd>(s: S, x: S::F, noise: S::U) -> [u16; LANE
 
 /// [`half_stochastic`] for a value that is not negative, raised to the smallest normal half.
 #[inline(always)]
-pub(crate) fn positive_half_stochastic<S: Simd>(s: S, x: S::F, noise: S::U) -> [u16; LANES] {
+pub(crate) fn positive_half_stochastic<const N: usize, S: Vector<N>>(
+    s: S,
+    x: S::F,
+    noise: S::U,
+) -> [u16; N] {
     let raised = s.bits(s.max(x, s.splat(MIN_NORMAL_HALF)));
     s.to_half_truncated(s.with_bits(raised + (noise >> (32 - NOISE_BITS))))
 }

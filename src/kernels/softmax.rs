@@ -2,7 +2,7 @@
 
 use super::memory;
 use super::parallel::{self, rows_per_task};
-use super::simd::{Isa, Simd, each_vector, vectorised};
+use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 #[inline(always)]
 pub(super) fn row_max<S: Simd>(s: S, row: &[f32]) -> f32 {

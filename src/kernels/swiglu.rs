@@ -2,7 +2,7 @@
 
 use super::memory::generate;
 use super::parallel::{TASK_ELEMENTS, rows_per_task};
-use super::simd::{Isa, Simd, each_vector, vectorised};
+use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 #[inline(always)]
 fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {

@@ -4,10 +4,10 @@ use bytemuck::cast_slice_mut;
 
 use super::{Arrays, Coefficients, Update};
 use crate::fp8::{Format, Scale};
-use crate::kernels::blocks::{BlocksRef, Encoding, Place, Vectors};
+use crate::kernels::blocks::{BlocksRef, Encoding, Place};
 use crate::kernels::gradient::Gradient;
 use crate::kernels::round::{self, Noise};
-use crate::kernels::simd::{LANES, Simd};
+use crate::kernels::simd::{LANES, Vector};
 
 /// Those of the gradient, the weight and the two moments.
 pub(crate) const DIRECT_ENCODINGS: [Encoding; 4] =
@@ -31,14 +31,14 @@ impl Update<'_> {
     /// work falls into three loops with short dependency chains: the square root and the division
     /// each overlap with rounding.
     #[inline(always)]
-    pub(super) fn apply_directly<S: Simd>(
+    pub(super) fn apply_directly<const N: usize, S: Vector<N>>(
         &self,
         s: S,
         (gradient, arrays): (&BlocksRef, &mut Arrays),
         place: Place,
-        [w, m, v, ..]: &mut [Vectors<S>; 5],
+        [w, m, v]: [&mut [S::F]; 3],
     ) {
-        let (n, unit) = (place.vectors(), Format::E4M3.half_factor());
+        let (n, unit) = (place.len / N, Format::E4M3.half_factor());
         let (w, m, v) = (&mut w[..n], &mut m[..n], &mut v[..n]);
         let (g_codes, g_scale) = gradient.block(place);
         let (m_codes, m_scale) = arrays.first.block_mut(place);
@@ -48,8 +48,8 @@ impl Update<'_> {
             s.prefetch_after(bytes, 2 * bytes.len());
         }
         let (g_codes, m_codes) = (&g_codes.as_chunks().0[..n], &mut m_codes.as_chunks_mut().0[..n]);
-        let [v_bits, w_bits] =
-            [v_bits, w_bits].map(|bits| &mut cast_slice_mut::<_, [u16; LANES]>(bits)[..n]);
+        let [v_bits, w_bits] = [v_bits, w_bits]
+            .map(|bits| &mut cast_slice_mut::<_, u16>(bits).as_chunks_mut::<N>().0[..n]);
         let c = Coefficients {
             gradient_scale: self.coefficients.gradient_scale * (g_scale * unit),
             beta1: self.coefficients.beta1 * (m_scale[0] * unit),
@@ -75,12 +75,7 @@ impl Update<'_> {
         (m_scale[0], v_scale[0]) = (first.decode, second.decode);
         let mut noise = Noise::new(s, self.noise.child(place.block as u64));
         let mut w_noise = noise;
-        let outputs = m_codes
-            .as_flattened_mut()
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(v_bits.as_chunks_mut::<4>().0);
+        let outputs = m_codes.as_chunks_mut().0.iter_mut().zip(v_bits.as_chunks_mut::<4>().0);
         for ((m_codes, v_bits), (&m, v)) in
             outputs.zip(m.as_chunks::<4>().0.iter().zip(v.as_chunks_mut::<4>().0))
         {

@@ -10,7 +10,9 @@ use rayon::prelude::*;
 use super::blocks::{BLOCK, BlocksMut, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
 use super::gradient::Gradient;
 use super::round;
-use super::simd::{Isa, LANES, Simd, vectorised};
+#[cfg(target_arch = "x86_64")]
+use super::simd::Avx512;
+use super::simd::{Isa, LANES, Simd, Vector, vectorised};
 use crate::fp8::NoiseKey;
 
 /// The scalars of one parameter's step:
@@ -38,7 +40,14 @@ pub(crate) struct Coefficients {
 
 impl Coefficients {
     #[inline(always)]
-    fn moments<S: Simd>(&self, s: S, g: S::F, w: S::F, m: S::F, v: S::F) -> (S::F, S::F) {
+    fn moments<const N: usize, S: Vector<N>>(
+        &self,
+        s: S,
+        g: S::F,
+        w: S::F,
+        m: S::F,
+        v: S::F,
+    ) -> (S::F, S::F) {
         let g = s.mul_add(g, s.splat(self.gradient_scale), w * s.splat(self.l2));
         (
             s.mul_add(m, s.splat(self.beta1), g * s.splat(self.gain1)),
@@ -47,12 +56,12 @@ impl Coefficients {
     }
 
     #[inline(always)]
-    fn spread<S: Simd>(&self, s: S, v: S::F) -> S::F {
+    fn spread<const N: usize, S: Vector<N>>(&self, s: S, v: S::F) -> S::F {
         s.mul_add(s.sqrt(v), s.splat(self.root_correction), s.splat(self.eps))
     }
 
     #[inline(always)]
-    fn weight<S: Simd>(&self, s: S, w: S::F, m: S::F, spread: S::F) -> S::F {
+    fn weight<const N: usize, S: Vector<N>>(&self, s: S, w: S::F, m: S::F, spread: S::F) -> S::F {
         w - s.mul_add(m / spread, s.splat(self.step_size), w * s.splat(self.decay))
     }
 }
@@ -119,12 +128,28 @@ impl Update<'_> {
 
     fn apply_to(&self, mut arrays: Arrays, blocks: Range<usize>) {
         let direct = self.direct_gradient(&arrays);
+        #[cfg(target_arch = "x86_64")]
+        if let (Some(gradient), Isa::Avx2(_, Some(s))) = (direct, self.isa)
+            && self.gradient.grid.cols.is_multiple_of(4 * Avx512::LANES)
+        {
+            return s.enable(
+                #[inline(always)]
+                || {
+                    let mut buffers = [[s.splat(0.0); BLOCK / Avx512::LANES]; 3];
+                    for place in self.gradient.grid.places(blocks) {
+                        let [w, m, v] = &mut buffers;
+                        self.apply_directly(s, (gradient, &mut arrays), place, [w, m, v]);
+                    }
+                },
+            );
+        }
         vectorised!(self.isa, |s| {
             let mut buffers = [[s.splat(0.0); BLOCK / LANES]; 5];
             for place in self.gradient.grid.places(blocks) {
                 match direct {
                     Some(gradient) if place.len % DIRECT_MULTIPLE == 0 => {
-                        self.apply_directly(s, (gradient, &mut arrays), place, &mut buffers)
+                        let [w, m, v, ..] = &mut buffers;
+                        self.apply_directly(s, (gradient, &mut arrays), place, [w, m, v]);
                     }
                     _ => self.apply_to_block(s, &mut arrays, place, &mut buffers),
                 }

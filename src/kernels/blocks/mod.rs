@@ -11,7 +11,7 @@ pub(crate) use encoding::Encoding;
 pub(crate) use grid::{Grid, Place};
 pub(crate) use span::{BlocksMut, BlocksRef, Span, read_floats};
 
-use super::simd::{Isa, LANES, Simd, vectorised};
+use super::simd::{Isa, LANES, Vector, vectorised};
 use super::{memory, parallel};
 
 /// The most values that share a scale.
@@ -21,7 +21,7 @@ pub(crate) const BLOCK: usize = 256;
 pub(super) const TASK_BLOCKS: usize = parallel::TASK_ELEMENTS / BLOCK;
 
 /// One block as vectors. Lanes past the block's end are zero.
-pub(crate) type Vectors<S> = [<S as Simd>::F; BLOCK / LANES];
+pub(crate) type Vectors<S> = [<S as Vector<LANES>>::F; BLOCK / LANES];
 
 /// An array that owns its blocks.
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use super::engine::PANEL;
 use super::matrix::Matrix;
 use crate::kernels::cast::with_loader;
-use crate::kernels::simd::{At, Avx2, LANES, Simd, each_vector};
+use crate::kernels::simd::{At, Avx2, LANES, Simd, Vector, each_vector};
 
 pub(super) fn pack(s: Avx2, slab: Matrix, panels: &mut [f32]) {
     if !slab.lanes.is_multiple_of(PANEL) {

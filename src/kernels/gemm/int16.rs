@@ -15,7 +15,7 @@ use super::matrix::Matrix;
 use crate::fp8::Format;
 use crate::kernels::cast::Elements;
 use crate::kernels::round::decode_finite;
-use crate::kernels::simd::{Avx2, LANES, Simd};
+use crate::kernels::simd::{Avx2, LANES, Simd, Vector};
 
 pub(super) const SLAB: usize = 256;
 

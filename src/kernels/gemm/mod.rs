@@ -24,7 +24,7 @@ pub(crate) use matrix::Matrix;
 use super::blocks::{BLOCK, Blocks, Encoding, Grid, read_floats};
 use super::disjoint::Disjoint;
 use super::gradient::sum_of_squares;
-use super::simd::{LANES, Simd, vectorised};
+use super::simd::{LANES, Vector, vectorised};
 use super::{memory, parallel};
 
 /// One thread's packing space and output tile.

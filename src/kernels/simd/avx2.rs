@@ -5,7 +5,8 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use bytemuck::cast;
 
-use super::{LANES, Simd};
+use super::intrinsics::{intrinsics, operator};
+use super::{LANES, Simd, Vector};
 
 /// Proof that the processor has AVX2, FMA and F16C: only [`Avx2::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
@@ -37,28 +38,6 @@ pub(crate) struct Floats(__m256);
 #[derive(Clone, Copy)]
 pub(crate) struct Words(__m256i);
 
-/// Defines a method on `Avx2`, `Floats` or `Words` from intrinsics that touch no memory.
-macro_rules! intrinsics {
-    ($(fn $name:ident($this:ident $(, $arg:ident: $type:ty)*) -> $output:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name($this $(, $arg: $type)*) -> $output {
-            // SAFETY: the receiver is an `Avx2`, or a vector that only an `Avx2` can make, so the
-            // processor has the instructions.
-            unsafe { $body }
-        }
-    )*};
-}
-
-macro_rules! operator {
-    ($vector:ident, $trait:ident, $method:ident, $intrinsic:ident) => {
-        impl $trait for $vector {
-            type Output = Self;
-            intrinsics! {
-                fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) }
-            }
-        }
-    };
-}
 operator!(Floats, Add, add, _mm256_add_ps);
 operator!(Floats, Sub, sub, _mm256_sub_ps);
 operator!(Floats, Mul, mul, _mm256_mul_ps);
@@ -84,7 +63,7 @@ impl Shr<i32> for Words {
     }
 }
 
-impl Simd for Avx2 {
+impl Vector<LANES> for Avx2 {
     type F = Floats;
     type U = Words;
 
@@ -95,14 +74,6 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn words(self, lanes: [u32; LANES]) -> Words {
         Words(cast(lanes))
-    }
-    #[inline(always)]
-    fn to_floats(self, x: Floats) -> [f32; LANES] {
-        cast(x.0)
-    }
-    #[inline(always)]
-    fn to_words(self, x: Words) -> [u32; LANES] {
-        cast(x.0)
     }
 
     #[inline(always)]
@@ -116,15 +87,7 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
-        fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
-        fn to_u16(self, x: Words) -> [u16; LANES] {
-            cast(_mm_packus_epi32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0)))
-        }
-        fn to_u8(self, x: Words) -> [u8; LANES] {
-            let halves = cast(self.to_u16(x));
-            _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)).to_le_bytes()
-        }
-        fn to_signed_bytes(self, x: [Words; 4], signs: [Floats; 4]) -> [u8; 4 * LANES] {
+        fn to_signed_bytes(self, x: [Words; 4], signs: [Floats; 4]) -> [[u8; LANES]; 4] {
             // Packing saturates, so it keeps each sign. It also interleaves the vectors' halves.
             let [a, b, c, d]: [__m256i; 4] = cast([signs[0].0, signs[1].0, signs[2].0, signs[3].0]);
             let signs = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
@@ -139,16 +102,12 @@ impl Simd for Avx2 {
             let shifted = _mm_sll_epi16(extended, _mm_cvtsi32_si128(shift));
             Floats(_mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(mask as i16))))
         }
-        fn to_half_nearest(self, x: Floats) -> [u16; LANES] {
-            cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
-        }
         fn to_half_truncated(self, x: Floats) -> [u16; LANES] {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_ZERO>(x.0))
         }
         fn bits(self, x: Floats) -> Words { Words(_mm256_castps_si256(x.0)) }
         fn with_bits(self, x: Words) -> Floats { Floats(_mm256_castsi256_ps(x.0)) }
         fn int_to_float(self, x: Words) -> Floats { Floats(_mm256_cvtepi32_ps(x.0)) }
-        fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
             Floats(_mm256_fmadd_ps(a.0, b.0, c.0))
         }
@@ -162,6 +121,32 @@ impl Simd for Avx2 {
             let two = _mm_max_epu32(four, _mm_shuffle_epi32::<0b1110>(four));
             _mm_cvtsi128_si32(_mm_max_epu32(two, _mm_shuffle_epi32::<1>(two))) as u32
         }
+    }
+}
+
+impl Simd for Avx2 {
+    #[inline(always)]
+    fn to_floats(self, x: Floats) -> [f32; LANES] {
+        cast(x.0)
+    }
+    #[inline(always)]
+    fn to_words(self, x: Words) -> [u32; LANES] {
+        cast(x.0)
+    }
+
+    intrinsics! {
+        fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
+        fn to_u16(self, x: Words) -> [u16; LANES] {
+            cast(_mm_packus_epi32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0)))
+        }
+        fn to_u8(self, x: Words) -> [u8; LANES] {
+            let halves = cast(self.to_u16(x));
+            _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)).to_le_bytes()
+        }
+        fn to_half_nearest(self, x: Floats) -> [u16; LANES] {
+            cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
+        }
+        fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
         fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
             Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
         }

@@ -1,12 +1,119 @@
-//! AVX-512 with VNNI, which only the GEMM micro-kernels use.
+//! Sixteen-lane vectors on AVX-512.
 
-/// Proof that the processor has AVX-512F and VNNI: only [`Avx512::detect`] makes one.
+use std::arch::x86_64::*;
+use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
+
+use bytemuck::cast;
+
+use super::intrinsics::{intrinsics, operator};
+use super::{Avx2, Vector};
+
+const N: usize = Avx512::LANES;
+
+/// Proof that the processor has AVX-512 F, BW and VNNI: only [`Avx512::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512(Avx2);
 
 impl Avx512 {
-    pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(()))
+    pub const LANES: usize = 16;
+
+    pub fn detect(avx2: Avx2) -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(avx2))
+    }
+
+    /// Runs `work` in a function that is compiled with the extensions.
+    #[inline(always)]
+    pub fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has the extensions.
+        unsafe { enabled(work) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Floats(__m512);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Words(__m512i);
+
+operator!(Floats, Add, add, _mm512_add_ps);
+operator!(Floats, Sub, sub, _mm512_sub_ps);
+operator!(Floats, Mul, mul, _mm512_mul_ps);
+operator!(Floats, Div, div, _mm512_div_ps);
+operator!(Words, Add, add, _mm512_add_epi32);
+operator!(Words, Sub, sub, _mm512_sub_epi32);
+operator!(Words, BitAnd, bitand, _mm512_and_si512);
+operator!(Words, BitOr, bitor, _mm512_or_si512);
+operator!(Words, BitXor, bitxor, _mm512_xor_si512);
+operator!(Words, Mul, mul, _mm512_mullo_epi32);
+
+impl Shl<i32> for Words {
+    type Output = Self;
+    intrinsics! {
+        fn shl(self, count: i32) -> Self { Self(_mm512_sll_epi32(self.0, _mm_cvtsi32_si128(count))) }
+    }
+}
+
+impl Shr<i32> for Words {
+    type Output = Self;
+    intrinsics! {
+        fn shr(self, count: i32) -> Self { Self(_mm512_srl_epi32(self.0, _mm_cvtsi32_si128(count))) }
+    }
+}
+
+impl Vector<N> for Avx512 {
+    type F = Floats;
+    type U = Words;
+
+    #[inline(always)]
+    fn floats(self, lanes: [f32; N]) -> Floats {
+        Floats(cast(lanes))
+    }
+    #[inline(always)]
+    fn words(self, lanes: [u32; N]) -> Words {
+        Words(cast(lanes))
+    }
+    #[inline(always)]
+    fn prefetch_after(self, bytes: &[u8], distance: usize) {
+        self.0.prefetch_after(bytes, distance);
+    }
+
+    intrinsics! {
+        fn to_signed_bytes(self, x: [Words; 4], signs: [Floats; 4]) -> [[u8; N]; 4] {
+            // Packing saturates, so it keeps each sign. It also interleaves the vectors' quarters.
+            let [a, b, c, d]: [__m512i; 4] = cast([signs[0].0, signs[1].0, signs[2].0, signs[3].0]);
+            let signs = _mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d));
+            let (low, high) = (_mm512_packs_epi32(x[0].0, x[1].0), _mm512_packs_epi32(x[2].0, x[3].0));
+            let signs = _mm512_and_si512(signs, _mm512_set1_epi8(i8::MIN));
+            let bytes = _mm512_or_si512(_mm512_packs_epi16(low, high), signs);
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            cast(_mm512_permutexvar_epi32(order, bytes))
+        }
+        fn widen_half(self, bits: [u16; N]) -> Floats { Floats(_mm512_cvtph_ps(cast(bits))) }
+        fn widen_bytes_as_half(self, bytes: [u8; N], shift: i32, mask: u16) -> Floats {
+            let shifted = _mm256_sll_epi16(_mm256_cvtepi8_epi16(cast(bytes)), _mm_cvtsi32_si128(shift));
+            Floats(_mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(mask as i16))))
+        }
+        fn to_half_truncated(self, x: Floats) -> [u16; N] {
+            cast(_mm512_cvtps_ph::<_MM_FROUND_TO_ZERO>(x.0))
+        }
+        fn bits(self, x: Floats) -> Words { Words(_mm512_castps_si512(x.0)) }
+        fn with_bits(self, x: Words) -> Floats { Floats(_mm512_castsi512_ps(x.0)) }
+        fn int_to_float(self, x: Words) -> Floats { Floats(_mm512_cvtepi32_ps(x.0)) }
+        fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+            Floats(_mm512_fmadd_ps(a.0, b.0, c.0))
+        }
+        fn sqrt(self, x: Floats) -> Floats { Floats(_mm512_sqrt_ps(x.0)) }
+        fn min(self, a: Floats, b: Floats) -> Floats { Floats(_mm512_min_ps(a.0, b.0)) }
+        fn max(self, a: Floats, b: Floats) -> Floats { Floats(_mm512_max_ps(a.0, b.0)) }
+        fn max_word(self, a: Words, b: Words) -> Words { Words(_mm512_max_epu32(a.0, b.0)) }
+        fn max_signed(self, a: Words, b: Words) -> Words { Words(_mm512_max_epi32(a.0, b.0)) }
+        fn largest_word(self, x: Words) -> u32 { _mm512_reduce_max_epu32(x.0) }
     }
 }

@@ -5,7 +5,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, Vector};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -57,7 +57,7 @@ fn truncate_to_half(x: f32) -> u16 {
     nearest.to_bits() - u16::from(nearest.to_f32().abs() > x.abs())
 }
 
-impl Simd for Portable {
+impl Vector<LANES> for Portable {
     type F = Lanes<f32>;
     type U = Lanes<u32>;
 
@@ -70,31 +70,8 @@ impl Simd for Portable {
         Lanes(lanes)
     }
     #[inline(always)]
-    fn to_floats(self, x: Self::F) -> [f32; LANES] {
-        x.0
-    }
-    #[inline(always)]
-    fn to_words(self, x: Self::U) -> [u32; LANES] {
-        x.0
-    }
-    #[inline(always)]
-    fn widen_u16(self, lanes: [u16; LANES]) -> Self::U {
-        Lanes(lanes.map(u32::from))
-    }
-    #[inline(always)]
-    fn to_u16(self, x: Self::U) -> [u16; LANES] {
-        x.0.map(|x| x as u16)
-    }
-    #[inline(always)]
-    fn to_u8(self, x: Self::U) -> [u8; LANES] {
-        x.0.map(|x| x as u8)
-    }
-    #[inline(always)]
-    fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [u8; 4 * LANES] {
-        from_fn(|i| {
-            x[i / LANES].0[i % LANES] as u8
-                | u8::from(signs[i / LANES].0[i % LANES].is_sign_negative()) << 7
-        })
+    fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [[u8; LANES]; 4] {
+        from_fn(|v| from_fn(|i| x[v].0[i] as u8 | u8::from(signs[v].0[i].is_sign_negative()) << 7))
     }
     #[inline(always)]
     fn widen_half(self, bits: [u16; LANES]) -> Self::F {
@@ -103,10 +80,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn widen_bytes_as_half(self, bytes: [u8; LANES], shift: i32, mask: u16) -> Self::F {
         self.widen_half(bytes.map(|byte| ((byte as i8 as u16) << shift) & mask))
-    }
-    #[inline(always)]
-    fn to_half_nearest(self, x: Self::F) -> [u16; LANES] {
-        x.0.map(|x| f16::from_f32(x).to_bits())
     }
     #[inline(always)]
     fn to_half_truncated(self, x: Self::F) -> [u16; LANES] {
@@ -123,10 +96,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn int_to_float(self, x: Self::U) -> Self::F {
         Lanes(x.0.map(|x| x as i32 as f32))
-    }
-    #[inline(always)]
-    fn round_to_int(self, x: Self::F) -> Self::U {
-        Lanes(x.0.map(|x| x.round_ties_even() as i32 as u32))
     }
     #[inline(always)]
     fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
@@ -155,6 +124,37 @@ impl Simd for Portable {
     #[inline(always)]
     fn largest_word(self, x: Self::U) -> u32 {
         x.0.into_iter().fold(0, u32::max)
+    }
+}
+
+impl Simd for Portable {
+    #[inline(always)]
+    fn to_floats(self, x: Self::F) -> [f32; LANES] {
+        x.0
+    }
+    #[inline(always)]
+    fn to_words(self, x: Self::U) -> [u32; LANES] {
+        x.0
+    }
+    #[inline(always)]
+    fn widen_u16(self, lanes: [u16; LANES]) -> Self::U {
+        Lanes(lanes.map(u32::from))
+    }
+    #[inline(always)]
+    fn to_u16(self, x: Self::U) -> [u16; LANES] {
+        x.0.map(|x| x as u16)
+    }
+    #[inline(always)]
+    fn to_u8(self, x: Self::U) -> [u8; LANES] {
+        x.0.map(|x| x as u8)
+    }
+    #[inline(always)]
+    fn to_half_nearest(self, x: Self::F) -> [u16; LANES] {
+        x.0.map(|x| f16::from_f32(x).to_bits())
+    }
+    #[inline(always)]
+    fn round_to_int(self, x: Self::F) -> Self::U {
+        Lanes(x.0.map(|x| x.round_ties_even() as i32 as u32))
     }
     #[inline(always)]
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {
