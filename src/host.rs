@@ -12,6 +12,7 @@ use half::{bf16, f16};
 use crate::error::{Error, Result};
 use crate::kernels::blocks::{BlocksMut, BlocksRef, Encoding, Span};
 use crate::kernels::cast::Elements;
+use crate::kernels::memory;
 
 pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
     match dtype {
@@ -99,6 +100,21 @@ fn contiguous_range(layout: &Layout) -> Result<Range<usize>> {
         _ if layout.shape().elem_count() == 0 => Ok(0..0),
         Some((start, end)) => Ok(start..end),
         None => Err(candle_core::Error::RequiresContiguous { op: "msamp" }.into()),
+    }
+}
+
+/// Starts loading what describes `tensors`. Each is a chain of pointers, and following the chains
+/// side by side overlaps the cache misses that are most of a small tensor's step.
+pub(crate) fn prefetch<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone) {
+    tensors.clone().for_each(|tensor| memory::prefetch(&**tensor));
+    for tensor in tensors.clone() {
+        memory::prefetch(tensor.dims());
+        memory::prefetch(tensor.stride());
+    }
+    for tensor in tensors {
+        if let Storage::Cpu(CpuStorage::F32(values)) = &*tensor.storage_and_layout().0 {
+            memory::prefetch(&values[..]);
+        }
     }
 }
 

@@ -70,7 +70,7 @@ impl AnyAdam {
             return Err(Error::StaleVariable { name: name.clone() });
         }
         let Some(gradient) = grads.get(var) else { return Ok(None) };
-        if gradient.shape() != var.shape() || !gradient.device().same_device(var.device()) {
+        if !gradient.dims().iter().eq(var.dims()) || !gradient.device().same_device(var.device()) {
             return Err(Error::mismatch(
                 name,
                 format!("it is {:?}, but its gradient is {gradient:?}", var.as_tensor()),
@@ -91,12 +91,34 @@ impl AnyAdam {
             return self.squared_norms(&all).map(|norms| (all, norms));
         }
         let mut all = self.gather_packed(grads)?;
-        let measure = |(parameter, terms): (&Parameter, &mut Terms<'a>)| {
-            terms.dense = self.dense_gradient(parameter, grads)?;
-            self.squared_norm_on_host(parameter, terms)
-        };
-        let norms: Vec<_> = self.parameters.par_iter().zip(&mut all).map(measure).collect();
-        Ok((all, norms.into_iter().collect::<Result<_>>()?))
+        let mut norms = vec![0.0; all.len()];
+        let batch = self.batch_len();
+        let batches = self
+            .parameters
+            .par_chunks(batch)
+            .zip(all.par_chunks_mut(batch))
+            .zip(norms.par_chunks_mut(batch));
+        let measured: Vec<Result<()>> = batches
+            .map(|((parameters, all), norms)| {
+                let mut tensors = Vec::with_capacity(2 * batch);
+                tensors.extend(parameters.iter().map(|own| own.var.as_tensor()));
+                host::prefetch(tensors.iter().copied());
+                tensors.clear();
+                tensors.extend(parameters.iter().filter_map(|own| grads.get(&own.var)));
+                host::prefetch(tensors.iter().copied());
+                for ((parameter, terms), norm) in parameters.iter().zip(all).zip(norms) {
+                    terms.dense = self.dense_gradient(parameter, grads)?;
+                    *norm = self.squared_norm_on_host(parameter, terms)?;
+                }
+                Ok(())
+            })
+            .collect();
+        measured.into_iter().collect::<Result<()>>().map(|()| (all, norms))
+    }
+
+    /// The parameters that one task takes, so that it can [`host::prefetch`] them together.
+    pub(super) fn batch_len(&self) -> usize {
+        (self.parameters.len() / (8 * rayon::current_num_threads())).clamp(1, 16)
     }
 
     /// Zero for a parameter that is not on the CPU.

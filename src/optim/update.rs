@@ -51,13 +51,23 @@ impl AnyAdam {
             let updates = own.map(|(parameter, terms)| step.on_cuda(parameter, terms));
             jobs::apply(gpu, &updates.collect::<Result<Vec<_>>>()?)?;
         }
-        self.parameters.par_iter_mut().zip(all).try_for_each(|(parameter, terms)| {
-            if terms.is_empty() || !parameter.var.device().is_cpu() {
-                return Ok(());
-            }
-            parameter.conform(step.isa, parameter.encodings(step.level, step.options))?;
-            step.on_host(parameter, terms)
-        })
+        let batch = self.batch_len();
+        self.parameters.par_chunks_mut(batch).zip(all.par_chunks(batch)).try_for_each(
+            |(parameters, all)| {
+                let variables = parameters.iter().map(|own| own.var.as_tensor());
+                host::prefetch(
+                    variables.chain(all.iter().filter_map(|terms| terms.dense.as_deref())),
+                );
+                for (parameter, terms) in parameters.iter_mut().zip(all) {
+                    if !terms.is_empty() && parameter.var.device().is_cpu() {
+                        parameter
+                            .conform(step.isa, parameter.encodings(step.level, step.options))?;
+                        step.on_host(parameter, terms)?;
+                    }
+                }
+                Ok(())
+            },
+        )
     }
 }
 

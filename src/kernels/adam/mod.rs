@@ -144,14 +144,14 @@ impl Update<'_> {
             );
         }
         vectorised!(self.isa, |s| {
-            let mut buffers = [[s.splat(0.0); BLOCK / LANES]; 5];
+            let buffers = &mut [[s.splat(0.0); BLOCK / LANES]; 5];
             for place in self.gradient.grid.places(blocks) {
                 match direct {
                     Some(gradient) if place.len % DIRECT_MULTIPLE == 0 => {
-                        let [w, m, v, ..] = &mut buffers;
+                        let [w, m, v, ..] = buffers;
                         self.apply_directly(s, (gradient, &mut arrays), place, [w, m, v]);
                     }
-                    _ => self.apply_to_block(s, &mut arrays, place, &mut buffers),
+                    _ => self.apply_to_block(s, &mut arrays, place, buffers),
                 }
             }
         });
