@@ -8,18 +8,23 @@ trap 'rm -rf "$work"' EXIT
 
 # The held-out loss after a run, and before it.
 losses() {
-    "$program" --model "$model" --batch-size 2 --seq-len 8 --lr 3e-3 --sample-tokens 2 --output "$work/run" "$@" 2> "$work/log" |
+    "$program" --model "$model" --batch-size 4 --seq-len 16 --lr 1e-2 --sample-tokens 2 --output "$work/run" "$@" 2> "$work/log" |
         sed -n 's/^held-out loss after: \(.*\) (before: \(.*\))/\1 \2/p' || { cat "$work/log" >&2 && return 1; }
 }
+# Takes a label, the allowed difference as a share of the CPU's fall, and both runs' losses.
 agree() {
-    echo "$1: $2 on the CPU, $3 on the GPU"
-    echo "$2 $3" | awk '{ fall = $2 - $1; off = $3 - $1; exit !(NF == 4 && fall > 0 && off * off < (0.2 * fall) ^ 2) }'
+    echo "$1: $3 on the CPU, $4 on the GPU"
+    echo "$3 $4" | awk -v share="$2" '{ fall = $2 - $1; off = $3 - $1; exit !(NF == 4 && fall > 0 && off * off < (share * fall) ^ 2) }'
+}
+compare() {
+    agree "${*:2}" "$1" "$(losses --overwrite --steps 20 "${@:2}")" "$(losses --overwrite --steps 20 --device cuda "${@:2}")"
 }
 
-for flags in "--dtype f32" "--dtype bf16 --recompute --grad-accum 2" "--dtype bf16 --lora-rank 4 --merge"; do
-    # shellcheck disable=SC2086
-    agree "$flags" "$(losses --overwrite --steps 6 $flags)" "$(losses --overwrite --steps 6 --device cuda $flags)"
-done
-expected=$(losses --overwrite --steps 6)
-losses --overwrite --steps 3 --save-every 3 --device cuda > /dev/null
-agree "resumed on the CPU" "$expected" "$(losses --resume --steps 6 --device cpu)"
+# In FP8 a last-bit difference can change a code, so two runs drift apart as two seeds do.
+compare 0.002 --f32
+compare 0.04 --dtype f32
+compare 0.04 --dtype bf16 --recompute --grad-accum 2
+compare 0.15 --dtype bf16 --lora-rank 4 --merge
+expected=$(losses --overwrite --steps 20)
+losses --overwrite --steps 10 --save-every 10 --device cuda > /dev/null
+agree "resumed on the CPU" 0.04 "$expected" "$(losses --resume --steps 20 --device cpu)"
