@@ -4,7 +4,7 @@ use super::{on_threads, wide};
 use crate::fp8::{Format, NoiseKey, Scale};
 use crate::kernels::cast::{Elements, Fp8Tensor, encode, largest};
 use crate::kernels::round;
-use crate::kernels::simd::{Isa, Simd, vectorised};
+use crate::kernels::simd::{Isa, Vector, vectorised};
 
 const FORMATS: [Format; 2] = [Format::E4M3, Format::E5M2];
 

@@ -8,7 +8,7 @@ use crate::kernels::gemm::Matrix;
 use crate::kernels::head::{Head, Wanted, WeightGradient};
 use crate::kernels::norm::Norm;
 use crate::kernels::rope::{Angles, Rope};
-use crate::kernels::simd::{Isa, Simd, vectorised};
+use crate::kernels::simd::{Isa, Simd, Vector, vectorised};
 use crate::kernels::{dropout, softmax, swiglu};
 
 fn all_outputs(isa: Isa, width: usize) -> Vec<Vec<f32>> {
