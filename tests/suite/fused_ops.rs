@@ -193,12 +193,14 @@ fn cross_entropy_with_and_without_an_ignored_index() -> Result<()> {
         )?;
         check(
             &|x| {
-                loss::linear_cross_entropy(
+                let loss = loss::linear_cross_entropy(
                     &nn::Linear::new(x[1].clone(), Some(x[2].clone())),
                     &x[0].reshape((2, 2, 7))?,
                     &targets.reshape((2, 2))?,
                     Some(-100),
-                )
+                )?;
+                assert_eq!(loss.dtype().size_in_bytes(), x[0].dtype().size_in_bytes().max(4));
+                loss.to_dtype(x[0].dtype())
             },
             &|x| theirs(x[0].matmul(&x[1].t()?)?.broadcast_add(&x[2])?),
             &[&[4, 7], &[classes, 7], &[classes]],

@@ -22,7 +22,8 @@ use crate::param::{Route, Weight};
 /// computed at all. The head multiplies in f32 even when it is converted, and the gradients are
 /// computed during this call, so evaluate under [`no_grad`](crate::nn::no_grad).
 ///
-/// The loss of a 16-bit `hidden` is F32. On a GPU this is `head.forward` and then the fused loss, so the logits exist whole.
+/// The loss of a 16-bit `hidden` is F32. On a GPU this is `head.forward` and then the fused loss,
+/// so the logits exist whole.
 pub fn linear_cross_entropy(
     head: &Linear,
     hidden: &Tensor,
