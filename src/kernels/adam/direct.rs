@@ -5,7 +5,7 @@ use bytemuck::cast_slice_mut;
 use super::{Arrays, Coefficients, Update};
 use crate::fp8::{Format, Scale};
 use crate::kernels::blocks::{BlocksRef, Encoding, Place};
-use crate::kernels::gradient::Gradient;
+
 use crate::kernels::round::{self, Noise};
 use crate::kernels::simd::{LANES, Vector};
 
@@ -17,16 +17,6 @@ pub(crate) const DIRECT_ENCODINGS: [Encoding; 4] =
 pub(crate) const DIRECT_MULTIPLE: usize = 4 * LANES;
 
 impl Update<'_> {
-    /// The gradient, if this is the usual step of a converted layer at O2.
-    pub(super) fn direct_gradient(&self, arrays: &Arrays) -> Option<&BlocksRef<'_>> {
-        let Arrays { weight, master: None, first, second, peak: None } = arrays else {
-            return None;
-        };
-        let Gradient { dense: [gradient], rows: None, .. } = self.gradient else { return None };
-        let encodings = [gradient.encoding, weight.encoding, first.encoding, second.encoding];
-        (encodings == DIRECT_ENCODINGS).then_some(gradient)
-    }
-
     /// [`Self::apply_to_block`] for those encodings. The scales fold into the coefficients, and the
     /// work falls into three loops with short dependency chains: the square root and the division
     /// each overlap with rounding.

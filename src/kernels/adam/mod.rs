@@ -1,13 +1,14 @@
 //! The Adam update: one pass, in place, in f32, whatever the arrays' encodings.
 
 mod direct;
+mod floats;
 
 use std::ops::Range;
 
 pub(super) use direct::{DIRECT_ENCODINGS, DIRECT_MULTIPLE};
 use rayon::prelude::*;
 
-use super::blocks::{BLOCK, BlocksMut, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
+use super::blocks::{BLOCK, BlocksMut, BlocksRef, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
 use super::gradient::Gradient;
 use super::round;
 #[cfg(target_arch = "x86_64")]
@@ -126,8 +127,22 @@ impl Update<'_> {
         tasks.into_par_iter().for_each(|(arrays, range)| self.apply_to(arrays, range));
     }
 
+    /// The gradient, if it is one term, and it, the weight and the two moments are all there is and
+    /// have `encodings`.
+    fn only_term(&self, arrays: &Arrays, encodings: [Encoding; 4]) -> Option<&BlocksRef<'_>> {
+        let Arrays { weight, master: None, first, second, peak: None } = arrays else {
+            return None;
+        };
+        let Gradient { dense: [gradient], rows: None, .. } = self.gradient else { return None };
+        ([gradient.encoding, weight.encoding, first.encoding, second.encoding] == encodings)
+            .then_some(gradient)
+    }
+
     fn apply_to(&self, mut arrays: Arrays, blocks: Range<usize>) {
-        let direct = self.direct_gradient(&arrays);
+        if let Some(gradient) = self.only_term(&arrays, [Encoding::F32; 4]) {
+            return self.apply_to_floats(gradient, arrays, blocks);
+        }
+        let direct = self.only_term(&arrays, DIRECT_ENCODINGS);
         #[cfg(target_arch = "x86_64")]
         if let (Some(gradient), Isa::Avx2(_, Some(s))) = (direct, self.isa)
             && self.gradient.grid.cols.is_multiple_of(4 * Avx512::LANES)

@@ -3,6 +3,8 @@ use super::Grid;
 /// `cuda/kernels/floats.cuh` numbers these in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
+// A word wide, so that moving a span copies whole words: small tensors notice the stalls otherwise.
+#[repr(usize)]
 pub(crate) enum Encoding {
     /// Holds f64, but moves in f32 steps.
     F64,

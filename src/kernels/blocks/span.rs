@@ -30,8 +30,13 @@ impl<Bytes, Scales> Span<Bytes, Scales> {
 
     #[inline(always)]
     fn byte_range(&self, place: Place) -> Range<usize> {
-        let (start, width) = (place.start - self.first_element, self.encoding.width());
-        start * width..(start + place.len) * width
+        self.bytes_of(place.start..place.start + place.len)
+    }
+
+    #[inline(always)]
+    fn bytes_of(&self, elements: Range<usize>) -> Range<usize> {
+        let offset = |element: usize| (element - self.first_element) * self.encoding.width();
+        offset(elements.start)..offset(elements.end)
     }
 }
 
@@ -88,6 +93,11 @@ fn largest<S: Simd>(s: S, values: &[S::F]) -> f32 {
 }
 
 impl<'a> BlocksRef<'a> {
+    /// The bytes of some elements of the array.
+    pub fn elements(&self, range: Range<usize>) -> &'a [u8] {
+        &self.bytes[self.bytes_of(range)]
+    }
+
     /// A block's bytes and its decoding factor.
     #[inline(always)]
     pub fn block(&self, place: Place) -> (&'a [u8], f32) {
@@ -128,6 +138,11 @@ impl BlocksMut<'_> {
     pub fn as_ref(&self) -> BlocksRef<'_> {
         let Self { encoding, first_block, first_element, .. } = *self;
         Span { encoding, bytes: self.bytes, scales: self.scales, first_block, first_element }
+    }
+
+    pub fn elements_mut(&mut self, range: Range<usize>) -> &mut [u8] {
+        let range = self.bytes_of(range);
+        &mut self.bytes[range]
     }
 
     /// A block's bytes, and the scales from its own on.
