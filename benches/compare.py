@@ -2,7 +2,8 @@
 """Runs the benchmarks beside PyTorch, and prints the tables of docs/performance.md.
 
 Each job is a process of its own. The jobs of a section take turns, and every figure is the median
-of the rounds. Run it on an idle Linux machine, with a Python that has torch and transformers.
+of the rounds. Run it on an idle Linux machine, with a Python that has torch, transformers and
+matplotlib.
 """
 
 import argparse
@@ -48,10 +49,25 @@ def table(header: list[str], rows: list[list[str]]) -> None:
     print("".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows]), flush=True)
 
 
+def draw(path: Path, found: dict[str, Figures]) -> None:
+    from matplotlib import pyplot
+
+    names = ["Plain candle", "PyTorch f32", "O1", "O2", "O2, recompute"]
+    colours = ["#0072b2" if name.startswith("O") else "#999999" for name in names]
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(1, 2, figsize=(8, 2.2), sharey=True, layout="constrained")
+    for axis, (title, key, unit) in zip(axes, [("Seconds a step", "seconds_per_step", 1), ("Peak memory, GiB", "mib", 1024)]):
+        axis.bar_label(axis.barh(names, [found[name][key] / unit for name in names], color=colours), fmt="%.1f", padding=3)
+        axis.set(title=title, xticks=[], frame_on=False)
+        axis.tick_params(length=0)
+    axes[0].invert_yaxis()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
 class Sections:
-    def __init__(self, peer: Path, rounds: int) -> None:
+    def __init__(self, peer: Path, rounds: int, chart: Path | None) -> None:
         self.programs, self.rounds = build(["--bench", "speed", "--bench", "memory", "--example", "finetune"]), rounds
-        self.peer = [sys.executable, str(peer)]
+        self.peer, self.chart = [sys.executable, str(peer)], chart
 
     def speed(self, words: str, threads: int | None = None) -> list[str]:
         limit = ["env", f"RAYON_NUM_THREADS={threads}"] if threads else []
@@ -61,13 +77,16 @@ class Sections:
         jobs = {"PyTorch f32": [*self.peer, "finetune"], "Peak": self.speed("peak")}
         modes = {"O2": "o2", "O2, recompute": "o2 --recompute", "O2, exact GEMM": "o2 --exact", "O1": "o1",
                  "msamp, f32": "f32", "Plain candle": "candle"}
-        found = measure(jobs | {name: self.speed(f"finetune {mode} --runs 3") for name, mode in modes.items()}, self.rounds)
+        jobs |= {name: self.speed(f"finetune {mode} --runs 3") for name, mode in modes.items()}
+        found = measure(jobs | {"O2, AVX2 only": ["env", "MSAMP_KERNELS=avx2", *jobs["O2"]]}, self.rounds)
         peak = found.pop("Peak")["gflops"]
         torch, candle = found["PyTorch f32"], found["Plain candle"]
         table(["", "Seconds", "Speed, PyTorch = 1", "Speed, candle = 1", f"Share of {peak:.0f} GFLOP/s", "Peak MiB", "Memory, candle = 1"], [
             [name, f"{(seconds := row['seconds_per_step']):.2f}", f"{torch['seconds_per_step'] / seconds:.2f}",
              f"{candle['seconds_per_step'] / seconds:.2f}", f"{413 / seconds / peak:.0%}", f"{row['mib']:.0f}", f"{row['mib'] / candle['mib']:.3f}"]
             for name, row in found.items()])
+        if self.chart:
+            draw(self.chart, found)
 
     def example(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -78,7 +97,7 @@ class Sections:
 
     def layer(self) -> None:
         found = measure({"ours": self.speed("linear"), "torch": [*self.peer, "linear"], "exact": self.speed("linear --exact"),
-                         "step": self.speed("optimizer"), "torch step": [*self.peer, "optimizer"]}, 2 * self.rounds + 1)
+                         "step": self.speed("optimizer"), "torch step": [*self.peer, "optimizer"]}, 2 * self.rounds - 1)
         ours, torch, exact = found["ours"], found["torch"], found["exact"]
         step, torch_step = found["step"]["ns_per_param"], found["torch step"]["ns_per_param"]
         table(["Work", "msamp", "PyTorch f32", "Speed-up", "With the exact GEMM"], [
@@ -87,7 +106,7 @@ class Sections:
             ["O2 step, 2^25 parameters", f"{step:.2f} ns each", f"{torch_step:.2f} ns each", f"{torch_step / step:.2f}", ""]])
 
     def ops(self) -> None:
-        found = measure({"ops": self.speed("ops")}, self.rounds)["ops"]
+        found = measure({"ops": self.speed("ops")}, 2 * self.rounds - 1)["ops"]
         names = [key.removesuffix(" fused") for key in found if key.endswith(" fused")]
         table(["Op", "Fused, ms", "Composed, ms", "Speed-up"], [
             [f"`{name}`", f"{(fused := found[f'{name} fused']):.2f}", f"{(composed := found[f'{name} composed']):.2f}", f"{composed / fused:.1f}"]
@@ -97,7 +116,7 @@ class Sections:
         small = "finetune o2 --runs 3 --layers 3 --batch"
         found = measure({"one": self.speed(f"{small} 4", 1), "two": self.speed(f"{small} 4", 2), "fma one": self.speed("peak", 1), "fma two": self.speed("peak", 2),
                          "parameters": self.speed("finetune o2 --runs 3 --layers 30 --batch 4"), "tokens": self.speed(f"{small} 40"),
-                         "tensors": self.speed("tensors")}, self.rounds)
+                         "tensors": self.speed("tensors")}, 2 * self.rounds - 1)
         time, tensors = {name: row.get("seconds_per_step", 0.0) for name, row in found.items()}, found["tensors"]
         ratios = {
             "Speed of a step on two threads against one": time["one"] / time["two"],
@@ -123,8 +142,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", type=Path, default=ROOT / "benches/torch_peer.py", help="the script that times PyTorch")
+    parser.add_argument("--chart", type=Path, help="where to draw the step section, as SVG")
     arguments = parser.parse_args()
-    sections = Sections(arguments.peer, arguments.rounds)
+    sections = Sections(arguments.peer, arguments.rounds, arguments.chart)
     for name in arguments.only:
         section: Callable[[], None] = getattr(sections, name)
         section()
