@@ -10,7 +10,7 @@ trap 'rm -rf "$work"' EXIT
 bundle=$work/msamp-gpu
 mkdir "$bundle"
 
-# The features and the profile of check.sh, whose builds this shares. No program here calls NCCL.
+# The features and the profile of check.sh, whose builds this shares.
 {
     cargo test --locked --no-run --features nccl --lib --test cuda --bench gpu --message-format json-render-diagnostics
     cargo build --locked --profile test --features nccl --example finetune --message-format json-render-diagnostics
@@ -20,13 +20,13 @@ cp -r tests/data/models/llama cuda/finetune.sh "$bundle"
 
 cat > "$bundle/run.sh" <<'SCRIPT'
 #!/usr/bin/env bash
-# Needs a driver for CUDA 13, and cuBLAS and cuRAND from a CUDA 13 toolkit or from PyTorch's wheels.
+# Needs a driver for CUDA 13, and cuBLAS, cuRAND and NCCL for CUDA 13, which PyTorch's wheels have too.
 # Arguments go to the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")"
-wheels=$(python3 -c 'import nvidia; print(*(path + "/cu13/lib" for path in nvidia.__path__), sep=":")' 2> /dev/null || true)
+wheels=$(python3 -c 'import nvidia; print(*(f"{path}/{name}/lib" for path in nvidia.__path__ for name in ("cu13", "nccl")), sep=":")' 2> /dev/null || true)
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64${wheels:+:$wheels}
-if ldd ./cuda | grep 'not found'; then
+if ldd ./finetune | grep 'not found'; then
     echo "error: add the folders of these libraries to LD_LIBRARY_PATH" >&2
     exit 1
 fi
