@@ -20,7 +20,7 @@ cp -r tests/data/models/llama cuda/finetune.sh "$bundle"
 
 cat > "$bundle/run.sh" <<'SCRIPT'
 #!/usr/bin/env bash
-# Needs a driver for CUDA 13, and cuBLAS, cuRAND and NCCL for CUDA 13, which PyTorch's wheels have too.
+# Needs a driver for CUDA 13, and cuBLAS, cuRAND and NCCL for CUDA 13, from a toolkit or NVIDIA's wheels.
 # Arguments go to the benchmark.
 set -euo pipefail
 cd "$(dirname "$0")"
