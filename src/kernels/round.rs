@@ -46,17 +46,17 @@ pub(crate) fn encode<S: Simd>(s: S, format: Format, x: S::F, noise: Option<S::U>
 
 /// [`encode`] to nearest for four vectors of a signed format, which pack faster together.
 #[inline(always)]
-pub(crate) fn encode_four<S: Simd>(
+pub(crate) fn encode_four<const N: usize, S: Vector<N>>(
     s: S,
     format: Format,
     x: [S::F; 4],
     scale: S::F,
-) -> [u8; 4 * LANES] {
+) -> [[u8; N]; 4] {
     let mut codes = [s.splat_word(0); 4];
     for (code, x) in codes.iter_mut().zip(x) {
         *code = unsigned_code(s, format, x * scale, None);
     }
-    bytemuck::cast(s.to_signed_bytes(codes, x))
+    s.to_signed_bytes(codes, x)
 }
 
 /// The code of `|x|`.

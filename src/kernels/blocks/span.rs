@@ -192,9 +192,9 @@ impl BlocksMut<'_> {
                 let scale = Scale::fitting(largest(s, values), Format::E4M3.max);
                 self.scales[place.block - self.first_block] = scale.decode;
                 let factor = s.splat(scale.encode);
-                let (fours, rest) = bytes.as_chunks_mut();
+                let (fours, rest) = bytes.as_chunks_mut::<{ 4 * LANES }>();
                 for (codes, &four) in fours.iter_mut().zip(values.as_chunks().0) {
-                    *codes = round::encode_four(s, Format::E4M3, four, factor);
+                    *codes = bytemuck::cast(round::encode_four(s, Format::E4M3, four, factor));
                 }
                 write!(&values[4 * fours.len()..], rest, |x| round::encode(
                     s,

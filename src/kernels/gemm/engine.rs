@@ -118,7 +118,7 @@ impl Engine {
             #[cfg(target_arch = "x86_64")]
             Self::Fma(avx2, _) => fma::pack(avx2, slab, panels),
             #[cfg(target_arch = "x86_64")]
-            Self::Int16(avx2, _) => int16::pack(avx2, slab, panels),
+            Self::Int16(avx2, avx512) => int16::pack(avx2, avx512, slab, panels),
         }
     }
 

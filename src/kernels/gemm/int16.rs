@@ -8,14 +8,14 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::{cast, cast_slice_mut};
 
 use super::engine::PANEL;
 use super::matrix::Matrix;
 use crate::fp8::Format;
 use crate::kernels::cast::Elements;
 use crate::kernels::round::decode_finite;
-use crate::kernels::simd::{Avx2, LANES, Simd, Vector};
+use crate::kernels::simd::{Avx2, Avx512, LANES, Vector};
 
 pub(super) const SLAB: usize = 256;
 
@@ -29,7 +29,7 @@ pub(super) fn panel_len(depth: usize) -> usize {
     PANEL * (1 + depth.div_ceil(2))
 }
 
-pub(super) fn pack(s: Avx2, slab: Matrix, panels: &mut [f32]) {
+pub(super) fn pack(s: Avx2, wide: Option<Avx512>, slab: Matrix, panels: &mut [f32]) {
     let Elements::Fp8(codes, format, decode) = slab.elements else {
         unreachable!("the int16 engine is only chosen for FP8 operands");
     };
@@ -48,11 +48,16 @@ pub(super) fn pack(s: Avx2, slab: Matrix, panels: &mut [f32]) {
                 }
                 for (codes, panel) in gathered.iter().zip(panels.chunks_mut(len)) {
                     let codes = &codes[..slab.depth.next_multiple_of(2)];
-                    // Naming the formats lets their constants fold into the loops.
-                    if format == Format::E4M3 {
-                        to_integers(s, codes, Format::E4M3, decode, panel);
-                    } else {
-                        to_integers(s, codes, Format::E5M2, decode, panel);
+                    match wide {
+                        Some(s) => s.enable(
+                            #[inline(always)]
+                            || {
+                                in_either_format::<{ Avx512::LANES }, 1, _>(
+                                    s, codes, format, decode, panel,
+                                )
+                            },
+                        ),
+                        None => in_either_format::<LANES, 2, _>(s, codes, format, decode, panel),
                     }
                 }
             }
@@ -128,11 +133,34 @@ fn transpose(_: Avx2, square: [[u8; PANEL]; PANEL]) -> [[u8; PANEL]; PANEL] {
     cast(rows)
 }
 
+/// Naming the formats lets their constants fold into the loops.
 #[inline(always)]
-fn to_integers(s: Avx2, codes: &[[u8; PANEL]], format: Format, decode: f32, panel: &mut [f32]) {
-    // Two depths, each as its left and right eight lanes.
-    let pairs: &[[[[u8; LANES]; 2]; 2]] = cast_slice(codes);
-    let mut squares = [[s.splat(0.0); 2]; 2];
+fn in_either_format<const N: usize, const SIDES: usize, S: Vector<N>>(
+    s: S,
+    codes: &[[u8; PANEL]],
+    format: Format,
+    decode: f32,
+    panel: &mut [f32],
+) {
+    if format == Format::E4M3 {
+        to_integers::<N, SIDES, S>(s, codes, Format::E4M3, decode, panel);
+    } else {
+        to_integers::<N, SIDES, S>(s, codes, Format::E5M2, decode, panel);
+    }
+}
+
+/// `SIDES` vectors make a line of the panel.
+#[inline(always)]
+fn to_integers<const N: usize, const SIDES: usize, S: Vector<N>>(
+    s: S,
+    codes: &[[u8; PANEL]],
+    format: Format,
+    decode: f32,
+    panel: &mut [f32],
+) {
+    let pairs: &[[[[u8; N]; SIDES]; 2]] =
+        codes.as_flattened().as_chunks().0.as_chunks().0.as_chunks().0;
+    let mut squares = [[s.splat(0.0); SIDES]; 2];
     for pair in pairs {
         for (depth, squares) in pair.iter().zip(&mut squares) {
             for (&codes, sum) in depth.iter().zip(squares) {
@@ -142,7 +170,7 @@ fn to_integers(s: Avx2, codes: &[[u8; PANEL]], format: Format, decode: f32, pane
         }
     }
     let (factors, lines) = panel.split_at_mut(PANEL);
-    let mut scales = [s.splat(0.0); 2];
+    let mut scales = [s.splat(0.0); SIDES];
     for (side, factors) in factors.as_chunks_mut().0.iter_mut().enumerate() {
         // The margin covers the rounding of the norm; the floor serves a lane of zeros.
         let norm = s.sqrt(squares[0][side] + squares[1][side]);
@@ -151,9 +179,9 @@ fn to_integers(s: Avx2, codes: &[[u8; PANEL]], format: Format, decode: f32, pane
         scales[side] = s.splat(16384.0) / binade;
         *factors = s.to_floats(s.splat(decode * format.half_factor()) / scales[side]);
     }
-    let lines: &mut [[[u32; LANES]; 2]] = cast_slice_mut(lines);
+    let lines: &mut [[[u32; N]; SIDES]] = cast_slice_mut(lines).as_chunks_mut().0.as_chunks_mut().0;
     for ([even, odd], line) in pairs.iter().zip(lines) {
-        for side in 0..2 {
+        for side in 0..SIDES {
             let even = s.round_to_int(decode_finite(s, format, even[side]) * scales[side]);
             let odd = s.round_to_int(decode_finite(s, format, odd[side]) * scales[side]);
             line[side] = s.to_words((even & s.splat_word(0xFFFF)) | (odd << 16));

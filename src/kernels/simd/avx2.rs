@@ -72,6 +72,14 @@ impl Vector<LANES> for Avx2 {
         Floats(cast(lanes))
     }
     #[inline(always)]
+    fn to_floats(self, x: Floats) -> [f32; LANES] {
+        cast(x.0)
+    }
+    #[inline(always)]
+    fn to_words(self, x: Words) -> [u32; LANES] {
+        cast(x.0)
+    }
+    #[inline(always)]
     fn words(self, lanes: [u32; LANES]) -> Words {
         Words(cast(lanes))
     }
@@ -108,6 +116,7 @@ impl Vector<LANES> for Avx2 {
         fn bits(self, x: Floats) -> Words { Words(_mm256_castps_si256(x.0)) }
         fn with_bits(self, x: Words) -> Floats { Floats(_mm256_castsi256_ps(x.0)) }
         fn int_to_float(self, x: Words) -> Floats { Floats(_mm256_cvtepi32_ps(x.0)) }
+        fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
             Floats(_mm256_fmadd_ps(a.0, b.0, c.0))
         }
@@ -125,15 +134,6 @@ impl Vector<LANES> for Avx2 {
 }
 
 impl Simd for Avx2 {
-    #[inline(always)]
-    fn to_floats(self, x: Floats) -> [f32; LANES] {
-        cast(x.0)
-    }
-    #[inline(always)]
-    fn to_words(self, x: Words) -> [u32; LANES] {
-        cast(x.0)
-    }
-
     intrinsics! {
         fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
         fn to_u16(self, x: Words) -> [u16; LANES] {
@@ -146,7 +146,6 @@ impl Simd for Avx2 {
         fn to_half_nearest(self, x: Floats) -> [u16; LANES] {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
         }
-        fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
         fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
             Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
         }

@@ -80,6 +80,14 @@ impl Vector<N> for Avx512 {
         Words(cast(lanes))
     }
     #[inline(always)]
+    fn to_floats(self, x: Floats) -> [f32; N] {
+        cast(x.0)
+    }
+    #[inline(always)]
+    fn to_words(self, x: Words) -> [u32; N] {
+        cast(x.0)
+    }
+    #[inline(always)]
     fn prefetch_after(self, bytes: &[u8], distance: usize) {
         self.0.prefetch_after(bytes, distance);
     }
@@ -106,6 +114,7 @@ impl Vector<N> for Avx512 {
         fn bits(self, x: Floats) -> Words { Words(_mm512_castps_si512(x.0)) }
         fn with_bits(self, x: Words) -> Floats { Floats(_mm512_castsi512_ps(x.0)) }
         fn int_to_float(self, x: Words) -> Floats { Floats(_mm512_cvtepi32_ps(x.0)) }
+        fn round_to_int(self, x: Floats) -> Words { Words(_mm512_cvtps_epi32(x.0)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
             Floats(_mm512_fmadd_ps(a.0, b.0, c.0))
         }

@@ -29,7 +29,7 @@ const OVERRIDE: &str = "MSAMP_KERNELS";
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     Portable,
-    /// With AVX-512 for the GEMMs and the O2 step, or without.
+    /// With AVX-512 for the kernels that have it, or without.
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2, Option<Avx512>),
 }

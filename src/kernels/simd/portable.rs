@@ -70,6 +70,18 @@ impl Vector<LANES> for Portable {
         Lanes(lanes)
     }
     #[inline(always)]
+    fn to_floats(self, x: Self::F) -> [f32; LANES] {
+        x.0
+    }
+    #[inline(always)]
+    fn to_words(self, x: Self::U) -> [u32; LANES] {
+        x.0
+    }
+    #[inline(always)]
+    fn round_to_int(self, x: Self::F) -> Self::U {
+        Lanes(x.0.map(|x| x.round_ties_even() as i32 as u32))
+    }
+    #[inline(always)]
     fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [[u8; LANES]; 4] {
         from_fn(|v| from_fn(|i| x[v].0[i] as u8 | u8::from(signs[v].0[i].is_sign_negative()) << 7))
     }
@@ -129,14 +141,6 @@ impl Vector<LANES> for Portable {
 
 impl Simd for Portable {
     #[inline(always)]
-    fn to_floats(self, x: Self::F) -> [f32; LANES] {
-        x.0
-    }
-    #[inline(always)]
-    fn to_words(self, x: Self::U) -> [u32; LANES] {
-        x.0
-    }
-    #[inline(always)]
     fn widen_u16(self, lanes: [u16; LANES]) -> Self::U {
         Lanes(lanes.map(u32::from))
     }
@@ -151,10 +155,6 @@ impl Simd for Portable {
     #[inline(always)]
     fn to_half_nearest(self, x: Self::F) -> [u16; LANES] {
         x.0.map(|x| f16::from_f32(x).to_bits())
-    }
-    #[inline(always)]
-    fn round_to_int(self, x: Self::F) -> Self::U {
-        Lanes(x.0.map(|x| x.round_ties_even() as i32 as u32))
     }
     #[inline(always)]
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {

@@ -4,7 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use super::{At, LANES};
 
-/// What vectors of any width have: enough for the O2 step.
+/// What vectors of any width have: enough for a cast, the integer packing and the O2 step.
 pub(crate) trait Vector<const N: usize>: Copy {
     type F: Copy
         + Add<Output = Self::F>
@@ -25,6 +25,10 @@ pub(crate) trait Vector<const N: usize>: Copy {
     fn floats(self, lanes: [f32; N]) -> Self::F;
     fn words(self, lanes: [u32; N]) -> Self::U;
 
+    fn to_floats(self, x: Self::F) -> [f32; N];
+    fn to_words(self, x: Self::U) -> [u32; N];
+    /// To the nearest `i32`, ties to even. Lanes must be in its range.
+    fn round_to_int(self, x: Self::F) -> Self::U;
     /// Four vectors of values below 2^7 as bytes, each with the sign bit of its lane of `signs`.
     fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [[u8; N]; 4];
 
@@ -80,16 +84,12 @@ pub(crate) trait Vector<const N: usize>: Copy {
 
 /// What the other kernels need too. Their sums run over eight lanes on every processor.
 pub(crate) trait Simd: Vector<LANES> {
-    fn to_floats(self, x: Self::F) -> [f32; LANES];
-    fn to_words(self, x: Self::U) -> [u32; LANES];
     fn widen_u16(self, lanes: [u16; LANES]) -> Self::U;
     /// Lanes must be below 2^16.
     fn to_u16(self, x: Self::U) -> [u16; LANES];
     /// Lanes must be below 2^8.
     fn to_u8(self, x: Self::U) -> [u8; LANES];
     fn to_half_nearest(self, x: Self::F) -> [u16; LANES];
-    /// To the nearest `i32`, ties to even. Lanes must be in its range.
-    fn round_to_int(self, x: Self::F) -> Self::U;
     /// `if a < b { then } else { otherwise }`.
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
 

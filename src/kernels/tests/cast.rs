@@ -219,3 +219,25 @@ fn noise_is_uniform_across_keys() {
     });
     assert!(counts.iter().all(|count| (880..1120).contains(count)), "{counts:?}");
 }
+
+#[test]
+fn every_finite_half_is_cast_alike_on_every_path() {
+    let halves: Vec<_> =
+        (0..=u16::MAX).map(half::f16::from_bits).filter(|x| x.is_finite()).collect();
+    let floats: Vec<_> = halves.iter().map(|x| x.to_f32()).collect();
+    for scale in [1.0, 448.0 / 65504.0, 300.0] {
+        let expected = crate::kernels::cast::encode(
+            Isa::Portable,
+            Elements::F32(&floats),
+            Format::E4M3,
+            scale,
+        );
+        for isa in Isa::available() {
+            assert!(
+                crate::kernels::cast::encode(isa, Elements::F16(&halves), Format::E4M3, scale)
+                    == expected,
+                "{isa:?}"
+            );
+        }
+    }
+}
