@@ -226,16 +226,10 @@ fn every_finite_half_is_cast_alike_on_every_path() {
         (0..=u16::MAX).map(half::f16::from_bits).filter(|x| x.is_finite()).collect();
     let floats: Vec<_> = halves.iter().map(|x| x.to_f32()).collect();
     for scale in [1.0, 448.0 / 65504.0, 300.0] {
-        let expected = crate::kernels::cast::encode(
-            Isa::Portable,
-            Elements::F32(&floats),
-            Format::E4M3,
-            scale,
-        );
+        let expected = encode(Isa::Portable, Elements::F32(&floats), Format::E4M3, scale);
         for isa in Isa::available() {
             assert!(
-                crate::kernels::cast::encode(isa, Elements::F16(&halves), Format::E4M3, scale)
-                    == expected,
+                encode(isa, Elements::F16(&halves), Format::E4M3, scale) == expected,
                 "{isa:?}"
             );
         }
