@@ -54,7 +54,9 @@ fn logits_equal_those_of_transformers() -> Result<()> {
             .iter()
             .zip(&expected)
             .map(|(found, expected)| (found - expected).abs())
-            .fold(0.0, f32::max);
+            // Unlike `f32::max`, this order puts NaN last.
+            .max_by(f32::total_cmp)
+            .unwrap();
         println!("{}: the largest difference of a logit is {worst:e}", files.name);
         assert!(
             logits.len() == expected.len()

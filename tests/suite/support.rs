@@ -56,9 +56,11 @@ pub fn assert_close(found: &Tensor, expected: &Tensor, tolerance: f64) {
     assert!(error <= tolerance, "the relative error is {error:e}, over {tolerance:e}");
 }
 
+/// `expected` has a value for each element, or one for them all.
 #[track_caller]
 pub fn assert_near(found: &Tensor, expected: &[f64], tolerance: f64) {
     let found = values(found);
+    assert!([1, found.len()].contains(&expected.len()), "{found:?} is not as long as {expected:?}");
     let near = found
         .iter()
         .zip(expected.iter().cycle())

@@ -1,4 +1,4 @@
-use super::{normal, on_threads, read, relative_error, wide};
+use super::{normal, on_threads, read, relative_error, wide, widened};
 use crate::fp8::Format;
 use crate::kernels::cast::{Elements, Fp8Tensor};
 use crate::kernels::gemm::{self, Engine, Matrix};
@@ -162,13 +162,25 @@ fn the_thread_count_does_not_change_a_product() {
 }
 
 #[test]
-fn the_vector_width_does_not_change_a_product() {
+fn every_vector_width_gives_the_bits_of_the_scalar_sum() {
     let (a, b) = operands(2, (70, 115, 600), wide);
-    let product = |engine| gemm::multiply(engine, a.matrix(), b.matrix(), None);
+    let (x, y) = (a.view(Elements::F32(&a.values)), b.view(Elements::F32(&b.values)));
+    // Fused multiply-adds along each slab of 128, and then the slabs in order.
+    let scalar_sum = |cell: usize| {
+        let pairs: Vec<_> = a.lane(cell / b.lanes).zip(b.lane(cell % b.lanes)).collect();
+        let slab = |pairs: &[(f64, f64)]| {
+            pairs.iter().fold(0f32, |sum, &(a, b)| (a as f32).mul_add(b as f32, sum))
+        };
+        pairs.chunks(128).map(slab).sum::<f32>()
+    };
+    let expected: Vec<_> = (0..a.lanes * b.lanes).map(scalar_sum).collect();
+    let paths = Isa::available();
     // The portable path, which comes first, sums in the order of its library.
-    for pair in Isa::available()[1..].windows(2) {
-        for engine in [Engine::exact, Engine::for_fp8] {
-            assert!(product(engine(pair[0])) == product(engine(pair[1])));
-        }
+    let portable = gemm::multiply(Engine::exact(paths[0]), x, y, None);
+    assert!(relative_error(&portable, &widened(&expected)) < 1e-6);
+    let integers = |isa| gemm::multiply(Engine::for_fp8(isa), a.matrix(), b.matrix(), None);
+    for &isa in &paths[1..] {
+        assert!(gemm::multiply(Engine::exact(isa), x, y, None) == expected, "{isa:?}");
+        assert!(integers(isa) == integers(paths[1]), "{isa:?}");
     }
 }
