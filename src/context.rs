@@ -12,13 +12,22 @@ pub(crate) struct Generator {
     pub draws: u64,
 }
 
+impl Generator {
+    pub fn seeded(seed: u64) -> Self {
+        Self { seed, draws: 0 }
+    }
+
+    fn random() -> Self {
+        Self::seeded(RandomState::new().hash_one(()))
+    }
+}
+
 thread_local! {
     pub(crate) static NO_GRAD: Cell<bool> = const { Cell::new(false) };
     /// Set while a recomputed block runs for the second time.
     pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static FREEZE_AS_FP8: Cell<bool> = const { Cell::new(false) };
-    pub(crate) static GENERATOR: Cell<Generator> =
-        Cell::new(Generator { seed: RandomState::new().hash_one(()), draws: 0 });
+    pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
 }
 
 /// Runs `work` with `setting` at `value`, and restores it even on a panic.
@@ -37,10 +46,16 @@ pub(crate) fn with<T: Copy, R>(
     work()
 }
 
-/// Runs `work`, which may wait on rayon, with every mode off. A waiting worker takes on other tasks,
-/// which must not inherit this one's modes.
-pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
+/// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
+pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
+    let work = || with(&GENERATOR, generator, work);
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZE_AS_FP8, false, work)))
+}
+
+/// Runs `work`, which may wait on the caller's rayon pool. A waiting worker takes on other tasks,
+/// which must neither see this one's settings nor change them.
+pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
+    isolated(Generator::random(), work)
 }
 
 pub(crate) fn draw() -> NoiseKey {

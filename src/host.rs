@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use candle_core::{CpuStorage, DType, Device, InplaceOp1, Layout, Storage, StorageRef, Tensor};
+use candle_core::{
+    CpuStorage, CustomOp1, DType, Device, InplaceOp1, Layout, Shape, Storage, StorageRef, Tensor,
+};
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
@@ -66,7 +68,8 @@ pub(crate) fn with_bytes<R>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> R) -> R
     Ok(read(&safetensors::View::data(&tensor)))
 }
 
-/// A read lock on the values of a contiguous CPU tensor.
+/// A read lock on the values of a contiguous CPU tensor. It queues behind a writer, so a variable
+/// that is read beside other tensors needs [`with_blocks`].
 pub(crate) struct Locked<'a> {
     storage: StorageRef<'a>,
     range: Range<usize>,
@@ -74,25 +77,64 @@ pub(crate) struct Locked<'a> {
 
 impl<'a> Locked<'a> {
     pub fn new(tensor: &'a Tensor) -> Result<Self> {
-        encoding(tensor.dtype())?;
-        if !tensor.device().is_cpu() {
-            return Err(unsupported_device("a tensor", tensor.device()));
-        }
+        require_cpu_floats(tensor)?;
         let (storage, layout) = tensor.storage_and_layout();
         Ok(Self { storage, range: contiguous_range(layout)? })
     }
 
     pub fn blocks(&self) -> BlocksRef<'_> {
-        let range = self.range.clone();
-        let (encoding, bytes) = match &*self.storage {
-            Storage::Cpu(CpuStorage::F64(values)) => (Encoding::F64, cast_slice(&values[range])),
-            Storage::Cpu(CpuStorage::F32(values)) => (Encoding::F32, cast_slice(&values[range])),
-            Storage::Cpu(CpuStorage::F16(values)) => (Encoding::F16, cast_slice(&values[range])),
-            Storage::Cpu(CpuStorage::BF16(values)) => (Encoding::Bf16, cast_slice(&values[range])),
-            _ => unreachable!("`new` checked the dtype and the device"),
+        let Storage::Cpu(storage) = &*self.storage else {
+            unreachable!("`new` checked the device");
         };
-        Span::new(encoding, bytes, &[])
+        blocks_of(storage, self.range.clone())
     }
+}
+
+fn require_cpu_floats(tensor: &Tensor) -> Result<()> {
+    encoding(tensor.dtype())?;
+    if tensor.device().is_cpu() {
+        Ok(())
+    } else {
+        Err(unsupported_device("a tensor", tensor.device()))
+    }
+}
+
+fn blocks_of(storage: &CpuStorage, range: Range<usize>) -> BlocksRef<'_> {
+    let (encoding, bytes) = match storage {
+        CpuStorage::F64(values) => (Encoding::F64, cast_slice(&values[range])),
+        CpuStorage::F32(values) => (Encoding::F32, cast_slice(&values[range])),
+        CpuStorage::F16(values) => (Encoding::F16, cast_slice(&values[range])),
+        CpuStorage::BF16(values) => (Encoding::Bf16, cast_slice(&values[range])),
+        _ => unreachable!("the caller checked the dtype"),
+    };
+    Span::new(encoding, bytes, &[])
+}
+
+/// Calls `read` with the values of a contiguous CPU tensor. It takes the lock that candle's own ops
+/// take, which does not queue behind a writer, so calls can nest while another thread steps.
+fn with_blocks<R>(tensor: &Tensor, read: impl FnOnce(BlocksRef) -> R) -> Result<R> {
+    struct Read<F, R>(Cell<Option<F>>, Cell<Option<R>>);
+
+    impl<F: FnOnce(BlocksRef) -> R, R> CustomOp1 for Read<F, R> {
+        fn name(&self) -> &'static str {
+            "msamp-read"
+        }
+
+        fn cpu_fwd(
+            &self,
+            storage: &CpuStorage,
+            layout: &Layout,
+        ) -> candle_core::Result<(CpuStorage, Shape)> {
+            let blocks = blocks_of(storage, contiguous_range(layout)?);
+            self.1.set(self.0.take().map(|read| read(blocks)));
+            Ok((CpuStorage::U8(Vec::new()), 0.into()))
+        }
+    }
+
+    require_cpu_floats(tensor)?;
+    let op = Read(Cell::new(Some(read)), Cell::new(None));
+    tensor.apply_op1_no_bwd(&op)?;
+    op.1.take().ok_or_else(|| unsupported_device("a tensor", tensor.device()))
 }
 
 fn contiguous_range(layout: &Layout) -> Result<Range<usize>> {
@@ -129,13 +171,13 @@ pub(crate) fn with_elements<R>(tensor: &Tensor, read: impl FnOnce(Elements) -> R
     if tensor.dtype() == DType::F64 {
         tensor = tensor.to_dtype(DType::F32)?;
     }
-    let locked = Locked::new(&tensor)?;
-    let Span { encoding, bytes, .. } = locked.blocks();
-    Ok(read(match encoding {
-        Encoding::F16 => Elements::F16(cast_slice(bytes)),
-        Encoding::Bf16 => Elements::BF16(cast_slice(bytes)),
-        _ => Elements::F32(cast_slice(bytes)),
-    }))
+    with_blocks(&tensor, |Span { encoding, bytes, .. }| {
+        read(match encoding {
+            Encoding::F16 => Elements::F16(cast_slice(bytes)),
+            Encoding::Bf16 => Elements::BF16(cast_slice(bytes)),
+            _ => Elements::F32(cast_slice(bytes)),
+        })
+    })
 }
 
 /// A detached, contiguous F32 tensor with the same values.
@@ -164,9 +206,18 @@ pub(crate) fn with_f32<const N: usize, R>(
     tensors: [&Tensor; N],
     read: impl FnOnce([&[f32]; N]) -> R,
 ) -> Result<R> {
+    fn lock_rest<R>(
+        rest: &[Tensor],
+        held: &[&[f32]],
+        read: impl FnOnce(&[&[f32]]) -> R,
+    ) -> Result<R> {
+        let Some((next, rest)) = rest.split_first() else { return Ok(read(held)) };
+        with_blocks(next, |blocks| {
+            lock_rest(rest, &[held, &[cast_slice(blocks.bytes)]].concat(), read)
+        })?
+    }
     let tensors = tensors.into_iter().map(widened).collect::<Result<Vec<_>>>()?;
-    let locks = tensors.iter().map(Locked::new).collect::<Result<Vec<_>>>()?;
-    Ok(read(std::array::from_fn(|index| cast_slice(locks[index].blocks().bytes))))
+    lock_rest(&tensors, &[], |all| read(std::array::from_fn(|index| all[index])))
 }
 
 /// Calls `write` with the values of a contiguous CPU tensor, under its write lock.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::blocks::{BLOCK, BlocksMut, BlocksRef, Grid, Place, TASK_BLOCKS, Vectors, read_floats};
+use super::pool::Pool;
 use super::simd::{Isa, LANES, Simd, Vector, vectorised};
 use crate::fp8::NoiseKey;
 
@@ -91,7 +92,7 @@ impl Gradient<'_> {
         let parts = (0..blocks).into_par_iter().step_by(TASK_BLOCKS);
         let parts =
             parts.map(|first| self.squared_norm_of(isa, first..blocks.min(first + TASK_BLOCKS)));
-        parts.collect::<Vec<_>>().into_iter().sum()
+        Pool::Steps.run(|| parts.collect::<Vec<_>>()).into_iter().sum()
     }
 
     fn squared_norm_of(&self, isa: Isa, blocks: Range<usize>) -> f64 {
@@ -110,7 +111,7 @@ impl Gradient<'_> {
     /// Stores the sum in `target`, or adds it to what `target` holds.
     pub fn sum_into(&self, isa: Isa, target: BlocksMut, add_to_target: bool, noise: NoiseKey) {
         let tasks: Vec<_> = target.tasks(self.grid, TASK_BLOCKS).collect();
-        tasks.into_par_iter().for_each(|(mut target, range)| {
+        let sum = |(mut target, range): (BlocksMut, Range<usize>)| {
             vectorised!(isa, |s| {
                 let [mut buffer, mut spare] = [[s.splat(0.0); BLOCK / LANES]; 2];
                 for place in self.grid.places(range) {
@@ -123,7 +124,8 @@ impl Gradient<'_> {
                     target.store(s, place, values, noise);
                 }
             });
-        });
+        };
+        Pool::Steps.run(|| tasks.into_par_iter().for_each(sum));
     }
 }
 

@@ -14,6 +14,7 @@ pub(crate) mod head;
 pub(crate) mod memory;
 pub(crate) mod norm;
 pub(crate) mod parallel;
+pub(crate) mod pool;
 pub(crate) mod rope;
 mod round;
 pub(crate) mod simd;

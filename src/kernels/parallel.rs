@@ -1,13 +1,15 @@
 //! Spreads a layer's tasks over threads.
 //!
-//! Inside a rayon pool they run on that pool. Elsewhere they run on the threads of candle's
-//! elementwise ops, with which the layers alternate: those threads spin between ops, and would take
-//! the cores from any others. `RAYON_NUM_THREADS` sizes both.
+//! Called from a rayon pool, they run on a [`Pool`] of its size. Elsewhere they run on the threads of
+//! candle's elementwise ops, with which the layers alternate: those threads spin between ops, and
+//! would take the cores from any others. `RAYON_NUM_THREADS` sizes both.
 
 use std::sync::{Mutex, PoisonError};
 
 use candle_core::utils::barrier_pool;
 use rayon::prelude::*;
+
+use super::pool::Pool;
 
 /// Elements in a task of a simple elementwise kernel: enough to outweigh handing it out.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;
@@ -25,7 +27,7 @@ pub(crate) fn threads() -> usize {
 }
 
 /// Runs `work` on every task, with one `scratch()` per thread. `work` must not start parallel work
-/// of its own, here or in candle: candle's pool cannot nest.
+/// of its own, here or in candle, whose pool cannot nest, and must not lock a tensor.
 pub(crate) fn for_each_with<T, W>(
     tasks: impl ExactSizeIterator<Item = T> + Send,
     scratch: impl Fn() -> W + Sync,
@@ -43,7 +45,7 @@ pub(crate) fn for_each_with<T, W>(
     if workers <= 1 {
         drain();
     } else if rayon::current_thread_index().is_some() {
-        crate::context::shielded(|| (0..workers).into_par_iter().for_each(|_| drain()));
+        Pool::Layers.run(|| (0..workers).into_par_iter().for_each(|_| drain()));
     } else {
         barrier_pool().execute(|_| drain());
     }

@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use crate::Error;
 use crate::file::WeightFiles;
 use crate::fp8::NoiseKey;
+use crate::kernels::pool::Pool;
 use crate::param::lock;
 
 /// Like `VarBuilder::from_varmap`, but each new variable is a function of `seed` and its name.
@@ -91,10 +92,10 @@ impl SimpleBackend for Seeded {
         };
         let make = || {
             let values = (0..shape.elem_count()).into_par_iter().with_min_len(4096).map(draw);
-            let values = match dtype {
-                DType::F64 => Tensor::from_vec(values.collect(), &shape, &Device::Cpu)?,
-                _ => Tensor::from_vec(values.map(|x| x as f32).collect(), &shape, &Device::Cpu)?,
-            };
+            let values = Pool::Layers.run(|| match dtype {
+                DType::F64 => Tensor::from_vec(values.collect(), &shape, &Device::Cpu),
+                _ => Tensor::from_vec(values.map(|x| x as f32).collect(), &shape, &Device::Cpu),
+            })?;
             values.to_dtype(dtype)?.to_device(device)
         };
         with_shape(variable(&self.varmap, name, make)?, &shape, name)

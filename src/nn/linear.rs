@@ -5,8 +5,8 @@ use std::sync::Arc;
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::fp8_linear;
-use crate::context::{self, FREEZE_AS_FP8};
+use super::{apart, fp8_linear};
+use crate::context::FREEZE_AS_FP8;
 use crate::host;
 use crate::param::graph::{self, Backward};
 use crate::param::{Role, Route, Slot, Weight};
@@ -53,7 +53,7 @@ impl Linear {
 
     /// candle would compute the gradient of a constant weight, and then hold it in the store.
     fn forward_constant(&self, x: &Tensor, weight: Tensor) -> Result<Tensor> {
-        let y = context::shielded(|| {
+        let y = apart(&[x, &weight], || {
             candle_nn::Linear::new(weight.clone(), None).forward(&x.detach())
         })?;
         if !graph::tracks(x) {
@@ -61,7 +61,7 @@ impl Linear {
         }
         let backward = move |Backward { dy, .. }: Backward| {
             let transposed = candle_nn::Linear::new(weight.t()?, None);
-            Ok(vec![Some(transposed.forward(&dy.contiguous()?)?)])
+            Ok(vec![Some(apart(&[dy, &weight], || transposed.forward(&dy.contiguous()?))?)])
         };
         let value = (host::copied_storage(&y)?, y.dims());
         self.add_bias(graph::attach("linear", &[Some(x)], value, backward)?)
@@ -74,9 +74,9 @@ impl Module for Linear {
         let x = &if x.rank() > 2 { x.contiguous()? } else { x.clone() };
         let route = self.slot.route(|wants| wants.packed)?;
         match (route, self.slot.weight(), self.slot.fp8()) {
-            (Route::Dense(weight), ..) => {
-                candle_nn::Linear::new(weight, self.bias.clone()).forward(x)
-            }
+            (Route::Dense(weight), ..) => apart(&[x, &weight], || {
+                candle_nn::Linear::new(weight.clone(), self.bias.clone()).forward(x)
+            }),
             (Route::Nowhere, Weight::Tensor(weight), None) => {
                 self.forward_constant(x, weight.detach())
             }

@@ -1,7 +1,7 @@
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-use super::{Linear, working_dtype};
+use super::{Linear, apart, working_dtype};
 use crate::Error;
 use crate::param::Weight;
 
@@ -57,7 +57,8 @@ impl LoraLinear {
             }
             Weight::Fp8(_) => layer.weight().to_dtype(DType::F32),
         };
-        master(&self.up)?.matmul(&master(&self.down)?)? * self.scale
+        let (up, down) = (master(&self.up)?, master(&self.down)?);
+        apart(&[&up, &down], || up.matmul(&down))? * self.scale
     }
 }
 

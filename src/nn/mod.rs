@@ -38,7 +38,7 @@ pub use fp8_linear::Fp8Linear;
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use lora::LoraLinear;
-pub use modes::{frozen_as_fp8, no_grad, seed_dropout};
+pub use modes::{frozen_as_fp8, isolated, no_grad, seed_dropout};
 pub use ops::Dropout;
 pub use plain::activation::{PReLU, prelu};
 pub use plain::group_norm::{GroupNorm, group_norm};
@@ -47,6 +47,8 @@ pub use plain::{activation, group_norm, rnn};
 pub use recompute::recompute;
 
 use candle_core::{DType, Tensor};
+
+use crate::kernels::pool::Pool;
 
 /// Which kernels serve an op.
 #[derive(PartialEq)]
@@ -75,6 +77,18 @@ fn path_of(operands: &[&Tensor]) -> Path {
 /// For an op that has only CPU kernels.
 fn is_fusable(operands: &[&Tensor]) -> bool {
     path_of(operands) == Path::Cpu
+}
+
+/// Runs candle's own products or convolutions of `operands`. On the CPU they wait on rayon while
+/// they hold the operands' locks, so they get a [`Pool`] where no other task can come between.
+fn apart<R: Send>(operands: &[&Tensor], work: impl FnOnce() -> R + Send) -> R {
+    // Handing over takes longer than such a product, which candle keeps on one thread.
+    const SMALL: usize = 4096;
+    let is_small = operands.iter().all(|x| x.elem_count() < SMALL);
+    if !operands[0].device().is_cpu() || (is_small && rayon::current_thread_index().is_none()) {
+        return work();
+    }
+    Pool::Layers.run(work)
 }
 
 /// The dtype in which the composed fallbacks compute.

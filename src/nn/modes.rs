@@ -3,8 +3,7 @@ use crate::context::{self, FREEZE_AS_FP8, GENERATOR, Generator, NO_GRAD};
 /// Runs `work` in evaluation mode on this thread: the layers and ops of `nn` build no graph, and
 /// keep nothing for backward. It does not switch dropout or batch norm; their `train` flag does.
 ///
-/// Inside a rayon task, `work` should not wait on rayon itself (`par_iter`, a bare `matmul`): the
-/// thread may meanwhile run another task, in this mode. The layers of `nn` guard against that.
+/// Among rayon tasks, see [`isolated`].
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
@@ -22,7 +21,18 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
 
 /// Seeds this thread's dropout masks. Checkpoints save and restore the generator.
 pub fn seed_dropout(seed: u64) {
-    GENERATOR.set(Generator { seed, draws: 0 });
+    GENERATOR.set(Generator::seeded(seed));
+}
+
+/// Runs `task` as if on a thread of its own: outside any [`no_grad`], and with dropout seeded by
+/// `seed`. The thread's own mode and generator come back afterwards.
+///
+/// A rayon worker that waits runs other tasks meanwhile, on the same thread. The layers of `nn`, the
+/// optimizers and [`backward`](crate::backward) keep those tasks apart. Your own `par_iter`, and
+/// candle's `matmul`, convolutions and `backward`, cannot: if tasks call them directly, wrap each
+/// task in this.
+pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
+    context::isolated(Generator::seeded(seed), task)
 }
 
 /// Runs `build` so that each [`Linear`](super::Linear) it makes from a constant (not a variable)

@@ -64,7 +64,7 @@ pub mod rnn {
                 }
 
                 fn step(&self, input: &Tensor, state: &$state) -> Result<$state> {
-                    let next = self.0.step(input, state)?;
+                    let next = crate::nn::apart(&[input], || self.0.step(input, state))?;
                     Ok($state { $($part: finish(next.$part)),+ })
                 }
 

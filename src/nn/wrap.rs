@@ -65,10 +65,10 @@ pub(super) use wrap_layer;
 
 /// A forward of candle's own, with its graph dropped in evaluation mode.
 pub(super) fn candles_forward(
-    layer: &impl candle_core::Module,
+    layer: &(impl candle_core::Module + Sync),
     x: &candle_core::Tensor,
 ) -> candle_core::Result<candle_core::Tensor> {
-    crate::context::shielded(|| layer.forward(x)).map(crate::param::graph::finish)
+    super::apart(&[x], || layer.forward(x)).map(crate::param::graph::finish)
 }
 
 /// Gives wrapped layers [`candles_forward`].

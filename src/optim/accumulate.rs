@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::kernels::blocks::Encoding;
 use crate::kernels::cuda::jobs;
+use crate::kernels::pool::Pool;
 
 impl AnyAdam {
     /// Adds `grads` to the sum that the next step applies, together with its own gradients. For a
@@ -53,8 +54,9 @@ impl AnyAdam {
             jobs::sum_into(gpu, &sums)?;
         }
         let isa = self.isa;
-        self.parameters.par_iter_mut().zip(&all).zip(started).try_for_each(
-            |((parameter, terms), started)| {
+        let sums = self.parameters.par_iter_mut().zip(&all).zip(started);
+        Pool::Steps.run(|| {
+            sums.try_for_each(|((parameter, terms), started)| {
                 let (grid, noise) = (parameter.whole_grid(), noise(parameter));
                 match parameter.accumulated.dense.as_mut().map(Arc::get_mut) {
                     Some(Some(Array::Host(sum))) if terms.has_dense() => terms
@@ -64,8 +66,8 @@ impl AnyAdam {
                     Some(None) => unreachable!("only a step in progress shares the sum"),
                     _ => Ok(()),
                 }
-            },
-        )
+            })
+        })
     }
 
     /// Adds a row-sparse gradient for the variable `name` to the sum that the next step applies.

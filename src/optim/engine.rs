@@ -50,6 +50,8 @@ pub struct AnyAdam {
     pub(super) positions: HashMap<TensorId, usize>,
     /// The memory of the variables, which a step writes and so must not also read as a gradient.
     pub(super) addresses: HashSet<usize>,
+    /// The number of values in all the variables.
+    pub(super) value_count: usize,
     /// The devices of the variables that are not on the CPU.
     pub(super) gpus: Vec<Device>,
     pub(crate) peers: Option<Arc<dyn Peers>>,
@@ -77,6 +79,7 @@ impl AnyAdam {
             parameters,
             positions: HashMap::new(),
             addresses: HashSet::new(),
+            value_count: 0,
             gpus: Vec::new(),
             peers: None,
             isa: Isa::selected()?,
@@ -108,6 +111,7 @@ impl AnyAdam {
         self.positions = self.parameters.iter().map(Parameter::id).zip(0..).collect();
         self.addresses =
             self.parameters.iter().map(|parameter| host::storage_address(&parameter.var)).collect();
+        self.value_count = self.parameters.iter().map(|parameter| parameter.var.elem_count()).sum();
         self.gpus.clear();
         for device in self.parameters.iter().map(|parameter| parameter.var.device()) {
             if !device.is_cpu() && !self.gpus.iter().any(|known| known.same_device(device)) {

@@ -14,6 +14,7 @@ use crate::fp8::NoiseKey;
 use crate::host;
 use crate::kernels::blocks::Encoding;
 use crate::kernels::cuda::jobs;
+use crate::kernels::pool::Pool;
 use crate::param::carrier::{self, Term};
 use crate::param::{Measured, TensorHealth, Weight};
 
@@ -98,27 +99,29 @@ impl AnyAdam {
             .par_chunks(batch)
             .zip(all.par_chunks_mut(batch))
             .zip(norms.par_chunks_mut(batch));
-        let measured: Vec<Result<()>> = batches
-            .map(|((parameters, all), norms)| {
-                let mut tensors = Vec::with_capacity(2 * batch);
-                tensors.extend(parameters.iter().map(|own| own.var.as_tensor()));
-                host::prefetch(tensors.iter().copied());
-                tensors.clear();
-                tensors.extend(parameters.iter().filter_map(|own| grads.get(&own.var)));
-                host::prefetch(tensors.iter().copied());
-                for ((parameter, terms), norm) in parameters.iter().zip(all).zip(norms) {
-                    terms.dense = self.dense_gradient(parameter, grads)?;
-                    *norm = self.squared_norm_on_host(parameter, terms)?;
-                }
-                Ok(())
-            })
-            .collect();
+        let measured = batches.map(|((parameters, all), norms)| {
+            let mut tensors = Vec::with_capacity(2 * batch);
+            tensors.extend(parameters.iter().map(|own| own.var.as_tensor()));
+            host::prefetch(tensors.iter().copied());
+            tensors.clear();
+            tensors.extend(parameters.iter().filter_map(|own| grads.get(&own.var)));
+            host::prefetch(tensors.iter().copied());
+            for ((parameter, terms), norm) in parameters.iter().zip(all).zip(norms) {
+                terms.dense = self.dense_gradient(parameter, grads)?;
+                *norm = self.squared_norm_on_host(parameter, terms)?;
+            }
+            Ok(())
+        });
+        let measured: Vec<Result<()>> = Pool::Steps.run(|| measured.collect());
         measured.into_iter().collect::<Result<()>>().map(|()| (all, norms))
     }
 
     /// The parameters that one task takes, so that it can [`host::prefetch`] them together.
     pub(super) fn batch_len(&self) -> usize {
-        (self.parameters.len() / (8 * rayon::current_num_threads())).clamp(1, 16)
+        const TASK_VALUES: usize = 1 << 16;
+        let count = self.parameters.len();
+        let by_size = TASK_VALUES * count / self.value_count.max(1);
+        (count / (8 * rayon::current_num_threads())).min(by_size).clamp(1, 16)
     }
 
     /// Zero for a parameter that is not on the CPU.
@@ -133,8 +136,8 @@ impl AnyAdam {
     /// This is the one place where a step waits for a GPU.
     pub(crate) fn squared_norms(&self, all: &[Terms]) -> Result<Vec<f64>> {
         let on_host = |(parameter, terms)| self.squared_norm_on_host(parameter, terms);
-        let mut norms =
-            self.parameters.par_iter().zip(all).map(on_host).collect::<Result<Vec<_>>>()?;
+        let mut norms = Pool::Steps
+            .run(|| self.parameters.par_iter().zip(all).map(on_host).collect::<Result<Vec<_>>>())?;
         for gpu in &self.gpus {
             let own: Vec<_> = self.positions_on(gpu).filter(|&at| !all[at].is_empty()).collect();
             let gradient = |&at: &usize| all[at].on_cuda(self.parameters[at].grid());

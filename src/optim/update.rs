@@ -1,6 +1,8 @@
 //! Applying checked gradients to every parameter: one parallel pass on the CPU, and one or two
 //! launches on each GPU.
 
+use std::sync::Mutex;
+
 use rayon::prelude::*;
 
 use super::parameter::Parameter;
@@ -14,7 +16,9 @@ use crate::host;
 use crate::kernels::adam::{Arrays, Coefficients, Update};
 use crate::kernels::blocks::Blocks;
 use crate::kernels::cuda::{DeviceBlocks, jobs};
+use crate::kernels::pool::Pool;
 use crate::kernels::simd::Isa;
+use crate::param::lock;
 
 /// What all the parameters of one step share.
 struct Step<'a> {
@@ -52,27 +56,44 @@ impl AnyAdam {
             jobs::apply(gpu, &updates.collect::<Result<Vec<_>>>()?)?;
         }
         let batch = self.batch_len();
-        self.parameters.par_chunks_mut(batch).zip(all.par_chunks(batch)).try_for_each(
-            |(parameters, all)| {
-                let variables = parameters.iter().map(|own| own.var.as_tensor());
-                host::prefetch(
-                    variables.chain(all.iter().filter_map(|terms| terms.dense.as_deref())),
-                );
-                for (parameter, terms) in parameters.iter_mut().zip(all) {
-                    if !terms.is_empty() && parameter.var.device().is_cpu() {
-                        parameter
-                            .conform(step.isa, parameter.encodings(step.level, step.options))?;
-                        step.on_host(parameter, terms)?;
-                    }
-                }
-                Ok(())
-            },
-        )
+        let large = self.value_count / (8 * rayon::current_num_threads());
+        Pool::Steps.run(|| step.all_on_host(&mut self.parameters, all, batch, large))
     }
 }
 
 impl Step<'_> {
-    fn on_host(&self, parameter: &mut Parameter, terms: &Terms) -> Result<()> {
+    /// Parameters of more than `large` values are each spread over the threads, and the others are
+    /// shared out whole. So no thread waits for one variable's lock while it holds another's.
+    fn all_on_host(
+        &self,
+        parameters: &mut [Parameter],
+        all: &[Terms],
+        batch: usize,
+        large: usize,
+    ) -> Result<()> {
+        let waiting = Mutex::new(Vec::new());
+        let batches = parameters.par_chunks_mut(batch).zip(all.par_chunks(batch));
+        batches.with_max_len(1).try_for_each(|(parameters, all)| {
+            let variables = parameters.iter().map(|own| own.var.as_tensor());
+            host::prefetch(variables.chain(all.iter().filter_map(|terms| terms.dense.as_deref())));
+            for (parameter, terms) in parameters.iter_mut().zip(all) {
+                if terms.is_empty() || !parameter.var.device().is_cpu() {
+                    continue;
+                }
+                if parameter.var.elem_count() > large {
+                    lock(&waiting).push((parameter, terms));
+                } else {
+                    self.on_host(parameter, terms, false)?;
+                }
+            }
+            Result::<()>::Ok(())
+        })?;
+        let waiting = std::mem::take(&mut *lock(&waiting));
+        waiting.into_iter().try_for_each(|(parameter, terms)| self.on_host(parameter, terms, true))
+    }
+
+    fn on_host(&self, parameter: &mut Parameter, terms: &Terms, threaded: bool) -> Result<()> {
+        parameter.conform(self.isa, parameter.encodings(self.level, self.options))?;
         let ((coefficients, noise), grid) = (self.advance(parameter), parameter.grid());
         let [Some(first), Some(second), peak, master] = parameter
             .state
@@ -83,7 +104,7 @@ impl Step<'_> {
         };
         terms.on_host(grid, |gradient| {
             let lazy = self.options.lazy_mode;
-            let update = Update { isa: self.isa, gradient, coefficients, noise, lazy };
+            let update = Update { isa: self.isa, gradient, coefficients, noise, lazy, threaded };
             host::with_blocks_mut(&parameter.var, |weight| {
                 update.apply(Arrays { weight, master, first, second, peak })
             })

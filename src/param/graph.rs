@@ -37,7 +37,7 @@ pub(crate) fn with_deep_stack<R>(work: impl FnOnce() -> R) -> R {
 /// candle walks the graph recursively, and overflows a 2 MiB thread at about 55 transformer layers
 /// in an unoptimised build. The optimizers' `backward_step` calls this.
 pub fn backward(loss: &Tensor) -> candle_core::Result<GradStore> {
-    with_deep_stack(|| loss.backward())
+    crate::context::shielded(|| with_deep_stack(|| loss.backward()))
 }
 
 /// What a backward closure is given.

@@ -2,6 +2,7 @@
 
 mod checkpoints;
 mod compatibility;
+mod concurrency;
 mod embedding;
 mod fused_ops;
 mod gradients;

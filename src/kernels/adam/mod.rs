@@ -99,6 +99,8 @@ pub(crate) struct Update<'a> {
     pub noise: NoiseKey,
     /// Whether rows that a row-sparse gradient lacks are left as they are.
     pub lazy: bool,
+    /// Whether to spread the blocks over the current rayon pool.
+    pub threaded: bool,
 }
 
 impl Update<'_> {
@@ -118,13 +120,19 @@ impl Update<'_> {
                 return self.apply_to(arrays, 0..blocks);
             }
             _ => {
-                let starts = (0..blocks).step_by(4 * TASK_BLOCKS);
-                starts.map(|first| first..blocks.min(first + 4 * TASK_BLOCKS)).collect()
+                let share = blocks / (4 * rayon::current_num_threads());
+                let len = share.clamp(TASK_BLOCKS, 4 * TASK_BLOCKS);
+                (0..blocks).step_by(len).map(|first| first..blocks.min(first + len)).collect()
             }
         };
         let tasks: Vec<_> =
             ranges.into_iter().map(|range| (arrays.split_front(grid, range.end), range)).collect();
-        tasks.into_par_iter().for_each(|(arrays, range)| self.apply_to(arrays, range));
+        let apply = |(arrays, range)| self.apply_to(arrays, range);
+        if self.threaded {
+            tasks.into_par_iter().for_each(apply);
+        } else {
+            tasks.into_iter().for_each(apply);
+        }
     }
 
     /// The gradient, if it is one term, and it, the weight and the two moments are all there is and

@@ -45,6 +45,7 @@ fn run(isa: Isa, grid: Grid, [weight, first, second]: [Encoding; 3]) -> [Blocks;
             coefficients: COEFFICIENTS,
             noise: NoiseKey::new(step),
             lazy: false,
+            threaded: true,
         }
         .apply(Arrays { weight, master: None, first, second, peak: None });
     }

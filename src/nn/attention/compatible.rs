@@ -6,6 +6,7 @@ use candle_nn::attention::{self as theirs, AttnMask};
 use num_traits::Float;
 
 use super::ScaledDotProduct;
+use crate::nn::apart;
 use crate::param::graph::{finish, refuse_backward, tracks};
 
 const ALIBI_ADVICE: &str = "pass the ALiBi terms to `ScaledDotProduct::bias` instead";
@@ -51,8 +52,9 @@ pub fn flash_attn<T: WithDType + Float>(
         }
     }
     if max_bias.is_some_and(|bias| bias > 0.0) || !inputs.iter().any(|input| tracks(input)) {
-        let y =
-            theirs::flash_attn::<T>(q, k, v, softmax_scale, attn_mask.clone(), max_bias, softcap)?;
+        let y = apart(&inputs, || {
+            theirs::flash_attn::<T>(q, k, v, softmax_scale, attn_mask.clone(), max_bias, softcap)
+        })?;
         return refuse_backward("flash_attn with ALiBi", ALIBI_ADVICE, &inputs, y);
     }
     let y = attention.forward(q, k, v)?.transpose(1, 2)?.contiguous()?;
@@ -109,10 +111,10 @@ macro_rules! varlen {
                 let attention = ScaledDotProduct::new().scale(softmax_scale.into()).causal(causal);
                 return each_sequence(attention, [q, k, v], [seqlens_q, seqlens_k], [window_left, window_right]);
             }
-            let y = theirs::$name(
+            let y = apart(&[q, k, v], || theirs::$name(
                 q, k, v, alibi_slopes, seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k,
                 softmax_scale, causal, window_left, window_right,
-            )?;
+            ))?;
             refuse_backward("packed attention with ALiBi", ALIBI_ADVICE, &[q, k, v], y)
         }
     };

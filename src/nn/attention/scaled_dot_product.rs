@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::kernels::attention::{Attention, Heads, ScoreBias};
 use crate::kernels::simd::Isa;
-use crate::nn::{is_fusable, require_float, working_dtype};
+use crate::nn::{apart, is_fusable, require_float, working_dtype};
 use crate::param::graph::{self, Backward};
 
 /// `softmax(q k^T * scale + masks) v`, fused. Its memory is linear in the number of tokens.
@@ -74,7 +74,7 @@ impl ScaledDotProduct {
         if is_fusable(&[q, k, v]) && self.softcap.is_none() && !trains_bias {
             Ok(call.fused([q, k, v])?)
         } else {
-            call.composed([q, k, v], self.softcap).map(graph::finish)
+            apart(&[q, k, v], || call.composed([q, k, v], self.softcap)).map(graph::finish)
         }
     }
 }
