@@ -27,6 +27,8 @@ thread_local! {
     /// Set while a recomputed block runs for the second time.
     pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static FREEZE_AS_FP8: Cell<bool> = const { Cell::new(false) };
+    /// Set during a backward pass whose gradients go straight to an optimizer.
+    pub(crate) static FIRST_ORDER: Cell<bool> = const { Cell::new(false) };
     pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
 }
 
@@ -48,7 +50,7 @@ pub(crate) fn with<T: Copy, R>(
 
 /// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
-    let work = || with(&GENERATOR, generator, work);
+    let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZE_AS_FP8, false, work)))
 }
 
@@ -56,6 +58,16 @@ pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
 /// which must neither see this one's settings nor change them.
 pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
     isolated(Generator::random(), work)
+}
+
+/// Whether candle keeps the graph of its backward pass, as second derivatives need. It reads the
+/// variable in the same way, once for each thread.
+pub(crate) fn second_order() -> bool {
+    thread_local! {
+        static KEPT: bool = std::env::var("CANDLE_GRAD_DO_NOT_DETACH")
+            .is_ok_and(|value| !value.is_empty() && value != "0");
+    }
+    KEPT.with(|&kept| kept)
 }
 
 pub(crate) fn draw() -> NoiseKey {

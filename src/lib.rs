@@ -39,4 +39,4 @@ pub use error::{Error, Result};
 pub use initialize::{Config, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with};
 pub use level::OptLevel;
 pub use model::Fp8Model;
-pub use param::graph::backward;
+pub use param::backward::backward;

@@ -16,8 +16,34 @@ const HUGE_PAGE: usize = 2 << 20;
 fn prime_allocator() {
     static PRIMED: Once = Once::new();
     if cfg!(target_env = "gnu") {
-        PRIMED.call_once(|| drop(std::hint::black_box(Vec::<u8>::with_capacity(31 << 20))));
+        PRIMED.call_once(|| {
+            let mut buffer = Vec::<u8>::new();
+            // It may be refused, where address space is limited.
+            let _ = buffer.try_reserve_exact(31 << 20);
+            std::hint::black_box(buffer);
+        });
     }
+}
+
+/// Whether the process's limits leave room to map `len` more bytes.
+#[cfg(unix)]
+pub(crate) fn can_map(len: usize) -> bool {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // Linux would otherwise weigh pages that are never touched against the machine's memory.
+    #[cfg(target_os = "linux")]
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANON | libc::MAP_NORESERVE;
+    #[cfg(not(target_os = "linux"))]
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANON;
+    // SAFETY: this makes a mapping of its own, never touches it, and unmaps exactly that.
+    unsafe {
+        let start = libc::mmap(std::ptr::null_mut(), len, access, flags, -1, 0);
+        start != libc::MAP_FAILED && libc::munmap(start, len) == 0
+    }
+}
+
+#[cfg(not(unix))]
+pub(crate) fn can_map(_len: usize) -> bool {
+    true
 }
 
 /// Asks for huge pages behind a buffer so large that it has a mapping to itself.

@@ -11,6 +11,7 @@ use super::peers::Peers;
 use super::{Options, ParamsFusedAdam, StepReport};
 use crate::error::{Error, Result};
 use crate::kernels::simd::Isa;
+use crate::param::backward::first_order_backward;
 use crate::param::lock;
 use crate::{OptLevel, host};
 
@@ -267,7 +268,7 @@ impl Optimizer for AnyAdam {
     }
 
     fn backward_step(&mut self, loss: &Tensor) -> candle_core::Result<()> {
-        self.step(&crate::backward(loss)?)
+        self.step(&first_order_backward(loss)?)
     }
 }
 

@@ -1,5 +1,6 @@
 //! What layers and optimizers share: the weight slot, and the way its gradient travels.
 
+pub(crate) mod backward;
 pub(crate) mod carrier;
 pub(crate) mod graph;
 mod health;
@@ -12,6 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use health::{LayerHealth, TensorHealth};
 pub(crate) use health::{Measured, Operand};
 pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants, Weight};
+pub(crate) use weak_map::WeakMap;
 
 /// Nothing that this crate guards is left half-written by a panic, so poisoning is ignored.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

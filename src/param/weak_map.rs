@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use candle_core::TensorId;
 
 /// Attaches values to tensors without keeping either alive.
-pub(super) struct WeakMap<T> {
+pub(crate) struct WeakMap<T> {
     entries: HashMap<TensorId, Weak<T>>,
     sweep_at: usize,
 }

@@ -9,18 +9,37 @@ use crate::support::*;
 const FOLDER: &str = "MSAMP_TEST_FOLDER";
 
 /// The folder to work in, if this is the second process.
-fn as_child() -> Option<PathBuf> {
+pub fn as_child() -> Option<PathBuf> {
     std::env::var_os(FOLDER).map(PathBuf::from)
 }
 
-fn child(test: &str, folder: &Path) -> Result<Command> {
+/// The calling test, as a process of its own. The harness names each test's thread after it.
+pub fn child(folder: &Path) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(["--exact", &format!("processes::{test}"), "--nocapture"]).env(FOLDER, folder);
+    let test = std::thread::current().name().unwrap().to_owned();
+    command.args(["--exact", &test, "--nocapture"]).env(FOLDER, folder);
     Ok(command)
 }
 
+/// [`child`] after a line of shell.
+#[cfg(unix)]
+fn child_after(line: &str, folder: &Path) -> Result<Command> {
+    let (inner, mut outer) = (child(folder)?, Command::new("sh"));
+    outer.args(["-c", &format!("{line}; exec \"$@\""), "sh"]).env(FOLDER, folder);
+    outer.arg(inner.get_program()).args(inner.get_args());
+    Ok(outer)
+}
+
+/// Runs `work` in a second process. The first gets what that wrote to stderr.
+pub fn stderr_of(work: impl FnOnce() -> Result<()>) -> Result<Option<String>> {
+    match as_child() {
+        Some(_) => work().map(|()| None),
+        None => succeed(&mut child(Path::new("."))?).map(Some),
+    }
+}
+
 /// What the child wrote to stderr.
-fn succeed(command: &mut Command) -> Result<String> {
+pub fn succeed(command: &mut Command) -> Result<String> {
     let output = command.output()?;
     let stderr = String::from_utf8(output.stderr)?;
     assert!(
@@ -49,10 +68,7 @@ fn a_run_resumed_in_a_new_process_ends_with_the_same_bits() -> Result<()> {
             run.save(&path(level, suffix))?;
         }
     }
-    succeed(
-        child("a_run_resumed_in_a_new_process_ends_with_the_same_bits", folder.path())?
-            .env("RAYON_NUM_THREADS", "3"),
-    )?;
+    succeed(child(folder.path())?.env("RAYON_NUM_THREADS", "3"))?;
     for level in PRECISIONS {
         assert!(
             std::fs::read(path(level, ""))? == std::fs::read(path(level, "-alone"))?,
@@ -72,9 +88,7 @@ fn a_kill_during_a_save_leaves_a_whole_checkpoint() -> Result<()> {
     for round in 0..5 {
         let folder = tempfile::tempdir()?;
         let path = folder.path().join("state");
-        let mut saver = child("a_kill_during_a_save_leaves_a_whole_checkpoint", folder.path())?
-            .stdout(Stdio::null())
-            .spawn()?;
+        let mut saver = child(folder.path())?.stdout(Stdio::null()).spawn()?;
         while !path.exists() {
             assert!(saver.try_wait()?.is_none());
             std::thread::yield_now();
@@ -100,21 +114,26 @@ fn a_full_disk_leaves_the_last_good_checkpoint() -> Result<()> {
     }
     let folder = tempfile::tempdir()?;
     run.save(&folder.path().join("state"))?;
-    let (good, inner) = (
-        std::fs::read(folder.path().join("state"))?,
-        child("a_full_disk_leaves_the_last_good_checkpoint", folder.path())?,
-    );
-    let mut limited = Command::new("sh");
-    limited
-        .args(["-c", "trap '' XFSZ; ulimit -f 8; exec \"$@\"", "sh"])
-        .arg(inner.get_program())
-        .args(inner.get_args());
-    succeed(limited.env(FOLDER, folder.path()))?;
+    let good = std::fs::read(folder.path().join("state"))?;
+    succeed(&mut child_after("trap '' XFSZ; ulimit -f 8", folder.path())?)?;
     assert!(
         std::fs::read(folder.path().join("state"))? == good
             && std::fs::read_dir(folder.path())?.count() == 1
     );
     Ok(())
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn training_fits_a_limited_address_space() -> Result<()> {
+    if as_child().is_some() {
+        let mut run = Run::new(0, OptLevel::O2)?;
+        run.train(3)?;
+        assert_eq!(run.optimizer.applied_steps(), 3);
+        return Ok(());
+    }
+    succeed(child_after("ulimit -v 500000", Path::new("."))?.env("RAYON_NUM_THREADS", "2"))
+        .map(drop)
 }
 
 #[test]
@@ -127,12 +146,7 @@ fn the_environment_picks_the_kernels_or_is_refused() -> Result<()> {
         );
         return Ok(());
     }
-    let with = |value| {
-        succeed(
-            child("the_environment_picks_the_kernels_or_is_refused", Path::new("."))?
-                .env("MSAMP_KERNELS", value),
-        )
-    };
+    let with = |value| succeed(child(Path::new("."))?.env("MSAMP_KERNELS", value));
     assert!(with("portable")?.contains("Ok(\"f32, portable\")"));
     assert!(with("avx9")?.contains("Err(InvalidArgument { name: \"MSAMP_KERNELS\""));
     Ok(())
@@ -150,8 +164,7 @@ fn training_that_would_go_wrong_in_silence_warns_once() -> Result<()> {
         drop(optimizer);
         return model.train(&mut nn::AdamW::new_lr(varmap.all_vars(), 0.1)?, 0..3);
     }
-    let stderr =
-        succeed(&mut child("training_that_would_go_wrong_in_silence_warns_once", Path::new("."))?)?;
+    let stderr = succeed(&mut child(Path::new("."))?)?;
     assert_eq!(
         stderr.matches("no gradient reached a.bias, a.weight. Either").count(),
         1,

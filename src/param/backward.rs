@@ -1,0 +1,37 @@
+//! Running candle's backward pass.
+
+use candle_core::Tensor;
+use candle_core::backprop::GradStore;
+
+use crate::context::{self, FIRST_ORDER};
+use crate::kernels::memory;
+
+/// `loss.backward()` on a stack that is large enough for any model.
+///
+/// candle walks the graph recursively, and overflows a 2 MiB thread at about 55 transformer layers
+/// in an unoptimised build. The optimizers' `backward_step` does the same.
+pub fn backward(loss: &Tensor) -> candle_core::Result<GradStore> {
+    context::shielded(|| with_deep_stack(|| loss.backward()))
+}
+
+/// [`backward`] for gradients that never reach the user, and so cannot become part of a loss.
+pub(crate) fn first_order_backward(loss: &Tensor) -> candle_core::Result<GradStore> {
+    // A rayon worker might take the mode into another task.
+    let alone = rayon::current_thread_index().is_none();
+    context::shielded(|| context::with(&FIRST_ORDER, alone, || with_deep_stack(|| loss.backward())))
+}
+
+/// Runs `work` with room for candle's recursion over a deep graph. Untouched stack costs no memory,
+/// but it does cost address space: where that is limited, this takes at most an eighth of the rest.
+pub(crate) fn with_deep_stack<R>(work: impl FnOnce() -> R) -> R {
+    const MIB: usize = 1 << 20;
+    let mut size = if cfg!(target_pointer_width = "64") { 512 * MIB } else { 32 * MIB };
+    let remaining = stacker::remaining_stack().unwrap_or(0);
+    while size >= MIB && remaining < size / 2 {
+        if memory::can_map(8 * size) {
+            return stacker::grow(size, work);
+        }
+        size /= 2;
+    }
+    work()
+}
