@@ -1,15 +1,37 @@
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::thread::{self, ThreadId};
+
+use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, Var};
 
 use crate::context::{self, GENERATOR, NO_GRAD, REPLAYING};
-use crate::param::carrier;
+use crate::param::backward::{first_order_backward, with_deep_stack};
 use crate::param::graph::{self, Backward};
+use crate::param::{WeakMap, carrier, lock};
 use crate::{Error, host};
+
+/// The blocks by their outputs.
+static BLOCKS: LazyLock<Mutex<WeakMap<Block>>> = LazyLock::new(Mutex::default);
+static FINISHED: AtomicU64 = AtomicU64::new(0);
+
+/// A recomputed block, as the later ones that capture its output know it.
+struct Block {
+    /// How many blocks finished their first run before it.
+    number: u64,
+    /// For each thread on which a later block is in backward, the gradient that has reached this
+    /// one. The later block passes it on, so that this one runs again only once.
+    diverted: Mutex<HashMap<ThreadId, Option<Tensor>>>,
+}
 
 /// `block(x)`, keeping none of the block's activations: backward runs it again.
 ///
 /// The gradients are those of a plain call, dropout included. `block` must give the same output
-/// the second time; on the CPU, backward fails if it does not. It may capture other tensors that need a
-/// gradient, but their graphs are then walked once for each block.
+/// the second time; on the CPU, backward fails if it does not. It may capture other tensors that
+/// need a gradient. Their graphs are then walked once for each block, but no block runs a third time.
+///
+/// Second derivatives need the activations, so under `CANDLE_GRAD_DO_NOT_DETACH` this is a plain call.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
@@ -26,7 +48,7 @@ pub fn recompute(
     x: &Tensor,
     block: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    if NO_GRAD.get() {
+    if NO_GRAD.get() || context::second_order() {
         return block(x);
     }
     let (generator, tracked) = (GENERATOR.get(), graph::tracks(x));
@@ -35,37 +57,75 @@ pub fn recompute(
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
         Ok((block(&input)?, input))
     };
+    let finished_before = FINISHED.load(Ordering::Relaxed);
     let (output, input) = run()?;
-    let nodes = graph::with_deep_stack(|| output.sorted_nodes());
+    let nodes = with_deep_stack(|| output.sorted_nodes());
+    let (captured, earlier): (Vec<_>, Vec<_>) = {
+        let blocks = lock(&BLOCKS);
+        let found = nodes.iter().filter_map(|&node| Some((node, blocks.get(node.id())?)));
+        found.filter(|(_, block)| block.number < finished_before).unzip()
+    };
     let variables = nodes.into_iter().filter(|node| node.is_variable() && node.id() != input.id());
     let (carriers, leaves): (Vec<_>, Vec<_>) = variables.cloned().partition(carrier::is_carrier);
     // The second run makes carriers of its own, and this one takes over all that they receive.
     let carrier = if carriers.is_empty() { None } else { Some(carrier::new(x.device())?) };
 
-    let operands: Vec<_> =
-        [Some(x), carrier.as_ref()].into_iter().chain(leaves.iter().map(Some)).collect();
-    let (carrier, leaves) = (carrier.clone(), leaves.clone());
+    let mut operands = vec![Some(x), carrier.as_ref()];
+    operands.extend(leaves.iter().chain(captured).map(Some));
+    let number = FINISHED.fetch_add(1, Ordering::Relaxed);
+    let identity = Arc::new(Block { number, diverted: Mutex::default() });
+    let (carrier, leaves, own) = (carrier.clone(), leaves.clone(), identity.clone());
+    let operand_count = operands.len();
     let backward = move |Backward { output, dy }: Backward| {
-        let replay =
-            || context::with(&GENERATOR, generator, || context::with(&REPLAYING, true, &run));
-        let (again, input) = context::with(&NO_GRAD, false, replay)?;
+        if let Some(waiting) = lock(&own.diverted).get_mut(&thread::current().id()) {
+            *waiting = Some(dy.clone());
+            return Ok(vec![None; operand_count]);
+        }
+        let (again, input) =
+            context::isolated(generator, || context::with(&REPLAYING, true, &run))?;
         if !host::same_values(output, &again)? {
             return Err(Error::RecomputeMismatch);
         }
-        let grads = graph::backward(&seeded(&again, dy)?)?;
+        let (grads, diverted) = backward_up_to(&earlier, &seeded(&again, dy)?)?;
         let packed = carrier
             .as_ref()
             .map(|carrier| carrier::forward(carrier, carrier::receive(&grads, |_| false)?));
         // A gradient that kept its graph would keep the block's activations too.
         let of = |leaf: &Tensor| grads.get(leaf).map(Tensor::detach);
-        Ok([of(&input), packed.transpose()?].into_iter().chain(leaves.iter().map(of)).collect())
+        let mut gradients = vec![of(&input), packed.transpose()?];
+        gradients.extend(leaves.iter().map(of).chain(diverted));
+        Ok(gradients)
     };
-    Ok(graph::attach(
-        "recompute",
-        &operands,
-        (host::copied_storage(&output)?, output.dims()),
-        backward,
-    )?)
+    let value = (host::copied_storage(&output)?, output.dims());
+    let result = graph::attach("recompute", &operands, value, backward)?;
+    lock(&BLOCKS).insert(result.id(), &identity);
+    Ok(result)
+}
+
+/// The gradients of `loss`, and those that reach the output of each of `blocks`, where they stop.
+fn backward_up_to(
+    blocks: &[Arc<Block>],
+    loss: &Tensor,
+) -> Result<(GradStore, Vec<Option<Tensor>>)> {
+    /// Ends a diversion even on a panic. Inside another, it puts that one back.
+    struct Diversion<'a>(&'a Block, Option<Option<Tensor>>);
+    impl Drop for Diversion<'_> {
+        fn drop(&mut self) {
+            let (mut diverted, thread) = (lock(&self.0.diverted), thread::current().id());
+            match self.1.take() {
+                Some(outer) => diverted.insert(thread, outer),
+                None => diverted.remove(&thread),
+            };
+        }
+    }
+    let thread = thread::current().id();
+    let _diversions: Vec<_> = blocks
+        .iter()
+        .map(|block| Diversion(block, lock(&block.diverted).insert(thread, None)))
+        .collect();
+    let grads = first_order_backward(loss)?;
+    let arrived = |block: &Arc<Block>| lock(&block.diverted).get_mut(&thread)?.take();
+    Ok((grads, blocks.iter().map(arrived).collect()))
 }
 
 /// A scalar whose backward gives `output` the gradient `dy`.

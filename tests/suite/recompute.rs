@@ -1,3 +1,6 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use crate::support::*;
 
 type Block = Box<dyn Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync>;
@@ -56,5 +59,39 @@ fn a_block_that_changes_before_backward_is_refused() -> Result<()> {
     let loss = nn::recompute(&normal(0, &[4, 16]), move |x| model.forward(x))?.sum_all()?;
     optimizer.backward_step(&loss)?;
     assert_fails!(loss.backward(), Error::RecomputeMismatch);
+    Ok(())
+}
+
+#[test]
+fn blocks_that_capture_earlier_outputs_each_run_twice() -> Result<()> {
+    for (level, nested) in [(OptLevel::O0, false), (OptLevel::O0, true), (OptLevel::O2, false)] {
+        let run = |recompute: bool| -> Result<(Vec<f64>, usize)> {
+            let (varmap, runs) = (VarMap::new(), Arc::new(AtomicUsize::new(0)));
+            let layers = (0..20).map(|index| nn::linear(8, 8, seeded(&varmap, 0).pp(index)));
+            let layers = layers.collect::<Result<Vec<_>, _>>()?;
+            let optimizer = optimizer_at(&varmap, level, rate(0.1))?;
+            let (mut before, mut x) = (normal(0, &[4, 8]), normal(1, &[4, 8]));
+            for layer in layers {
+                // One use of the earlier output is direct, and one goes through an op outside.
+                let (direct, halved, runs) = (before.clone(), (&before * 0.5)?, runs.clone());
+                let block = move |x: &Tensor| {
+                    runs.fetch_add(1, Ordering::Relaxed);
+                    let direct = direct.clone();
+                    let add = move |x: &Tensor| x + &direct;
+                    let sum = if nested && recompute { nn::recompute(x, add) } else { add(x) }?;
+                    layer.forward(&sum)?.tanh()? - &halved
+                };
+                let next = if recompute { nn::recompute(&x, block) } else { block(&x) }?;
+                (before, x) = (x, next);
+            }
+            let grads = x.sqr()?.sum_all()?.backward()?;
+            let of = |name| values(&optimizer.gradient(name, &grads).unwrap().unwrap());
+            Ok((optimizer.variable_names().flat_map(of).collect(), runs.load(Ordering::Relaxed)))
+        };
+        let ((expected, _), (found, runs)) = (run(false)?, run(true)?);
+        assert_eq!(runs, 40);
+        let error = distance(&found, &expected);
+        assert!(error < if level == OptLevel::O0 { 1e-5 } else { 0.01 }, "{error} at {level}");
+    }
     Ok(())
 }
