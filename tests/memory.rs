@@ -6,6 +6,7 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 use msamp::nn::attention::ScaledDotProduct;
 use msamp::nn::{self, Module, Optimizer, VarMap};
+use msamp::optim::{AdamW, AnyAdam};
 use msamp::{Config, OptLevel, initialize, initialize_with};
 use peak_alloc::PeakAlloc;
 
@@ -208,5 +209,26 @@ fn saving_and_loading_need_no_second_copy_of_the_model() -> Result<()> {
         peaks.iter().all(|&peak| peak < 0.35 * saver.0.report().weight_bytes as f64),
         "{peaks:?}"
     );
+    Ok(())
+}
+
+#[test]
+fn a_layer_that_is_applied_many_times_needs_no_more_than_in_f32() -> Result<()> {
+    let _turn = alone();
+    let peak = |fp8: bool| {
+        measure(|| {
+            let (model, varmap) = stack(1, 1024)?;
+            let adamw = AdamW::from_varmap(&varmap, Default::default())?;
+            let mut optimizer: AnyAdam =
+                if fp8 { initialize(&varmap, adamw, OptLevel::O2)?.1.into() } else { adamw.into() };
+            for _ in 0..2 {
+                optimizer.backward_step(&loss(&vec![model[0].clone(); 64], 1024)?)?;
+            }
+            Ok(())
+        })
+    };
+    let (fp8, f32) = (peak(true)?.2, peak(false)?.2);
+    println!("{fp8} bytes against {f32}");
+    assert!(fp8 <= f32, "{fp8} bytes against {f32}");
     Ok(())
 }

@@ -32,8 +32,8 @@ impl AnyAdam {
             sum.rows = terms.rows.take();
             started.push(sum.dense.is_some());
             if sum.dense.is_some() {
-                // That term is the sum itself, which is about to be written in place.
-                terms.packed.remove(0);
+                // The last term is the sum itself, which is about to be written in place.
+                terms.packed.pop();
             } else if terms.has_dense() {
                 let encoding = if low_bit { Encoding::ScaledF16 } else { Encoding::F32 };
                 sum.dense = Some(Arc::new(Array::zeros(encoding, grid, parameter.var.device())?));

@@ -1,21 +1,22 @@
 //! Finding each parameter's gradient in a `GradStore`, whatever its form, and measuring it.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor};
 use rayon::prelude::*;
 
-use super::AnyAdam;
 use super::parameter::Parameter;
 use super::terms::Terms;
+use super::{AnyAdam, contributions};
 use crate::error::{Error, Result};
 use crate::fp8::NoiseKey;
 use crate::host;
 use crate::kernels::blocks::Encoding;
 use crate::kernels::cuda::jobs;
 use crate::kernels::pool::Pool;
-use crate::param::carrier::{self, Term};
+use crate::param::carrier;
 use crate::param::{Measured, TensorHealth, Weight};
 
 /// For each parameter, its gradient and the sum of that gradient's squares.
@@ -32,13 +33,12 @@ impl AnyAdam {
     }
 
     fn gather_packed<'a>(&self, grads: &GradStore) -> Result<Vec<Terms<'a>>> {
-        let accumulated = |Parameter { accumulated, .. }: &Parameter| Terms {
-            packed: accumulated.dense.iter().cloned().collect(),
-            dense: None,
-            rows: accumulated.rows.clone(),
-        };
-        let mut all: Vec<_> = self.parameters.iter().map(accumulated).collect();
-        for contribution in carrier::receive(grads, |id| self.positions.contains_key(&id))? {
+        let mut by_position: BTreeMap<usize, Vec<_>> = BTreeMap::new();
+        let received = carrier::receive(grads, |id| self.positions.contains_key(&id))?;
+        for contribution in &received {
+            contribution.mark_seen(self.positions.contains_key(&contribution.slot.id));
+        }
+        for contribution in received {
             let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
             let parameter = &self.parameters[position];
             let is_stale = match contribution.slot.weight() {
@@ -51,12 +51,17 @@ impl AnyAdam {
                     name: name.unwrap_or_else(|| parameter.name.clone()),
                 });
             }
-            match &contribution.term {
-                Term::Packed(array) => all[position].packed.push(array.clone()),
-                Term::Rows(rows) => all[position].add_rows(rows, parameter.whole_grid())?,
-            }
+            by_position.entry(position).or_default().push(contribution);
         }
-        Ok(all)
+        let terms_of = |(position, parameter): (usize, &Parameter)| {
+            let mut terms = Terms { rows: parameter.accumulated.rows.clone(), ..Terms::default() };
+            if let Some(own) = by_position.remove(&position) {
+                contributions::add_all(self.isa, parameter, own, &mut terms)?;
+            }
+            terms.packed.extend(parameter.accumulated.dense.clone());
+            Ok(terms)
+        };
+        self.parameters.iter().enumerate().map(terms_of).collect()
     }
 
     fn dense_gradient<'a>(

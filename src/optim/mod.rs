@@ -15,6 +15,7 @@
 
 mod accumulate;
 pub(crate) mod checkpoint;
+mod contributions;
 mod engine;
 pub(crate) mod fronts;
 mod gradients;

@@ -1,7 +1,8 @@
 //! A VarMap holds tensors, not layers. So each `nn` layer keeps its weight in a slot that can be
 //! found from the tensor's id, and `initialize` switches the slot.
 
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 
@@ -10,10 +11,13 @@ use super::{Measured, Operand, carrier, graph, lock};
 use crate::array::Codes;
 use crate::context::NO_GRAD;
 use crate::error::{Result, warn};
-
+use crate::kernels::cast::Fp8Tensor;
 use crate::kernels::simd::Isa;
 
 static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
+
+/// The weights found with an unused gradient since an optimizer last used one.
+static UNUSED_IN_A_ROW: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -56,9 +60,16 @@ pub(crate) struct State {
     pub sharded: bool,
     /// The latest cast of each [`Operand`].
     pub health: [Option<Measured>; 3],
+    /// The packed gradients that stores now hold for it.
+    pub live_gradients: usize,
+    /// The weight's latest cast on the CPU, while a graph keeps that alive.
+    latest_cast: Weak<Fp8Tensor>,
     roles: [bool; 3],
     /// One entry for each optimizer that trains the slot.
     claims: Vec<Arc<Wants>>,
+    /// How many more of its gradients other optimizers may pass over before that draws a warning.
+    /// Networks that train in turn do so for a while.
+    patience: u32,
     warned: bool,
 }
 
@@ -68,6 +79,8 @@ pub(crate) struct Slot {
     pub shape: Shape,
     pub dtype: DType,
     pub device: Device,
+    /// Each graph that keeps a cast of the weight on a GPU holds a clone.
+    pub kept_casts: Arc<()>,
     state: Mutex<State>,
 }
 
@@ -99,8 +112,11 @@ impl Slot {
             frozen: false,
             sharded: false,
             health: Default::default(),
+            live_gradients: 0,
+            latest_cast: Weak::new(),
             roles: [false; 3],
             claims: Vec::new(),
+            patience: 2,
             warned: false,
         };
         Arc::new(Self {
@@ -108,6 +124,7 @@ impl Slot {
             shape: tensor.shape().clone(),
             dtype: tensor.dtype(),
             device: tensor.device().clone(),
+            kept_casts: Arc::default(),
             state: Mutex::new(state),
         })
     }
@@ -155,6 +172,15 @@ impl Slot {
         self.state().health[operand as usize] = Some(health);
     }
 
+    /// `cast`, or the equal one that an earlier forward still keeps.
+    pub fn share_cast(&self, cast: Fp8Tensor) -> Arc<Fp8Tensor> {
+        let earlier = self.state().latest_cast.upgrade();
+        let is_equal = |own: &Arc<Fp8Tensor>| own.decode == cast.decode && own.codes == cast.codes;
+        let shared = earlier.filter(is_equal).unwrap_or_else(|| Arc::new(cast));
+        self.state().latest_cast = Arc::downgrade(&shared);
+        shared
+    }
+
     /// The route of a forward that can pack its gradient in the way that `want` names.
     pub fn route(&self, want: impl Fn(&Wants) -> bool) -> Result<Route> {
         let wanted = self.is_wanted(want);
@@ -183,6 +209,39 @@ impl Slot {
             warn(format_args!(
                 "`{name}` has an FP8 gradient but no optimizer from msamp::optim holds it, so it \
                  will not train: keep the optimizer that `initialize` returned"
+            ));
+        }
+    }
+
+    pub fn note_used(&self) {
+        self.state().patience = 1000;
+        UNUSED_IN_A_ROW.store(0, Ordering::Relaxed);
+    }
+
+    pub fn note_passed_over(&self) {
+        let mut state = self.state();
+        state.patience = state.patience.saturating_sub(1);
+        if state.patience == 0 {
+            drop(state);
+            self.warn_of_unused_gradient();
+        }
+    }
+
+    /// The optimizer that holds the slot is alive, but the gradient went elsewhere.
+    pub fn warn_of_unused_gradient(&self) {
+        // One dropped store would otherwise name every layer of the model.
+        const NAMED: u32 = 4;
+        let mut state = self.state();
+        if state.claims.is_empty() || std::mem::replace(&mut state.warned, true) {
+            return;
+        }
+        let name = state.name.clone().unwrap_or_else(|| format!("{:?}", self.shape));
+        drop(state);
+        if UNUSED_IN_A_ROW.fetch_add(1, Ordering::Relaxed) < NAMED {
+            warn(format_args!(
+                "a gradient of `{name}` was dropped unused, and perhaps those of other weights. If \
+                 it should train, step the optimizer from msamp::optim that holds it: candle's \
+                 optimizers cannot see FP8 or sparse gradients"
             ));
         }
     }

@@ -273,3 +273,66 @@ fn a_foreign_gradient_is_checked_and_may_alias_its_variable() -> Result<()> {
     assert_fails!(optimizer.gradient("typo", &GradStore::default()), Error::UnknownVariable { .. });
     Ok(())
 }
+
+#[test]
+fn merged_stores_give_the_same_bits_in_whatever_order_their_passes_ended() -> Result<()> {
+    // With 2 rows the gradients may be deferred, and with 90 they are not.
+    for rows in [2, 90] {
+        let varmap = VarMap::new();
+        let vb = seeded(&varmap, 0);
+        let (table, layer) =
+            (nn::embedding(5, 64, vb.pp("table"))?, nn::linear_no_bias(64, 64, vb)?);
+        let optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.1))?;
+        let merged = |order: [usize; 8]| -> Result<_> {
+            let mut stores: Vec<_> = (0..8).map(|_| GradStore::default()).collect();
+            for batch in order {
+                let ids = Tensor::from_iter((0..rows).map(|row| row % 5u32), CPU)?;
+                let y = layer.forward(&table.forward(&ids)?)?;
+                stores[batch] = (&y * normal(batch as u64, y.dims()))?.sum_all()?.backward()?;
+            }
+            let mut all = GradStore::default();
+            stores.into_iter().try_for_each(|store| all.extend(store))?;
+            let of = |name| values(&optimizer.gradient(name, &all).unwrap().unwrap());
+            Ok([of("weight"), of("table.weight")])
+        };
+        assert!(
+            merged([0, 1, 2, 3, 4, 5, 6, 7])? == merged([6, 2, 7, 0, 5, 1, 4, 3])?,
+            "{rows} rows"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_layer_that_is_applied_many_times_gets_the_sum_of_its_gradients() -> Result<()> {
+    let varmap = VarMap::new();
+    let layer = nn::linear_no_bias(64, 64, seeded(&varmap, 0))?;
+    let optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.1))?;
+    let loss = |batch| layer.forward(&normal(batch, &[2, 64]))?.sqr()?.sum_all();
+    let gradient =
+        |loss: Tensor| anyhow::Ok(optimizer.gradient("weight", &loss.backward()?)?.unwrap());
+    let (mut joint, mut sum) = (loss(0)?, gradient(loss(0)?)?);
+    for batch in 1..20 {
+        (joint, sum) = ((joint + loss(batch)?)?, (sum + gradient(loss(batch)?)?)?);
+    }
+    assert_close(&gradient(joint)?, &sum, 1e-6);
+    Ok(())
+}
+
+/// Pending changes to candle store a variable's first gradient as it is, without adding it to zeros.
+#[test]
+fn a_store_without_candles_addition_to_zeros_is_accepted_unless_scaled() -> Result<()> {
+    let (model, _varmap, optimizer) = converted()?;
+    let mut grads = model.loss(0)?.backward()?;
+    let expected = of_b(&optimizer, &grads);
+    let is_carrier = |id: &_| grads.get_id(*id).unwrap().rank() == 8;
+    let carriers: Vec<_> = grads.get_ids().copied().filter(is_carrier).collect();
+    assert_eq!(carriers.len(), 3);
+    for &id in &carriers {
+        grads.insert_id(id, grads.get_id(id).unwrap().sorted_nodes()[1].clone());
+    }
+    assert_close(&of_b(&optimizer, &grads), &expected, 0.0);
+    grads.insert_id(carriers[0], (grads.get_id(carriers[0]).unwrap() * 0.5)?);
+    assert_fails!(optimizer.grad_norm(&grads), Error::AlteredGradients);
+    Ok(())
+}

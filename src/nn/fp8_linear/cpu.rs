@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use crc32fast::Hasher;
 
 use crate::array::Array;
 use crate::error::Result;
 use crate::fp8::Format;
 use crate::host;
-use crate::kernels::blocks::Blocks;
 use crate::kernels::cast::{Elements, Fp8Tensor};
 use crate::kernels::gemm::{self, Engine, Matrix};
 use crate::kernels::simd::Isa;
-use crate::param::carrier::{self, Term};
+use crate::param::carrier;
 use crate::param::graph::{self, Backward};
 use crate::param::{Fp8Mode, Measured, Operand, Route, Slot, TensorHealth, Weight};
 
@@ -31,9 +31,28 @@ impl Factor {
             Self::Precise(tensor) => host::with_elements(tensor, read),
         }
     }
+
+    fn size_in_bytes(&self) -> usize {
+        match self {
+            Self::Fp8(own) => own.codes.len(),
+            Self::Precise(tensor) => tensor.elem_count() * tensor.dtype().size_in_bytes(),
+        }
+    }
+
+    fn add_to(&self, hasher: &mut Hasher) -> Result<()> {
+        match self {
+            Self::Fp8(own) => {
+                hasher.update(&own.codes);
+                hasher.update(&own.decode.to_le_bytes());
+                Ok(())
+            }
+            Self::Precise(tensor) => host::with_bytes(tensor, |bytes| hasher.update(bytes)),
+        }
+    }
 }
 
 /// What one forward and its backward share.
+#[derive(Clone)]
 struct Product {
     slot: Arc<Slot>,
     isa: Isa,
@@ -66,7 +85,10 @@ impl Product {
                 let health = TensorHealth::measure(self.isa, values, &codes);
                 self.slot.record(operand, Measured::Known(health));
             }
-            Factor::Fp8(Arc::new(codes))
+            Factor::Fp8(match operand {
+                Operand::Weight => self.slot.share_cast(codes),
+                _ => Arc::new(codes),
+            })
         })
     }
 
@@ -96,9 +118,20 @@ impl Product {
         })
     }
 
-    fn weight_gradient(&self, dy: &Factor, x: &Factor) -> Result<Blocks> {
-        self.with_matrices((dy, self.outputs), (x, self.rows), |dy, x| {
-            gemm::multiply_to_fp8(self.engine, dy.t(), x.t())
+    /// The gradient to return for `carrier`.
+    fn send_weight_gradient(&self, carrier: &Tensor, dy: &Factor, x: &Factor) -> Result<Tensor> {
+        let checksum = || {
+            let mut hasher = Hasher::new();
+            dy.add_to(&mut hasher)?;
+            x.add_to(&mut hasher)?;
+            Ok(Some(hasher.finalize()))
+        };
+        let bytes = dy.size_in_bytes() + x.size_in_bytes();
+        let (own, dy, x) = (self.clone(), dy.clone(), x.clone());
+        carrier::send_product((carrier, &self.slot), bytes, checksum, move || {
+            own.with_matrices((&dy, own.outputs), (&x, own.rows), |dy, x| {
+                Array::Host(gemm::multiply_to_fp8(own.engine, dy.t(), x.t()))
+            })
         })
     }
 }
@@ -140,8 +173,7 @@ pub(super) fn forward(
             gradients[0] = Some(host::tensor_like(product.input_gradient(&cast, weight)?, x));
         }
         if let Some((input, carrier)) = &for_weight {
-            let term = Term::Packed(Arc::new(Array::Host(product.weight_gradient(&cast, input)?)));
-            gradients[1] = Some(carrier::send(carrier, &product.slot, term)?);
+            gradients[1] = Some(product.send_weight_gradient(carrier, &cast, input)?);
         }
         if let Some(bias) = &for_bias {
             gradients[2] = Some(host::with_f32([dy], |[dy]| bias_gradient(dy, bias))?);
