@@ -56,6 +56,12 @@ pub enum Error {
     )]
     StaleVariable { name: String },
 
+    #[error(
+        "a weight of this {layer} was computed from variables that have changed since, and it cannot \
+         follow them: compute it, and build the layer, in each forward; or `detach` it to keep it fixed"
+    )]
+    DerivedWeight { layer: &'static str },
+
     #[error("no gradient reached {}. {}", list(names), MISSING_GRADIENT_CAUSE)]
     MissingGradients { names: Vec<String> },
 

@@ -279,11 +279,17 @@ pub(crate) fn untracked(storage: Storage, dims: &[usize]) -> Tensor {
 /// A copy of a tensor's values, on any device.
 pub(crate) fn copied_storage(tensor: &Tensor) -> Result<Storage> {
     let mut copy = converted(tensor, tensor.dtype())?;
-    if copy.elem_count() > 0 {
+    if copy.elem_count() > 0 && !fills_its_storage(&copy) {
         copy = copy.force_contiguous()?;
     }
     let (storage, layout) = copy.storage_and_layout();
     Ok(storage.try_clone(layout)?)
+}
+
+/// Known only for the commonest kind of contiguous tensor, which it saves a copy.
+fn fills_its_storage(tensor: &Tensor) -> bool {
+    let (storage, _) = tensor.storage_and_layout();
+    matches!(&*storage, Storage::Cpu(CpuStorage::F32(values)) if values.len() == tensor.elem_count())
 }
 
 /// Whether two tensors hold the same values. NaN counts as equal to NaN, so that such a step is

@@ -13,7 +13,7 @@ use crate::kernels::cuda::Gemm;
 use crate::kernels::gemm::Engine;
 use crate::optim::AnyAdam;
 use crate::param::{Fp8Mode, Role, Slot, lock, placeholder};
-use crate::{file, host};
+use crate::{context, file, host};
 
 struct Decision {
     name: String,
@@ -76,6 +76,7 @@ impl Plan {
         }
         let converted = decisions.iter().find(|decision| decision.conversion == Some(Ok(())));
         let gemm = match converted.and_then(|decision| decision.slot.as_ref()) {
+            _ if context::second_order() => "candle's, for second derivatives",
             Some(slot) if slot.device.is_cuda() => {
                 Gemm::on(&slot.device, config.exact_gemm)?.name()
             }

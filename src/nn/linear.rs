@@ -5,11 +5,14 @@ use std::sync::Arc;
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::{apart, fp8_linear};
-use crate::context::FREEZE_AS_FP8;
+use super::derived::Sources;
+use super::precision::add_bias;
+use super::{apart, fp8_linear, modes};
+use crate::context::{self, FREEZE_AS_FP8};
+use crate::error::warn;
 use crate::host;
 use crate::param::graph::{self, Backward};
-use crate::param::{Role, Route, Slot, Weight};
+use crate::param::{Role, Route, Slot, Weight, placeholder};
 
 /// `y = x W^T + b`. It computes exactly as candle's does until `initialize` converts it, and as
 /// an [`Fp8Linear`](super::Fp8Linear) from then on. Clones switch together.
@@ -17,16 +20,21 @@ use crate::param::{Role, Route, Slot, Weight};
 pub struct Linear {
     pub(crate) slot: Arc<Slot>,
     bias: Option<Tensor>,
+    pub(super) sources: Sources,
 }
 
 impl Linear {
     /// A layer with a weight of shape `[outputs, inputs]`.
+    ///
+    /// A weight that is computed from variables cannot follow them, so build such a layer in each
+    /// forward. Backward through one from before a step is [`Error::DerivedWeight`](crate::Error).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let is_table = || Slot::find(&weight).is_some_and(|slot| slot.has(Role::Table));
         let freeze = FREEZE_AS_FP8.get() && !weight.track_op() && !is_table();
-        // A weight that is not a float matrix on a device with our kernels stays an ordinary one.
-        let frozen = if freeze { fp8_linear::frozen_slot(&weight).ok() } else { None };
-        Self { slot: frozen.unwrap_or_else(|| Slot::join(&weight, Role::Linear)), bias }
+        let frozen = freeze.then(|| fp8_linear::frozen_slot(&weight).map_err(modes::fail_freezing));
+        let slot =
+            frozen.and_then(|slot| slot.ok()).unwrap_or_else(|| Slot::join(&weight, Role::Linear));
+        Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }
     }
 
     /// The current weight, in the dtype that the layer was built with.
@@ -34,9 +42,21 @@ impl Linear {
     /// Unlike candle's this is owned, because a converted layer makes it from its master. A
     /// gradient through it, such as a weight penalty's, adds to the layer's. Call it for each
     /// forward: backward through a copy from an earlier step is an error.
+    ///
+    /// If the device fails, this warns and gives a tensor that no op accepts. [`Self::try_weight`]
+    /// gives the error.
     pub fn weight(&self) -> Tensor {
+        self.try_weight().unwrap_or_else(|error| {
+            warn(format_args!(
+                "`Linear::weight` failed, so what uses its result will too: {error}"
+            ));
+            placeholder::unusable()
+        })
+    }
+
+    /// [`Self::weight`], or the error of a device that cannot make it.
+    pub fn try_weight(&self) -> crate::Result<Tensor> {
         fp8_linear::weight(&self.slot)
-            .expect("a converted weight is a float matrix on its own device")
     }
 
     /// The bias, which is never converted.
@@ -44,50 +64,52 @@ impl Linear {
         self.bias.as_ref()
     }
 
-    fn add_bias(&self, y: Tensor) -> Result<Tensor> {
-        match &self.bias {
-            Some(bias) => y.broadcast_add(bias).map(graph::finish),
-            None => Ok(y),
+    fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        let (route, bias) = (self.slot.route(|wants| wants.packed)?, self.bias());
+        match (route, self.slot.weight(), self.slot.fp8()) {
+            (Route::Dense(weight), ..) => add_bias(product(x, &weight)?, bias),
+            (Route::Nowhere, Weight::Tensor(weight), None) => {
+                add_bias(product_with_constant(x, weight.detach())?, bias)
+            }
+            (route, ..) if bias.is_some_and(|bias| bias.dims() != &self.slot.shape.dims()[..1]) => {
+                add_bias(fp8_linear::forward(&self.slot, route, x, None)?, bias)
+            }
+            (route, ..) => Ok(fp8_linear::forward(&self.slot, route, x, bias)?),
         }
-    }
-
-    /// candle would compute the gradient of a constant weight, and then hold it in the store.
-    fn forward_constant(&self, x: &Tensor, weight: Tensor) -> Result<Tensor> {
-        let y = apart(&[x, &weight], || {
-            candle_nn::Linear::new(weight.clone(), None).forward(&x.detach())
-        })?;
-        if !graph::tracks(x) {
-            return self.add_bias(y);
-        }
-        let backward = move |Backward { dy, .. }: Backward| {
-            let transposed = candle_nn::Linear::new(weight.t()?, None);
-            Ok(vec![Some(apart(&[dy, &weight], || transposed.forward(&dy.contiguous()?))?)])
-        };
-        let value = (host::copied_storage(&y)?, y.dims());
-        self.add_bias(graph::attach("linear", &[Some(x)], value, backward)?)
     }
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        // candle's matmul stacks a batch of transposed matrices as if they were not transposed.
-        let x = &if x.rank() > 2 { x.contiguous()? } else { x.clone() };
-        let route = self.slot.route(|wants| wants.packed)?;
-        match (route, self.slot.weight(), self.slot.fp8()) {
-            (Route::Dense(weight), ..) => apart(&[x, &weight], || {
-                candle_nn::Linear::new(weight.clone(), self.bias.clone()).forward(x)
-            }),
-            (Route::Nowhere, Weight::Tensor(weight), None) => {
-                self.forward_constant(x, weight.detach())
-            }
-            (route, ..) => match &self.bias {
-                Some(bias) if bias.dims() != &self.slot.shape.dims()[..1] => {
-                    self.add_bias(fp8_linear::forward(&self.slot, route, x, None)?)
-                }
-                bias => Ok(fp8_linear::forward(&self.slot, route, x, bias.as_ref())?),
-            },
-        }
+        self.sources.guard("Linear", self.apply(x)?)
     }
+}
+
+/// candle's `x W^T`.
+pub(super) fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    let (&[outputs, _], Some((&inputs, leading))) = (weight.dims(), x.dims().split_last()) else {
+        return apart(&[x, weight], || x.contiguous()?.matmul(&weight.t()?));
+    };
+    // candle's matmul stacks a batch of transposed matrices as if they were not transposed.
+    let rows = if x.rank() == 2 {
+        x.clone()
+    } else {
+        x.reshape((leading.iter().product::<usize>(), inputs))?
+    };
+    let y = apart(&[x, weight], || rows.matmul(&weight.t()?))?;
+    if x.rank() == 2 { Ok(y) } else { y.reshape([leading, &[outputs]].concat()) }
+}
+
+/// candle would compute the gradient of a constant weight, and then hold it in the store.
+fn product_with_constant(x: &Tensor, weight: Tensor) -> Result<Tensor> {
+    if !graph::tracks(x) || context::second_order() {
+        return product(x, &weight);
+    }
+    let y = product(&x.detach(), &weight)?;
+    let backward = move |Backward { dy, .. }: Backward| {
+        Ok(vec![Some(product(&dy.contiguous()?, &weight.t()?)?)])
+    };
+    Ok(graph::attach("linear", &[Some(x)], (host::copied_storage(&y)?, y.dims()), backward)?)
 }
 
 impl From<candle_nn::Linear> for Linear {
@@ -108,5 +130,10 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 
 /// A layer with or without a bias, initialised as candle's is.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    if in_dim == 0 {
+        // candle's initial values divide by the number of inputs.
+        let bias = bias.then(|| vb.get(out_dim, "bias")).transpose()?;
+        return Ok(Linear::new(vb.get((out_dim, 0), "weight")?, bias));
+    }
     candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Linear::from)
 }

@@ -55,7 +55,7 @@ impl LoraLinear {
                 let name = layer.slot.state().name.clone().unwrap_or_default();
                 Err(Error::Sharded { name }.into())
             }
-            Weight::Fp8(_) => layer.weight().to_dtype(DType::F32),
+            Weight::Fp8(_) => layer.try_weight()?.to_dtype(DType::F32),
         };
         let (up, down) = (master(&self.up)?, master(&self.down)?);
         apart(&[&up, &down], || up.matmul(&down))? * self.scale

@@ -7,9 +7,9 @@ pub mod attention;
 pub mod batch_norm;
 mod builders;
 pub mod conv;
+mod derived;
 pub mod embedding;
 mod fp8_linear;
-
 pub mod kv_cache;
 pub mod layer_norm;
 pub mod linear;
@@ -18,9 +18,9 @@ pub mod loss;
 mod modes;
 pub mod moe;
 pub mod ops;
-mod recompute;
-
 mod plain;
+mod precision;
+mod recompute;
 pub mod rotary_emb;
 mod wrap;
 
@@ -59,7 +59,8 @@ enum Path {
     Composed,
 }
 
-/// Our kernels compute in f32, so F64 is left to candle, as are empty tensors and other devices.
+/// Our kernels compute in f32, so F64 is left to candle, as are empty tensors, other devices and
+/// second derivatives.
 fn path_of(operands: &[&Tensor]) -> Path {
     let device = operands[0].device();
     let served = operands.iter().all(|x| {
@@ -67,7 +68,7 @@ fn path_of(operands: &[&Tensor]) -> Path {
             && x.elem_count() > 0
             && matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16)
     });
-    match served && crate::host::has_kernels(device) {
+    match served && crate::host::has_kernels(device) && !crate::context::second_order() {
         true if device.is_cpu() => Path::Cpu,
         true => Path::Cuda,
         false => Path::Composed,

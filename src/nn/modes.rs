@@ -1,4 +1,12 @@
+use std::cell::RefCell;
+
+use crate::Error;
 use crate::context::{self, FREEZE_AS_FP8, GENERATOR, Generator, NO_GRAD};
+
+thread_local! {
+    /// The first failure inside `frozen_as_fp8`, which `Linear::new` has no way to return.
+    static FREEZING_ERROR: RefCell<Option<Error>> = const { RefCell::new(None) };
+}
 
 /// Runs `work` in evaluation mode on this thread: the layers and ops of `nn` build no graph, and
 /// keep nothing for backward. It does not switch dropout or batch norm; their `train` flag does.
@@ -41,7 +49,18 @@ pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
 /// With [`streaming_var_builder`](super::streaming_var_builder), one layer at a time exists in
 /// full precision. A head that is tied to an existing embedding is left as it is. These layers
 /// always use the fastest GEMM, as `initialize` and its options do not see them.
+///
+/// # Errors
+/// Those of `build`, and that of the first weight that could not be cast.
 pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Result<R> {
     crate::kernels::simd::Isa::selected()?;
-    context::with(&FREEZE_AS_FP8, true, build)
+    let outer = FREEZING_ERROR.take();
+    let built = context::with(&FREEZE_AS_FP8, true, build);
+    FREEZING_ERROR.replace(outer).map_or(built, Err)
+}
+
+pub(super) fn fail_freezing(error: Error) {
+    FREEZING_ERROR.with_borrow_mut(|first| {
+        first.get_or_insert(error);
+    });
 }

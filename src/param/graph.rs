@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
-use candle_core::backprop::GradStore;
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Shape,
     Storage, Tensor,
 };
 
-use super::lock;
-use crate::context::NO_GRAD;
+use super::{carrier, lock};
+use crate::context::{self, FIRST_ORDER, NO_GRAD};
 use crate::error::{Error, Result};
 use crate::host;
 
@@ -23,21 +22,6 @@ pub(crate) fn tracks(tensor: &Tensor) -> bool {
 /// The result of candle's own ops, with its graph dropped in evaluation mode.
 pub(crate) fn finish(output: Tensor) -> Tensor {
     if NO_GRAD.get() { output.detach() } else { output }
-}
-
-/// Runs `work` with room for candle's recursion over a deep graph. Untouched stack costs no memory.
-pub(crate) fn with_deep_stack<R>(work: impl FnOnce() -> R) -> R {
-    const MIB: usize = 1 << 20;
-    let size = if cfg!(target_pointer_width = "64") { 512 * MIB } else { 32 * MIB };
-    stacker::maybe_grow(size / 2, size, work)
-}
-
-/// `loss.backward()` on a stack that is large enough for any model.
-///
-/// candle walks the graph recursively, and overflows a 2 MiB thread at about 55 transformer layers
-/// in an unoptimised build. The optimizers' `backward_step` calls this.
-pub fn backward(loss: &Tensor) -> candle_core::Result<GradStore> {
-    crate::context::shielded(|| with_deep_stack(|| loss.backward()))
 }
 
 /// What a backward closure is given.
@@ -52,7 +36,8 @@ type BackwardFn = Box<dyn Fn(Backward) -> Result<Gradients> + Send + Sync>;
 /// A tensor of `value` that depends on `inputs`.
 ///
 /// `backward` returns one entry for each of `inputs`, and may leave out those that [`tracks`]
-/// denied at the time of this call. With no tracked input it is dropped at once.
+/// denied at the time of this call. With no tracked input it is dropped at once. Its results have no
+/// derivative of their own, so callers compose candle's ops instead under [`context::second_order`].
 pub(crate) fn attach(
     name: &'static str,
     inputs: &[Option<&Tensor>],
@@ -75,12 +60,22 @@ pub(crate) fn refuse_backward(
     inputs: &[&Tensor],
     output: Tensor,
 ) -> candle_core::Result<Tensor> {
+    fail_in_backward(op, inputs, output, move || Error::NoBackward { op, advice })
+}
+
+/// A copy of `output` whose backward gives `error`.
+pub(crate) fn fail_in_backward(
+    name: &'static str,
+    inputs: &[&Tensor],
+    output: Tensor,
+    error: impl Fn() -> Error + Send + Sync + 'static,
+) -> candle_core::Result<Tensor> {
     if !inputs.iter().any(|input| tracks(input)) {
         return Ok(finish(output));
     }
     let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
     let value = (host::copied_storage(&output)?, output.dims());
-    Ok(attach(op, &inputs, value, move |_| Err(Error::NoBackward { op, advice }))?)
+    Ok(attach(name, &inputs, value, move |_| Err(error()))?)
 }
 
 fn apply(
@@ -140,11 +135,31 @@ impl Node {
             *gradient = match computed.next().flatten() {
                 // candle panics when an inner node gets no gradient.
                 None if !operand.is_variable() => Some(operand.zeros_like()?),
+                Some(computed) if may_enter_a_loss(operand) => {
+                    Some(without_derivative(operand, computed)?)
+                }
                 computed => computed,
             };
         }
         Ok(gradients)
     }
+}
+
+/// candle detaches the gradients of inner nodes, unless it is asked for second derivatives.
+fn may_enter_a_loss(operand: &Tensor) -> bool {
+    let keeps_graph = operand.is_variable() || context::second_order();
+    keeps_graph && !FIRST_ORDER.get() && !carrier::is_carrier(operand)
+}
+
+/// A loss that used `gradient` would take it for a constant. This makes its backward fail instead.
+fn without_derivative(operand: &Tensor, gradient: Tensor) -> candle_core::Result<Tensor> {
+    let advice = if context::second_order() {
+        "this op has only a first derivative, so `detach` the gradient before a loss uses it"
+    } else {
+        "for second derivatives, as in a gradient penalty, set CANDLE_GRAD_DO_NOT_DETACH=1; to use \
+         it as a constant, `detach` it"
+    };
+    refuse_backward("a gradient from an earlier backward", advice, &[operand], gradient)
 }
 
 /// The forward methods of a custom op: each hands over the value that is waiting.

@@ -260,3 +260,37 @@ fn a_lora_layer_starts_as_its_base_and_merges_by_its_delta() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_layer_with_no_inputs_or_no_outputs_trains() -> Result<()> {
+    for (level, (inputs, outputs)) in
+        PRECISIONS.into_iter().flat_map(|level| [(level, (0, 3)), (level, (3, 0))])
+    {
+        let varmap = VarMap::new();
+        let layer =
+            nn::linear(inputs, outputs, nn::VarBuilder::from_varmap(&varmap, DType::F32, CPU))?;
+        let mut optimizer = optimizer_at(&varmap, level, rate(0.1))?;
+        let before = values(layer.bias().unwrap());
+        let x = Var::ones((2, 5, inputs), DType::F32, CPU)?;
+        for _ in 0..2 {
+            let y = layer.forward(&x)?;
+            assert_eq!(y.dims(), [2, 5, outputs]);
+            assert!(optimizer.step_with_report(&y.sum_all()?.backward()?)?.applied());
+        }
+        let moved =
+            values(layer.bias().unwrap()).into_iter().zip(before).map(|(now, before)| now - before);
+        assert!(distance(&moved.collect::<Vec<_>>(), &vec![-0.2; outputs]) < 1e-5);
+        state_bytes(&optimizer)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_cannot_be_frozen_as_fp8_is_an_error() -> Result<()> {
+    let freeze = |weight: Tensor| nn::frozen_as_fp8(|| Ok(nn::Linear::new(weight, None)));
+    for weight in [normal(0, &[2, 3, 4]), Tensor::zeros((3, 4), DType::U8, CPU)?] {
+        assert_fails!(freeze(weight), Error::InvalidArgument { .. });
+    }
+    assert_close(&freeze(normal(0, &[3, 4]))?.try_weight()?, &normal(0, &[3, 4]), 0.04);
+    Ok(())
+}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Module, Tensor};
+use candle_core::{DType, Tensor};
 
 use crate::array::Array;
 use crate::error::Result;
@@ -10,7 +10,7 @@ use crate::fp8::Format;
 use crate::host::{self, converted};
 use crate::kernels::blocks::Encoding;
 use crate::kernels::cuda::{Cast, DeviceCodes, Gemm, column_sums};
-use crate::param::carrier::{self, Term};
+use crate::param::carrier;
 use crate::param::graph::{self, Backward};
 use crate::param::{Fp8Mode, Measured, Operand, Route, Slot, Weight};
 
@@ -45,10 +45,14 @@ pub(super) fn forward(
     let (gemm, dtype, tracked) = (Gemm::on(x.device(), exact)?, x.dtype(), graph::tracks(x));
     let carrier = route.operand().cloned();
     let [input, input_t] = cast(slot, x, Operand::Input, [true, carrier.is_some()])?;
-    let [weight, weight_t] = match slot.weight() {
-        Weight::Tensor(master) => cast(slot, &master, Operand::Weight, [true, tracked])?,
+    // A layer that is applied many times keeps a few casts, and makes the others again in backward.
+    let token =
+        (tracked && Arc::strong_count(&slot.kept_casts) <= 2).then(|| slot.kept_casts.clone());
+    let stored = slot.weight();
+    let [weight, weight_t] = match &stored {
+        Weight::Tensor(master) => cast(slot, master, Operand::Weight, [true, token.is_some()])?,
         // Keeping its transpose until backward would double a weight that exists only in FP8.
-        Weight::Fp8(codes) => [Some(codes.cuda()?), None],
+        Weight::Fp8(codes) => [Some(codes.clone().cuda()?), None],
     };
     let (Some(input), Some(weight)) = (input, weight) else {
         unreachable!("both plain casts were asked for");
@@ -56,23 +60,33 @@ pub(super) fn forward(
     let y = gemm.multiply([&input, &weight], bias, dtype)?;
     let dims = [&x.dims()[..x.rank() - 1], &slot.shape.dims()[..1]].concat();
 
-    let resident = (tracked && weight_t.is_none()).then_some(weight);
     let (slot, x_dims) = (slot.clone(), x.dims().to_vec());
     let bias_dtype = bias.filter(|bias| graph::tracks(bias)).map(Tensor::dtype);
     let backward = move |Backward { dy, .. }: Backward| {
         let mut gradients = vec![None, None, None];
         let [codes, codes_t] =
             cast(&slot, dy, Operand::OutputGradient, [tracked, carrier.is_some()])?;
-        let turned = resident.as_ref().map(DeviceCodes::transposed).transpose()?;
-        if let (Some(dy), Some(weight_t)) = (&codes, weight_t.as_ref().or(turned.as_ref())) {
+        let weight_t = match &stored {
+            _ if !tracked => None,
+            Weight::Fp8(codes) => Some(codes.clone().cuda()?.transposed()?),
+            Weight::Tensor(_) if token.is_some() => weight_t.clone(),
+            Weight::Tensor(master) => {
+                cast(&slot, master, Operand::Weight, [false, true])?[1].take()
+            }
+        };
+        if let (Some(dy), Some(weight_t)) = (&codes, &weight_t) {
             gradients[0] =
                 Some(host::untracked(gemm.multiply([dy, weight_t], None, dtype)?, &x_dims));
         }
-        if let (Some(dy_t), Some(input_t), Some(carrier)) = (&codes_t, &input_t, &carrier) {
-            let values = gemm.multiply([dy_t, input_t], None, DType::F32)?;
-            let values = host::untracked(values, slot.shape.dims());
-            let packed = Array::encoded(isa, &values, Encoding::ScaledE4m3)?;
-            gradients[1] = Some(carrier::send(carrier, &slot, Term::Packed(Arc::new(packed)))?);
+        if let (Some(dy_t), Some(input_t), Some(carrier)) = (codes_t, input_t.clone(), &carrier) {
+            let shape = slot.shape.clone();
+            let product = move || {
+                let values = gemm.multiply([&dy_t, &input_t], None, DType::F32)?;
+                Array::encoded(isa, &host::untracked(values, shape.dims()), Encoding::ScaledE4m3)
+            };
+            let bytes = dy.elem_count() + x_dims.iter().product::<usize>();
+            gradients[1] =
+                Some(carrier::send_product((carrier, &slot), bytes, || Ok(None), product)?);
         }
         if let Some(dtype) = bias_dtype {
             gradients[2] = Some(converted(&column_sums(dy)?, dtype)?);
@@ -80,17 +94,6 @@ pub(super) fn forward(
         Ok(gradients)
     };
     graph::attach("fp8-linear", &[Some(x), route.operand(), bias], (y, &dims), backward)
-}
-
-/// candle's own product, in the dtype of `x`.
-pub(super) fn precise_forward(
-    weight: &Tensor,
-    x: &Tensor,
-    bias: Option<&Tensor>,
-) -> Result<Tensor> {
-    let bias = bias.map(|bias| bias.to_dtype(x.dtype())).transpose()?;
-    let layer = candle_nn::Linear::new(weight.to_dtype(x.dtype())?, bias);
-    Ok(graph::finish(layer.forward(x)?))
 }
 
 /// Off the CPU, an old copy of a weight cannot be refused without making the host wait. Its gradient

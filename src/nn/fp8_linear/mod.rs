@@ -7,15 +7,17 @@ use std::sync::Arc;
 
 use candle_core::{Module, Tensor, Var};
 
+use super::linear::product;
+use super::precision::add_bias;
 use super::{Linear, require_float};
 use crate::array::{Array, Codes};
 use crate::error::{Error, Result};
-use crate::host;
 use crate::kernels::blocks::Encoding;
 use crate::kernels::simd::Isa;
 use crate::param::carrier::{self, Term};
 use crate::param::graph::{self, Backward};
 use crate::param::{Fp8Mode, Route, Slot, Weight};
+use crate::{context, host};
 
 /// A linear layer whose three GEMMs take FP8 operands: E4M3 for the input and the weight, E5M2
 /// for the output's gradient, each scaled by its own current maximum.
@@ -37,6 +39,11 @@ impl Fp8Linear {
         self.layer.weight()
     }
 
+    /// See [`Linear::try_weight`].
+    pub fn try_weight(&self) -> Result<Tensor> {
+        self.layer.try_weight()
+    }
+
     /// The bias, which keeps its dtype.
     pub fn bias(&self) -> Option<&Tensor> {
         self.layer.bias()
@@ -55,7 +62,14 @@ impl Module for Fp8Linear {
 }
 
 pub(super) fn frozen_slot(weight: &Tensor) -> Result<Arc<Slot>> {
-    weight.dims2()?;
+    if weight.rank() != 2 || require_float(weight).is_err() {
+        return Err(Error::invalid(
+            "a weight to freeze as FP8",
+            format!("{weight:?}"),
+            "a float matrix",
+        ));
+    }
+    host::require_kernels("a weight to freeze as FP8", weight.device())?;
     let isa = Isa::selected()?;
     let codes = Codes::cast(isa, weight, &Codes::largest(isa, weight)?)?;
     let slot = Slot::private(weight);
@@ -118,8 +132,21 @@ pub(super) fn forward(
         return Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "linear" }.into());
     }
     match slot.fp8() {
+        _ if context::second_order() => through_candle(slot, route, x, bias),
         _ if x.device().is_cpu() => cpu::forward(slot, route, x, bias),
         Some(mode) => cuda::forward(slot, mode, route, x, bias),
-        None => cuda::precise_forward(&packing_weight(slot, route)?, x, bias),
+        None => through_candle(slot, route, x, bias),
     }
+}
+
+/// candle's own product, in the dtype of `x`. Only the weight's gradient is FP8.
+fn through_candle(
+    slot: &Arc<Slot>,
+    route: Route,
+    x: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let weight = packing_weight(slot, route)?.to_dtype(x.dtype())?;
+    let bias = bias.map(|bias| bias.to_dtype(x.dtype())).transpose()?;
+    Ok(add_bias(product(x, &weight)?, bias.as_ref())?)
 }

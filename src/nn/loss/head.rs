@@ -47,7 +47,8 @@ pub fn linear_cross_entropy(
         && classes > 0
         && head.bias().is_none_or(|bias| bias.dims() == [classes])
     {
-        return Ok(fused(head, hidden, &Targets::read(target, leading, classes, ignore_index)?)?);
+        let loss = fused(head, hidden, &Targets::read(target, leading, classes, ignore_index)?)?;
+        return head.sources.guard("Linear", loss);
     }
     check_layout(target, leading)?;
     let logits = head.forward(&hidden.reshape((target.elem_count(), width))?)?;

@@ -1,0 +1,61 @@
+//! Weights that were computed from variables, such as `W + BA` or a weight norm.
+//!
+//! Such a tensor keeps the values that it had. A layer that outlives a step would go on sending its
+//! variables gradients, and never change.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::param::backward::with_deep_stack;
+use crate::param::{carrier, graph};
+use crate::{Error, host};
+
+/// The most variables that are watched behind one weight, and the most values of each.
+const VARIABLES: usize = 32;
+const VALUES: usize = 1024;
+
+/// The variables behind a layer's derived weights, each with a sample of its values at the time.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Sources(Arc<[(Tensor, Tensor)]>);
+
+impl Sources {
+    pub fn of<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        let mut watched = Vec::new();
+        for weight in weights.into_iter().filter(|own| own.track_op() && !own.is_variable()) {
+            let nodes = with_deep_stack(|| weight.sorted_nodes());
+            // A view follows its variable, and `Linear::weight` checks its own copies.
+            let is_source = |node: &&Tensor| {
+                node.is_variable()
+                    && node.elem_count() > 0
+                    && !carrier::is_carrier(node)
+                    && host::storage_address(node) != host::storage_address(weight)
+            };
+            // A device that fails here fails the forward too, which can say so.
+            let sampled = |variable: &Tensor| Some((variable.clone(), sample(variable).ok()?));
+            watched.extend(nodes.into_iter().filter(is_source).take(VARIABLES).filter_map(sampled));
+        }
+        Self(watched.into())
+    }
+
+    /// The layer's `output`, whose backward fails if a source has changed.
+    pub fn guard(&self, layer: &'static str, output: Tensor) -> Result<Tensor> {
+        for (variable, before) in self.0.iter().filter(|(variable, _)| graph::tracks(variable)) {
+            // NaN is no change: it gets a step skipped instead.
+            let changed = (sample(variable)? - before)?.abs()?.gt(0.0)?;
+            if changed.max_all()?.to_scalar::<u8>()? > 0 {
+                let error = move || Error::DerivedWeight { layer };
+                return graph::fail_in_backward(layer, &[&output], output.clone(), error);
+            }
+        }
+        Ok(output)
+    }
+}
+
+/// Values from all over a variable. The odd step keeps them from lining up with a column.
+fn sample(variable: &Tensor) -> Result<Tensor> {
+    let len = variable.elem_count();
+    let step = (len / VALUES) | 1;
+    let positions = Tensor::arange_step(0, len as i64, step as i64, variable.device())?;
+    variable.detach().flatten_all()?.index_select(&positions, 0)?.to_dtype(DType::F32)
+}
