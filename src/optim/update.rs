@@ -95,6 +95,10 @@ impl Step<'_> {
     fn on_host(&self, parameter: &mut Parameter, terms: &Terms, threaded: bool) -> Result<()> {
         parameter.conform(self.isa, parameter.encodings(self.level, self.options))?;
         let ((coefficients, noise), grid) = (self.advance(parameter), parameter.grid());
+        // candle refuses to write to some empty tensors.
+        if grid.len() == 0 {
+            return Ok(());
+        }
         let [Some(first), Some(second), peak, master] = parameter
             .state
             .each_mut()
