@@ -1,6 +1,7 @@
 //! The CPU kernels, slices in and slices out, and the launches of the CUDA ones. All of the crate's
 //! `unsafe` is here.
 
+pub(crate) mod activation;
 pub(crate) mod adam;
 pub(crate) mod attention;
 pub(crate) mod blocks;
@@ -11,6 +12,7 @@ pub(crate) mod dropout;
 pub(crate) mod gemm;
 pub(crate) mod gradient;
 pub(crate) mod head;
+pub(crate) mod image;
 pub(crate) mod memory;
 pub(crate) mod norm;
 pub(crate) mod parallel;

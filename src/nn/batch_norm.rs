@@ -1,27 +1,36 @@
 //! Batch normalization.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use candle_core::{ModuleT, Result, Tensor, Var};
 use candle_nn::VarBuilder;
 pub use candle_nn::batch_norm::BatchNormConfig;
 
+use super::derived::Sources;
+use super::precision::{in_f32, is_16_bit, widened};
 use super::wrap::wrap_layer;
+use crate::Error;
 use crate::context::REPLAYING;
-use crate::param::{Role, Slot, graph};
+use crate::param::{Role, Slot};
 
 /// candle's batch norm. Its running statistics are variables, and this tells the optimizers not to
-/// expect a gradient for them.
+/// expect a gradient for them. In 16 bits it computes in F32.
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     layer: candle_nn::BatchNorm,
     _statistics: [Arc<Slot>; 2],
+    sources: Sources,
 }
 
 impl From<candle_nn::BatchNorm> for BatchNorm {
     fn from(layer: candle_nn::BatchNorm) -> Self {
         let statistics = [layer.running_mean(), layer.running_var()];
-        Self { _statistics: statistics.map(|tensor| Slot::join(tensor, Role::Statistic)), layer }
+        Self {
+            _statistics: statistics.map(|tensor| Slot::join(tensor, Role::Statistic)),
+            sources: Sources::of(layer.weight_and_bias().into_iter().flat_map(<[_; 2]>::from)),
+            layer,
+        }
     }
 }
 
@@ -50,25 +59,57 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
 impl BatchNorm {
     /// Normalizes by the batch's own statistics, and updates the running ones.
     pub fn forward_train(&self, x: &Tensor) -> Result<Tensor> {
-        if !REPLAYING.get() {
-            return self.layer.forward_train(x).map(graph::finish);
+        self.forward_t(x, true)
+    }
+
+    /// candle's layer in at least F32, with running statistics of its own.
+    fn scratch_copy(&self) -> Result<candle_nn::BatchNorm> {
+        let mean = widened(&self.running_mean().detach())?;
+        let (features, dtype, device) = (mean.elem_count(), mean.dtype(), mean.device().clone());
+        let mut tensors =
+            vec![("running_mean", mean), ("running_var", self.running_var().detach())];
+        if let Some((weight, bias)) = self.weight_and_bias() {
+            tensors.extend([("weight", weight.clone()), ("bias", bias.clone())]);
         }
-        // The first run of a recomputed block has counted this batch already.
-        let (mean, variance) = (self.running_mean(), self.running_var());
-        let before = [mean.detach().copy()?, variance.detach().copy()?];
-        let y = self.layer.forward_train(x)?;
-        Var::from_tensor(mean)?.set(&before[0])?;
-        Var::from_tensor(variance)?.set(&before[1])?;
-        Ok(y)
+        let config = BatchNormConfig {
+            eps: self.eps(),
+            // It has no accessor.
+            remove_mean: format!("{:?}", self.layer).contains("remove_mean: true"),
+            affine: self.weight_and_bias().is_some(),
+            momentum: self.momentum(),
+        };
+        let tensors: HashMap<_, _> =
+            tensors.into_iter().map(|(name, own)| (name.to_owned(), own)).collect();
+        candle_nn::batch_norm(features, config, VarBuilder::from_tensors(tensors, dtype, &device))
     }
 }
 
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        if train {
-            self.forward_train(x)
-        } else {
-            self.layer.forward_t(x, false).map(graph::finish)
+        if train && x.rank() >= 2 && x.elem_count() < 2 * x.dim(1)? {
+            let expected = "two or more values a channel, or the running variance becomes NaN";
+            return Err(Error::invalid(
+                "a batch norm's input",
+                format!("{:?}", x.shape()),
+                expected,
+            )
+            .into());
         }
+        let is_narrow = is_16_bit(self.running_mean())
+            || self.weight_and_bias().is_some_and(|(weight, _)| is_16_bit(weight));
+        // The first run of a recomputed block has counted this batch already.
+        let updates = train && !REPLAYING.get();
+        let scratch = (is_narrow || train != updates).then(|| self.scratch_copy()).transpose()?;
+        let y = in_f32([x], |[x]| scratch.as_ref().unwrap_or(&self.layer).forward_t(x, train))?;
+        if let Some(scratch) = scratch.filter(|_| updates) {
+            let pairs = [
+                (self.running_mean(), scratch.running_mean()),
+                (self.running_var(), scratch.running_var()),
+            ];
+            for (own, updated) in pairs {
+                Var::from_tensor(own)?.set(&updated.detach().to_dtype(own.dtype())?)?;
+            }
+        }
+        self.sources.guard("BatchNorm", y)
     }
 }

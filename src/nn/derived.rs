@@ -38,18 +38,28 @@ impl Sources {
         Self(watched.into())
     }
 
-    /// The layer's `output`, whose backward fails if a source has changed.
-    pub fn guard(&self, layer: &'static str, output: Tensor) -> Result<Tensor> {
+    /// Always false in evaluation mode, where nothing needs to know.
+    pub fn have_changed(&self) -> Result<bool> {
         for (variable, before) in self.0.iter().filter(|(variable, _)| graph::tracks(variable)) {
             // NaN is no change: it gets a step skipped instead.
             let changed = (sample(variable)? - before)?.abs()?.gt(0.0)?;
             if changed.max_all()?.to_scalar::<u8>()? > 0 {
-                let error = move || Error::DerivedWeight { layer };
-                return graph::fail_in_backward(layer, &[&output], output.clone(), error);
+                return Ok(true);
             }
         }
-        Ok(output)
+        Ok(false)
     }
+
+    /// The layer's `output`, whose backward fails if a source has changed.
+    pub fn guard(&self, layer: &'static str, output: Tensor) -> Result<Tensor> {
+        if self.have_changed()? { refuse_stale(layer, output) } else { Ok(output) }
+    }
+}
+
+pub(super) fn refuse_stale(layer: &'static str, output: Tensor) -> Result<Tensor> {
+    graph::fail_in_backward(layer, &[&output], output.clone(), move || Error::DerivedWeight {
+        layer,
+    })
 }
 
 /// Values from all over a variable. The odd step keeps them from lining up with a column.

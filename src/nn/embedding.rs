@@ -5,12 +5,14 @@ use std::sync::Arc;
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
+use super::derived::Sources;
+use super::precision::{in_f32, is_16_bit};
 use crate::array::SparseRows;
-use crate::host;
 use crate::kernels::blocks::Grid;
 use crate::param::carrier::{self, Term};
 use crate::param::graph::{self, Backward};
 use crate::param::{Role, Route, Slot, Weight};
+use crate::{context, host};
 
 /// A lookup table, which always keeps its variable and dtype.
 ///
@@ -21,13 +23,15 @@ use crate::param::{Role, Route, Slot, Weight};
 pub struct Embedding {
     table: candle_nn::Embedding,
     slot: Arc<Slot>,
+    sources: Sources,
 }
 
 impl Embedding {
     /// A table of shape `[rows, hidden_size]`.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
         let slot = Slot::join(&embeddings, Role::Table);
-        Self { table: candle_nn::Embedding::new(embeddings, hidden_size), slot }
+        let sources = Sources::of([&embeddings]);
+        Self { table: candle_nn::Embedding::new(embeddings, hidden_size), slot, sources }
     }
 
     /// The table. A gradient through it adds to the lookups'.
@@ -43,9 +47,16 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
+        self.sources.guard("Embedding", self.look_up(indexes)?)
+    }
+}
+
+impl Embedding {
+    fn look_up(&self, indexes: &Tensor) -> Result<Tensor> {
         let route = self.slot.route(|wants| wants.rows)?;
         let table = match self.slot.weight() {
             Weight::Tensor(table) if !matches!(route, Route::Dense(_)) => table.detach(),
+            _ if is_16_bit(self.embeddings()) => return self.look_up_summing_in_f32(indexes),
             _ => return self.table.forward(indexes),
         };
         let (grid, width) = (Grid::of(table.dims()), self.hidden_size());
@@ -59,6 +70,27 @@ impl Module for Embedding {
         };
         let value = (host::copied_storage(&rows)?, rows.dims());
         Ok(graph::attach("embedding", &[Some(&operand)], value, backward)?)
+    }
+
+    /// candle would add up the gradients of a repeated row in 16 bits.
+    fn look_up_summing_in_f32(&self, indexes: &Tensor) -> Result<Tensor> {
+        let look_up = |table: &Tensor| {
+            candle_nn::Embedding::new(table.clone(), self.hidden_size()).forward(indexes)
+        };
+        if context::second_order() {
+            return in_f32([self.embeddings()], |[table]| look_up(table));
+        }
+        let (table, flat) = (self.embeddings().detach(), indexes.flatten_all()?.contiguous()?);
+        let rows = look_up(&table)?;
+        let backward = move |Backward { dy, .. }: Backward| {
+            let dy =
+                host::converted(dy, DType::F32)?.reshape((flat.elem_count(), table.dim(1)?))?;
+            let sum = Tensor::zeros(table.shape(), DType::F32, table.device())?
+                .index_add(&flat, &dy, 0)?;
+            Ok(vec![Some(sum.to_dtype(table.dtype())?)])
+        };
+        let value = (host::copied_storage(&rows)?, rows.dims());
+        Ok(graph::attach("embedding", &[Some(self.embeddings())], value, backward)?)
     }
 }
 

@@ -10,6 +10,7 @@ use super::wrap::wrap_layer;
 wrap_layer! {
     /// Layer norm over the last dimension.
     LayerNorm in layer_norm;
+    weights |layer| [Some(layer.weight()), layer.bias()];
     new new(weight: Tensor, bias: Tensor, eps: f64);
     new new_no_bias(weight: Tensor, eps: f64);
     new rms_norm(weight: Tensor, eps: f64);
@@ -22,18 +23,20 @@ pub fn layer_norm<C: Into<LayerNormConfig>>(
     config: C,
     vb: VarBuilder,
 ) -> Result<LayerNorm> {
-    candle_nn::layer_norm(size, config, vb).map(LayerNorm)
+    candle_nn::layer_norm(size, config, vb).map(LayerNorm::from)
 }
 
 impl Module for LayerNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        normalize(xs, self.weight(), self.bias(), self.eps(), self.remove_mean())
+        let y = normalize(xs, self.weight(), self.bias(), self.eps(), self.remove_mean())?;
+        self.1.guard("LayerNorm", y)
     }
 }
 
 wrap_layer! {
     /// RMS norm over the last dimension.
     RmsNorm in layer_norm;
+    weights |layer| [Some(layer.weight())];
     new new(weight: Tensor, eps: f64);
     fn rms_norm(size: usize, eps: f64, vb: VarBuilder);
 }
@@ -41,7 +44,7 @@ wrap_layer! {
 impl RmsNorm {
     /// The same norm as a [`LayerNorm`] that keeps the mean.
     pub fn into_inner(self) -> LayerNorm {
-        LayerNorm(self.0.into_inner())
+        LayerNorm(self.0.into_inner(), self.1)
     }
 
     /// The same as `forward`, which has a gradient here.
@@ -52,6 +55,6 @@ impl RmsNorm {
 
 impl Module for RmsNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        normalize(xs, self.weight(), None, self.eps(), false)
+        self.1.guard("RmsNorm", normalize(xs, self.weight(), None, self.eps(), false)?)
     }
 }

@@ -3,6 +3,7 @@
 //! `use msamp::nn as candle_nn;` is all that a model file needs. Whatever is not listed here is
 //! candle's own. One signature differs: [`Linear::weight`] returns an owned tensor.
 
+pub mod activation;
 pub mod attention;
 pub mod batch_norm;
 mod builders;
@@ -10,6 +11,7 @@ pub mod conv;
 mod derived;
 pub mod embedding;
 mod fp8_linear;
+pub mod group_norm;
 pub mod kv_cache;
 pub mod layer_norm;
 pub mod linear;
@@ -18,12 +20,14 @@ pub mod loss;
 mod modes;
 pub mod moe;
 pub mod ops;
-mod plain;
 mod precision;
 mod recompute;
+pub mod rnn;
 pub mod rotary_emb;
+mod twin;
 mod wrap;
 
+pub use activation::{PReLU, prelu};
 pub use attention::cpu_flash::standard as cpu_flash_attention;
 pub use attention::varlen as varlen_attention;
 pub use batch_norm::{BatchNorm, batch_norm};
@@ -35,16 +39,14 @@ pub use conv::{
 };
 pub use embedding::{Embedding, embedding};
 pub use fp8_linear::Fp8Linear;
+pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use lora::LoraLinear;
 pub use modes::{frozen_as_fp8, isolated, no_grad, seed_dropout};
 pub use ops::Dropout;
-pub use plain::activation::{PReLU, prelu};
-pub use plain::group_norm::{GroupNorm, group_norm};
-pub use plain::rnn::{GRU, LSTM, gru, lstm};
-pub use plain::{activation, group_norm, rnn};
 pub use recompute::recompute;
+pub use rnn::{GRU, LSTM, gru, lstm};
 
 use candle_core::{DType, Tensor};
 

@@ -2,7 +2,6 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::working_dtype;
 use crate::param::graph;
 
 pub(super) fn is_16_bit(x: &Tensor) -> bool {
@@ -11,7 +10,7 @@ pub(super) fn is_16_bit(x: &Tensor) -> bool {
 
 /// `x` in F32 if it has 16 bits, with its graph.
 pub(super) fn widened(x: &Tensor) -> Result<Tensor> {
-    if is_16_bit(x) { x.to_dtype(working_dtype(x)) } else { Ok(x.clone()) }
+    if is_16_bit(x) { x.to_dtype(DType::F32) } else { Ok(x.clone()) }
 }
 
 /// `op` of the widened operands, rounded once to the dtype of the first.

@@ -4,8 +4,8 @@
 //! as many positions as there are tokens.
 
 use candle_core::{D, Result, Tensor};
-pub use candle_nn::rotary_emb::*;
 
+use super::precision::in_f32;
 use super::{Path, path_of, require_float, working_dtype};
 use crate::kernels::cuda;
 use crate::kernels::rope::{Angles, Rope};
@@ -29,6 +29,16 @@ pub fn rope_i(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
 pub fn rope_thd(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     let (_, tokens, heads, width) = xs.dims4()?;
     rotate(Rope { heads, tokens, width, tokens_first: true, interleaved: false }, xs, cos, sin)
+}
+
+/// [`rope`], composed from candle's ops.
+pub fn rope_slow(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    in_f32([x, cos, sin], |[x, cos, sin]| candle_nn::rotary_emb::rope_slow(x, cos, sin))
+}
+
+/// [`rope_i`], composed from candle's ops.
+pub fn rope_i_slow(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    in_f32([x, cos, sin], |[x, cos, sin]| candle_nn::rotary_emb::rope_i_slow(x, cos, sin))
 }
 
 /// The table as `[1 or batch, tokens, width / 2]`.

@@ -1,20 +1,23 @@
 /// Declares a layer that holds candle's layer of the same name, and lends its accessors through
-/// `Deref`. The listed constructors and functions are candle's, with their result wrapped.
+/// `Deref`. `weights` lists its tensors. The listed constructors and functions are candle's, with
+/// their result wrapped.
 macro_rules! wrap_layer {
     (
         $(#[$doc:meta])*
         $layer:ident in $module:ident;
+        weights |$own:ident| $weights:expr;
         $(new $new:ident($($new_arg:ident: $new_type:ty),*);)*
         $(try_new $try:ident($($try_arg:ident: $try_type:ty),*);)*
         $(fn $function:ident($($arg:ident: $type:ty),*);)*
     ) => {
         $(#[$doc])*
         #[derive(Clone, Debug)]
-        pub struct $layer(candle_nn::$module::$layer);
+        pub struct $layer(candle_nn::$module::$layer, $crate::nn::derived::Sources);
 
         impl From<candle_nn::$module::$layer> for $layer {
-            fn from(layer: candle_nn::$module::$layer) -> Self {
-                Self(layer)
+            fn from($own: candle_nn::$module::$layer) -> Self {
+                let sources = $crate::nn::derived::Sources::of($weights.into_iter().flatten());
+                Self($own, sources)
             }
         }
 
@@ -63,22 +66,26 @@ macro_rules! wrap_layer {
 }
 pub(super) use wrap_layer;
 
-/// A forward of candle's own, with its graph dropped in evaluation mode.
-pub(super) fn candles_forward(
-    layer: &(impl candle_core::Module + Sync),
-    x: &candle_core::Tensor,
-) -> candle_core::Result<candle_core::Tensor> {
-    super::apart(&[x], || layer.forward(x)).map(crate::param::graph::finish)
-}
+/// [`wrap_layer`] for a layer that hides its tensors. Its constructors record a
+/// [`Twin`](super::twin::Twin).
+macro_rules! wrap_hidden_layer {
+    ($(#[$doc:meta])* $layer:ident in $module:ident) => {
+        $(#[$doc])*
+        ///
+        /// In 16 bits it computes in F32, unless it was made `From` candle's.
+        #[derive(Clone, Debug)]
+        pub struct $layer(
+            candle_nn::$module::$layer,
+            std::sync::Arc<$crate::nn::twin::Twin<candle_nn::$module::$layer>>,
+        );
 
-/// Gives wrapped layers [`candles_forward`].
-macro_rules! plain_forward {
-    ($($layer:ty),+) => {$(
-        impl candle_core::Module for $layer {
-            fn forward(&self, xs: &candle_core::Tensor) -> candle_core::Result<candle_core::Tensor> {
-                $crate::nn::wrap::candles_forward(&self.0, xs)
+        impl From<candle_nn::$module::$layer> for $layer {
+            fn from(layer: candle_nn::$module::$layer) -> Self {
+                Self(layer, $crate::nn::twin::Twin::unknown())
             }
         }
-    )+};
+
+        $crate::nn::wrap::wrap_layer! { @calls $layer in $module, 0; }
+    };
 }
-pub(super) use plain_forward;
+pub(super) use wrap_hidden_layer;

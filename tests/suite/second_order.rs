@@ -31,7 +31,12 @@ fn for_each_op(check: impl Fn(&str, Op) -> Result<()>) -> Result<()> {
     let constant = nn::Linear::new(normal(3, &[8, 8]), None);
     let frozen = nn::frozen_as_fp8(|| Ok(nn::Linear::new(normal(3, &[8, 8]), None)))?;
     let rows = |x: &Tensor| x.reshape((4, 8));
-    let ops: [(&str, Op); 12] = [
+    let ops: [(&str, Op); 17] = [
+        ("silu", &|x| nn::ops::silu(x)),
+        ("mish", &|x| nn::ops::mish(x)),
+        ("gelu", &|x| nn::ops::activate(x, nn::Activation::Gelu)),
+        ("max_pool2d", &|x| nn::ops::max_pool2d(x, 2, 1)),
+        ("upsample", &|x| nn::ops::upsample_bilinear2d(x, 5, 11, false)),
         ("softmax", &|x| nn::ops::softmax_last_dim(x)),
         ("rms_norm", &|x| nn::ops::rms_norm(x, &gain, 1e-5)),
         ("layer_norm", &|x| nn::ops::layer_norm(x, &gain, &gain, 1e-5)),

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::kernels::attention::{Attention, Heads, ScoreBias};
 use crate::kernels::simd::Isa;
+use crate::nn::precision::widened;
 use crate::nn::{apart, is_fusable, require_float, working_dtype};
 use crate::param::graph::{self, Backward};
 
@@ -109,7 +110,9 @@ impl Call {
         let dtype = working_dtype(operands[0]);
         let mut bias = match &options.bias {
             Some(bias) => {
-                Some(compact(bias, [q.batch, q.heads, q.tokens, k.tokens])?.to_dtype(dtype)?)
+                // A trained bias's gradient is a sum over what it is broadcast to.
+                let bias = if graph::tracks(bias) { widened(bias)? } else { bias.clone() };
+                Some(compact(&bias, [q.batch, q.heads, q.tokens, k.tokens])?.to_dtype(dtype)?)
             }
             None => None,
         };

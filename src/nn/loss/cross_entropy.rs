@@ -4,7 +4,8 @@ use crate::kernels::cuda::softmax::CrossEntropy;
 use crate::kernels::memory;
 use crate::kernels::simd::Isa;
 use crate::kernels::softmax as kernel;
-use crate::nn::{Path, path_of, require_float, working_dtype};
+use crate::nn::precision::in_f32;
+use crate::nn::{Path, ops, path_of, require_float, working_dtype};
 use crate::param::graph::{self, Backward};
 use crate::{Error, host};
 
@@ -19,6 +20,11 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
 /// loss and its gradient are zero.
 pub fn cross_entropy_ignoring(inp: &Tensor, target: &Tensor, ignore_index: i64) -> Result<Tensor> {
     of_logits(inp, target, Some(ignore_index), inp.dtype())
+}
+
+/// The mean of `-inp[row, target[row]]`, for `[rows, classes]` log-probabilities.
+pub fn nll(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    in_f32([inp], |[inp]| candle_nn::loss::nll(&inp.contiguous()?, &target.contiguous()?))
 }
 
 pub(super) fn check_layout(target: &Tensor, dims: &[usize]) -> crate::Result<()> {
@@ -106,11 +112,11 @@ fn composed(logits: &Tensor, targets: &Targets) -> Result<Tensor> {
         .to_dtype(working_dtype(logits))?
         .contiguous()?
         .index_select(&Tensor::new(rows, device)?, 0)?;
-    mean_negated(&candle_nn::ops::log_softmax(&x, 1)?, &Tensor::new(classes, device)?)
+    mean_negated(&ops::log_softmax(&x, 1)?, &Tensor::new(classes, device)?)
 }
 
 /// The mean of `-scores[row, classes[row]]`. candle's `gather` has no second derivative.
-pub(super) fn mean_negated(scores: &Tensor, classes: &Tensor) -> Result<Tensor> {
+fn mean_negated(scores: &Tensor, classes: &Tensor) -> Result<Tensor> {
     let (rows, width) = scores.dims2()?;
     let starts = Tensor::arange_step(0, (rows * width) as i64, width as i64, scores.device())?;
     scores.flatten_all()?.index_select(&(starts + classes)?, 0)?.mean_all()?.neg()

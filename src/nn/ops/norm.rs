@@ -19,6 +19,16 @@ pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Resul
     normalize(xs, alpha, Some(beta), eps.into(), true)
 }
 
+/// [`rms_norm`] for an `alpha` of any shape that broadcasts.
+pub fn rms_norm_slow(x: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+    normalize(x, alpha, None, eps.into(), false)
+}
+
+/// [`layer_norm`] for an `alpha` and a `beta` of any shapes that broadcast.
+pub fn layer_norm_slow(x: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    normalize(x, alpha, Some(beta), eps.into(), true)
+}
+
 fn require_width(xs: &Tensor, parameters: &[&Tensor]) -> Result<()> {
     let width = xs.dim(D::Minus1)?;
     match parameters.iter().find(|parameter| parameter.dims() != [width]) {

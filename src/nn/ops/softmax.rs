@@ -4,7 +4,8 @@ use candle_core::{D, Result, Tensor};
 use crate::host;
 use crate::kernels::simd::Isa;
 use crate::kernels::{cuda, softmax as kernel};
-use crate::nn::{Path, path_of, require_float, working_dtype};
+use crate::nn::precision::in_f32;
+use crate::nn::{Path, path_of, require_float};
 use crate::param::graph::{self, Backward};
 
 /// Softmax over the last dimension, fused.
@@ -26,8 +27,7 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
         )?);
     }
     if path_of(&[xs]) == Path::Composed {
-        let y = candle_nn::ops::softmax(&xs.to_dtype(working_dtype(xs))?, D::Minus1)?;
-        return y.to_dtype(xs.dtype()).map(graph::finish);
+        return in_f32([xs], |[x]| candle_nn::ops::softmax(x, D::Minus1));
     }
     let isa = Isa::selected()?;
     let y = host::with_f32([xs], |[x]| kernel::forward(isa, x, width))?;
@@ -42,6 +42,16 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
 pub fn softmax<I: Dim>(xs: &Tensor, dim: I) -> Result<Tensor> {
     match dim.to_index(xs.shape(), "softmax")? {
         dim if dim + 1 == xs.rank() => softmax_last_dim(xs),
-        dim => candle_nn::ops::softmax(xs, dim).map(graph::finish),
+        dim => in_f32([xs], |[x]| candle_nn::ops::softmax(x, dim)),
     }
+}
+
+/// The logarithm of [`softmax`].
+pub fn log_softmax<I: Dim>(xs: &Tensor, d: I) -> Result<Tensor> {
+    let dim = d.to_index(xs.shape(), "log-softmax")?;
+    in_f32([xs], |[x]| {
+        // The shift has no effect, so a gradient through it would be only rounding.
+        let shifted = x.broadcast_sub(&x.detach().max_keepdim(dim)?)?;
+        shifted.broadcast_sub(&shifted.exp()?.sum_keepdim(dim)?.log()?)
+    })
 }

@@ -10,7 +10,7 @@ use crate::{Error, host};
 pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     require_float(gate)?;
     if !is_fusable(&[gate, up]) || gate.shape() != up.shape() {
-        return gate.silu()?.mul(up).map(graph::finish);
+        return super::silu(gate)?.mul(up).map(graph::finish);
     }
     let isa = Isa::selected()?;
     let y = host::with_f32([gate, up], |[gate, up]| kernel::forward(isa, gate, up))?;

@@ -1,0 +1,39 @@
+//! Activation functions.
+//!
+//! [`Activation`] is candle's own. Apply it with [`ops::activate`](super::ops::activate).
+
+use candle_core::{Module, Result, Tensor};
+pub use candle_nn::activation::Activation;
+
+use super::precision::in_f32;
+use super::wrap::wrap_layer;
+use crate::Error;
+
+wrap_layer! {
+    /// A ReLU with a learned negative slope.
+    PReLU in activation;
+    weights |layer| [Some(layer.weight())];
+    new new(weight: Tensor, is_scalar: bool);
+    fn prelu(num_channels: Option<usize>, vs: candle_nn::VarBuilder);
+}
+
+impl Module for PReLU {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let y = in_f32([xs, self.weight()], |[x, weight]| {
+            let slopes = if self.is_scalar() {
+                weight.reshape(())?
+            } else if x.rank() < 2 || x.shape() == weight.shape() {
+                weight.clone()
+            } else if x.dim(1)? == weight.elem_count() {
+                let mut dims = vec![1; x.rank()];
+                dims[1] = weight.elem_count();
+                weight.reshape(dims)?
+            } else {
+                let expected = format!("{}, as PReLU has slopes", weight.elem_count());
+                return Err(Error::invalid("the number of channels", x.dim(1)?, expected).into());
+            };
+            x.gt(0.0)?.where_cond(x, &x.broadcast_mul(&slopes)?)
+        })?;
+        self.1.guard("PReLU", y)
+    }
+}

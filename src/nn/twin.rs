@@ -1,0 +1,94 @@
+//! For candle's layers that hide their tensors: noting them as a layer is built, so that a twin can
+//! be built from their F32 forms.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+
+use super::derived::Sources;
+use super::precision::is_16_bit;
+use crate::param::lock;
+
+struct Recipe<L> {
+    tensors: HashMap<String, Tensor>,
+    build: Box<dyn Fn(VarBuilder) -> Result<L> + Send + Sync>,
+}
+
+pub(super) struct Twin<L> {
+    /// `None` for a layer that came ready-made.
+    recipe: Option<Recipe<L>>,
+    pub sources: Sources,
+}
+
+impl<L> Twin<L> {
+    pub fn unknown() -> Arc<Self> {
+        Arc::new(Self { recipe: None, sources: Sources::default() })
+    }
+
+    /// `build(vb)`, and its twin.
+    pub fn record(
+        vb: VarBuilder,
+        build: impl Fn(VarBuilder) -> Result<L> + Send + Sync + 'static,
+    ) -> Result<(L, Arc<Self>)> {
+        let (seen, dtype, device) = (Mutex::default(), vb.dtype(), vb.device().clone());
+        let recorder = Recorder { source: vb, seen: &seen };
+        let layer = build(VarBuilder::from_backend(Box::new(recorder), dtype, device))?;
+        let tensors = std::mem::take(&mut *lock(&seen));
+        let sources = Sources::of(tensors.values());
+        Ok((
+            layer,
+            Arc::new(Self { recipe: Some(Recipe { tensors, build: Box::new(build) }), sources }),
+        ))
+    }
+
+    /// The layer in F32, if it has 16 bits. Gradients flow through it to the layer's own tensors.
+    pub fn in_f32(&self) -> Result<Option<L>> {
+        let Some(Recipe { tensors, build }) = &self.recipe else { return Ok(None) };
+        let Some(narrow) = tensors.values().find(|tensor| is_16_bit(tensor)) else {
+            return Ok(None);
+        };
+        build(VarBuilder::from_tensors(tensors.clone(), DType::F32, narrow.device())).map(Some)
+    }
+}
+
+impl<L> std::fmt::Debug for Twin<L> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Twin").finish_non_exhaustive()
+    }
+}
+
+struct Recorder<'a> {
+    source: VarBuilder<'a>,
+    seen: &'a Mutex<HashMap<String, Tensor>>,
+}
+
+impl Recorder<'_> {
+    fn noted(&self, name: &str, tensor: Tensor) -> Tensor {
+        lock(self.seen).insert(name.to_owned(), tensor.clone());
+        tensor
+    }
+}
+
+impl SimpleBackend for Recorder<'_> {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        _: &Device,
+    ) -> Result<Tensor> {
+        Ok(self.noted(name, self.source.get_with_hints_dtype(shape, name, init, dtype)?))
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, _: &Device) -> Result<Tensor> {
+        Ok(self.noted(name, self.source.get_unchecked_dtype(name, dtype)?))
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.source.contains_tensor(name)
+    }
+}
