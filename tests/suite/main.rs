@@ -1,5 +1,6 @@
 //! The public API, tested as a user calls it. One binary, so that it links once.
 
+mod audit;
 mod checkpoints;
 mod compatibility;
 mod concurrency;
@@ -12,6 +13,7 @@ mod optimizers;
 mod processes;
 mod recompute;
 mod second_order;
+mod stand_ins;
 mod support;
 mod training;
 mod trajectories;
