@@ -41,7 +41,7 @@ template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, con
     if (has_peak) {
         Run peak = load(job.peak, place);
         EACH(i) v[i] = Max()(v[i], peak[i]);
-        store(job.peak, place, v, key);
+        store_peak(job.peak, place, v, key);
     }
     EACH(i) w[i] -= fmaf(m[i] / fmaf(sqrtf(v[i]), c.root_correction, c.eps), c.step_size, w[i] * c.decay);
     if (has_master) {

@@ -68,6 +68,8 @@ DEVICE void store_scale(const Array& array, const Place& place, float decode) {
     if (threadIdx.x % TEAM == 0) array.scales[place.block] = decode;
 }
 
+DEVICE float scaled_root(float x, Scale scale) { return fmaxf(sqrtf(x) * scale.encode, UE4M4::MIN_SUBNORMAL); }
+
 // Rounds stochastically. The whole team must call.
 template <bool WHOLE = false> DEVICE void store(const Array& array, const Place& place, const Run& x, u64 key) {
     Noise noise = Noise::of(key, place.block);
@@ -86,7 +88,7 @@ template <bool WHOLE = false> DEVICE void store(const Array& array, const Place&
             store_scale(array, place, scale.decode);
         } else {
             Scale scale = Scale::fitting(sqrtf(largest), UE4M4::MAX);
-            EACH(i) codes.set(i, UE4M4::stochastic(fmaxf(sqrtf(x[i]) * scale.encode, UE4M4::MIN_SUBNORMAL), noise.at(i)));
+            EACH(i) codes.set(i, UE4M4::stochastic(scaled_root(x[i], scale), noise.at(i)));
             store_scale(array, place, largest == 0 ? 0 : scale.decode);
         }
         codes.write<WHOLE>(array.values, place.start, place.count);
@@ -104,4 +106,18 @@ template <bool WHOLE = false> DEVICE void store(const Array& array, const Place&
         }
         halves.write<WHOLE>(array.values, place.start, place.count);
     }
+}
+
+// Stores a running maximum: see `store_peak` in src/kernels/blocks. The whole team must call.
+DEVICE void store_peak(const Array& array, const Place& place, const Run& x, u64 key) {
+    if (array.encoding != POSITIVE_ROOT8) {
+        store(array, place, x, key);
+        return;
+    }
+    float largest = largest_in_block(x);
+    Scale scale = Scale::fitting_binade(sqrtf(largest), 128);
+    Stored<u8> codes;
+    EACH(i) codes.set(i, UE4M4::nearest(scaled_root(x[i], scale)));
+    store_scale(array, place, largest == 0 ? 0 : scale.decode);
+    codes.write<false>(array.values, place.start, place.count);
 }

@@ -64,7 +64,8 @@ struct Scale {
         return {1 / decode, decode};
     }
     static DEVICE Scale fitting(float largest, float target) { return from_decode(largest, largest / target); }
-    static DEVICE Scale fitting_half(float largest) { return from_decode(largest, with_bits(bits(largest) & EXPONENT) / 16384); }
+    static DEVICE Scale fitting_binade(float largest, float low) { return from_decode(largest, with_bits(bits(largest) & EXPONENT) / low); }
+    static DEVICE Scale fitting_half(float largest) { return fitting_binade(largest, 16384); }
 };
 
 // Value `i` of a block draws `at(i)`.

@@ -19,8 +19,13 @@ impl Scale {
     /// is stored again without rounding.
     #[inline(always)]
     pub fn fitting_half(largest: f32) -> Self {
-        let binade = f32::from_bits(largest.to_bits() & 0x7F80_0000);
-        Self::from_decode(largest, binade / 16384.0)
+        Self::fitting_binade(largest, 16384.0)
+    }
+
+    /// [`Self::fitting_half`] for `[low, 2 * low)`.
+    #[inline(always)]
+    pub fn fitting_binade(largest: f32, low: f32) -> Self {
+        Self::from_decode(largest, f32::from_bits(largest.to_bits() & 0x7F80_0000) / low)
     }
 
     /// Makes a block of zeros decode to zeros, in an encoding that has no code for zero.

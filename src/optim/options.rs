@@ -23,7 +23,8 @@ pub struct Options {
     pub global_step: bool,
     /// Keeps an F32 copy of each 16-bit variable, instead of rounding its updates stochastically.
     pub f32_master: bool,
-    /// Stores the second moment of matrices in one byte. It needs level O2.
+    /// Stores the second moment of matrices in one byte. It needs level O2. With `amsgrad`, it is
+    /// the maximum that takes one byte.
     pub second_moment_8bit: bool,
     /// Scales the gradients down so that their joint L2 norm is at most this.
     pub max_grad_norm: Option<f64>,

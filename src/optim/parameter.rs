@@ -135,20 +135,20 @@ impl Parameter {
         level: OptLevel,
         options: &Options,
     ) -> [Option<Encoding>; ARRAYS.len()] {
-        let (first, second) = match level {
+        let (first, mut second) = match level {
             OptLevel::O2 if self.is_low_bit(level) && options.second_moment_8bit => {
                 (Encoding::ScaledE4m3, Encoding::PositiveRoot8)
             }
             OptLevel::O2 if self.is_low_bit(level) => (Encoding::ScaledE4m3, Encoding::PositiveF16),
             _ => (Encoding::F32, Encoding::F32),
         };
+        // The maximum of a noisy moment is too large, so under AMSGrad the one byte is the maximum's.
+        let peak = options.amsgrad.then_some(second);
+        if options.amsgrad && second == Encoding::PositiveRoot8 {
+            second = Encoding::PositiveF16;
+        }
         let master = options.f32_master && matches!(self.var.dtype(), DType::F16 | DType::BF16);
-        [
-            Some(first),
-            Some(second),
-            options.amsgrad.then_some(second),
-            master.then_some(Encoding::F32),
-        ]
+        [Some(first), Some(second), peak, master.then_some(Encoding::F32)]
     }
 
     /// Allocates, converts or frees each array so that it has the encoding given.

@@ -10,6 +10,7 @@ mod gradients;
 mod initialize;
 mod layer;
 mod optimizers;
+mod precision;
 mod processes;
 mod recompute;
 mod second_order;

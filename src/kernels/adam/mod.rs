@@ -211,7 +211,7 @@ impl Update<'_> {
             for i in 0..n {
                 v[i] = s.max(v[i], spare[i]);
             }
-            peak.store(s, place, v, self.noise);
+            peak.store_peak(s, place, v, self.noise);
         }
         for i in 0..n {
             w[i] = c.weight(s, w[i], m[i], c.spread(s, v[i]));

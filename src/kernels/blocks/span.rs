@@ -92,6 +92,11 @@ fn largest<S: Simd>(s: S, values: &[S::F]) -> f32 {
     s.largest(largest)
 }
 
+#[inline(always)]
+fn scaled_root<S: Simd>(s: S, x: S::F, scale: Scale) -> S::F {
+    s.max(s.sqrt(x) * s.splat(scale.encode), s.splat(Format::UE4M4.min_subnormal()))
+}
+
 impl<'a> BlocksRef<'a> {
     /// The bytes of some elements of the array.
     pub fn elements(&self, range: Range<usize>) -> &'a [u8] {
@@ -207,6 +212,20 @@ impl BlocksMut<'_> {
         }
     }
 
+    /// Stores a running maximum, which would keep every upward rounding of a coarse encoding and so
+    /// creep. Rounding to nearest under a power of two leaves an unchanged value as it was.
+    #[inline(always)]
+    pub fn store_peak<S: Simd>(&mut self, s: S, place: Place, values: &[S::F], key: NoiseKey) {
+        if self.encoding != Encoding::PositiveRoot8 {
+            return self.store(s, place, values, key);
+        }
+        let largest = largest(s, values);
+        let scale = Scale::fitting_binade(largest.sqrt(), 128.0);
+        let (codes, scales) = self.block_mut(place);
+        write!(values, codes, |x| round::encode(s, Format::UE4M4, scaled_root(s, x, scale), None));
+        scales[0] = scale.or_zero(largest).decode;
+    }
+
     /// Stores a block, rounded stochastically with the noise that `key` has for it.
     #[inline(always)]
     pub fn store<S: Simd>(&mut self, s: S, place: Place, values: &[S::F], key: NoiseKey) {
@@ -256,11 +275,7 @@ impl BlocksMut<'_> {
             Encoding::PositiveRoot8 => {
                 let scale = Scale::fitting(largest.sqrt(), Format::UE4M4.max);
                 write!(values, bytes, |x| {
-                    let root = s.max(
-                        s.sqrt(x) * s.splat(scale.encode),
-                        s.splat(Format::UE4M4.min_subnormal()),
-                    );
-                    round::encode(s, Format::UE4M4, root, Some(noise.draw()))
+                    round::encode(s, Format::UE4M4, scaled_root(s, x, scale), Some(noise.draw()))
                 });
                 scale.or_zero(largest)
             }
