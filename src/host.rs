@@ -292,6 +292,14 @@ fn fills_its_storage(tensor: &Tensor) -> bool {
     matches!(&*storage, Storage::Cpu(CpuStorage::F32(values)) if values.len() == tensor.elem_count())
 }
 
+/// About a thousand values from all over a tensor that is not empty, in F32 on its device.
+pub(crate) fn sample(tensor: &Tensor) -> Result<Tensor> {
+    let len = tensor.elem_count() as i64;
+    // An odd step does not line up with a column.
+    let positions = Tensor::arange_step(0, len, (len / 1024) | 1, tensor.device())?;
+    Ok(tensor.detach().flatten_all()?.index_select(&positions, 0)?.to_dtype(DType::F32)?)
+}
+
 /// Whether two tensors hold the same values. NaN counts as equal to NaN, so that such a step is
 /// skipped rather than refused.
 pub(crate) fn same_values(a: &Tensor, b: &Tensor) -> Result<bool> {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use candle_core::{Device, Var};
 use candle_nn::{ParamsAdamW, VarMap};
 
-use super::team::{Purpose, Team};
+use super::team::{Purpose, Team, bytes_of};
 use super::{Collective, settings};
 use crate::error::{Error, Result};
 use crate::optim::fronts::engine_front;
+use crate::optim::stream::Stream;
 use crate::optim::{AnyAdam, LbAdam, LbAdamW, ParamsAdam, ParamsFusedAdam};
 use crate::param::{lock, placeholder};
 
@@ -74,6 +75,12 @@ fn join(
     })?;
     settings::require_same(&all)?;
     team.broadcast(&variables.into_iter().map(|(_, var)| var).collect::<Vec<_>>())?;
+    // Each rank's streams came from the weights that it had before.
+    let own = bytes_of(engine.parameters.iter().map(|own| own.stream.key));
+    let keys = Team::words(&team.meet(Purpose::Start, Ok(own))?, engine.parameters.len())?;
+    for (parameter, &key) in engine.parameters.iter_mut().zip(&keys[0]) {
+        parameter.stream = Stream::with_key(key);
+    }
     if sharded {
         team.shard(&mut engine, varmap)?;
     }

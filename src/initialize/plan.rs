@@ -12,6 +12,7 @@ use crate::error::{Error, Result, list, warn};
 use crate::kernels::cuda::Gemm;
 use crate::kernels::gemm::Engine;
 use crate::optim::AnyAdam;
+use crate::optim::stream::Stream;
 use crate::param::{Fp8Mode, Role, Slot, lock, placeholder};
 use crate::{context, file, host};
 
@@ -106,6 +107,7 @@ impl Plan {
                 (decision.conversion, &decision.slot, config.f32_master)
             {
                 parameter.var = to_master(&parameter.var)?;
+                parameter.stream = Stream::next(slot.id, &parameter.var)?;
                 slot.replace_weight(&parameter.var);
                 let mut entries = lock(varmap.data());
                 entries

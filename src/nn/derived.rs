@@ -5,15 +5,14 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use crate::param::backward::with_deep_stack;
 use crate::param::{carrier, graph};
 use crate::{Error, host};
 
-/// The most variables that are watched behind one weight, and the most values of each.
+/// The most variables that are watched behind one weight.
 const VARIABLES: usize = 32;
-const VALUES: usize = 1024;
 
 /// The variables behind a layer's derived weights, each with a sample of its values at the time.
 #[derive(Clone, Debug, Default)]
@@ -32,7 +31,8 @@ impl Sources {
                     && host::storage_address(node) != host::storage_address(weight)
             };
             // A device that fails here fails the forward too, which can say so.
-            let sampled = |variable: &Tensor| Some((variable.clone(), sample(variable).ok()?));
+            let sampled =
+                |variable: &Tensor| Some((variable.clone(), host::sample(variable).ok()?));
             watched.extend(nodes.into_iter().filter(is_source).take(VARIABLES).filter_map(sampled));
         }
         Self(watched.into())
@@ -42,7 +42,7 @@ impl Sources {
     pub fn have_changed(&self) -> Result<bool> {
         for (variable, before) in self.0.iter().filter(|(variable, _)| graph::tracks(variable)) {
             // NaN is no change: it gets a step skipped instead.
-            let changed = (sample(variable)? - before)?.abs()?.gt(0.0)?;
+            let changed = (host::sample(variable)? - before)?.abs()?.gt(0.0)?;
             if changed.max_all()?.to_scalar::<u8>()? > 0 {
                 return Ok(true);
             }
@@ -60,12 +60,4 @@ pub(super) fn refuse_stale(layer: &'static str, output: Tensor) -> Result<Tensor
     graph::fail_in_backward(layer, &[&output], output.clone(), move || Error::DerivedWeight {
         layer,
     })
-}
-
-/// Values from all over a variable. The odd step keeps them from lining up with a column.
-fn sample(variable: &Tensor) -> Result<Tensor> {
-    let len = variable.elem_count();
-    let step = (len / VALUES) | 1;
-    let positions = Tensor::arange_step(0, len as i64, step as i64, variable.device())?;
-    variable.detach().flatten_all()?.index_select(&positions, 0)?.to_dtype(DType::F32)
 }

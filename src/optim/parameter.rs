@@ -7,6 +7,7 @@ use candle_core::{DType, TensorId, Var};
 
 use super::Options;
 use super::groups::Overrides;
+use super::stream::Stream;
 use crate::OptLevel;
 use crate::array::{Array, SparseRows};
 use crate::error::Result;
@@ -45,6 +46,7 @@ pub(crate) struct Parameter {
     pub name: String,
     pub named: bool,
     pub noise: NoiseKey,
+    pub stream: Stream,
     pub claim: Option<Claim>,
     /// Excluded from all low-bit storage.
     pub precise: bool,
@@ -65,12 +67,13 @@ impl Parameter {
             _ => var,
         };
 
-        let parameter = Self {
+        let mut parameter = Self {
             var,
             shard: None,
             name: format!("#{position}"),
             named: false,
             noise: NoiseKey::new(position as u64),
+            stream: Stream::default(),
             claim: slot.map(|slot| Claim::new(slot, Wants::default())),
             precise: false,
             group: None,
@@ -82,6 +85,7 @@ impl Parameter {
         placeholder::refuse(&parameter.name, &parameter.var)?;
         host::encoding(parameter.var.dtype())?;
         host::require_kernels(&parameter.name, parameter.var.device())?;
+        parameter.stream = Stream::next(parameter.id(), &parameter.var)?;
         Ok(parameter)
     }
 

@@ -132,6 +132,7 @@ impl Step<'_> {
     fn advance(&self, parameter: &mut Parameter) -> (Coefficients, NoiseKey) {
         let Self { params, options, gradient_scale, .. } = self;
         parameter.steps += 1;
+        parameter.stream.record(parameter.id());
         let step = if options.global_step { self.applied + 1 } else { parameter.steps };
         let group = parameter.group.unwrap_or_default();
         let (beta1, beta2) = group.betas.unwrap_or((params.beta1, params.beta2));
@@ -155,6 +156,9 @@ impl Step<'_> {
             root_correction: correction(beta2).sqrt().recip() as f32,
             eps: params.eps as f32,
         };
-        (coefficients, parameter.noise.child(options.seed).child(self.applied))
+        (
+            coefficients,
+            parameter.noise.child(options.seed ^ parameter.stream.key).child(self.applied),
+        )
     }
 }

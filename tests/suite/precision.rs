@@ -32,3 +32,87 @@ fn amsgrads_maximum_does_not_creep_on_rounding_noise() -> Result<()> {
     }
     Ok(())
 }
+
+/// A layer of weights at 0.1, whose gradient is 1 and whose updates are far below an F16 step.
+struct Creeping {
+    layer: nn::Linear,
+    varmap: VarMap,
+    optimizer: AnyAdam,
+}
+
+impl Creeping {
+    fn new(weight: &Tensor, level: OptLevel) -> Result<Self> {
+        let varmap = map_of(&[("weight", weight)]);
+        let layer = nn::Linear::new(entry(&varmap, "weight").into_inner(), None);
+        Ok(Self { layer, optimizer: optimizer_at(&varmap, level, rate(1e-6))?, varmap })
+    }
+
+    fn train(&mut self, steps: usize) -> Result<()> {
+        let weight = self.layer.weight();
+        let x = Tensor::ones((1, weight.dim(1)?), weight.dtype(), CPU)?;
+        (0..steps).try_for_each(|_| {
+            Ok(self.optimizer.backward_step(&self.layer.forward(&x)?.sum_all()?)?)
+        })
+    }
+
+    fn rebuild_optimizer(&mut self) -> Result<()> {
+        self.optimizer = DsAdam::from_varmap(&self.varmap, rate(1e-6))?.into();
+        Ok(())
+    }
+
+    /// 2,000 steps take each weight 33 F16 steps on average, with a deviation of 6.
+    fn assert_all_moved(&self) {
+        assert_near(&self.layer.weight(), &[0.098], 1.6e-3);
+    }
+}
+
+#[test]
+fn rounding_noise_does_not_repeat_under_a_rebuilt_optimizer() -> Result<()> {
+    for (level, dtype, side) in [
+        (OptLevel::O2, DType::F32, 32),
+        (OptLevel::O1, DType::F32, 2),
+        (OptLevel::O0, DType::F16, 2),
+    ] {
+        let mut run =
+            Creeping::new(&Tensor::full(0.1f32, (side, side), CPU)?.to_dtype(dtype)?, level)?;
+        for _ in 0..400 {
+            run.train(5)?;
+            run.rebuild_optimizer()?;
+        }
+        run.assert_all_moved();
+    }
+    Ok(())
+}
+
+#[test]
+fn rounding_noise_does_not_repeat_in_a_model_rebuilt_from_its_weights() -> Result<()> {
+    let mut run = Creeping::new(&Tensor::full(0.1f32, (32, 32), CPU)?, OptLevel::O2)?;
+    for _ in 0..400 {
+        run = Creeping::new(&run.layer.weight().detach(), OptLevel::O2)?;
+        run.train(5)?;
+    }
+    run.assert_all_moved();
+    Ok(())
+}
+
+#[test]
+fn a_run_that_rebuilds_its_optimizer_resumes_exactly() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, start) = (folder.path().join("state"), Tensor::full(0.1f32, (32, 32), CPU)?);
+    for steps_before_saving in [0, 2] {
+        let (mut run, mut resumed) =
+            (Creeping::new(&start, OptLevel::O2)?, Creeping::new(&start, OptLevel::O2)?);
+        run.train(5)?;
+        run.rebuild_optimizer()?;
+        run.train(steps_before_saving)?;
+        run.optimizer.save_checkpoint(&path)?;
+        resumed.optimizer.load_checkpoint(&path)?;
+        for run in [&mut run, &mut resumed] {
+            run.train(2 - steps_before_saving)?;
+            run.rebuild_optimizer()?;
+            run.train(5)?;
+        }
+        assert!(state_bytes(&run.optimizer)? == state_bytes(&resumed.optimizer)?);
+    }
+    Ok(())
+}

@@ -13,6 +13,7 @@ use crate::file::TensorFile;
 
 use crate::kernels::blocks::{Blocks, Encoding};
 use crate::optim::parameter::{ARRAYS, MASTER, Parameter, Shard};
+use crate::optim::stream::Stream;
 use crate::optim::{AnyAdam, Options};
 
 impl AnyAdam {
@@ -216,6 +217,10 @@ fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> R
 fn read_state(file: &TensorFile, parameter: &mut Parameter, trained: &Trained) -> Result<()> {
     (parameter.steps, parameter.group, parameter.state) =
         (trained.steps, trained.group, Default::default());
+    parameter.stream = Stream::with_key(trained.stream);
+    if trained.steps > 0 {
+        parameter.stream.record(parameter.id());
+    }
     let (grid, first_row) =
         (parameter.grid(), parameter.shard.as_ref().map_or(0, |shard| shard.rows.start));
     for (array, state) in ARRAYS.into_iter().zip(&mut parameter.state) {

@@ -41,6 +41,8 @@ struct Manifest {
 #[derive(Serialize, Deserialize)]
 struct Trained {
     steps: u64,
+    #[serde(default)]
+    stream: u64,
     group: Option<Overrides>,
     arrays: BTreeMap<String, Encoding>,
 }
