@@ -9,6 +9,21 @@ DEVICE void prefer_master(Run& w, const Run& master, u64 encoding) {
     }
 }
 
+// See src/kernels/adam/limits.rs. The whole team must call.
+DEVICE void count_floored(const Job& job, const Place& place, u64 encoding, const Run& m, const Run& v) {
+    float largest = largest_in_block(v);
+    float root = Scale::fitting(sqrtf(largest), UE4M4::MAX).decode * UE4M4::MIN_SUBNORMAL;
+    float floor = encoding == POSITIVE_F16 ? Scale::fitting_half(largest).decode * MIN_NORMAL_HALF : root * root;
+    if (largest == 0 || !(sqrtf(floor) * job.coefficients.root_correction > 0.1f * job.coefficients.eps)) floor = 0;
+    u32 count = 0;
+    EACH(i) count += v[i] < 2 * floor && m[i] != 0;
+    count = across<TEAM>(count, Add());
+    if (count && threadIdx.x % TEAM == 0) {
+        atomicAdd(job.limited, (u64)count);
+        if (4 * count >= (u32)place.block_length) atomicAdd(job.limited + 1, (u64)1);
+    }
+}
+
 // USUAL is a converted layer at O2 whose runs are all whole: its encodings are known when compiling.
 template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, const Place& place) {
     Array weight = job.target, first = job.first, second = job.second;
@@ -36,6 +51,7 @@ template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, con
         m[i] = fmaf(m[i], c.beta1, gradient * c.gain1);
         v[i] = fmaf(v[i], c.beta2, gradient * c.gain2 * gradient);
     }
+    if (second.encoding >= POSITIVE_F16) count_floored(job, place, second.encoding, m, v);
     store<USUAL>(first, place, m, key);
     store<USUAL>(second, place, v, key);
     if (has_peak) {
@@ -44,6 +60,11 @@ template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, con
         store_peak(job.peak, place, v, key);
     }
     EACH(i) w[i] -= fmaf(m[i] / fmaf(sqrtf(v[i]), c.root_correction, c.eps), c.step_size, w[i] * c.decay);
+    if (weight.encoding == F16) {
+        u32 saturated = 0;
+        EACH(i) saturated += magnitude(w[i]) >= bits(65504.0f);
+        if (saturated) atomicAdd(job.limited + 2, (u64)saturated);
+    }
     if (has_master) {
         store_floats(job.master.values, F32, place.start, place.count, w);
         store_floats(weight.values, weight.encoding, place.start, place.count, w);

@@ -24,9 +24,11 @@ struct Job {
     u64 noise;
     // Whether the CPU would fold this step's scales into its coefficients, which changes the last bit.
     u64 folds;
+    // The three counts of `Limited`, in src/kernels/adam.
+    u64* limited;
     Coefficients coefficients;
 };
-static_assert(sizeof(Job) == 248, "the Rust side asserts the same");
+static_assert(sizeof(Job) == 256, "the Rust side asserts the same");
 
 DEVICE const Job& job_of_group(const Job* jobs, u64 count) {
     u64 low = 0;

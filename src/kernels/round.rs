@@ -5,7 +5,7 @@ use crate::fp8::{Format, NoiseKey};
 
 const SIGN: u32 = 0x8000_0000;
 const EXPONENT: u32 = 0x7F80_0000;
-const MIN_NORMAL_HALF: f32 = 1.0 / (1 << 14) as f32;
+pub(super) const MIN_NORMAL_HALF: f32 = 1.0 / (1 << 14) as f32;
 /// An f32 has 13 more mantissa bits than a half, so this much noise rounds it without bias.
 const NOISE_BITS: i32 = 13;
 

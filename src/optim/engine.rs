@@ -5,6 +5,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, TensorId, Var};
 use candle_nn::{Optimizer, VarMap};
 
+use super::limits::LimitLog;
 use super::parameter::{Accumulated, Parameter};
 use super::params::Hyper;
 use super::peers::Peers;
@@ -63,6 +64,8 @@ pub struct AnyAdam {
     pub(crate) counts: Counts,
     pub(crate) micro_batches: u64,
     pub(super) warned_of_missing: bool,
+    pub(super) warned_of_f16_gradient: bool,
+    pub(super) limits: LimitLog,
     pub(super) report: Option<StepReport>,
 }
 
@@ -90,6 +93,8 @@ impl AnyAdam {
             counts: Counts::default(),
             micro_batches: 0,
             warned_of_missing: false,
+            warned_of_f16_gradient: false,
+            limits: LimitLog::default(),
             report: None,
         };
         // Converted layers know their names, which clash if they come from different models.

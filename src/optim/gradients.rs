@@ -13,6 +13,7 @@ use super::{AnyAdam, contributions};
 use crate::error::{Error, Result};
 use crate::fp8::NoiseKey;
 use crate::host;
+use crate::kernels::adam::Limited;
 use crate::kernels::blocks::Encoding;
 use crate::kernels::cuda::jobs;
 use crate::kernels::pool::Pool;
@@ -154,7 +155,7 @@ impl AnyAdam {
         Ok(norms)
     }
 
-    /// Copies an F64 vector to the host, and in the same transfer the health counts that wait on `gpu`.
+    /// Copies an F64 vector to the host, and in the same transfer the counts that wait on `gpu`.
     pub(super) fn fetch_with_health(
         &self,
         gpu: &Device,
@@ -170,8 +171,18 @@ impl AnyAdam {
                 }
             }
         }
+        let mut names = Vec::new();
+        for (own, counts) in self.limits.take_waiting(gpu) {
+            names.extend(own);
+            parts.push(counts.to_dtype(DType::F64)?);
+        }
         let mut fetched =
             if parts.is_empty() { Vec::new() } else { Tensor::cat(&parts, 0)?.to_vec1::<f64>()? };
+        let limited = fetched.split_off(own_len + 3 * waiting.len());
+        for (name, counts) in names.iter().zip(limited.as_chunks().0) {
+            let [floored, floored_blocks, saturated] = counts.map(|count| count as u64);
+            self.limits.add(name, Limited { floored, floored_blocks, saturated });
+        }
         let counts = fetched.split_off(own_len);
         for ((slot, operand, len), &[bits, flushed, saturated]) in
             waiting.into_iter().zip(counts.as_chunks().0)

@@ -20,6 +20,7 @@ mod engine;
 pub(crate) mod fronts;
 mod gradients;
 mod groups;
+mod limits;
 mod options;
 pub(crate) mod parameter;
 mod params;
@@ -37,7 +38,7 @@ pub use fronts::{Adam, AdamW, DsAdam, FusedAdam, LbAdam, LbAdamW};
 pub use groups::ParamGroup;
 pub use options::Options;
 pub use params::{ParamsAdam, ParamsFusedAdam};
-pub use report::{SkipReason, StepReport};
+pub use report::{LimitedValues, SkipReason, StepReport};
 pub use schedule::Schedule;
 
 pub use crate::param::{LayerHealth, TensorHealth};

@@ -13,6 +13,19 @@ pub enum SkipReason {
     Requested,
 }
 
+/// The values of one variable that a step could not update as Adam would.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LimitedValues {
+    /// The variable's name.
+    pub name: String,
+    /// The weights that move too slowly, because their second moment is at the smallest that O2 can
+    /// store beside the largest of their block. Chance alone gives about one in 10,000 at first.
+    pub floored: u64,
+    /// The F16 weights that have reached ±65504.
+    pub saturated: u64,
+}
+
 /// What one step did.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -27,6 +40,9 @@ pub struct StepReport {
     pub missing_gradients: Vec<String>,
     /// Each converted layer's casts, under [`Options::track_health`](super::Options::track_health).
     pub health: Vec<LayerHealth>,
+    /// The variables with values at a limit of their format. A sharded one counts this rank's rows,
+    /// and on a GPU the counts are those of the step before.
+    pub limited: Vec<LimitedValues>,
 }
 
 impl StepReport {

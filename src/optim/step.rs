@@ -109,8 +109,16 @@ impl AnyAdam {
         }
         self.clear_accumulated();
         let health = if self.options.track_health { self.take_health() } else { Vec::new() };
+        let limited = self.take_limited();
         self.report
-            .insert(StepReport { skipped, grad_norm, learning_rate, missing_gradients, health })
+            .insert(StepReport {
+                skipped,
+                grad_norm,
+                learning_rate,
+                missing_gradients,
+                health,
+                limited,
+            })
             .clone()
     }
 

@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use rayon::prelude::*;
 
+use super::limits::LimitLog;
 use super::parameter::Parameter;
 use super::terms::Terms;
 use super::{AnyAdam, Options, ParamsFusedAdam};
@@ -28,6 +29,7 @@ struct Step<'a> {
     options: &'a Options,
     applied: u64,
     gradient_scale: f64,
+    limits: &'a LimitLog,
 }
 
 impl AnyAdam {
@@ -39,6 +41,7 @@ impl AnyAdam {
             options: &self.options,
             applied: self.counts.applied,
             gradient_scale,
+            limits: &self.limits,
         };
         // Running out of a GPU's memory must come before the first change.
         for (parameter, terms) in
@@ -52,8 +55,14 @@ impl AnyAdam {
             let own = self.parameters.iter_mut().zip(all).filter(|(parameter, terms)| {
                 !terms.is_empty() && parameter.var.device().same_device(gpu)
             });
-            let updates = own.map(|(parameter, terms)| step.on_cuda(parameter, terms));
-            jobs::apply(gpu, &updates.collect::<Result<Vec<_>>>()?)?;
+            let (mut names, mut updates) = (Vec::new(), Vec::new());
+            for (parameter, terms) in own {
+                names.push(parameter.name.clone());
+                updates.push(step.on_cuda(parameter, terms)?);
+            }
+            if !updates.is_empty() {
+                self.limits.add_from_device(names, jobs::apply(gpu, &updates)?);
+            }
         }
         let batch = self.batch_len();
         let large = self.value_count / (8 * rayon::current_num_threads());
@@ -106,13 +115,15 @@ impl Step<'_> {
         else {
             unreachable!("`conform` allocates both moments on the variable's device");
         };
-        terms.on_host(grid, |gradient| {
+        let limited = terms.on_host(grid, |gradient| {
             let lazy = self.options.lazy_mode;
             let update = Update { isa: self.isa, gradient, coefficients, noise, lazy, threaded };
             host::with_blocks_mut(&parameter.var, |weight| {
                 update.apply(Arrays { weight, master, first, second, peak })
             })
-        })?
+        })??;
+        self.limits.add(&parameter.name, limited);
+        Ok(())
     }
 
     fn on_cuda(&self, parameter: &mut Parameter, terms: &Terms) -> Result<jobs::Update> {

@@ -213,3 +213,27 @@ fn one_optimizer_may_span_the_cpu_and_a_gpu() -> Result<()> {
     assert_near(&vars[1], &[0.899, 1.898], 1e-5);
     Ok(())
 }
+
+#[test]
+fn values_at_a_limit_are_counted_as_on_the_cpu_a_step_later() -> Result<()> {
+    for (width, second_moment_8bit) in [(256, false), (100, false), (100, true)] {
+        let (cpu, gpu) = on_both(|device| {
+            let columns = |first: f32, rest: f32| {
+                let row = (0..width).map(move |col| if col == 0 { first } else { rest });
+                Tensor::from_iter(row, device)?.broadcast_left(3)?.contiguous()
+            };
+            let varmap = map_of(&[("weight", &columns(-65500.0, 0.0)?)]);
+            let layer = nn::Linear::new(entry(&varmap, "weight").into_inner(), None);
+            let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(10.0))?;
+            optimizer.configure(|options| options.second_moment_8bit = second_moment_8bit)?;
+            let step = |_| {
+                let loss = (layer.weight() * columns(3e5, 1.0)?)?.sum_all()?;
+                Ok(optimizer.step_with_report(&loss.backward()?)?.limited)
+            };
+            (0..3).map(step).collect::<Result<Vec<_>>>()
+        })?;
+        assert!(cpu[0][0].saturated == 3 && (second_moment_8bit || cpu[0][0].floored > 0));
+        assert_eq!((&gpu[0][..], &gpu[1..]), (&[][..], &cpu[..2]));
+    }
+    Ok(())
+}

@@ -1,6 +1,8 @@
 //! What the low-bit formats could lose over a run: each is kept, or reported.
 
+use crate::processes::stderr_of;
 use crate::support::*;
+use crate::warnings::assert_warns;
 
 /// The mean distance that the weights of `[rows, 256]` move, from zero, under `gradient(step)`.
 fn mean_fall(
@@ -115,4 +117,75 @@ fn a_run_that_rebuilds_its_optimizer_resumes_exactly() -> Result<()> {
         assert!(state_bytes(&run.optimizer)? == state_bytes(&resumed.optimizer)?);
     }
     Ok(())
+}
+
+/// The counts of each of 30 steps on gradients of 1, but for the first column.
+fn floored_counts(
+    dtype: DType,
+    width: usize,
+    second_moment_8bit: bool,
+    first_column: fn(u64) -> f32,
+) -> Result<Vec<u64>> {
+    let varmap = map_of(&[("weight", &Tensor::zeros((4, width), dtype, CPU)?)]);
+    let weight = entry(&varmap, "weight");
+    // An F32 layer is converted, and takes the step that is tuned for that.
+    let layer = (dtype == DType::F32).then(|| nn::Linear::new(weight.as_tensor().clone(), None));
+    let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-3))?;
+    optimizer.configure(|options| options.second_moment_8bit = second_moment_8bit)?;
+    let count = |step| {
+        let row = Tensor::from_iter(
+            (0..width).map(|col| if col == 0 { first_column(step) } else { 1.0 }),
+            CPU,
+        )?;
+        let used = layer.as_ref().map_or(weight.as_tensor().clone(), nn::Linear::weight);
+        optimizer.backward_step(&used.broadcast_mul(&row.to_dtype(dtype)?)?.sum_all()?)?;
+        Ok(optimizer.last_report().unwrap().limited.iter().map(|own| own.floored).sum())
+    };
+    (0..30).map(count).collect()
+}
+
+#[test]
+fn weights_that_the_second_moments_floor_holds_back_are_counted() -> Result<()> {
+    for (dtype, width) in [(DType::F32, 256), (DType::F32, 100), (DType::F64, 256)] {
+        let neighbours = 4 * (width as u64 - 1);
+        assert_eq!(floored_counts(dtype, width, false, |_| 1e5)?, [neighbours; 30]);
+        let spike = floored_counts(dtype, width, false, |step| if step == 5 { 1e7 } else { 1.0 })?;
+        assert_eq!(spike[..6], [0, 0, 0, 0, 0, neighbours]);
+        assert_eq!(floored_counts(dtype, width, true, |_| 1e4)?, [0; 30]);
+        assert_eq!(floored_counts(dtype, width, false, |_| 1e4)?, [0; 30]);
+        assert_eq!(floored_counts(dtype, width, false, |_| 0.0)?, [0; 30]);
+    }
+    assert_eq!(floored_counts(DType::F64, 256, true, |_| 1e6)?[0], 4 * 255);
+    Ok(())
+}
+
+#[test]
+fn the_floor_draws_one_warning_for_an_outlier_or_a_faint_column_and_none_by_chance() -> Result<()> {
+    let stderr = stderr_of(|| {
+        mean_fall((OptLevel::O2, 1024), 30, |_| {}, |step| normal(step, &[1024, 256]))?;
+        floored_counts(DType::F32, 256, false, |_| 1e5)?;
+        floored_counts(DType::F64, 256, false, |_| 1e-5).map(drop)
+    })?;
+    assert!(stderr.is_none_or(|stderr| {
+        stderr.matches("warning: some weights of weight move more slowly").count() == 2
+            && stderr.matches("warning").count() == 2
+    }));
+    Ok(())
+}
+
+#[test]
+fn a_weight_at_the_end_of_f16s_range_is_counted_with_one_warning() -> Result<()> {
+    assert_warns(&["weight have reached 65504"], || {
+        let start = Tensor::from_iter((0..64).map(|at| if at < 3 { -65000f32 } else { 0.0 }), CPU)?;
+        let mut run = Creeping::new(&start.reshape((2, 32))?, OptLevel::O2)?;
+        run.optimizer.set_learning_rate(200.0);
+        for expected in [None, None, Some(3), Some(3)] {
+            run.train(1)?;
+            assert_eq!(
+                run.optimizer.last_report().unwrap().limited.first().map(|own| own.saturated),
+                expected
+            );
+        }
+        Ok(())
+    })
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::cast_slice_mut;
 
-use super::{Arrays, Coefficients, Update};
+use super::{Arrays, Coefficients, Limited, Update};
 use crate::fp8::{Format, Scale};
 use crate::kernels::blocks::{BlocksRef, Encoding, Place};
 
@@ -27,6 +27,7 @@ impl Update<'_> {
         (gradient, arrays): (&BlocksRef, &mut Arrays),
         place: Place,
         [w, m, v]: [&mut [S::F]; 3],
+        limited: &mut Limited,
     ) {
         let (n, unit) = (place.len / N, Format::E4M3.half_factor());
         let (w, m, v) = (&mut w[..n], &mut m[..n], &mut v[..n]);
@@ -47,6 +48,7 @@ impl Update<'_> {
             ..self.coefficients
         };
         let (mut m_largest, mut v_largest) = (s.splat_word(0), s.splat_word(0));
+        let mut v_smallest = s.splat(f32::MAX);
         for i in 0..n {
             let (g, old_m) = (
                 round::decode_finite(s, Format::E4M3, g_codes[i]),
@@ -56,6 +58,7 @@ impl Update<'_> {
             (m[i], v[i]) = c.moments(s, g, w[i], old_m, s.widen_half(v_bits[i]));
             (m_largest, v_largest) =
                 (s.max_word(m_largest, s.magnitude(m[i])), s.max_word(v_largest, s.bits(v[i])));
+            v_smallest = s.min(v_smallest, v[i]);
         }
         let (m_largest, v_largest) = (s.largest(m_largest), s.largest(v_largest));
         let (first, second) = (
@@ -63,6 +66,8 @@ impl Update<'_> {
             Scale::fitting_half(v_largest).or_zero(v_largest),
         );
         (m_scale[0], v_scale[0]) = (first.decode, second.decode);
+        let floor = c.floor(Encoding::PositiveF16, second.decode);
+        limited.count_floored(s, [m, v], v_smallest, floor, place.len);
         let mut noise = Noise::new(s, self.noise.child(place.block as u64));
         let mut w_noise = noise;
         let outputs = m_codes.as_chunks_mut().0.iter_mut().zip(v_bits.as_chunks_mut::<4>().0);
@@ -87,5 +92,6 @@ impl Update<'_> {
         for i in 0..n {
             w_bits[i] = round::half_stochastic(s, c.weight(s, w[i], m[i], v[i]), w_noise.draw());
         }
+        limited.count_saturated(w_bits.as_flattened());
     }
 }

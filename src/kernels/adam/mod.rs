@@ -2,10 +2,13 @@
 
 mod direct;
 mod floats;
+mod limits;
 
-use std::ops::Range;
+use std::ops::{Add, Range};
 
+use bytemuck::cast_slice;
 pub(super) use direct::{DIRECT_ENCODINGS, DIRECT_MULTIPLE};
+pub(crate) use limits::Limited;
 use rayon::prelude::*;
 
 use super::blocks::{BLOCK, BlocksMut, BlocksRef, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
@@ -104,7 +107,7 @@ pub(crate) struct Update<'a> {
 }
 
 impl Update<'_> {
-    pub fn apply(&self, mut arrays: Arrays) {
+    pub fn apply(&self, mut arrays: Arrays) -> Limited {
         let grid = self.gradient.grid;
         let (blocks, per_row) = (grid.blocks(), grid.blocks_per_row());
         let ranges: Vec<_> = match self.gradient.only_rows() {
@@ -129,9 +132,9 @@ impl Update<'_> {
             ranges.into_iter().map(|range| (arrays.split_front(grid, range.end), range)).collect();
         let apply = |(arrays, range)| self.apply_to(arrays, range);
         if self.threaded {
-            tasks.into_par_iter().for_each(apply);
+            tasks.into_par_iter().map(apply).reduce(Limited::default, Limited::add)
         } else {
-            tasks.into_iter().for_each(apply);
+            tasks.into_iter().map(apply).fold(Limited::default(), Limited::add)
         }
     }
 
@@ -146,9 +149,11 @@ impl Update<'_> {
             .then_some(gradient)
     }
 
-    fn apply_to(&self, mut arrays: Arrays, blocks: Range<usize>) {
+    fn apply_to(&self, mut arrays: Arrays, blocks: Range<usize>) -> Limited {
+        let mut limited = Limited::default();
         if let Some(gradient) = self.only_term(&arrays, [Encoding::F32; 4]) {
-            return self.apply_to_floats(gradient, arrays, blocks);
+            self.apply_to_floats(gradient, arrays, blocks);
+            return limited;
         }
         let direct = self.only_term(&arrays, DIRECT_ENCODINGS);
         #[cfg(target_arch = "x86_64")]
@@ -161,8 +166,15 @@ impl Update<'_> {
                     let mut buffers = [[s.splat(0.0); BLOCK / Avx512::LANES]; 3];
                     for place in self.gradient.grid.places(blocks) {
                         let [w, m, v] = &mut buffers;
-                        self.apply_directly(s, (gradient, &mut arrays), place, [w, m, v]);
+                        self.apply_directly(
+                            s,
+                            (gradient, &mut arrays),
+                            place,
+                            [w, m, v],
+                            &mut limited,
+                        );
                     }
+                    limited
                 },
             );
         }
@@ -172,12 +184,19 @@ impl Update<'_> {
                 match direct {
                     Some(gradient) if place.len % DIRECT_MULTIPLE == 0 => {
                         let [w, m, v, ..] = buffers;
-                        self.apply_directly(s, (gradient, &mut arrays), place, [w, m, v]);
+                        self.apply_directly(
+                            s,
+                            (gradient, &mut arrays),
+                            place,
+                            [w, m, v],
+                            &mut limited,
+                        );
                     }
-                    _ => self.apply_to_block(s, &mut arrays, place, buffers),
+                    _ => self.apply_to_block(s, &mut arrays, place, buffers, &mut limited),
                 }
             }
         });
+        limited
     }
 
     #[inline(always)]
@@ -187,6 +206,7 @@ impl Update<'_> {
         arrays: &mut Arrays,
         place: Place,
         [w, g, m, v, spare]: &mut [Vectors<S>; 5],
+        limited: &mut Limited,
     ) {
         let n = place.vectors();
         let (w, g, m, v) = (&mut w[..n], &mut g[..n], &mut m[..n], &mut v[..n]);
@@ -201,11 +221,17 @@ impl Update<'_> {
         arrays.first.as_ref().load(s, place, m);
         arrays.second.as_ref().load(s, place, v);
 
+        let mut v_smallest = s.splat(f32::MAX);
         for i in 0..n {
             (m[i], v[i]) = c.moments(s, g[i], w[i], m[i], v[i]);
+            v_smallest = s.min(v_smallest, v[i]);
         }
         arrays.first.store(s, place, m, self.noise);
         arrays.second.store(s, place, v, self.noise);
+        if arrays.second.encoding.is_scaled() {
+            let floor = c.floor(arrays.second.encoding, arrays.second.as_ref().block(place).1);
+            limited.count_floored(s, [m, v], v_smallest, floor, place.len);
+        }
         if let Some(peak) = &mut arrays.peak {
             peak.as_ref().load(s, place, spare);
             for i in 0..n {
@@ -222,6 +248,9 @@ impl Update<'_> {
                 arrays.weight.store_nearest(s, place, w);
             }
             None => arrays.weight.store(s, place, w, self.noise),
+        }
+        if arrays.weight.encoding == Encoding::F16 {
+            limited.count_saturated(cast_slice(arrays.weight.as_ref().block(place).0));
         }
     }
 }

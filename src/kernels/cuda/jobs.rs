@@ -53,9 +53,10 @@ struct Job {
     arrays: [Array; 5],
     noise: u64,
     folds: u64,
+    limited: u64,
     coefficients: Coefficients,
 }
-const _: () = assert!(size_of::<Job>() == 248);
+const _: () = assert!(size_of::<Job>() == 256);
 
 /// Jobs whose arrays all cover their grids, and live as long as the table does.
 struct Table<'a> {
@@ -155,9 +156,13 @@ pub(crate) fn sum_into(device: &Device, sums: &[(Gradient, DeviceBlocks, NoiseKe
     unsafe { table.run("sum_gradients") }
 }
 
-pub(crate) fn apply(device: &Device, updates: &[Update]) -> Result<()> {
+/// Returns the three counts of `adam::Limited` for each update, as an I64 vector on the device.
+pub(crate) fn apply(device: &Device, updates: &[Update]) -> Result<Tensor> {
+    let limited = Tensor::zeros(3 * updates.len(), DType::I64, device)?;
     let (mut usual, mut others) = (Table::new(device), Table::new(device));
-    for Update { gradient, arrays, coefficients, noise, lazy } in updates {
+    for (index, Update { gradient, arrays, coefficients, noise, lazy }) in
+        updates.iter().enumerate()
+    {
         let [Some(weight), master, Some(first), Some(second), peak] = arrays else {
             return Err(Error::invalid("an update", "incomplete", "of a weight and two moments"));
         };
@@ -169,6 +174,7 @@ pub(crate) fn apply(device: &Device, updates: &[Update]) -> Result<()> {
         };
         let (noise, coefficients) = (noise.bits(), *coefficients);
         let mut job = Job { noise, folds: folds.into(), coefficients, ..Job::zeroed() };
+        job.limited = address(&limited.narrow(0, 3 * index, 3)?, device)?;
         for (entry, array) in job.arrays.iter_mut().zip(arrays) {
             if let Some(array) = array {
                 *entry = usual.array(array, gradient.grid)?;
@@ -180,7 +186,8 @@ pub(crate) fn apply(device: &Device, updates: &[Update]) -> Result<()> {
             && address(&gradient.dense[0].values, device)?.is_multiple_of(16);
         if whole { &mut usual } else { &mut others }.add(gradient, *lazy, job)?;
     }
-    // SAFETY: each job has its weight and moments, and the usual ones have the encodings and the
+    // SAFETY: each job has its weight, moments and counts, and the usual ones have the encodings and the
     // alignment that their kernel assumes.
-    unsafe { usual.run("adam_usual").and_then(|()| others.run("adam")) }
+    unsafe { usual.run("adam_usual").and_then(|()| others.run("adam")) }?;
+    Ok(limited)
 }
