@@ -62,7 +62,7 @@ pub enum Error {
     )]
     DerivedWeight { layer: &'static str },
 
-    #[error("no gradient reached {}. {}", list(names), MISSING_GRADIENT_CAUSE)]
+    #[error("no gradient reached {}. {}. {}", list(names), MISSING_GRADIENT_CAUSE, FROZEN_CAUSE)]
     MissingGradients { names: Vec<String> },
 
     #[error(
@@ -128,8 +128,12 @@ pub enum Error {
     Candle(candle_core::Error),
 }
 
-pub(crate) const MISSING_GRADIENT_CAUSE: &str = "Either the forward does not use them, or the graph \
-    is cut by `detach` or by one of candle_nn's fused ops: use `msamp::nn` in its place";
+pub(crate) const MISSING_GRADIENT_CAUSE: &str = "Either the forward does not use them, or it cuts \
+    their graph: by `detach`, by reading values out (`to_vec2`, `to_scalar`) or in an op that has no \
+    backward. `msamp::check_gradients` tells which";
+
+pub(crate) const FROZEN_CAUSE: &str = "A layer that `Config::freeze` matched stays frozen under any \
+    later optimizer: leave it out of this one, or build the model again to train it";
 
 /// The first few names, and a count of the rest.
 pub(crate) fn list(names: &[String]) -> String {

@@ -1,5 +1,6 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, TensorId, Var};
@@ -64,7 +65,7 @@ pub struct AnyAdam {
     pub(crate) counts: Counts,
     pub(crate) micro_batches: u64,
     pub(super) warned_of_missing: bool,
-    pub(super) warned_of_f16_gradient: bool,
+    pub(super) warned_of_f16_gradient: AtomicBool,
     pub(super) limits: LimitLog,
     pub(super) report: Option<StepReport>,
 }
@@ -93,7 +94,7 @@ impl AnyAdam {
             counts: Counts::default(),
             micro_batches: 0,
             warned_of_missing: false,
-            warned_of_f16_gradient: false,
+            warned_of_f16_gradient: AtomicBool::new(false),
             limits: LimitLog::default(),
             report: None,
         };

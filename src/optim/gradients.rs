@@ -30,6 +30,7 @@ impl AnyAdam {
         for (parameter, terms) in self.parameters.iter().zip(&mut all) {
             terms.dense = self.dense_gradient(parameter, grads)?;
         }
+        self.warn_of_f16_gradients(&all);
         Ok(all)
     }
 
@@ -119,7 +120,9 @@ impl AnyAdam {
             Ok(())
         });
         let measured: Vec<Result<()>> = Pool::Steps.run(|| measured.collect());
-        measured.into_iter().collect::<Result<()>>().map(|()| (all, norms))
+        measured.into_iter().collect::<Result<()>>()?;
+        self.warn_of_f16_gradients(&all);
+        Ok((all, norms))
     }
 
     /// The parameters that one task takes, so that it can [`host::prefetch`] them together.

@@ -1,11 +1,14 @@
 //! One step: check everything, update, and report.
 
+use std::sync::atomic::Ordering;
+
+use candle_core::DType;
 use candle_core::backprop::GradStore;
 
 use super::parameter::Parameter;
 use super::terms::Terms;
 use super::{AnyAdam, LayerHealth, SkipReason, StepReport};
-use crate::error::{Error, MISSING_GRADIENT_CAUSE, Result, list, warn};
+use crate::error::{Error, FROZEN_CAUSE, MISSING_GRADIENT_CAUSE, Result, list, warn};
 use crate::param::Measured;
 
 impl AnyAdam {
@@ -52,9 +55,36 @@ impl AnyAdam {
             return Err(Error::MissingGradients { names });
         }
         if !names.is_empty() && !std::mem::replace(&mut self.warned_of_missing, true) {
-            warn(format_args!("no gradient reached {}. {MISSING_GRADIENT_CAUSE}", list(&names)));
+            let is_frozen = |name: &String| {
+                let slot = self.position(name).ok().and_then(|at| self.parameters[at].slot());
+                slot.is_some_and(|slot| slot.state().frozen)
+            };
+            let (frozen, others): (Vec<_>, Vec<_>) = names.iter().cloned().partition(is_frozen);
+            for (names, cause) in [(others, MISSING_GRADIENT_CAUSE), (frozen, FROZEN_CAUSE)] {
+                if !names.is_empty() {
+                    warn(format_args!("no gradient reached {}. {cause}", list(&names)));
+                }
+            }
         }
         Ok(names)
+    }
+
+    /// candle computes a tensor's gradient in its dtype, which for a master is no longer the model's.
+    pub(super) fn warn_of_f16_gradients(&self, all: &[Terms]) {
+        let is_narrowed = |(parameter, terms): &(&Parameter, &Terms)| {
+            parameter.slot().is_some_and(|slot| slot.dtype != DType::F16)
+                && terms.dense.as_ref().is_some_and(|dense| dense.dtype() == DType::F16)
+        };
+        let narrowed = self.parameters.iter().zip(all).filter(is_narrowed);
+        let names: Vec<_> = narrowed.map(|(parameter, _)| parameter.name.clone()).collect();
+        if !names.is_empty() && !self.warned_of_f16_gradient.swap(true, Ordering::Relaxed) {
+            warn(format_args!(
+                "the loss uses the VarMap's F16 entries for {}, so that part of their gradient is \
+                 F16, and zero below 3e-8. Use the layers' `weight()`, weight decay, or \
+                 `Config::f32_master`",
+                list(&names)
+            ));
+        }
     }
 
     /// Applies `all`, which is the sum over the ranks.

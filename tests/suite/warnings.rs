@@ -45,3 +45,36 @@ fn networks_that_train_in_turn_draw_none_until_one_is_left_out() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_penalty_over_the_varmaps_f16_masters_draws_a_warning() -> Result<()> {
+    assert_warns(&["F16 entries for a.weight, b.weight, c.weight"], || {
+        let (model, varmap) = Mlp::seeded(0)?;
+        let mut optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
+        for _ in 0..2 {
+            let mut loss = model.loss(0)?;
+            for var in varmap.all_vars() {
+                loss = (loss + (var.to_dtype(DType::F32)?.sqr()?.sum_all()? * 1e-7)?)?;
+            }
+            optimizer.backward_step(&loss)?;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_frozen_layer_under_a_new_optimizer_is_told_apart_from_a_cut_one() -> Result<()> {
+    let expected =
+        ["reached b.weight. A layer that `Config::freeze`", "reached a.bias, a.weight. Either"];
+    assert_warns(&expected, || {
+        let (model, varmap) = Mlp::seeded(0)?;
+        initialize_with(
+            &varmap,
+            None,
+            Config::new(OptLevel::O2).freeze(|name| name == "b.weight"),
+        )?;
+        let cut = Tensor::new(model.0[0].forward(&normal(0, &[2, 16]))?.to_vec2::<f32>()?, CPU)?;
+        let loss = cut.apply(&model.0[1])?.apply(&model.0[2])?.sum_all()?;
+        Ok(LbAdamW::from_varmap(&varmap, Default::default())?.backward_step(&loss)?)
+    })
+}
