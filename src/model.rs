@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::file::{self, NewFile, TensorFile};
 use crate::optim::AnyAdam;
 use crate::optim::checkpoint::Saved;
-use crate::param::{Slot, lock, placeholder};
+use crate::param::{Slot, assign, lock, placeholder};
 use crate::{OptLevel, Report, host};
 
 /// A handle on a VarMap, for its report, weights and checkpoints. Dropping it is harmless.
@@ -58,7 +58,7 @@ impl Fp8Model {
             .iter()
             .try_for_each(|(name, var)| file.check_assignable(name, (var.dims(), var.dtype())))?;
         for (name, var) in &variables {
-            var.set(&file.tensor(name, var.dtype())?.to_device(var.device())?)?;
+            assign(name, var, &file.stored(name)?)?;
         }
         Ok(())
     }
@@ -77,12 +77,9 @@ impl Fp8Model {
                 .ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
             file::check_assignable(name, &value, var)?;
             // A value may be a view of a variable that an earlier write changes.
-            writes.push((
-                var,
-                value.to_dtype(var.dtype())?.to_device(var.device())?.force_contiguous()?,
-            ));
+            writes.push((name.to_owned(), var, value.to_device(var.device())?.force_contiguous()?));
         }
-        Ok(writes.into_iter().try_for_each(|(var, value)| var.set(&value))?)
+        writes.into_iter().try_for_each(|(name, var, value)| assign(&name, var, &value))
     }
 
     /// Writes the variables to a safetensors file, atomically, in the dtypes that the model was

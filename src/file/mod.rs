@@ -39,6 +39,24 @@ pub(crate) fn fits(tensor: &Tensor, dtype: DType) -> Result<bool> {
     Ok(true)
 }
 
+/// Whether `tensor` is not zero, and yet so small that F16 keeps under seven bits of even its largest
+/// value. It then loses as much as FP8 does, for good.
+pub(crate) fn vanishes_in_f16(tensor: &Tensor) -> Result<bool> {
+    const SMALLEST_HELD: f32 = 1.0 / (1 << 18) as f32;
+    if tensor.dtype() == DType::F16 || tensor.elem_count() == 0 {
+        return Ok(false);
+    }
+    let largest_of = |values: &Tensor| -> Result<f32> {
+        Ok(host::converted(values, DType::F32)?.abs()?.max_all()?.to_scalar()?)
+    };
+    // A sample settles it for nearly every tensor.
+    if largest_of(&host::sample(tensor)?)? >= SMALLEST_HELD {
+        return Ok(false);
+    }
+    let largest = largest_of(tensor)?;
+    Ok(largest > 0.0 && largest < SMALLEST_HELD)
+}
+
 /// Fails unless `source` can be written over `target` with only rounding lost.
 pub(crate) fn check_assignable(name: &str, source: &Tensor, target: &Tensor) -> Result<()> {
     check_layout(name, (source.dims(), source.dtype()), (target.dims(), target.dtype()))?;

@@ -55,9 +55,11 @@ macro_rules! single_layer {
                 Ok((variables_of(&layer)?, Some(layer)))
             }
 
-            fn close(varmap: VarMap, layer: Option<Linear>, _: Report) -> Result<Fp8Linear> {
+            fn close(varmap: VarMap, layer: Option<Linear>, report: Report) -> Result<Fp8Linear> {
                 let master = lock(varmap.data()).remove("weight");
-                let converted = layer.filter(|layer| layer.slot.fp8().is_some()).zip(master);
+                // A layer that F16 cannot hold has drawn a warning, and trains as it is.
+                let is_out_of_range = report.left.iter().any(|(_, reason)| reason.is_range());
+                let converted = layer.filter(|layer| layer.slot.fp8().is_some() || is_out_of_range).zip(master);
                 converted.map(|(layer, master)| Fp8Linear { layer, master }).ok_or(Error::NoLinearLayers)
             }
         }

@@ -57,12 +57,22 @@ impl Plan {
             }
             decisions.push(decision);
         }
-        if !config.allow_no_layers
-            && !decisions.iter().any(|decision| decision.conversion == Some(Ok(())))
-        {
+        let out_of_range = decisions.iter().filter(
+            |decision| matches!(decision.conversion, Some(Err(reason)) if reason.is_range()),
+        );
+        let out_of_range: Vec<_> = out_of_range.map(|decision| decision.name.clone()).collect();
+        let converts = decisions.iter().any(|decision| decision.conversion == Some(Ok(())));
+        if !config.allow_no_layers && !converts && out_of_range.is_empty() {
             return Err(Error::NoLinearLayers);
         }
         let mut warnings = Vec::new();
+        if !out_of_range.is_empty() {
+            warnings.push(format!(
+                "an F16 master cannot hold {}, left in full precision: to convert such layers, set \
+                 `Config::f32_master`",
+                list(&out_of_range)
+            ));
+        }
         for (kind, filters) in [("exclude", &config.excluded), ("freeze", &config.frozen)] {
             let idle = filters.iter().filter(|filter| !variables.keys().any(|name| filter(name)));
             warnings
@@ -176,8 +186,10 @@ impl Decision {
                     () if !host::has_kernels(var.device()) => {
                         return Err(host::unsupported_device(name, var.device()));
                     }
-                    () if frozen || config.f32_master || file::fits(var, DType::F16)? => Ok(()),
-                    () => Err(LeftReason::TooLargeForF16),
+                    () if frozen || config.f32_master => Ok(()),
+                    () if !file::fits(var, DType::F16)? => Err(LeftReason::TooLargeForF16),
+                    () if file::vanishes_in_f16(var)? => Err(LeftReason::TooSmallForF16),
+                    () => Ok(()),
                 })
             }
             _ => None,

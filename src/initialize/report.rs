@@ -22,13 +22,22 @@ pub enum LeftReason {
     NotInOptimizer,
     /// It has a value beyond 65504, which an F16 master cannot hold.
     TooLargeForF16,
+    /// All its values are below 4e-6, of which an F16 master would keep little or nothing.
+    TooSmallForF16,
 }
 
-const REASONS: [(LeftReason, &str); 4] = [
+impl LeftReason {
+    pub(super) fn is_range(self) -> bool {
+        matches!(self, Self::TooLargeForF16 | Self::TooSmallForF16)
+    }
+}
+
+const REASONS: [(LeftReason, &str); 5] = [
     (LeftReason::TiedToEmbedding, "tied to an embedding"),
     (LeftReason::Excluded, "excluded"),
     (LeftReason::NotInOptimizer, "not in this optimizer"),
     (LeftReason::TooLargeForF16, "too large for F16"),
+    (LeftReason::TooSmallForF16, "too small for F16"),
 ];
 
 /// What [`initialize`](crate::initialize) did. Layers go by the names of their weights.

@@ -1,5 +1,6 @@
 //! What layers and optimizers share: the weight slot, and the way its gradient travels.
 
+mod assign;
 pub(crate) mod backward;
 pub(crate) mod carrier;
 pub(crate) mod graph;
@@ -10,6 +11,7 @@ mod weak_map;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub(crate) use assign::assign;
 pub use health::{LayerHealth, TensorHealth};
 pub(crate) use health::{Measured, Operand};
 pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants, Weight};

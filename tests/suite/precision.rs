@@ -189,3 +189,23 @@ fn a_weight_at_the_end_of_f16s_range_is_counted_with_one_warning() -> Result<()>
         Ok(())
     })
 }
+
+#[test]
+fn weights_too_small_for_f16_are_left_as_they_are_or_draw_a_warning() -> Result<()> {
+    assert_warns(&["cannot hold weight", "values for `b.weight` are too small"], || {
+        let tiny = (normal(0, &[32, 32]) * 1e-8)?;
+        let varmap = map_of(&[("weight", &tiny)]);
+        let layer = nn::Linear::new(entry(&varmap, "weight").into_inner(), None);
+        let handle = initialize(&varmap, None, OptLevel::O2)?.0;
+        assert_eq!(
+            handle.report().left,
+            [("weight".to_owned(), msamp::LeftReason::TooSmallForF16)]
+        );
+        assert_close(&layer.weight(), &tiny, 0.0);
+
+        let (_model, varmap) = Mlp::seeded(0)?;
+        let handle = initialize(&varmap, None, OptLevel::O2)?.0;
+        handle.set([("b.weight", (&tiny * 1e4)?), ("b.weight", tiny.zeros_like()?)])?;
+        Ok(handle.set([("b.weight", tiny)])?)
+    })
+}

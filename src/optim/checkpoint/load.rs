@@ -15,6 +15,7 @@ use crate::kernels::blocks::{Blocks, Encoding};
 use crate::optim::parameter::{ARRAYS, MASTER, Parameter, Shard};
 use crate::optim::stream::Stream;
 use crate::optim::{AnyAdam, Options};
+use crate::param::assign;
 
 impl AnyAdam {
     /// Checks the whole file first. Then it is read again, in place, one variable at a time.
@@ -57,8 +58,7 @@ impl AnyAdam {
     ) -> Result<()> {
         for (name, Saved { var, shard }) in self.saved_variables(varmap)? {
             if var.elem_count() > 0 {
-                let value = most_precise_value(file, &name, shard)?;
-                var.set(&value.to_dtype(var.dtype())?.to_device(var.device())?)?;
+                assign(&name, &var, &most_precise_value(file, &name, shard)?)?;
             }
         }
         for parameter in &mut self.parameters {

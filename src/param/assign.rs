@@ -1,0 +1,21 @@
+use candle_core::{DType, Tensor, Var};
+
+use super::Slot;
+use crate::error::{Result, warn};
+use crate::file;
+
+/// Writes `value` over the variable `name`, converting its dtype and device.
+pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
+    if var.elem_count() == 0 {
+        return Ok(());
+    }
+    let is_master =
+        var.dtype() == DType::F16 && Slot::find(var).is_some_and(|slot| slot.fp8().is_some());
+    if is_master && file::vanishes_in_f16(value)? {
+        warn(format_args!(
+            "the values for `{name}` are too small for its F16 master, and are mostly lost: load \
+             them before `initialize`, or set `Config::f32_master`"
+        ));
+    }
+    Ok(var.set(&value.to_dtype(var.dtype())?.to_device(var.device())?)?)
+}
