@@ -50,7 +50,7 @@ on_stand_in() {
 }
 
 on_stand_in "$(program msamp)" kernels::cuda
-on_stand_in "$(program cuda)"
+STAND_IN_REFUSED_SIZE=67334 on_stand_in "$(program cuda)"
 STAND_IN_ARCH=80 on_stand_in "$(program cuda)" layer:: training::
 on_stand_in "$(program distributed)" nccl:: --nocapture
 on_stand_in "$(program gpu)" --size 16 > /dev/null

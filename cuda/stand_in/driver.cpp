@@ -120,8 +120,12 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     }
 }
 
-CUresult cuMemAllocAsync(CUdeviceptr* start, size_t size, CUstream)
+CUresult cuMemAllocAsync(CUdeviceptr* start, size_t size, CUstream) {
+    // A test makes the memory run out by asking for this size.
+    const char* refused = getenv("STAND_IN_REFUSED_SIZE");
+    if (refused && size == (size_t)atol(refused)) return CUDA_ERROR_OUT_OF_MEMORY;
     DOES(std::lock_guard guard(device_lock); *start = (CUdeviceptr)allocate(size))
+}
 CUresult cuMemFreeAsync(CUdeviceptr start, CUstream) DOES(std::lock_guard guard(device_lock); release((void*)start))
 CUresult cuMemsetD8Async(CUdeviceptr start, unsigned char value, size_t size, CUstream)
     DOES(std::lock_guard guard(device_lock); require_buffer((void*)start, size, "a fill"); if (size) memset((void*)start, value, size))

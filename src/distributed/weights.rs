@@ -26,22 +26,27 @@ impl Team {
 
     /// Keeps only this rank's rows of each converted layer's master.
     pub(super) fn shard(&self, engine: &mut AnyAdam, varmap: &VarMap) -> Result<()> {
+        // A GPU's memory may run out, so all that is new is made before the first change.
+        let mut parts = Vec::new();
         for parameter in &mut engine.parameters {
             let Some(slot) = parameter.slot().filter(|slot| slot.fp8().is_some()).cloned() else {
                 continue;
             };
-            let (master, stand_in) = (parameter.var.clone(), placeholder::new()?);
+            let master = &parameter.var;
             let rows = self.part(master.dim(0)?, self.rank);
             let own = master.detach().narrow(0, rows.start, rows.len())?;
-            parameter.var = match own.elem_count() {
+            let own = match own.elem_count() {
                 0 => Var::zeros(own.shape(), own.dtype(), own.device())?,
                 _ => Var::from_tensor(&own)?,
             };
+            let codes = Codes::cast(engine.isa, master, &Codes::largest(engine.isa, master)?)?;
+            parts.push((parameter, slot, rows, own, codes, placeholder::new()?));
+        }
+        for (parameter, slot, rows, own, codes, stand_in) in parts {
+            let master = std::mem::replace(&mut parameter.var, own);
             let dims = master.dims().to_vec();
             parameter.shard =
                 Some(Shard { rows, dims, master: master.id(), placeholder: stand_in.id() });
-            let largest = Codes::largest(engine.isa, &master)?;
-            let codes = Codes::cast(engine.isa, &master, &largest)?;
             let mut state = slot.state();
             (state.weight, state.sharded) = (Weight::Fp8(codes), true);
             let mut entries = lock(varmap.data());

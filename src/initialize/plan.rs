@@ -106,24 +106,36 @@ impl Plan {
         let mode = Fp8Mode { isa: engine.isa, exact: config.exact_gemm };
         let by_id: HashMap<_, _> =
             self.decisions.iter().map(|decision| (decision.id, decision)).collect();
-        engine.parameters.retain(|parameter| {
-            by_id.get(&parameter.var.id()).is_none_or(|decision| !decision.frozen)
-        });
-        // One layer at a time, so that each F32 weight is freed before the next master is made.
+        let is_frozen = |id| by_id.get(&id).is_some_and(|decision| decision.frozen);
+        let slot_to_convert = |id| {
+            let decision = by_id.get(&id).filter(|own| own.conversion == Some(Ok(())))?;
+            decision.slot.as_ref().filter(|_| !decision.frozen && !config.f32_master)
+        };
+        // A GPU's memory may run out, so its masters are all made before the first change.
+        let mut masters = HashMap::new();
+        for var in engine.parameters.iter().map(|parameter| &parameter.var) {
+            if let Some(slot) = slot_to_convert(var.id()).filter(|_| !var.device().is_cpu()) {
+                masters.insert(var.id(), to_master(slot, var)?);
+            }
+        }
+        engine.parameters.retain(|parameter| !is_frozen(parameter.var.id()));
+        let mut names: HashMap<_, Vec<_>> = HashMap::new();
+        for (name, var) in lock(varmap.data()).iter() {
+            names.entry(var.id()).or_default().push(name.clone());
+        }
+        // On the CPU, each F32 weight is freed before the next master is made.
         for parameter in &mut engine.parameters {
-            let Some(decision) = by_id.get(&parameter.var.id()) else { continue };
+            let id = parameter.var.id();
+            let Some(decision) = by_id.get(&id) else { continue };
             parameter.precise = decision.excluded;
-            if let (Some(Ok(())), Some(slot), false) =
-                (decision.conversion, &decision.slot, config.f32_master)
-            {
-                parameter.var = to_master(&parameter.var)?;
-                parameter.stream = Stream::next(slot.id, &parameter.var)?;
-                slot.replace_weight(&parameter.var);
-                let mut entries = lock(varmap.data());
-                entries
-                    .values_mut()
-                    .filter(|var| var.id() == decision.id)
-                    .for_each(|var| *var = parameter.var.clone());
+            let Some(slot) = slot_to_convert(id) else { continue };
+            (parameter.var, parameter.stream) = match masters.remove(&id) {
+                Some(made) => made,
+                None => to_master(slot, &parameter.var)?,
+            };
+            slot.replace_weight(&parameter.var);
+            for name in names.remove(&id).unwrap_or_default() {
+                lock(varmap.data()).insert(name, parameter.var.clone());
             }
         }
         let mut report = Report {
@@ -153,18 +165,16 @@ impl Plan {
     }
 }
 
-fn to_master(var: &Var) -> Result<Var> {
-    if var.dtype() == DType::F16 {
-        return Ok(var.clone());
-    }
-    if !var.device().is_cpu() {
-        return Ok(Var::from_tensor(&host::converted(
-            &host::converted(var, DType::F32)?,
-            DType::F16,
-        )?)?);
-    }
-    let values = host::with_f32([var], |[values]| host::narrowed(values, DType::F16))?;
-    Ok(Var::from_tensor(&host::untracked(values, var.dims()))?)
+fn to_master(slot: &Slot, var: &Var) -> Result<(Var, Stream)> {
+    let values = if var.dtype() == DType::F16 {
+        var.as_tensor().clone()
+    } else if var.device().is_cpu() {
+        let values = host::with_f32([var], |[values]| host::narrowed(values, DType::F16))?;
+        host::untracked(values, var.dims())
+    } else {
+        host::converted(&host::converted(var, DType::F32)?, DType::F16)?
+    };
+    Ok((Var::from_tensor(&values)?, Stream::next(slot.id, &values)?))
 }
 
 impl Decision {

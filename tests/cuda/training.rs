@@ -80,3 +80,17 @@ fn a_step_waits_once_and_fetches_only_scalars() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn running_out_of_memory_in_initialize_leaves_the_model_as_it_was() -> Result<()> {
+    // Only the stand-in can refuse just the last master, of 257 by 131 halves.
+    let runs_out = std::env::var("STAND_IN_REFUSED_SIZE").is_ok_and(|size| size == "67334");
+    let varmap = VarMap::new();
+    let vb = nn::seeded_var_builder(&varmap, 0, DType::F32, &gpu());
+    let _layers = [nn::linear(16, 16, vb.pp("a"))?, nn::linear(131, 257, vb.pp("z"))?];
+    assert_eq!(initialize(&varmap, None, OptLevel::O2).is_err(), runs_out);
+    for name in ["a.weight", "z.weight"] {
+        assert_eq!(entry(&varmap, name).dtype(), if runs_out { DType::F32 } else { DType::F16 });
+    }
+    Ok(())
+}
