@@ -125,3 +125,21 @@ fn a_nan_input_or_an_old_copy_of_the_weight_skips_the_step() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_layer_that_is_applied_many_times_has_the_cpus_gradients() -> Result<()> {
+    let (cpu, gpu) = on_both(|device| {
+        let varmap = VarMap::new();
+        let layer =
+            nn::linear_no_bias(48, 48, nn::seeded_var_builder(&varmap, 0, DType::F32, device))?;
+        let optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.1))?;
+        let x = Var::from_tensor(&normal_on(device, DType::F32, 0, &[9, 2, 48])?)?;
+        let losses = (0..9).map(|at| probe(&layer.forward(&x.get(at)?)?, at as u64));
+        let grads =
+            Tensor::stack(&losses.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?.backward()?;
+        Ok([grads.get(&x).unwrap().clone(), optimizer.gradient("weight", &grads)?.unwrap()])
+    })?;
+    assert_close(&gpu[0], &cpu[0], 2e-3);
+    assert_close(&gpu[1], &cpu[1], 0.02);
+    Ok(())
+}

@@ -116,3 +116,36 @@ fn ops_without_a_kernel_still_pass_their_gradients() -> Result<()> {
         ScaledDotProduct::new().causal(true).forward(&x[0], &x[1], &x[2])
     })
 }
+
+#[test]
+fn the_stand_ins_for_candles_rules_have_the_cpus_values_and_gradients() -> Result<()> {
+    use msamp::nn::{Activation, loss, ops};
+    fn index(x: &Tensor) -> candle_core::Result<Tensor> {
+        Tensor::new(&[3u32, 0, 1, 5, 2, 4], x.device())?.broadcast_as(x.shape())
+    }
+    let all: [fn(&Tensor) -> candle_core::Result<Tensor>; 12] = [
+        |x| ops::max_pool2d(x, 3, 2),
+        |x| ops::avg_pool2d(x, 3, 2),
+        |x| ops::upsample_nearest2d(x, 7, 9),
+        |x| ops::upsample_bilinear2d(x, 7, 9, false),
+        |x| ops::scatter(x, &index(x)?, &x.sqr()?, 3),
+        |x| ops::scatter_add(x, &index(x)?, x, 3),
+        |x| ops::max(x, 2),
+        |x| ops::mish(x),
+        |x| ops::activate(x, Activation::Gelu),
+        |x| ops::log_softmax(x, 1),
+        |x| loss::binary_cross_entropy_with_logit(x, &x.ones_like()?),
+        |x| loss::huber(x, &x.zeros_like()?, 1.0),
+    ];
+    for (op, dtype) in all.into_iter().flat_map(|op| [(op, DType::F32), (op, DType::BF16)]) {
+        let (cpu, gpu) = on_both(|device| {
+            let x = Var::from_tensor(&normal_on(device, dtype, 0, &[2, 2, 5, 6])?)?;
+            let y = op(&x)?;
+            Ok([probe(&y, 1)?.backward()?.get(&x).unwrap().clone(), y])
+        })?;
+        gpu.iter()
+            .zip(&cpu)
+            .for_each(|(found, expected)| assert_close(found, expected, rounding(dtype)));
+    }
+    Ok(())
+}
