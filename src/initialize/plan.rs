@@ -36,6 +36,16 @@ fn passes(filters: &[Filter], names: &[&str]) -> bool {
     filters.iter().any(|filter| names.iter().any(|name| filter(name)))
 }
 
+/// Models often keep a table as a bare tensor, and nothing but its name tells it from a Linear's
+/// weight. A recurrent layer's matrices have fixed names.
+fn is_never_a_linear(name: &str) -> bool {
+    const WORDS: [&str; 9] =
+        ["pos", "position", "positions", "positional", "emb", "wpe", "wte", "ih", "hh"];
+    let mut parts = name.rsplit('.').skip_while(|&part| part == "weight");
+    let mut words = parts.next().unwrap_or_default().split('_');
+    words.any(|word| WORDS.contains(&word) || word.starts_with("embed"))
+}
+
 impl Plan {
     pub fn new(varmap: &VarMap, engine: &AnyAdam, config: &Config) -> Result<Self> {
         let owned: HashSet<_> =
@@ -49,6 +59,7 @@ impl Plan {
             let decision = Decision::new(&names, var, owned.contains(&var.id()), config)?;
             if decision.slot.is_none()
                 && var.rank() == 2
+                && !is_never_a_linear(name)
                 && owned.contains(&var.id())
                 && !decision.excluded
                 && !decision.frozen

@@ -8,7 +8,7 @@ use crate::OptLevel;
 use crate::error::list;
 use crate::kernels::blocks::Encoding;
 use crate::optim::AnyAdam;
-use crate::param::Role;
+use crate::param::{Role, Slot};
 
 /// Why a Linear layer was not converted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +54,10 @@ pub struct Report {
     pub left: Vec<(String, LeftReason)>,
     /// The variables that [`Config::freeze`](crate::Config::freeze) matched.
     pub frozen: Vec<String>,
+    /// The number of values in all the model's variables.
+    pub model_values: usize,
+    /// How many of those multiply in FP8.
+    pub fp8_values: usize,
     /// The number of values that the optimizer trains.
     pub trained_values: usize,
     /// The bytes of all the model's variables.
@@ -64,6 +68,7 @@ pub struct Report {
     pub optimizer_bytes: usize,
     /// What was also sent to the log.
     pub warnings: Vec<String>,
+    pub(crate) has_narrowed_entries: bool,
 }
 
 fn size_in_bytes(var: &Var) -> usize {
@@ -73,8 +78,14 @@ fn size_in_bytes(var: &Var) -> usize {
 impl Report {
     pub(crate) fn count_weights(&mut self, varmap: &VarMap) {
         let mut seen = HashSet::new();
-        self.weight_bytes =
-            varmap.all_vars().iter().filter(|var| seen.insert(var.id())).map(size_in_bytes).sum();
+        for var in varmap.all_vars().iter().filter(|var| seen.insert(var.id())) {
+            self.weight_bytes += size_in_bytes(var);
+            self.model_values += var.elem_count();
+            if let Some(slot) = Slot::find(var).filter(|slot| slot.fp8().is_some()) {
+                self.fp8_values += var.elem_count();
+                self.has_narrowed_entries |= slot.dtype != var.dtype();
+            }
+        }
     }
 
     pub(super) fn count_bytes(&mut self, varmap: &VarMap, engine: &AnyAdam) {
@@ -117,8 +128,10 @@ impl fmt::Display for Report {
         let (converted, all) = (self.converted.len(), self.converted.len() + self.left.len());
         writeln!(
             f,
-            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {})",
-            self.level, self.gemm
+            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {}), {:.0}% of the model's values",
+            self.level,
+            self.gemm,
+            100.0 * self.fp8_values as f64 / self.model_values.max(1) as f64
         )?;
         for (reason, text) in REASONS {
             let names: Vec<_> = self
@@ -133,6 +146,17 @@ impl fmt::Display for Report {
         }
         if !self.frozen.is_empty() {
             writeln!(f, "  frozen: {}", list(&self.frozen))?;
+        }
+        // candle's own errors for these calls do not say what to do.
+        if self.has_narrowed_entries {
+            writeln!(
+                f,
+                "  `VarMap::save` now writes F16 masters: read them with `Fp8Model::load`, not `VarMap::load`"
+            )?;
+            writeln!(
+                f,
+                "  for the model's own dtypes, save with `Fp8Model::export`, or `export_gathered` once sharded"
+            )?;
         }
         for warning in &self.warnings {
             writeln!(f, "  warning: {warning}")?;

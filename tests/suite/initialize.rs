@@ -354,3 +354,20 @@ fn layers_that_were_initialized_apart_can_share_an_optimizer() -> Result<()> {
     assert_eq!(optimizer.variable_names().collect::<Vec<_>>(), ["x", "y", "z"]);
     Ok(())
 }
+
+#[test]
+fn the_report_gives_the_share_in_fp8_and_the_way_to_reload_and_passes_over_bare_tables()
+-> Result<()> {
+    let varmap = VarMap::new();
+    let vb = seeded(&varmap, 0);
+    let _layer = nn::linear_no_bias(11, 4, vb.pp("layer"))?;
+    nn::embedding(4, 4, vb.pp("embed_positions"))?;
+    vb.get((10, 4), "pos_table")?;
+    let report = initialize(&varmap, None, OptLevel::O2)?.0.report().clone();
+    assert_eq!((report.fp8_values, report.model_values, &report.warnings[..]), (44, 100, &[][..]));
+    let text = report.to_string();
+    for part in ["44% of the model's values", "`Fp8Model::load`", "`export_gathered`"] {
+        assert!(text.contains(part), "{text}");
+    }
+    Ok(())
+}
