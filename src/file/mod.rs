@@ -1,6 +1,7 @@
 //! Safetensors files, read and written a piece at a time.
 
 mod read;
+mod replace;
 mod write;
 
 use candle_core::{DType, Device, Tensor};

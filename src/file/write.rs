@@ -1,11 +1,11 @@
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use candle_core::{DType, Tensor};
 use safetensors::{Dtype, View};
 use serde_json::json;
 
+use super::replace::Replacement;
 use super::{CHECKSUM, check_range, chunks};
 use crate::error::{Error, Result};
 
@@ -62,53 +62,27 @@ fn header(metadata: &[(&str, String)], entries: &[Entry], checksum: bool) -> Vec
 
 impl NewFile<'_> {
     /// Writes the file so that `path` always holds either its old contents or all the new.
-    ///
-    /// The data go to `<path>.partial` first. The name is fixed, so a killed save leaves no pile of
-    /// large files behind, and locked, so two saves cannot mix.
     pub fn write_atomically(self, path: &Path) -> Result<()> {
         let Self { metadata, mut entries, checksum } = self;
         // Widest first keeps every tensor aligned.
         entries.sort_by(|a, b| {
             b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name))
         });
-        let (io, partial) = (Error::io(path), path.with_added_extension("partial"));
-        let file =
-            File::options().write(true).create(true).truncate(false).open(&partial).map_err(&io)?;
-        // A file system without locks still gets the atomic rename.
-        if matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) || !partial.exists() {
-            return Err(io(io::Error::new(
-                io::ErrorKind::ResourceBusy,
-                "another save is writing it",
-            )));
-        }
-        let write = || {
-            file.set_len(0).map_err(&io)?;
-            let (mut out, mut hasher) = (BufWriter::new(&file), crc32fast::Hasher::new());
-            let mut sink = |bytes: &[u8]| {
-                if checksum {
-                    hasher.update(bytes);
-                }
-                out.write_all(bytes).map_err(&io)
-            };
-            sink(&header(&metadata, &entries, checksum))?;
-            entries.iter().try_for_each(|entry| (entry.produce)(&mut sink))?;
+        let io = Error::io(path);
+        let replacement = Replacement::begin(path).map_err(&io)?;
+        let (mut out, mut hasher) = (BufWriter::new(&replacement.file), crc32fast::Hasher::new());
+        let mut sink = |bytes: &[u8]| {
             if checksum {
-                out.write_all(&hasher.finalize().to_le_bytes()).map_err(&io)?;
+                hasher.update(bytes);
             }
-            out.flush()
-                .and_then(|()| file.sync_all())
-                .and_then(|()| fs::rename(&partial, path))
-                .map_err(&io)
+            out.write_all(bytes).map_err(&io)
         };
-        write().inspect_err(|_| drop(fs::remove_file(&partial)))?;
-        // The rename itself is durable once its folder is. Only Unix can open a folder.
-        if cfg!(unix) {
-            let folder = path
-                .parent()
-                .filter(|parent| !parent.as_os_str().is_empty())
-                .unwrap_or(Path::new("."));
-            File::open(folder).and_then(|folder| folder.sync_all()).map_err(&io)?;
+        sink(&header(&metadata, &entries, checksum))?;
+        entries.iter().try_for_each(|entry| (entry.produce)(&mut sink))?;
+        if checksum {
+            out.write_all(&hasher.finalize().to_le_bytes()).map_err(&io)?;
         }
-        Ok(())
+        out.into_inner().map_err(|error| io(error.into_error()))?;
+        replacement.publish().map_err(&io)
     }
 }

@@ -251,3 +251,34 @@ fn the_files_of_format_1_open_whole() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(unix)]
+#[test]
+fn a_save_keeps_links_and_modes_and_replaces_only_regular_files() -> Result<()> {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::{PermissionsExt, symlink};
+    let (mut run, folder) = (Run::new(0, OptLevel::O2)?, tempfile::tempdir()?);
+    let [latest, link, file] =
+        ["latest", "store/link", "store/file"].map(|name| folder.path().join(name));
+    fs::create_dir(folder.path().join("store"))?;
+    symlink("store/link", &latest)?;
+    symlink("file", &link)?;
+    run.save(&latest)?;
+    for (steps, mode) in [(1, 0o600), (2, 0o440)] {
+        fs::set_permissions(&file, Permissions::from_mode(mode))?;
+        run.train(1)?;
+        run.save(&latest)?;
+        assert!(latest.is_symlink() && link.is_symlink());
+        assert_eq!(fs::metadata(&file)?.permissions().mode() & 0o777, mode);
+        run.load(&file)?;
+        assert_eq!(run.optimizer.applied_steps(), steps);
+    }
+    let (socket, circle) = (folder.path().join("socket"), folder.path().join("circle"));
+    let _listener = std::os::unix::net::UnixListener::bind(&socket)?;
+    symlink("circle", &circle)?;
+    for path in [socket, circle] {
+        assert_fails!(run.handle.export(&path), Error::Io { .. });
+        assert!(!path.is_file());
+    }
+    Ok(())
+}

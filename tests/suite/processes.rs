@@ -1,5 +1,6 @@
 //! What only a second process can show. Each test runs itself again as that process.
 
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -99,6 +100,33 @@ fn a_kill_during_a_save_leaves_a_whole_checkpoint() -> Result<()> {
         run.load(&path)?;
         assert_eq!(run.optimizer.applied_steps(), 1);
     }
+    Ok(())
+}
+
+#[test]
+fn every_load_finds_a_whole_checkpoint_while_several_processes_save() -> Result<()> {
+    let mut run = Run::new(0, OptLevel::O2)?;
+    run.train(1)?;
+    if let Some(folder) = as_child() {
+        for _ in 0..150 {
+            match run.save(&folder.join("state")) {
+                Err(Error::Io { error, .. }) if error.kind() == ErrorKind::ResourceBusy => {}
+                saved => saved?,
+            }
+        }
+        return Ok(());
+    }
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("state");
+    run.save(&path)?;
+    let savers = (0..3).map(|_| Ok(child(folder.path())?.stdout(Stdio::null()).spawn()?));
+    for mut saver in savers.collect::<Result<Vec<_>>>()? {
+        while saver.try_wait()?.is_none() {
+            run.load(&path)?;
+        }
+        assert!(saver.wait()?.success());
+    }
+    assert_eq!(std::fs::read_dir(folder.path())?.count(), 1);
     Ok(())
 }
 
