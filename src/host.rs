@@ -53,6 +53,10 @@ pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     }
     Ok(match tensor.elem_count() {
         0 => Tensor::zeros(tensor.shape(), dtype, tensor.device())?,
+        // candle's direct conversion never returns.
+        _ if (tensor.dtype(), dtype) == (DType::F8E4M3, DType::F64) => {
+            tensor.detach().to_dtype(DType::F32)?.to_dtype(dtype)?
+        }
         _ => tensor.detach().to_dtype(dtype)?.contiguous()?,
     })
 }

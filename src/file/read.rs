@@ -1,5 +1,5 @@
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -9,11 +9,9 @@ use half::{bf16, f16};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::{CHECKSUM, CHUNK, Layout, check_layout, check_range};
+use crate::array::from_bytes;
 use crate::error::{Error, Result};
 use crate::param::lock;
-
-/// The format's own limit on the size of its header.
-const MAX_HEADER: u64 = 100_000_000;
 
 /// An open safetensors file whose header agrees with its length.
 pub(crate) struct TensorFile {
@@ -33,12 +31,13 @@ impl TensorFile {
             file.read_exact(&mut prefix).map_err(&io)?;
         }
         let header_len = u64::from_le_bytes(prefix);
-        if header_len == 0 || header_len > MAX_HEADER.min(size.saturating_sub(8)) {
+        if header_len == 0 || header_len > size.saturating_sub(8) {
             return Err(Error::corrupt(path, "it has no whole safetensors header"));
         }
-        let mut text = vec![0; header_len as usize];
-        file.read_exact(&mut text).map_err(&io)?;
-        let header: Metadata = serde_json::from_slice(&text).map_err(|error| {
+        // The checkpoint of very many variables has a header beyond the 100 MB that other readers
+        // take. Parsing it as it is read needs no limit, since a damaged one fails at once.
+        let text = BufReader::new((&file).take(header_len));
+        let header: Metadata = serde_json::from_reader(text).map_err(|error| {
             Error::corrupt(path, format_args!("its header is invalid ({error})"))
         })?;
         let data_start = 8 + header_len;
@@ -87,8 +86,18 @@ impl TensorFile {
             .map_err(|_| Error::mismatch(name, format!("candle has no dtype {dtype}")))
     }
 
+    /// FP8 in a file is codes, whose scales are elsewhere. Only a variable of codes can take them.
+    fn refuse_quantized(&self, name: &str, target: DType) -> Result<()> {
+        match self.dtype(name)? {
+            DType::F8E4M3 if target == DType::F8E4M3 => Ok(()),
+            dtype if dtype.is_float() && dtype.size_in_bytes() < 2 => Err(quantized(name, dtype)),
+            _ => Ok(()),
+        }
+    }
+
     /// A CPU tensor in `dtype`.
     pub fn tensor(&self, name: &str, dtype: DType) -> Result<Tensor> {
+        self.refuse_quantized(name, dtype)?;
         let stored = self.stored(name)?;
         check_range(name, &stored, dtype)?;
         Ok(stored.to_dtype(dtype)?)
@@ -116,10 +125,8 @@ impl TensorFile {
             DType::I16 => typed::<i16>(self, name, dims),
             DType::U32 => typed::<u32>(self, name, dims),
             DType::U8 => typed::<u8>(self, name, dims),
-            other => Err(Error::mismatch(
-                name,
-                format!("it is already quantized, as {}", other.as_str()),
-            )),
+            DType::F8E4M3 => from_bytes(&typed::<u8>(self, name, dims)?, DType::F8E4M3, dims),
+            other => Err(quantized(name, other)),
         }
     }
 
@@ -128,6 +135,7 @@ impl TensorFile {
     pub fn check_assignable(&self, name: &str, target: Layout) -> Result<()> {
         let dtype = self.dtype(name)?;
         check_layout(name, (&self.info(name)?.shape, dtype), target)?;
+        self.refuse_quantized(name, target.1)?;
         let safe = matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64)
             && matches!(target.1, DType::F32 | DType::F64);
         if safe || dtype == target.1 {
@@ -161,6 +169,10 @@ impl TensorFile {
         }
         Ok(stored)
     }
+}
+
+fn quantized(name: &str, dtype: DType) -> Error {
+    Error::mismatch(name, format!("it is already quantized, as {}", dtype.as_str()))
 }
 
 /// The shards of one model.

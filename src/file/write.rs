@@ -8,6 +8,9 @@ use serde_json::json;
 use super::replace::Replacement;
 use super::{CHECKSUM, check_range, chunks};
 use crate::error::{Error, Result};
+use crate::host;
+
+const METADATA: &str = "__metadata__";
 
 /// Takes the next bytes of a tensor.
 pub(crate) type Sink<'s> = &'s mut dyn FnMut(&[u8]) -> Result<()>;
@@ -30,10 +33,27 @@ impl<'a> Entry<'a> {
             chunks(&tensor)?.try_for_each(|chunk| {
                 let chunk = chunk?;
                 check_range(&label, &chunk, dtype)?;
-                sink(&chunk.to_dtype(dtype)?.data())
+                sink(&host::converted(&chunk, dtype)?.data())
             })
         };
         Self { name, dtype: dtype.into(), dims, produce: Box::new(produce), is_shard: false }
+    }
+
+    fn require_readable(&self) -> Result<()> {
+        if self.name == METADATA {
+            return Err(Error::invalid(
+                "a variable's name",
+                METADATA,
+                "any other: safetensors reserves it",
+            ));
+        }
+        if matches!(self.dtype, Dtype::F4 | Dtype::F6_E2M3 | Dtype::F6_E3M2 | Dtype::F8_E8M0) {
+            return Err(Error::mismatch(
+                &self.name,
+                format!("candle cannot read or write {} values", self.dtype),
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -47,7 +67,7 @@ pub(crate) struct NewFile<'a> {
 fn header(metadata: &[(&str, String)], entries: &[Entry], checksum: bool) -> Vec<u8> {
     let metadata: serde_json::Map<_, _> =
         metadata.iter().map(|(key, value)| (key.to_string(), json!(value))).collect();
-    let mut header = json!({ "__metadata__": metadata });
+    let mut header = json!({ METADATA: metadata });
     let layouts = entries.iter().map(|entry| (entry.name.as_str(), entry.dtype, &entry.dims[..]));
     let mut start = 0;
     for (name, dtype, dims) in layouts.chain(checksum.then_some((CHECKSUM, Dtype::U8, &[4][..]))) {
@@ -68,6 +88,7 @@ impl NewFile<'_> {
         entries.sort_by(|a, b| {
             b.dtype.bitsize().cmp(&a.dtype.bitsize()).then_with(|| a.name.cmp(&b.name))
         });
+        entries.iter().try_for_each(Entry::require_readable)?;
         let io = Error::io(path);
         let replacement = Replacement::begin(path).map_err(&io)?;
         let (mut out, mut hasher) = (BufWriter::new(&replacement.file), crc32fast::Hasher::new());

@@ -2,7 +2,7 @@ use candle_core::{DType, Tensor, Var};
 
 use super::Slot;
 use crate::error::{Result, warn};
-use crate::file;
+use crate::{file, host};
 
 /// Writes `value` over the variable `name`, converting its dtype and device.
 pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
@@ -17,5 +17,5 @@ pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
              them before `initialize`, or set `Config::f32_master`"
         ));
     }
-    Ok(var.set(&value.to_dtype(var.dtype())?.to_device(var.device())?)?)
+    Ok(var.set(&host::converted(value, var.dtype())?.to_device(var.device())?)?)
 }

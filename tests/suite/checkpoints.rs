@@ -282,3 +282,58 @@ fn a_save_keeps_links_and_modes_and_replaces_only_regular_files() -> Result<()> 
     }
     Ok(())
 }
+
+#[test]
+fn variables_of_every_dtype_and_shape_load_as_they_were_saved() -> Result<()> {
+    use DType::*;
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("state");
+    let build = |value: f64| -> Result<(VarMap, AdamW)> {
+        let varmap = map_of(&[("trained", &normal(0, &[2]))]);
+        let optimizer = AdamW::from_varmap(&varmap, Default::default())?;
+        for dtype in [U8, U32, I16, I32, I64, F8E4M3, BF16, F16, F32, F64] {
+            for dims in [&[][..], &[3, 0], &[2, 3]] {
+                let var = Var::from_tensor(&Tensor::full(value, dims, CPU)?.to_dtype(dtype)?)?;
+                varmap.data().lock().unwrap().insert(format!("{dtype:?} {dims:?}"), var);
+            }
+        }
+        Ok((varmap, optimizer))
+    };
+    let snapshot = |varmap: &VarMap| {
+        let entries = varmap.data().lock().unwrap().clone().into_iter();
+        entries.map(|(name, var)| (name, values(&var.to_dtype(F32).unwrap()))).collect::<Snapshot>()
+    };
+    let (saved, optimizer) = build(3.0)?;
+    let (loaded, mut other) = build(1.0)?;
+    Fp8Model::new(&saved).save_checkpoint(&optimizer, &path)?;
+    Fp8Model::new(&loaded).load_checkpoint(&mut other, &path)?;
+    assert_eq!(snapshot(&loaded), snapshot(&saved));
+
+    let loaded = build(1.0)?.0;
+    Fp8Model::new(&saved).export(&path)?;
+    Fp8Model::new(&loaded).load(&path)?;
+    assert_eq!(snapshot(&loaded), snapshot(&saved));
+    let vb = nn::streaming_var_builder(&[&path], None, F32, CPU)?;
+    assert_fails!(vb.get((2, 3), "F8E4M3 [2, 3]"), Error::Mismatch { .. });
+
+    Fp8Model::new(&saved).export_as(&path, F64)?;
+    let unreadable = map_of(&[("__metadata__", &normal(0, &[2]))]);
+    assert_fails!(Fp8Model::new(&unreadable).export(&path), Error::InvalidArgument { .. });
+    Ok(())
+}
+
+/// 130,000 variables make such a header. Long names make it sooner.
+#[test]
+fn a_checkpoint_with_a_header_of_over_100_mb_loads() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, name) = (folder.path().join("state"), "x".repeat(26_000_000));
+    let varmap = map_of(&[(&name, &normal(0, &[2]))]);
+    let mut optimizer = AdamW::from_varmap(&varmap, Default::default())?;
+    constant_step(&varmap, &mut optimizer, 1.0)?;
+    optimizer.save_checkpoint(&path)?;
+    assert!(std::fs::metadata(&path)?.len() > 100_000_000);
+    constant_step(&varmap, &mut optimizer, 1.0)?;
+    optimizer.load_checkpoint(&path)?;
+    assert_eq!(optimizer.applied_steps(), 1);
+    Ok(())
+}
