@@ -1,8 +1,9 @@
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
 
 use candle_core::{Device, Tensor};
 use mpi::Threading;
-use mpi::environment::Universe;
 use mpi::point_to_point::send_receive_into;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
@@ -12,8 +13,8 @@ use crate::error::{Error, Result};
 use crate::host;
 use crate::param::lock;
 
-/// MPI counts are 32-bit, so a longer message goes in pieces. Tests use small ones.
-const PIECE: usize = if cfg!(debug_assertions) { 1 << 12 } else { 1 << 30 };
+/// MPI counts are 32-bit, so a longer message goes in pieces. All ranks must agree on their size.
+const PIECE: usize = 1 << 24;
 
 /// The processes that `mpirun` started, or this one alone. Tensors on a GPU pass through the host.
 ///
@@ -27,10 +28,48 @@ pub struct Mpi {
 }
 
 struct State {
-    /// Dropping it finalizes MPI, which waits for every rank.
-    universe: Option<Universe>,
+    main_thread: Option<MainThread>,
     /// The rank that ended while the others still worked.
     departed: Option<usize>,
+}
+
+/// MPI must be finalized by the thread that started it, and any thread may drop the last handle. So a
+/// thread of its own does both.
+struct MainThread {
+    finalize: Sender<()>,
+    handle: JoinHandle<()>,
+}
+
+impl MainThread {
+    fn start() -> Result<Self> {
+        let refuse = |reason: &str| Error::Communication { reason: reason.to_owned() };
+        let ((report, started), (finalize, asked)) = (channel(), channel());
+        let run = move || {
+            let Some((universe, granted)) = mpi::initialize_with_threading(Threading::Serialized)
+            else {
+                return;
+            };
+            let _ = report.send(granted);
+            if asked.recv().is_err() {
+                std::mem::forget(universe);
+            }
+        };
+        let handle = thread::Builder::new().name("msamp-mpi".to_owned()).spawn(run);
+        let main = Self { finalize, handle: handle.map_err(|error| refuse(&error.to_string()))? };
+        let granted =
+            started.recv().map_err(|_| refuse("MPI was started before: share the first handle"))?;
+        if granted < Threading::Serialized {
+            main.finalize();
+            return Err(refuse("this MPI library cannot be used from several threads"));
+        }
+        Ok(main)
+    }
+
+    /// Waits for every rank. Dropping instead leaves MPI as it is.
+    fn finalize(self) {
+        let _ = self.finalize.send(());
+        let _ = self.handle.join();
+    }
 }
 
 impl std::fmt::Debug for State {
@@ -42,17 +81,12 @@ impl std::fmt::Debug for State {
 impl Mpi {
     /// Starts MPI, which a process can do only once.
     pub fn start() -> Result<Arc<Self>> {
-        let refuse = |reason: &str| Error::Communication { reason: reason.to_owned() };
-        let (universe, granted) = mpi::initialize_with_threading(Threading::Serialized)
-            .ok_or_else(|| refuse("MPI was started before: share the first handle"))?;
-        if granted < Threading::Serialized {
-            return Err(refuse("this MPI library cannot be used from several threads"));
-        }
-        let world = universe.world();
+        let main_thread = Some(MainThread::start()?);
+        let world = SimpleCommunicator::world();
         Ok(Arc::new(Self {
             rank: world.rank() as usize,
             world_size: world.size() as usize,
-            state: Mutex::new(State { universe: Some(universe), departed: None }),
+            state: Mutex::new(State { main_thread, departed: None }),
         }))
     }
 
@@ -130,10 +164,10 @@ impl Drop for Mpi {
                 .exchange_lengths(&vec![LEAVING; self.world_size])
                 .iter()
                 .all(|&length| length == LEAVING);
-        if !all_leave {
-            // Finalizing would wait for ranks that may never come. mpirun ends a job whose process
-            // exits without it, and this one still gets to print its error.
-            std::mem::forget(state.universe.take());
+        // Otherwise, finalizing would wait for ranks that may never come. mpirun ends a job whose
+        // process exits without it, and this one still gets to print its error.
+        if let Some(main_thread) = state.main_thread.take().filter(|_| all_leave) {
+            main_thread.finalize();
         }
     }
 }

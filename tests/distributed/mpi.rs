@@ -14,7 +14,10 @@ const FOLDER: &str = "MSAMP_TEST_RANK_FOLDER";
 /// The job's output in the test that starts it. In a rank it runs the scenario, and does not return.
 fn job(size: usize, folder: &Path, scenario: Scenario) -> Result<Output> {
     if let Some(folder) = std::env::var_os(FOLDER) {
-        scenario(&Rank { group: Mpi::start()?, device: Device::Cpu, folder: folder.into() })?;
+        let rank = Rank { group: Mpi::start()?, device: Device::Cpu, folder: folder.into() };
+        scenario(&rank)?;
+        // Any thread may hold the last handle. mpirun fails a job that was not finalized.
+        std::thread::spawn(|| drop(rank)).join().unwrap();
         std::process::exit(0);
     }
     let test = std::thread::current().name().unwrap().to_owned();
@@ -36,6 +39,17 @@ fn run(size: usize, scenario: Scenario) -> Result<()> {
 }
 
 each_scenario!(run, [2, 3]);
+
+#[test]
+fn messages_of_several_pieces_arrive_whole() -> Result<()> {
+    run(2, |rank| {
+        let message = |from: usize| -> Vec<u8> {
+            (0..(33 << 20) * from + 5).map(|at| (at % 251) as u8).collect()
+        };
+        assert!(rank.group.all_gather(&message(rank.group.rank()))? == [message(0), message(1)]);
+        Ok(())
+    })
+}
 
 /// Saves, and then trains for ever unless `fail` ends the last rank.
 fn until_one_fails(rank: &Rank, fail: fn() -> Result<()>) -> Result<()> {
