@@ -294,3 +294,43 @@ fn a_weight_that_cannot_be_frozen_as_fp8_is_an_error() -> Result<()> {
     assert_close(&freeze(normal(0, &[3, 4]))?.try_weight()?, &normal(0, &[3, 4]), 0.04);
     Ok(())
 }
+
+#[test]
+fn outliers_cost_the_fast_gemm_little_more_than_the_exact_one() -> Result<()> {
+    // A matrix with its first column, or first row, at `value`.
+    let with = |seed, dim: usize, value: f64| -> Result<Tensor> {
+        let x = normal(seed, &[256, 256]);
+        Ok(Tensor::cat(&[x.narrow(dim, 0, 1)?.affine(0.0, value)?, x.narrow(dim, 1, 255)?], dim)?)
+    };
+    let plain = |seed| normal(seed, &[256, 256]);
+    for size in [1e2, 1e3, 3e3, 1e4, 3e4, 1e5] {
+        let cases = [
+            (0, [with(0, 1, size)?, with(1, 1, 0.0)?, plain(2)]),
+            (0, [with(0, 1, 0.0)?, (with(1, 1, size)? * 0.1)?, plain(2)]),
+            (1, [plain(0), with(1, 0, 0.0)?, with(2, 1, size)?]),
+            (2, [with(0, 0, size)?, plain(1), with(2, 0, 0.0)?]),
+            (2, [with(0, 0, 0.0)?, plain(1), with(2, 0, size * size)?]),
+        ];
+        for (which, [x, weight, dy]) in cases {
+            let expected = [x.matmul(&weight.t()?)?, dy.matmul(&weight)?, dy.t()?.matmul(&x)?];
+            let error = |exact| -> Result<f64> {
+                let ((layer, optimizer), x) =
+                    (converted(&weight, None, exact)?, Var::from_tensor(&x)?);
+                let y = layer.forward(&x)?;
+                let grads = (&y * &dy)?.sum_all()?.backward()?;
+                let found = [
+                    y,
+                    grads.get(&x).unwrap().clone(),
+                    optimizer.gradient("weight", &grads)?.unwrap(),
+                ];
+                Ok(distance(&values(&found[which]), &values(&expected[which])))
+            };
+            let (fast, exact) = (error(false)?, error(true)?);
+            assert!(
+                fast <= 1.1 * exact,
+                "{fast} against {exact} in product {which}, beside {size}"
+            );
+        }
+    }
+    Ok(())
+}

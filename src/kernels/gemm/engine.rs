@@ -3,10 +3,10 @@
 //! An operand is packed as slabs of depth, and a slab as panels of 16 lanes. What a panel holds is
 //! the engine's own affair.
 
-use super::library;
 use super::matrix::Matrix;
+use super::{Tile, library};
 #[cfg(target_arch = "x86_64")]
-use super::{avx512, fma, int16};
+use super::{avx512, fma, int16, mend};
 use crate::kernels::simd::Isa;
 #[cfg(target_arch = "x86_64")]
 use crate::kernels::simd::{Avx2, Avx512};
@@ -119,6 +119,23 @@ impl Engine {
             Self::Fma(avx2, _) => fma::pack(avx2, slab, panels),
             #[cfg(target_arch = "x86_64")]
             Self::Int16(avx2, avx512) => int16::pack(avx2, avx512, slab, panels),
+        }
+    }
+
+    /// Whether packing rounds the operands. A panel then starts with a step for each lane.
+    pub(super) fn rounds(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return matches!(self, Self::Int16(..));
+        #[cfg(not(target_arch = "x86_64"))]
+        false
+    }
+
+    /// Corrects what that rounding has spoilt in the finished product of two operands.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub(super) fn mend(self, operands: [(Matrix, &[[f32; PANEL]]); 2], tile: &mut Tile) {
+        #[cfg(target_arch = "x86_64")]
+        if let Self::Int16(avx2, _) = self {
+            mend::mend(avx2, self.isa(), operands, tile);
         }
     }
 

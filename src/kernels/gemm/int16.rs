@@ -3,6 +3,7 @@
 //! Each lane of a slab is scaled by the power of two that brings its L2 norm just under 2^15, and
 //! rounded to int16. By Cauchy-Schwarz no int32 sum of products can then overflow. FP8 has four
 //! significant bits, so only values below 2^-11 of their lane's norm are rounded at all.
+//! Where that still matters, `mend` sums the output again.
 //!
 //! A panel is one line of 16 decoding factors, then a line of 16 int16 pairs for each two depths.
 
@@ -173,11 +174,13 @@ fn to_integers<const N: usize, const SIDES: usize, S: Vector<N>>(
     let mut scales = [s.splat(0.0); SIDES];
     for (side, factors) in factors.as_chunks_mut().0.iter_mut().enumerate() {
         // The margin covers the rounding of the norm; the floor serves a lane of zeros.
-        let norm = s.sqrt(squares[0][side] + squares[1][side]);
-        let norm = s.mul_add(norm, s.splat(1.0001), s.splat(1e-12));
+        let squares = squares[0][side] + squares[1][side];
+        let norm = s.mul_add(s.sqrt(squares), s.splat(1.0001), s.splat(1e-12));
         let binade = s.with_bits(s.bits(norm) & s.splat_word(0x7F80_0000));
         scales[side] = s.splat(16384.0) / binade;
-        *factors = s.to_floats(s.splat(decode * format.half_factor()) / scales[side]);
+        // Such a lane's factor is zero, which tells `mend` that nothing in it was rounded.
+        let is_used = s.min(squares * s.splat(1e30), s.splat(1.0));
+        *factors = s.to_floats(s.splat(decode * format.half_factor()) / scales[side] * is_used);
     }
     let lines: &mut [[[u32; N]; SIDES]] = cast_slice_mut(lines).as_chunks_mut().0.as_chunks_mut().0;
     for ([even, odd], line) in pairs.iter().zip(lines) {

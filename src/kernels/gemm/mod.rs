@@ -13,6 +13,9 @@ mod fma;
 mod int16;
 mod library;
 mod matrix;
+#[cfg(target_arch = "x86_64")]
+mod mend;
+mod steps;
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -20,6 +23,7 @@ use std::ops::Range;
 use engine::PANEL;
 pub(crate) use engine::{Buffer, Engine};
 pub(crate) use matrix::Matrix;
+use steps::StepSums;
 
 use super::blocks::{BLOCK, Blocks, Encoding, Grid, read_floats};
 use super::disjoint::Disjoint;
@@ -43,11 +47,13 @@ fn slabs(engine: Engine, matrix: Matrix) -> impl Iterator<Item = Matrix> {
 struct Packed<'a> {
     engine: Engine,
     words: &'a [f32],
-    lanes: usize,
+    matrix: Matrix<'a>,
+    /// For each panel, if the engine rounds.
+    steps: Vec<[f32; PANEL]>,
 }
 
 impl<'a> Packed<'a> {
-    fn new(engine: Engine, matrix: Matrix, buffer: &'a mut Buffer, threaded: bool) -> Self {
+    fn new(engine: Engine, matrix: Matrix<'a>, buffer: &'a mut Buffer, threaded: bool) -> Self {
         const GROUP: usize = 4 * PANEL;
         let len = slabs(engine, matrix).map(|slab| engine.slab_len(slab.lanes, slab.depth)).sum();
         let words = buffer.take(len);
@@ -66,13 +72,19 @@ impl<'a> Packed<'a> {
         } else {
             tasks.into_iter().for_each(pack);
         }
-        Self { engine, words, lanes: matrix.lanes }
+        let mut packed = Self { engine, words, matrix, steps: Vec::new() };
+        let mut steps = StepSums::new(engine, matrix.lanes);
+        for (index, slab) in slabs(engine, matrix).enumerate() {
+            steps.add(packed.panels(index, slab.depth, 0..matrix.lanes), slab.depth);
+        }
+        packed.steps = steps.finish();
+        packed
     }
 
     /// The panels of `lanes`, which start on a panel, in slab `index` of the given depth.
     fn panels(&self, index: usize, depth: usize, lanes: Range<usize>) -> &'a [f32] {
         let engine = self.engine;
-        let slab = &self.words[index * engine.slab_len(self.lanes, engine.slab())..];
+        let slab = &self.words[index * engine.slab_len(self.matrix.lanes, engine.slab())..];
         &slab[engine.slab_len(lanes.start, depth)..engine.slab_len(lanes.end, depth)]
     }
 }
@@ -172,13 +184,16 @@ fn multiply_strip<'a>(
     tile: &'a mut Buffer,
 ) -> Tile<'a> {
     let engine = a.engine;
-    let tile = Tile::new(tile, a.lanes, b.lanes, b.depth);
+    let mut tile = Tile::new(tile, a.matrix.lanes, b.lanes, b.depth);
+    let mut steps = StepSums::new(engine, b.lanes);
     for (index, slab) in slabs(engine, b).enumerate() {
         let panels = panels.take(engine.slab_len(slab.lanes, slab.depth));
         engine.pack(slab, panels);
-        let a = a.panels(index, slab.depth, 0..a.lanes);
+        steps.add(panels, slab.depth);
+        let a = a.panels(index, slab.depth, 0..a.matrix.lanes);
         engine.multiply(a, panels, slab.depth, tile.values, index > 0);
     }
+    engine.mend([(a.matrix, &a.steps), (b, &steps.finish())], &mut tile);
     tile
 }
 
@@ -216,12 +231,15 @@ fn multiply_by_rows<T>(
             let own = Packed::new(engine, a.lanes(rows.clone()), &mut scratch.a, false);
             for first in (0..b.lanes).step_by(BLOCK) {
                 let cols = first..b.lanes.min(first + BLOCK);
-                let tile = Tile::new(&mut scratch.tile, rows.len(), cols.len(), a.depth);
+                let mut tile = Tile::new(&mut scratch.tile, rows.len(), cols.len(), a.depth);
                 for (index, slab) in slabs(engine, b).enumerate() {
                     let a = own.panels(index, slab.depth, 0..rows.len());
                     let b = packed.panels(index, slab.depth, cols.clone());
                     engine.multiply(a, b, slab.depth, tile.values, index > 0);
                 }
+                let steps =
+                    packed.steps.get(first / PANEL..cols.end.div_ceil(PANEL)).unwrap_or_default();
+                engine.mend([(own.matrix, &own.steps), (b.lanes(cols.clone()), steps)], &mut tile);
                 sink(&mut output, &tile, rows.clone(), cols);
             }
         },

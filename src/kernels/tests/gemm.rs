@@ -184,3 +184,51 @@ fn every_vector_width_gives_the_bits_of_the_scalar_sum() {
         assert!(integers(isa) == integers(paths[1]), "{isa:?}");
     }
 }
+
+#[test]
+fn an_outlier_whose_partner_is_zero_erases_no_row_or_column() {
+    type Chosen = fn(usize) -> bool;
+    let (all, one, half): (Chosen, Chosen, Chosen) =
+        (|_| true, |lane| lane == 3, |lane| lane % 2 == 1);
+    let shape @ (m, n, k) = (40, 35, 600);
+    for (seed, size) in (0..).zip([1e2, 1e3, 3e3, 1e4, 3e4, 1e5, 1e6, 1e8]) {
+        for (has_outliers, has_zeros) in [(all, all), (one, all), (all, one), (half, half)] {
+            // In every slab for some seeds, and in most of a lane's values for others.
+            let spacing = [600, 97, 2][seed as usize % 3];
+            let (a, b) = operands(seed, shape, normal);
+            let edited = |operand: &Operand, chosen: Chosen, value: f32| {
+                let mut values = operand.values.clone();
+                for (lane, depth) in (0..operand.lanes)
+                    .filter(|&lane| chosen(lane))
+                    .flat_map(|lane| (0..k).step_by(spacing).map(move |depth| (lane, depth)))
+                {
+                    values[if operand.transposed {
+                        depth * operand.lanes + lane
+                    } else {
+                        lane * k + depth
+                    }] = value;
+                }
+                Operand::new(&values, operand.codes.format, (operand.lanes, k), operand.transposed)
+            };
+            let (a, b) = (edited(&a, has_outliers, size), edited(&b, has_zeros, 0.0));
+            let expected = naive(&a, &b);
+            for engine in engines() {
+                let found = gemm::multiply(engine, a.matrix(), b.matrix(), None);
+                let mut turned = vec![f32::NAN; m * n];
+                gemm::multiply_tall(engine, b.matrix(), a.matrix(), true, &mut turned);
+                let rows = (0..m).map(|row| (row * n..(row + 1) * n).step_by(1));
+                for line in rows.chain((0..n).map(|col| (col..m * n).step_by(n))) {
+                    let exact: Vec<_> = line.clone().map(|cell| expected[cell]).collect();
+                    let plain: Vec<_> = line.clone().map(|cell| found[cell]).collect();
+                    let tall: Vec<_> = line.map(|cell| turned[cell % n * m + cell / n]).collect();
+                    // FP8's own rounding of such operands costs 0.06.
+                    let errors = [plain, tall].map(|found| relative_error(&found, &exact));
+                    assert!(
+                        errors.iter().all(|&error| error < 0.03),
+                        "{errors:?} beside {size} on {engine:?}"
+                    );
+                }
+            }
+        }
+    }
+}
