@@ -27,6 +27,8 @@ thread_local! {
     /// Set while a recomputed block runs for the second time.
     pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static FREEZE_AS_FP8: Cell<bool> = const { Cell::new(false) };
+    /// Set during a gradient check, in which nothing is rounded to FP8.
+    pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
     /// Set during a backward pass whose gradients go straight to an optimizer.
     pub(crate) static FIRST_ORDER: Cell<bool> = const { Cell::new(false) };
     pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
@@ -51,6 +53,7 @@ pub(crate) fn with<T: Copy, R>(
 /// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
     let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
+    let work = || with(&CHECKING, false, work);
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZE_AS_FP8, false, work)))
 }
 

@@ -21,6 +21,7 @@
 //! ```
 
 mod array;
+mod check;
 mod context;
 pub mod distributed;
 mod error;
@@ -35,6 +36,7 @@ pub mod nn;
 pub mod optim;
 mod param;
 
+pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
 pub use initialize::{Config, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with};
 pub use level::OptLevel;

@@ -1,6 +1,6 @@
 //! A linear head and its cross-entropy, a chunk of rows at a time.
 
-use super::blocks::{Blocks, Grid};
+use super::blocks::{Blocks, Encoding, Grid};
 use super::cast::Elements;
 use super::gemm::{self, Engine, Matrix};
 use super::memory;
@@ -15,8 +15,8 @@ const CHUNK_ELEMENTS: usize = if cfg!(test) { 1 << 10 } else { 1 << 24 };
 pub(crate) struct Wanted {
     pub input: bool,
     pub weight: bool,
-    /// The weight's as block-scaled FP8.
-    pub packed: bool,
+    /// How to pack the weight's, if at all.
+    pub packed: Option<Encoding>,
     pub bias: bool,
 }
 
@@ -79,16 +79,12 @@ impl Head<'_> {
             }
         }
 
-        let weight = dw.map(|dw| {
-            if wanted.packed {
-                WeightGradient::Packed(Blocks::packed(
-                    self.isa,
-                    &dw,
-                    Grid { rows: classes, cols: width },
-                ))
-            } else {
-                WeightGradient::Dense(dw)
+        let grid = Grid { rows: classes, cols: width };
+        let weight = dw.map(|dw| match wanted.packed {
+            Some(encoding) => {
+                WeightGradient::Packed(Blocks::encoded(self.isa, &dw, grid, encoding))
             }
+            None => WeightGradient::Dense(dw),
         });
         Outcome { loss: (loss * share) as f32, input: dx, weight, bias: db }
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+use crate::context::CHECKING;
 use crate::param::backward::with_deep_stack;
 use crate::param::{carrier, graph};
 use crate::{Error, host};
@@ -38,8 +39,12 @@ impl Sources {
         Self(watched.into())
     }
 
-    /// Always false in evaluation mode, where nothing needs to know.
+    /// Always false in evaluation mode, where nothing needs to know, and in a gradient check, which
+    /// moves the variables itself.
     pub fn have_changed(&self) -> Result<bool> {
+        if CHECKING.get() {
+            return Ok(false);
+        }
         for (variable, before) in self.0.iter().filter(|(variable, _)| graph::tracks(variable)) {
             // NaN is no change: it gets a step skipped instead.
             let changed = (host::sample(variable)? - before)?.abs()?.gt(0.0)?;

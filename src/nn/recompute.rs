@@ -6,7 +6,7 @@ use std::thread::{self, ThreadId};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, Var};
 
-use crate::context::{self, GENERATOR, NO_GRAD, REPLAYING};
+use crate::context::{self, CHECKING, GENERATOR, NO_GRAD, REPLAYING};
 use crate::param::backward::{first_order_backward, with_deep_stack};
 use crate::param::graph::{self, Backward};
 use crate::param::{WeakMap, carrier, lock};
@@ -52,10 +52,10 @@ pub fn recompute(
         return block(x);
     }
     let (generator, tracked) = (GENERATOR.get(), graph::tracks(x));
-    let saved = x.detach();
+    let (saved, checking) = (x.detach(), CHECKING.get());
     let run = move || -> Result<(Tensor, Tensor)> {
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
-        Ok((block(&input)?, input))
+        Ok((context::with(&CHECKING, checking, || block(&input))?, input))
     };
     let finished_before = FINISHED.load(Ordering::Relaxed);
     let (output, input) = run()?;

@@ -14,7 +14,7 @@ use super::{Options, ParamsFusedAdam, StepReport};
 use crate::error::{Error, Result};
 use crate::kernels::simd::Isa;
 use crate::param::backward::first_order_backward;
-use crate::param::lock;
+use crate::param::{Slot, lock};
 use crate::{OptLevel, host};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -188,6 +188,10 @@ impl AnyAdam {
     pub(super) fn position(&self, name: &str) -> Result<usize> {
         let found = self.parameters.binary_search_by(|parameter| parameter.name.as_str().cmp(name));
         found.map_err(|_| Error::UnknownVariable { name: name.to_owned() })
+    }
+
+    pub(crate) fn position_of(&self, var: &Var) -> Option<usize> {
+        self.positions.get(&Slot::find(var).map_or(var.id(), |slot| slot.id)).copied()
     }
 
     /// Changes the options, or leaves them as they were if the result is invalid. State that an

@@ -13,9 +13,10 @@ use candle_core::{DType, Device, Tensor, TensorId, Var};
 use super::weak_map::WeakMap;
 use super::{Slot, graph, lock};
 use crate::array::{Array, SparseRows};
-use crate::context::{self, NO_GRAD};
+use crate::context::{self, CHECKING, NO_GRAD};
 use crate::error::{Error, Result};
 use crate::host;
+use crate::kernels::blocks::Encoding;
 
 /// A shape that no model uses marks a carrier. candle allows at most eight dimensions.
 const DIMS: [usize; 8] = [1, 1, 1, 1, 1, 1, 1, 3];
@@ -70,6 +71,11 @@ type Parcel = Vec<Arc<Contribution>>;
 
 pub(crate) fn new(device: &Device) -> Result<Tensor> {
     Ok(Var::zeros(&DIMS[..], DType::F32, device)?.into_inner())
+}
+
+/// How a forward that starts now packs its weight gradient.
+pub(crate) fn encoding() -> Encoding {
+    if CHECKING.get() { Encoding::F32 } else { Encoding::ScaledE4m3 }
 }
 
 pub(crate) fn is_carrier(tensor: &Tensor) -> bool {

@@ -6,6 +6,7 @@ mod compatibility;
 mod concurrency;
 mod embedding;
 mod fused_ops;
+mod gradient_check;
 mod gradients;
 mod initialize;
 mod layer;

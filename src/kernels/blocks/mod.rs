@@ -63,14 +63,9 @@ impl Blocks {
         copy
     }
 
-    /// A gradient as block-scaled E4M3.
-    pub fn packed(isa: Isa, values: &[f32], grid: Grid) -> Self {
-        Self::transcoded(
-            isa,
-            Span::new(Encoding::F32, cast_slice(values), &[]),
-            grid,
-            Encoding::ScaledE4m3,
-        )
+    /// [`Self::transcoded`] from plain values.
+    pub fn encoded(isa: Isa, values: &[f32], grid: Grid, encoding: Encoding) -> Self {
+        Self::transcoded(isa, Span::new(Encoding::F32, cast_slice(values), &[]), grid, encoding)
     }
 
     pub fn as_ref(&self) -> BlocksRef<'_> {

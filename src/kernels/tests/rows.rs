@@ -83,7 +83,7 @@ fn a_chunked_head_equals_the_mean_of_its_rows() {
         let outcome = head.mean_loss(
             x,
             targets,
-            Wanted { input: true, weight: true, packed: false, bias: true },
+            Wanted { input: true, weight: true, packed: None, bias: true },
         );
         let Some(WeightGradient::Dense(weight)) = outcome.weight else { panic!("not dense") };
         ([vec![outcome.loss], weight, outcome.bias.unwrap()].concat(), outcome.input.unwrap())

@@ -6,9 +6,11 @@ use candle_core::Tensor;
 use crc32fast::Hasher;
 
 use crate::array::Array;
+use crate::context::CHECKING;
 use crate::error::Result;
 use crate::fp8::Format;
 use crate::host;
+use crate::kernels::blocks::{Blocks, Encoding, Grid};
 use crate::kernels::cast::{Elements, Fp8Tensor};
 use crate::kernels::gemm::{self, Engine, Matrix};
 use crate::kernels::simd::Isa;
@@ -20,7 +22,7 @@ use crate::param::{Fp8Mode, Measured, Operand, Route, Slot, TensorHealth, Weight
 #[derive(Clone)]
 enum Factor {
     Fp8(Arc<Fp8Tensor>),
-    /// For a head that is tied to an embedding.
+    /// For a head that is tied to an embedding, and in a gradient check.
     Precise(Tensor),
 }
 
@@ -58,6 +60,7 @@ struct Product {
     isa: Isa,
     engine: Engine,
     fp8: bool,
+    gradient_encoding: Encoding,
     rows: usize,
     inputs: usize,
     outputs: usize,
@@ -67,12 +70,21 @@ impl Product {
     fn new(slot: &Arc<Slot>, x: &Tensor) -> Result<Self> {
         let (outputs, inputs) = slot.shape.dims2()?;
         let rows = x.dims()[..x.rank() - 1].iter().product();
-        let (isa, mode) = (Isa::selected()?, slot.fp8());
+        let (isa, mode) = (Isa::selected()?, slot.fp8().filter(|_| !CHECKING.get()));
         let engine = match mode {
             Some(Fp8Mode { exact: false, .. }) => Engine::for_fp8(isa),
             _ => Engine::exact(isa),
         };
-        Ok(Self { slot: slot.clone(), isa, engine, fp8: mode.is_some(), rows, inputs, outputs })
+        Ok(Self {
+            slot: slot.clone(),
+            isa,
+            engine,
+            fp8: mode.is_some(),
+            gradient_encoding: carrier::encoding(),
+            rows,
+            inputs,
+            outputs,
+        })
     }
 
     fn cast(&self, tensor: &Tensor, format: Format, operand: Operand) -> Result<Factor> {
@@ -130,7 +142,13 @@ impl Product {
         let (own, dy, x) = (self.clone(), dy.clone(), x.clone());
         carrier::send_product((carrier, &self.slot), bytes, checksum, move || {
             own.with_matrices((&dy, own.outputs), (&x, own.rows), |dy, x| {
-                Array::Host(gemm::multiply_to_fp8(own.engine, dy.t(), x.t()))
+                Array::Host(match own.gradient_encoding {
+                    Encoding::ScaledE4m3 => gemm::multiply_to_fp8(own.engine, dy.t(), x.t()),
+                    other => {
+                        let values = gemm::multiply(own.engine, dy.t(), x.t(), None);
+                        Blocks::encoded(own.isa, &values, Grid::of(own.slot.shape.dims()), other)
+                    }
+                })
             })
         })
     }

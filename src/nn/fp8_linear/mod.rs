@@ -12,7 +12,6 @@ use super::precision::add_bias;
 use super::{Linear, require_float};
 use crate::array::{Array, Codes};
 use crate::error::{Error, Result};
-use crate::kernels::blocks::Encoding;
 use crate::kernels::simd::Isa;
 use crate::param::carrier::{self, Term};
 use crate::param::graph::{self, Backward};
@@ -90,7 +89,7 @@ pub(super) fn packing_weight(slot: &Arc<Slot>, route: Route) -> Result<Tensor> {
     let isa = Isa::selected()?;
     let value = current_value(slot, isa)?;
     let Route::Carried(carrier) = route else { return Ok(value) };
-    let (slot, operand) = (slot.clone(), carrier.clone());
+    let (slot, operand, encoding) = (slot.clone(), carrier.clone(), carrier::encoding());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
         let current = current_value(&slot, isa)?;
@@ -99,7 +98,7 @@ pub(super) fn packing_weight(slot: &Arc<Slot>, route: Route) -> Result<Tensor> {
             return Err(Error::StaleVariable { name });
         }
         let dy = cuda::nan_where_stale(dy, output, &current)?;
-        let packed = Array::encoded(isa, &dy, Encoding::ScaledE4m3)?;
+        let packed = Array::encoded(isa, &dy, encoding)?;
         Ok(vec![Some(carrier::send(&carrier, &slot, Term::Packed(Arc::new(packed)))?)])
     };
     let value = (host::copied_storage(&value)?, value.dims());
@@ -134,8 +133,8 @@ pub(super) fn forward(
     match slot.fp8() {
         _ if context::second_order() => through_candle(slot, route, x, bias),
         _ if x.device().is_cpu() => cpu::forward(slot, route, x, bias),
-        Some(mode) => cuda::forward(slot, mode, route, x, bias),
-        None => through_candle(slot, route, x, bias),
+        Some(mode) if !context::CHECKING.get() => cuda::forward(slot, mode, route, x, bias),
+        _ => through_candle(slot, route, x, bias),
     }
 }
 

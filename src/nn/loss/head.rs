@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use bytemuck::cast_slice_mut;
 use candle_core::{Module, Tensor};
 
 use super::cross_entropy::{Targets, check_layout, of_logits};
@@ -62,7 +63,7 @@ fn fused(head: &Linear, hidden: &Tensor, targets: &Targets) -> Result<Tensor> {
     let wanted = Wanted {
         input: graph::tracks(hidden),
         weight: route.operand().is_some(),
-        packed: matches!(route, Route::Carried(_)),
+        packed: matches!(route, Route::Carried(_)).then(carrier::encoding),
         bias: bias.is_some_and(graph::tracks),
     };
     let isa = Isa::selected()?;
@@ -115,6 +116,8 @@ fn scaled_array(array: &Arc<Array>, factor: f32) -> Result<Arc<Array>> {
         return Ok(array.clone());
     }
     let mut blocks = array.host()?.clone();
-    blocks.as_mut().scales.iter_mut().for_each(|scale| *scale *= factor);
+    let span = blocks.as_mut();
+    let scaled = if span.encoding.is_scaled() { span.scales } else { cast_slice_mut(span.bytes) };
+    scaled.iter_mut().for_each(|value| *value *= factor);
     Ok(Arc::new(Array::Host(blocks)))
 }
