@@ -1,3 +1,5 @@
+use std::time::Instant;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use msamp::nn::{self, Optimizer};
@@ -83,4 +85,37 @@ pub fn run(args: &Args) -> Result<Value> {
     Fp8Model::new(&varmap)
         .export_as(tempfile::tempdir()?.path().join("model.safetensors"), DType::F32)?;
     Ok(json!({ "seconds_per_step": seconds }))
+}
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    #[arg(long, default_value_t = 32)]
+    tokens: usize,
+    /// Check after `initialize` at O2
+    #[arg(long)]
+    fp8: bool,
+}
+
+/// Fails unless the check passes.
+pub fn check(args: &CheckArgs) -> Result<Value> {
+    let (files, varmap) = (ModelFiles::open(&args.model)?, nn::VarMap::new());
+    let config = llama::Config::parse(&files.json("config.json")?)?;
+    let vb = nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &Device::Cpu)?;
+    let model = Llama::new(&config, vb, None)?;
+    let _optimizer =
+        args.fp8.then(|| msamp::initialize(&varmap, None, OptLevel::O2)).transpose()?;
+    let tokens = (0..=args.tokens).map(|at| ((at * at * 131 + 7) % config.vocab_size) as u32);
+    let tokens = Tensor::from_iter(tokens, &Device::Cpu)?.unsqueeze(0)?;
+    let (ids, targets) = (tokens.narrow(1, 0, args.tokens)?, tokens.narrow(1, 1, args.tokens)?);
+    let (start, mut losses) = (Instant::now(), 0);
+    let report = msamp::check_gradients(&varmap, || {
+        losses += 1;
+        model.loss(&ids, &targets)
+    })?;
+    anyhow::ensure!(report.passed(), "{report}");
+    let (seconds, right, unresolved) =
+        (start.elapsed().as_secs_f64(), report.right.len(), report.unresolved.len());
+    Ok(json!({ "seconds": seconds, "losses": losses, "right": right, "unresolved": unresolved }))
 }

@@ -33,6 +33,8 @@ struct Args {
 enum Job {
     /// Seconds for a training step of a real model
     Finetune(finetune::Args),
+    /// Seconds for a gradient check of a real model
+    Check(finetune::CheckArgs),
     /// Milliseconds for Fp8Linear's forward and backward (the default)
     Linear {
         #[arg(long)]
@@ -44,6 +46,8 @@ enum Job {
     Tensors,
     /// Milliseconds for each fused op's forward and backward, and for candle's composed one
     Ops,
+    /// Milliseconds for each stand-in for a wrong rule of candle's, and for that rule
+    StandIns,
     /// GFLOP/s of a pure FMA loop
     Peak,
 }
@@ -64,10 +68,12 @@ fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
 fn main() -> Result<()> {
     let figures = match Args::parse().job.unwrap_or(Job::Linear { exact: false }) {
         Job::Finetune(args) => finetune::run(&args),
+        Job::Check(args) => finetune::check(&args),
         Job::Linear { exact } => layers::linear(exact),
         Job::Optimizer => layers::optimizer(),
         Job::Tensors => layers::tensors(),
         Job::Ops => ops::run(),
+        Job::StandIns => ops::stand_ins(),
         Job::Peak => peak::run(),
     }?;
     println!("{figures}");

@@ -1,10 +1,10 @@
-//! Each fused op against the same thing composed from candle's differentiable ops.
+//! Each op of ours against candle's way to the same thing.
 
 use anyhow::Result;
 use candle_core::{D, DType, Device, Tensor};
 use candle_nn::{ops as plain, rotary_emb as plain_rope};
 use msamp::nn::attention::ScaledDotProduct;
-use msamp::nn::{loss, ops, rotary_emb};
+use msamp::nn::{Activation, loss, ops, rotary_emb};
 use serde_json::{Value, json};
 
 use crate::layers::{backward_with, random};
@@ -56,9 +56,38 @@ pub fn run() -> Result<Value> {
             candle_nn::loss::cross_entropy(&logits, &targets)
         }),
     ];
+    time_pairs(&pairs)
+}
+
+/// On what an early layer of a convolutional network sees, and for the activations the MLP above.
+pub fn stand_ins() -> Result<Value> {
+    let (image, small) = (random(&[8, 64, 56, 56], 1.0)?, random(&[8, 64, 28, 28], 1.0)?);
+    let (x, source) = (random(&[512, 1536], 1.0)?, random(&[512, 1536], 1.0)?);
+    let index = source.arg_sort_last_dim(true)?;
+    let pairs: [(&str, Op, Op); 11] = [
+        ("max_pool2d", &|| ops::max_pool2d(&image, 2, 2), &|| image.max_pool2d(2)),
+        ("avg_pool2d", &|| ops::avg_pool2d(&image, 2, 2), &|| image.avg_pool2d(2)),
+        ("upsample_nearest2d", &|| ops::upsample_nearest2d(&small, 56, 56), &|| {
+            small.upsample_nearest2d(56, 56)
+        }),
+        ("scatter", &|| ops::scatter(&x, &index, &source, 1), &|| x.scatter(&index, &source, 1)),
+        ("scatter_add", &|| ops::scatter_add(&x, &index, &source, 1), &|| {
+            x.scatter_add(&index, &source, 1)
+        }),
+        ("max", &|| ops::max(&x, 1), &|| x.max(1)),
+        ("relu", &|| ops::activate(&x, Activation::Relu), &|| x.relu()),
+        ("gelu", &|| ops::activate(&x, Activation::Gelu), &|| x.gelu_erf()),
+        ("silu", &|| ops::silu(&x), &|| x.silu()),
+        ("sigmoid", &|| ops::sigmoid(&x), &|| plain::sigmoid(&x)),
+        ("mish", &|| ops::mish(&x), &|| plain::mish(&x)),
+    ];
+    time_pairs(&pairs)
+}
+
+fn time_pairs(pairs: &[(&str, Op, Op)]) -> Result<Value> {
     let mut figures = json!({});
-    for (name, fused, composed) in pairs {
-        let dy = var(fused()?.dims())?;
+    for &(name, fused, composed) in pairs {
+        let dy = random(fused()?.dims(), 1.0)?;
         let runs = if name == "cross_entropy" { 3 } else { 21 };
         for (kind, op) in [("fused", fused), ("composed", composed)] {
             figures[format!("{name} {kind}")] =
