@@ -105,12 +105,23 @@ class Sections:
               for shape in torch if shape != "mib"),
             ["O2 step, 2^25 parameters", f"{step:.2f} ns each", f"{torch_step:.2f} ns each", f"{torch_step / step:.2f}", ""]])
 
-    def ops(self) -> None:
-        found = measure({"ops": self.speed("ops")}, 2 * self.rounds - 1)["ops"]
+    def pairs(self, job: str, header: list[str]) -> None:
+        found = measure({job: self.speed(job)}, 2 * self.rounds - 1)[job]
         names = [key.removesuffix(" fused") for key in found if key.endswith(" fused")]
-        table(["Op", "Fused, ms", "Composed, ms", "Speed-up"], [
+        table(["Op", *header, "Speed-up"], [
             [f"`{name}`", f"{(fused := found[f'{name} fused']):.2f}", f"{(composed := found[f'{name} composed']):.2f}", f"{composed / fused:.1f}"]
             for name in names])
+
+    def ops(self) -> None:
+        self.pairs("ops", ["Fused, ms", "Composed, ms"])
+
+    def stand_ins(self) -> None:
+        self.pairs("stand-ins", ["`nn::ops`, ms", "candle, ms"])
+
+    def check(self) -> None:
+        found = measure({"Before `initialize`": self.speed("check"), "At O2": self.speed("check --fp8")}, 1)
+        table(["`check_gradients`", "Seconds", "Losses computed", "Variables confirmed", "Peak MiB"], [
+            [name, *(f"{row[key]:.0f}" for key in ("seconds", "losses", "right", "mib"))] for name, row in found.items()])
 
     def scaling(self) -> None:
         small = "finetune o2 --runs 3 --layers 3 --batch"
@@ -137,7 +148,7 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "example", "layer", "ops", "scaling", "heap"]
+    names = ["step", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)

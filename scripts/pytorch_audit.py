@@ -40,7 +40,7 @@ POOLS: dict[str, list[float]] = {
     "verdicts": [0.0, 1.0],
     # Kinks, and the inputs at which e^x or x^3 overflows F16 and F32.
     "extreme": signed([2**-13, 0.5, 1, 3, 6, 9, 12, 20, 42, 95, 110, 300, 2**14]),
-    "huge": signed([1e-30, 1e5, 1e9, 1e14, 1e18, 1e30]),
+    "huge": signed([1e-30, 1e5, 1e9, 1e14, 1e18, 1e30, 1e38]),
     "large": exact(torch.randperm(31) * 256.0 + 512),
 }
 

@@ -4,10 +4,9 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use candle_core::cpu::erf::erfc_f32;
-
 use super::memory::generate;
 use super::parallel::TASK_ELEMENTS;
+use super::simd::{Isa, Simd, each_vector, vectorised};
 
 /// GELU's tanh form is `x * sigmoid(GELU_GAIN * (x + GELU_CUBE * x^3))`.
 pub(crate) const GELU_GAIN: f64 = std::f64::consts::SQRT_2 * std::f64::consts::FRAC_2_SQRT_PI;
@@ -38,78 +37,112 @@ pub(crate) enum Curve {
     GeluTanh,
 }
 
+/// Exactly zero where `exp` would overflow, so that even the largest input times this is small.
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + (-x).exp())
+pub(super) fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
+    let [zero, one] = [s.splat(0.0), s.splat(1.0)];
+    s.if_less(x, s.splat(-87.0), zero, one / (one + s.exp(zero - x)))
 }
 
+/// NaN stays NaN.
 #[inline(always)]
-fn one_if(condition: bool) -> f32 {
-    f32::from(u8::from(condition))
+fn clamp<S: Simd>(s: S, x: S::F, low: f32, high: f32) -> S::F {
+    s.min(s.splat(high), s.max(s.splat(low), x))
+}
+
+/// `value` where `x` is strictly between the bounds, and zero elsewhere.
+#[inline(always)]
+fn between<S: Simd>(s: S, x: S::F, [low, high]: [f32; 2], value: f32) -> S::F {
+    let zero = s.splat(0.0);
+    s.if_less(s.splat(low), x, s.if_less(x, s.splat(high), s.splat(value), zero), zero)
+}
+
+/// The standard normal distribution's probability below `x`, and its density.
+#[inline(always)]
+fn normal<S: Simd>(s: S, x: S::F) -> (S::F, S::F) {
+    // Abramowitz and Stegun's formula 26.2.17, which is within 8e-8.
+    const STRETCH: f32 = 0.231_641_9;
+    const SERIES: [f32; 5] = [1.330_274_4, -1.821_256, 1.781_477_9, -0.356_563_78, 0.319_381_53];
+    let [zero, one] = [s.splat(0.0), s.splat(1.0)];
+    let density = s.splat(0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI) * s.exp(s.splat(-0.5) * x * x);
+    let t = one / s.mul_add(s.with_bits(s.magnitude(x)), s.splat(STRETCH), one);
+    let mut series = zero;
+    for coefficient in SERIES {
+        series = (series + s.splat(coefficient)) * t;
+    }
+    let tail = density * series;
+    (s.if_less(x, zero, tail, one - tail), density)
 }
 
 impl Curve {
     /// The value and the slope. NaN gives a NaN value.
     #[inline(always)]
-    fn at(self, x: f32) -> (f32, f32) {
-        let positive = if x <= 0.0 { 0.0 } else { x };
-        let ramp = (x + 3.0).clamp(0.0, 6.0) / 6.0;
-        let ramp_slope = one_if(x.abs() < 3.0) / 6.0;
-        // The gated curves are `x * gate(x)`. Their gates are flat beyond these bounds.
-        let bounded = x.clamp(-110.0, LINEAR_FROM);
-        let gated = |gate: f32, gate_slope: f32| (x * gate, gate + bounded * gate_slope);
-        match self {
-            Self::Relu => (positive, one_if(x > 0.0)),
-            Self::ReluSquared => (positive * positive, 2.0 * positive),
-            Self::Relu6 => (x.clamp(0.0, 6.0), one_if(x > 0.0 && x < 6.0)),
-            Self::LeakyRelu { slope } => {
-                let slope = if x > 0.0 { 1.0 } else { slope as f32 };
-                (x * slope, slope)
-            }
-            Self::Elu { gain, .. } if x > 0.0 => (x * gain as f32, gain as f32),
-            Self::Elu { alpha, gain } => {
-                let depth = (alpha * gain) as f32;
-                (depth * x.exp_m1(), depth * x.exp())
-            }
+    fn at<S: Simd>(self, s: S, x: S::F) -> (S::F, S::F) {
+        let [zero, one, two] = [s.splat(0.0), s.splat(1.0), s.splat(2.0)];
+        let positive = s.max(zero, x);
+        let ramp = clamp(s, x + s.splat(3.0), 0.0, 6.0) / s.splat(6.0);
+        let ramp_slope = between(s, x, [-3.0, 3.0], 1.0 / 6.0);
+        // The other curves are `x * gate(x)`, and their gates are flat beyond these bounds.
+        let bounded = clamp(s, x, -110.0, LINEAR_FROM);
+        let (gate, gate_slope) = match self {
+            Self::Relu => return (positive, s.if_less(zero, x, one, zero)),
+            Self::ReluSquared => return (positive * positive, two * positive),
+            Self::Relu6 => return (clamp(s, x, 0.0, 6.0), between(s, x, [0.0, 6.0], 1.0)),
+            Self::HardSigmoid => return (ramp, ramp_slope),
             Self::Sigmoid => {
-                let y = sigmoid(x);
-                (y, y * (1.0 - y))
+                let y = sigmoid(s, x);
+                return (y, y * (one - y));
             }
-            Self::HardSigmoid => (ramp, ramp_slope),
-            Self::HardSwish => gated(ramp, ramp_slope),
+            Self::Elu { alpha, gain } => {
+                let (gain, depth, power) =
+                    (s.splat(gain as f32), s.splat((alpha * gain) as f32), s.exp(x));
+                // Near zero, subtracting 1 would leave few digits.
+                let series = x + x * x * s.mul_add(x, s.splat(1.0 / 6.0), s.splat(0.5));
+                let below = depth * s.if_less(s.splat(-0.03), x, series, power - one);
+                return (
+                    s.if_less(zero, x, gain * x, below),
+                    s.if_less(zero, x, gain, depth * power),
+                );
+            }
+            Self::LeakyRelu { slope } => (s.if_less(zero, x, one, s.splat(slope as f32)), zero),
+            Self::HardSwish => (ramp, ramp_slope),
             Self::Silu => {
-                let gate = sigmoid(x);
-                gated(gate, gate * (1.0 - gate))
+                let gate = sigmoid(s, x);
+                (gate, gate * (one - gate))
             }
             Self::Mish => {
                 // tanh(ln(1 + e)) = n / (n + 2), which needs no logarithm.
-                let e = bounded.exp();
-                let n = e * (e + 2.0);
-                gated(n / (n + 2.0), 4.0 * e * (e + 1.0) / (n + 2.0) / (n + 2.0))
+                let e = s.exp(bounded);
+                let n = e * (e + two);
+                (n / (n + two), s.splat(4.0) * e * (e + one) / (n + two) / (n + two))
             }
-            Self::Gelu => {
-                let z = bounded * FRAC_1_SQRT_2;
-                gated(0.5 * erfc_f32(-z), 0.5 * FRAC_1_SQRT_2 * FRAC_2_SQRT_PI * (-z * z).exp())
-            }
+            Self::Gelu => normal(s, bounded),
             Self::GeluTanh => {
-                let (gain, square) = (GELU_GAIN as f32, GELU_CUBE as f32 * bounded * bounded);
-                let gate = sigmoid(gain * bounded * (1.0 + square));
-                gated(gate, gate * (1.0 - gate) * gain * (1.0 + 3.0 * square))
+                let (gain, square) =
+                    (s.splat(GELU_GAIN as f32), s.splat(GELU_CUBE as f32) * bounded * bounded);
+                let gate = sigmoid(s, gain * bounded * (one + square));
+                (gate, gate * (one - gate) * gain * s.mul_add(square, s.splat(3.0), one))
             }
-        }
+        };
+        (x * gate, s.mul_add(bounded, gate_slope, gate))
     }
 
-    pub fn forward(self, x: &[f32]) -> Vec<f32> {
+    pub fn forward(self, isa: Isa, x: &[f32]) -> Vec<f32> {
         let [y] = generate(x.len(), TASK_ELEMENTS, |range, [y]| {
-            y.iter_mut().zip(&x[range]).for_each(|(y, &x)| *y = self.at(x).0);
+            let x = &x[range];
+            vectorised!(isa, |s| each_vector!(x.len(), |at| {
+                s.store(y, at, self.at(s, s.load(x, at)).0);
+            }));
         });
         y
     }
 
-    pub fn backward(self, x: &[f32], dy: &[f32]) -> Vec<f32> {
+    pub fn backward(self, isa: Isa, x: &[f32], dy: &[f32]) -> Vec<f32> {
         let [dx] = generate(x.len(), TASK_ELEMENTS, |range, [dx]| {
-            let inputs = x[range.clone()].iter().zip(&dy[range]);
-            dx.iter_mut().zip(inputs).for_each(|(dx, (&x, dy))| *dx = self.at(x).1 * dy);
+            let (x, dy) = (&x[range.clone()], &dy[range]);
+            vectorised!(isa, |s| each_vector!(x.len(), |at| {
+                s.store(dx, at, self.at(s, s.load(x, at)).1 * s.load(dy, at));
+            }));
         });
         dx
     }

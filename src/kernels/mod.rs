@@ -19,6 +19,7 @@ pub(crate) mod parallel;
 pub(crate) mod pool;
 pub(crate) mod rope;
 mod round;
+pub(crate) mod scatter;
 pub(crate) mod simd;
 pub(crate) mod softmax;
 pub(crate) mod swiglu;

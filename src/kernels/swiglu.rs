@@ -1,13 +1,9 @@
 //! SwiGLU: `silu(gate) * up`.
 
+use super::activation::sigmoid;
 use super::memory::generate;
 use super::parallel::{TASK_ELEMENTS, rows_per_task};
 use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
-
-#[inline(always)]
-fn sigmoid<S: Simd>(s: S, x: S::F) -> S::F {
-    s.splat(1.0) / (s.splat(1.0) + s.exp(s.splat(0.0) - x))
-}
 
 fn forward_run(isa: Isa, gate: &[f32], up: &[f32], y: &mut [f32]) {
     vectorised!(isa, |s| each_vector!(y.len(), |at| {

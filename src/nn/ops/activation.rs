@@ -6,6 +6,7 @@ use candle_nn::Activation;
 use super::swiglu;
 use crate::host;
 use crate::kernels::activation::{Curve, GELU_CUBE, GELU_GAIN, LINEAR_FROM};
+use crate::kernels::simd::Isa;
 use crate::nn::precision::in_f32;
 use crate::nn::{is_fusable, require_float};
 use crate::param::graph::{self, Backward};
@@ -74,10 +75,11 @@ fn apply(xs: &Tensor, curve: Curve) -> Result<Tensor> {
     if !is_fusable(&[xs]) {
         return in_f32([xs], |[x]| composed(x, curve));
     }
-    let y = host::with_f32([xs], |[x]| curve.forward(x))?;
+    let isa = Isa::selected()?;
+    let y = host::with_f32([xs], |[x]| curve.forward(isa, x))?;
     let x = xs.detach();
     let backward = move |Backward { dy, .. }: Backward| {
-        let dx = host::with_f32([&x, dy], |[x, dy]| curve.backward(x, dy))?;
+        let dx = host::with_f32([&x, dy], |[x, dy]| curve.backward(isa, x, dy))?;
         Ok(vec![Some(host::tensor_like(dx, &x))])
     };
     Ok(graph::attach(

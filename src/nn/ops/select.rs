@@ -6,6 +6,8 @@ use candle_core::{DType, Result, Tensor};
 use super::image::{gather_taps, windows};
 use super::masked;
 use crate::host;
+use crate::kernels::scatter as kernel;
+use crate::nn::is_fusable;
 use crate::nn::precision::{in_f32, widened};
 use crate::param::graph::{self, Backward};
 
@@ -16,6 +18,21 @@ pub fn scatter<D: Dim>(base: &Tensor, index: &Tensor, source: &Tensor, dim: D) -
     let (dim, index) = (dim.to_index(base.shape(), "scatter")?, index.contiguous()?);
     let y = base.detach().scatter(&index, &source.detach().contiguous()?, dim)?;
     let backward = move |Backward { dy, .. }: Backward| {
+        if is_fusable(&[dy])
+            && index.elem_count() > 0
+            && matches!(index.dtype(), DType::U32 | DType::I64)
+        {
+            let sizes = [dy.dim(dim)?, index.dim(dim)?, dy.dims()[dim + 1..].iter().product()];
+            let flat = index.flatten_all()?;
+            let [for_base, for_source] = host::with_f32([dy], |[dy]| match flat.dtype() {
+                DType::U32 => {
+                    flat.to_vec1::<u32>().map(|index| kernel::backward(dy, &index, sizes))
+                }
+                _ => flat.to_vec1::<i64>().map(|index| kernel::backward(dy, &index, sizes)),
+            })??;
+            let for_source = host::untracked(host::storage(for_source, dy.dtype()), index.dims());
+            return Ok(vec![Some(host::tensor_like(for_base, dy)), Some(for_source)]);
+        }
         // Scattering each value's position, from 1, shows which were kept.
         let mut dims = vec![1; index.rank()];
         dims[dim] = index.dim(dim)?;
