@@ -39,7 +39,8 @@ impl<'a> Config<'a> {
     }
 
     /// Stops training the matching variables, which keep their values and dtype. A frozen Linear
-    /// multiplies in FP8 unless it is also excluded, and computes no weight gradient.
+    /// multiplies in FP8 unless it is also excluded, and computes no weight gradient, under any later
+    /// optimizer too.
     pub fn freeze(mut self, filter: impl Fn(&str) -> bool + 'a) -> Self {
         self.frozen.push(Box::new(filter));
         self
