@@ -10,9 +10,8 @@ use super::team::{Purpose, Team, bytes_of};
 use super::{Collective, settings};
 use crate::error::{Error, Result};
 use crate::optim::fronts::engine_front;
-use crate::optim::stream::Stream;
 use crate::optim::{AnyAdam, LbAdam, LbAdamW, ParamsAdam, ParamsFusedAdam};
-use crate::param::{lock, placeholder};
+use crate::param::{Stream, lock, placeholder};
 
 macro_rules! front {
     ($(#[$doc:meta])* $name:ident, $wrapped:ty, $params:ty, $sharded:literal) => {
@@ -75,11 +74,12 @@ fn join(
     })?;
     settings::require_same(&all)?;
     team.broadcast(&variables.into_iter().map(|(_, var)| var).collect::<Vec<_>>())?;
-    // Each rank's streams came from the weights that it had before.
-    let own = bytes_of(engine.parameters.iter().map(|own| own.stream.key));
-    let keys = Team::words(&team.meet(Purpose::Start, Ok(own))?, engine.parameters.len())?;
+    // All round as rank 0 does, whatever trained their weights before.
+    let own = engine.parameters.iter_mut().map(|own| own.stream_key()).collect::<Result<Vec<_>>>();
+    let keys =
+        Team::words(&team.meet(Purpose::Start, own.map(bytes_of))?, engine.parameters.len())?;
     for (parameter, &key) in engine.parameters.iter_mut().zip(&keys[0]) {
-        parameter.stream = Stream::with_key(key);
+        parameter.restore_stream(Stream::Key(key));
     }
     if sharded {
         team.shard(&mut engine, varmap)?;

@@ -12,8 +12,7 @@ use crate::error::{Error, Result, list, warn};
 use crate::kernels::cuda::Gemm;
 use crate::kernels::gemm::Engine;
 use crate::optim::AnyAdam;
-use crate::optim::stream::Stream;
-use crate::param::{Fp8Mode, Role, Slot, lock, placeholder};
+use crate::param::{Fp8Mode, Role, Slot, Stream, lock, placeholder};
 use crate::{context, file, host};
 
 struct Decision {
@@ -185,7 +184,7 @@ fn to_master(slot: &Slot, var: &Var) -> Result<(Var, Stream)> {
     } else {
         host::converted(&host::converted(var, DType::F32)?, DType::F16)?
     };
-    Ok((Var::from_tensor(&values)?, Stream::next(slot.id, &values)?))
+    Ok((Var::from_tensor(&values)?, Stream::new(slot.id, &values)?))
 }
 
 impl Decision {

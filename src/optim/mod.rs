@@ -28,7 +28,6 @@ pub(crate) mod peers;
 mod report;
 mod schedule;
 mod step;
-pub(crate) mod stream;
 pub(crate) mod terms;
 mod update;
 

@@ -7,7 +7,6 @@ use candle_core::{DType, TensorId, Var};
 
 use super::Options;
 use super::groups::Overrides;
-use super::stream::Stream;
 use crate::OptLevel;
 use crate::array::{Array, SparseRows};
 use crate::error::Result;
@@ -15,7 +14,7 @@ use crate::fp8::NoiseKey;
 use crate::host;
 use crate::kernels::blocks::{Encoding, Grid};
 use crate::kernels::simd::Isa;
-use crate::param::{Claim, Role, Slot, Wants, Weight, placeholder};
+use crate::param::{Claim, Role, Slot, Stream, Wants, Weight, placeholder};
 
 /// The arrays that Adam may keep, in the order of every `[_; ARRAYS.len()]`.
 pub(crate) const ARRAYS: [&str; 4] = ["first", "second", "peak", "master"];
@@ -85,7 +84,7 @@ impl Parameter {
         placeholder::refuse(&parameter.name, &parameter.var)?;
         host::encoding(parameter.var.dtype())?;
         host::require_kernels(&parameter.name, parameter.var.device())?;
-        parameter.stream = Stream::next(parameter.id(), &parameter.var)?;
+        parameter.stream = Stream::new(parameter.id(), &parameter.var)?;
         Ok(parameter)
     }
 
@@ -100,6 +99,14 @@ impl Parameter {
     /// The id by which packed gradients find this parameter.
     pub fn id(&self) -> TensorId {
         self.slot().map_or(self.var.id(), |slot| slot.id)
+    }
+
+    pub fn stream_key(&mut self) -> Result<u64> {
+        self.stream.key(self.id(), &self.var)
+    }
+
+    pub fn restore_stream(&mut self, stream: Stream) {
+        self.stream.restore(self.id(), &self.var, stream);
     }
 
     pub fn grid(&self) -> Grid {

@@ -103,7 +103,7 @@ impl Step<'_> {
 
     fn on_host(&self, parameter: &mut Parameter, terms: &Terms, threaded: bool) -> Result<()> {
         parameter.conform(self.isa, parameter.encodings(self.level, self.options))?;
-        let ((coefficients, noise), grid) = (self.advance(parameter), parameter.grid());
+        let ((coefficients, noise), grid) = (self.advance(parameter)?, parameter.grid());
         // candle refuses to write to some empty tensors.
         if grid.len() == 0 {
             return Ok(());
@@ -127,7 +127,7 @@ impl Step<'_> {
     }
 
     fn on_cuda(&self, parameter: &mut Parameter, terms: &Terms) -> Result<jobs::Update> {
-        let (coefficients, noise) = self.advance(parameter);
+        let (coefficients, noise) = self.advance(parameter)?;
         let [first, second, peak, master] =
             parameter.state.each_ref().map(|array| array.as_ref().map(Array::cuda).transpose());
         Ok(jobs::Update {
@@ -140,10 +140,10 @@ impl Step<'_> {
     }
 
     /// Counts a step for `parameter`, and gives the scalars and the noise of that step.
-    fn advance(&self, parameter: &mut Parameter) -> (Coefficients, NoiseKey) {
+    fn advance(&self, parameter: &mut Parameter) -> Result<(Coefficients, NoiseKey)> {
         let Self { params, options, gradient_scale, .. } = self;
+        let seed = options.seed ^ parameter.stream_key()?;
         parameter.steps += 1;
-        parameter.stream.record(parameter.id());
         let step = if options.global_step { self.applied + 1 } else { parameter.steps };
         let group = parameter.group.unwrap_or_default();
         let (beta1, beta2) = group.betas.unwrap_or((params.beta1, params.beta2));
@@ -167,9 +167,6 @@ impl Step<'_> {
             root_correction: correction(beta2).sqrt().recip() as f32,
             eps: params.eps as f32,
         };
-        (
-            coefficients,
-            parameter.noise.child(options.seed ^ parameter.stream.key).child(self.applied),
-        )
+        Ok((coefficients, parameter.noise.child(seed).child(self.applied)))
     }
 }

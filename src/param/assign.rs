@@ -1,6 +1,6 @@
 use candle_core::{DType, Tensor, Var};
 
-use super::Slot;
+use super::{Slot, stream};
 use crate::error::{Result, warn};
 use crate::{file, host};
 
@@ -9,13 +9,15 @@ pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
     if var.elem_count() == 0 {
         return Ok(());
     }
+    let slot = Slot::find(var);
     let is_master =
-        var.dtype() == DType::F16 && Slot::find(var).is_some_and(|slot| slot.fp8().is_some());
+        var.dtype() == DType::F16 && slot.as_ref().is_some_and(|slot| slot.fp8().is_some());
     if is_master && file::vanishes_in_f16(value)? {
         warn(format_args!(
             "the values for `{name}` are too small for its F16 master, and are mostly lost: load \
              them before `initialize`, or set `Config::f32_master`"
         ));
     }
-    Ok(var.set(&host::converted(value, var.dtype())?.to_device(var.device())?)?)
+    var.set(&host::converted(value, var.dtype())?.to_device(var.device())?)?;
+    stream::note_values(slot.map_or(var.id(), |slot| slot.id), var)
 }

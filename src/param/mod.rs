@@ -7,6 +7,7 @@ pub(crate) mod graph;
 mod health;
 pub(crate) mod placeholder;
 mod slot;
+mod stream;
 mod weak_map;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -15,6 +16,7 @@ pub(crate) use assign::assign;
 pub use health::{LayerHealth, TensorHealth};
 pub(crate) use health::{Measured, Operand};
 pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants, Weight};
+pub(crate) use stream::Stream;
 pub(crate) use weak_map::WeakMap;
 
 /// Nothing that this crate guards is left half-written by a panic, so poisoning is ignored.

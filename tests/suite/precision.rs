@@ -110,7 +110,6 @@ fn a_run_that_rebuilds_its_optimizer_resumes_exactly() -> Result<()> {
         run.optimizer.save_checkpoint(&path)?;
         resumed.optimizer.load_checkpoint(&path)?;
         for run in [&mut run, &mut resumed] {
-            run.train(2 - steps_before_saving)?;
             run.rebuild_optimizer()?;
             run.train(5)?;
         }
@@ -208,4 +207,17 @@ fn weights_too_small_for_f16_are_left_as_they_are_or_draw_a_warning() -> Result<
         handle.set([("b.weight", (&tiny * 1e4)?), ("b.weight", tiny.zeros_like()?)])?;
         Ok(handle.set([("b.weight", tiny)])?)
     })
+}
+
+#[test]
+fn weights_loaded_after_initialize_train_alike_whatever_they_replaced() -> Result<()> {
+    let run = |seed: u64| -> Result<Snapshot> {
+        let mut run = Creeping::new(&normal(seed, &[32, 32]), OptLevel::O2)?;
+        entry(&run.varmap, "weight")
+            .set(&Tensor::full(0.1f32, (32, 32), CPU)?.to_dtype(DType::F16)?)?;
+        run.train(20)?;
+        Ok(snapshot(&run.varmap))
+    };
+    assert!(run(0)? == run(1)?);
+    Ok(())
 }

@@ -13,9 +13,8 @@ use crate::file::TensorFile;
 
 use crate::kernels::blocks::{Blocks, Encoding};
 use crate::optim::parameter::{ARRAYS, MASTER, Parameter, Shard};
-use crate::optim::stream::Stream;
 use crate::optim::{AnyAdam, Options};
-use crate::param::assign;
+use crate::param::{Stream, assign};
 
 impl AnyAdam {
     /// Checks the whole file first. Then it is read again, in place, one variable at a time.
@@ -63,6 +62,10 @@ impl AnyAdam {
         }
         for parameter in &mut self.parameters {
             read_state(file, parameter, &manifest.variables[&parameter.name])?;
+            // Ranks need one key, and would draw theirs from different shards.
+            if let (Stream::After(key), Some(_)) = (parameter.stream, &self.peers) {
+                parameter.restore_stream(Stream::Key(key));
+            }
             let encodings = parameter.encodings(self.level, &manifest.options);
             if parameter.steps == 0 {
                 continue;
@@ -217,10 +220,7 @@ fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> R
 fn read_state(file: &TensorFile, parameter: &mut Parameter, trained: &Trained) -> Result<()> {
     (parameter.steps, parameter.group, parameter.state) =
         (trained.steps, trained.group, Default::default());
-    parameter.stream = Stream::with_key(trained.stream);
-    if trained.steps > 0 {
-        parameter.stream.record(parameter.id());
-    }
+    parameter.restore_stream(trained.stream);
     let (grid, first_row) =
         (parameter.grid(), parameter.shard.as_ref().map_or(0, |shard| shard.rows.start));
     for (array, state) in ARRAYS.into_iter().zip(&mut parameter.state) {

@@ -19,7 +19,7 @@ use crate::context::Generator;
 use crate::error::{Error, Result};
 use crate::file::Entry;
 use crate::kernels::blocks::Encoding;
-use crate::param::{lock, placeholder};
+use crate::param::{Stream, lock, placeholder};
 
 const FORMAT: &str = "msamp-checkpoint";
 const VERSION: u64 = 1;
@@ -42,7 +42,7 @@ struct Manifest {
 struct Trained {
     steps: u64,
     #[serde(default)]
-    stream: u64,
+    stream: Stream,
     group: Option<Overrides>,
     arrays: BTreeMap<String, Encoding>,
 }

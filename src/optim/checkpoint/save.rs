@@ -95,7 +95,7 @@ impl AnyAdam {
     fn manifest(&self, generators: &[Generator]) -> Manifest {
         let trained = |parameter: &Parameter| Trained {
             steps: parameter.steps,
-            stream: parameter.stream.key,
+            stream: parameter.stream.saved(parameter.id()),
             group: parameter.group,
             arrays: arrays(parameter)
                 .map(|(array, blocks)| (array.to_owned(), blocks.encoding()))
