@@ -11,10 +11,11 @@ use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
+use crate::context;
 use crate::error::{Error, Result};
 use crate::kernels::blocks::{BlocksMut, BlocksRef, Encoding, Span};
 use crate::kernels::cast::Elements;
-use crate::kernels::memory;
+use crate::kernels::{memory, pool};
 
 pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
     match dtype {
@@ -114,8 +115,9 @@ fn blocks_of(storage: &CpuStorage, range: Range<usize>) -> BlocksRef<'_> {
     Span::new(encoding, bytes, &[])
 }
 
-/// Calls `read` with the values of a contiguous CPU tensor. It takes the lock that candle's own ops
-/// take, which does not queue behind a writer, so calls can nest while another thread steps.
+/// Calls `read` with the values of a contiguous CPU tensor. Calls can nest while another thread
+/// steps: only a thread's first lock queues behind a writer, which is enough to give that its turn.
+/// The others are the kind that candle's own ops take.
 fn with_blocks<R>(tensor: &Tensor, read: impl FnOnce(BlocksRef) -> R) -> Result<R> {
     struct Read<F, R>(Cell<Option<F>>, Cell<Option<R>>);
 
@@ -135,6 +137,14 @@ fn with_blocks<R>(tensor: &Tensor, read: impl FnOnce(BlocksRef) -> R) -> Result<
         }
     }
 
+    thread_local! {
+        static IS_READING: Cell<bool> = const { Cell::new(false) };
+    }
+    // One of our pools' threads may be in the middle of an op of candle's.
+    if !IS_READING.get() && !pool::is_ours() {
+        let locked = Locked::new(tensor)?;
+        return Ok(context::with(&IS_READING, true, || read(locked.blocks())));
+    }
     require_cpu_floats(tensor)?;
     let op = Read(Cell::new(Some(read)), Cell::new(None));
     tensor.apply_op1_no_bwd(&op)?;

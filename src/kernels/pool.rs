@@ -13,50 +13,52 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 pub(crate) enum Pool {
     /// For work that writes no variable.
     Layers,
-    /// For the optimizers, one call at a time.
+    /// For the optimizers. Each call has its threads to itself, so that none waits for another's locks.
     Steps,
-}
-
-struct Workers {
-    pool: ThreadPool,
-    turn: Mutex<()>,
 }
 
 thread_local! {
     static IS_OURS: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether this thread belongs to a [`Pool`].
+pub(crate) fn is_ours() -> bool {
+    IS_OURS.get()
+}
+
 impl Pool {
     /// Runs `work` on as many threads as the caller's rayon pool has, while the caller does nothing.
     /// If the system has no threads to give, `work` runs in place.
     pub fn run<R: Send>(self, work: impl FnOnce() -> R + Send) -> R {
-        if IS_OURS.get() {
+        if is_ours() {
             return work();
         }
-        let Some(workers) = self.workers() else { return work() };
-        let _turn = (self == Self::Steps)
-            .then(|| workers.turn.lock().unwrap_or_else(PoisonError::into_inner));
+        let Some(pool) = self.take() else { return work() };
         if rayon::current_thread_index().is_none() {
-            return workers.pool.install(work);
+            return pool.install(work);
         }
-        on_plain_thread(|| workers.pool.install(work))
+        on_plain_thread(|| pool.install(work))
     }
 
-    fn workers(self) -> Option<Arc<Workers>> {
-        type BySize = HashMap<(Pool, usize), Arc<Workers>>;
+    /// A pool is in use while a clone of it is out. Steps that run side by side already fill the
+    /// cores, so those after the first get one thread each.
+    fn take(self) -> Option<Arc<ThreadPool>> {
+        type BySize = HashMap<(Pool, usize), Vec<Arc<ThreadPool>>>;
         static STARTED: LazyLock<Mutex<BySize>> = LazyLock::new(Mutex::default);
         let threads = rayon::current_num_threads();
         let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(workers) = started.get(&(self, threads)) {
-            return Some(workers.clone());
+        let pools = started.entry((self, threads)).or_default();
+        let is_available =
+            |pool: &&Arc<ThreadPool>| self == Self::Layers || Arc::strong_count(pool) == 1;
+        if let Some(pool) = pools.iter().find(is_available) {
+            return Some(pool.clone());
         }
         let builder = ThreadPoolBuilder::new()
-            .num_threads(threads)
+            .num_threads(if pools.is_empty() { threads } else { 1 })
             .thread_name(move |index| format!("msamp-{self:?}-{index}"))
             .start_handler(|_| IS_OURS.set(true));
-        let workers = Arc::new(Workers { pool: builder.build().ok()?, turn: Mutex::new(()) });
-        started.insert((self, threads), workers.clone());
-        Some(workers)
+        pools.push(Arc::new(builder.build().ok()?));
+        pools.last().cloned()
     }
 }
 

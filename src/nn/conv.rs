@@ -68,7 +68,7 @@ macro_rules! module {
                 let config = *self.config();
                 let y = with_bias([x, self.weight()], self.bias(), |x, kernel| {
                     let tracked = graph::tracks(x) || graph::tracks(kernel);
-                    apart(&[x, kernel], || $convolve(x, kernel, config, tracked))
+                    apart(x.device(), || $convolve(x, kernel, config, tracked))
                 })?;
                 self.1.guard(stringify!($layer), y)
             }

@@ -7,7 +7,7 @@ use candle_nn::VarBuilder;
 
 use super::derived::Sources;
 use super::precision::add_bias;
-use super::{apart, fp8_linear, modes};
+use super::{apart, fp8_linear, modes, product_apart};
 use crate::context::{self, FREEZE_AS_FP8};
 use crate::error::warn;
 use crate::host;
@@ -88,7 +88,7 @@ impl Module for Linear {
 /// candle's `x W^T`.
 pub(super) fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     let (&[outputs, _], Some((&inputs, leading))) = (weight.dims(), x.dims().split_last()) else {
-        return apart(&[x, weight], || x.contiguous()?.matmul(&weight.t()?));
+        return apart(x.device(), || x.contiguous()?.matmul(&weight.t()?));
     };
     // candle's matmul stacks a batch of transposed matrices as if they were not transposed.
     let rows = if x.rank() == 2 {
@@ -96,7 +96,7 @@ pub(super) fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     } else {
         x.reshape((leading.iter().product::<usize>(), inputs))?
     };
-    let y = apart(&[x, weight], || rows.matmul(&weight.t()?))?;
+    let y = product_apart(x.device(), x.elem_count() * outputs, || rows.matmul(&weight.t()?))?;
     if x.rank() == 2 { Ok(y) } else { y.reshape([leading, &[outputs]].concat()) }
 }
 

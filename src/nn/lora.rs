@@ -58,7 +58,7 @@ impl LoraLinear {
             Weight::Fp8(_) => layer.try_weight()?.to_dtype(DType::F32),
         };
         let (up, down) = (master(&self.up)?, master(&self.down)?);
-        apart(&[&up, &down], || up.matmul(&down))? * self.scale
+        apart(up.device(), || up.matmul(&down))? * self.scale
     }
 }
 

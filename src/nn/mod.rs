@@ -48,7 +48,7 @@ pub use ops::Dropout;
 pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use crate::kernels::pool::Pool;
 
@@ -82,16 +82,16 @@ fn is_fusable(operands: &[&Tensor]) -> bool {
     path_of(operands) == Path::Cpu
 }
 
-/// Runs candle's own products or convolutions of `operands`. On the CPU they wait on rayon while
-/// they hold the operands' locks, so they get a [`Pool`] where no other task can come between.
-fn apart<R: Send>(operands: &[&Tensor], work: impl FnOnce() -> R + Send) -> R {
-    // Handing over takes longer than such a product, which candle keeps on one thread.
-    const SMALL: usize = 4096;
-    let is_small = operands.iter().all(|x| x.elem_count() < SMALL);
-    if !operands[0].device().is_cpu() || (is_small && rayon::current_thread_index().is_none()) {
-        return work();
-    }
-    Pool::Layers.run(work)
+/// Runs candle's own products or convolutions. On the CPU they wait on rayon while
+/// they hold their operands' locks, so they get a [`Pool`] where no other task can come between.
+fn apart<R: Send>(device: &Device, work: impl FnOnce() -> R + Send) -> R {
+    if device.is_cpu() { Pool::Layers.run(work) } else { work() }
+}
+
+/// [`apart`] for matrix products of at most `size` multiplications each, which candle keeps on one
+/// thread if they are small.
+fn product_apart<R: Send>(device: &Device, size: usize, work: impl FnOnce() -> R + Send) -> R {
+    if size < gemm::get_threading_threshold() { work() } else { apart(device, work) }
 }
 
 /// The dtype in which the composed fallbacks compute.

@@ -4,9 +4,9 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::rnn::*;
 
-use super::apart;
 use super::derived::refuse_stale;
 use super::precision::widened;
+use super::product_apart;
 use super::twin::Twin;
 use super::wrap::wrap_hidden_layer;
 use crate::context::NO_GRAD;
@@ -38,12 +38,15 @@ macro_rules! recurrent {
                 (input, state): (&Tensor, &$state),
                 run: impl FnOnce(&candle_nn::$layer, &Tensor, &$state) -> Result<Vec<$state>> + Send,
             ) -> Result<Vec<$state>> {
+                // The larger product of a step, which has at most four gates.
+                let width = input.dims().last().max(state.h.dims().last()).copied().unwrap_or(0);
+                let size = 4 * state.h.elem_count() * width;
                 let states = match self.1.in_f32()? {
                     Some(wide) => {
                         let (input, state) = (widened(input)?, $state { $($part: widened(&state.$part)?),+ });
-                        apart(&[&input], || run(&wide, &input, &state))?
+                        product_apart(input.device(), size, || run(&wide, &input, &state))?
                     }
-                    None => apart(&[input], || run(&self.0, input, state))?,
+                    None => product_apart(input.device(), size, || run(&self.0, input, state))?,
                 };
                 let is_stale = self.1.sources.have_changed()?;
                 let finished = |part: Tensor| {

@@ -5,20 +5,36 @@ use candle_core::backprop::GradStore;
 
 use crate::context::{self, FIRST_ORDER};
 use crate::kernels::memory;
+use crate::kernels::pool::{self, Pool};
 
 /// `loss.backward()` on a stack that is large enough for any model.
 ///
 /// candle walks the graph recursively, and overflows a 2 MiB thread at about 55 transformer layers
 /// in an unoptimised build. The optimizers' `backward_step` does the same.
 pub fn backward(loss: &Tensor) -> candle_core::Result<GradStore> {
-    context::shielded(|| with_deep_stack(|| loss.backward()))
+    run(loss, false)
 }
 
 /// [`backward`] for gradients that never reach the user, and so cannot become part of a loss.
 pub(crate) fn first_order_backward(loss: &Tensor) -> candle_core::Result<GradStore> {
     // A rayon worker might take the mode into another task.
-    let alone = rayon::current_thread_index().is_none();
-    context::shielded(|| context::with(&FIRST_ORDER, alone, || with_deep_stack(|| loss.backward())))
+    run(loss, rayon::current_thread_index().is_none())
+}
+
+fn run(loss: &Tensor, first_order: bool) -> candle_core::Result<GradStore> {
+    let pass = || {
+        context::shielded(|| {
+            context::with(&FIRST_ORDER, first_order, || with_deep_stack(|| loss.backward()))
+        })
+    };
+    // candle's own rules wait on rayon while they hold the weights' locks. But a GPU's stream belongs
+    // to the thread that made the graph.
+    let is_on_cpu =
+        || with_deep_stack(|| loss.sorted_nodes().iter().all(|node| node.device().is_cpu()));
+    if rayon::current_thread_index().is_some() && !pool::is_ours() && is_on_cpu() {
+        return Pool::Layers.run(pass);
+    }
+    pass()
 }
 
 /// Runs `work` with room for candle's recursion over a deep graph. Untouched stack costs no memory,

@@ -1,5 +1,7 @@
 //! Steps, evaluation, saving and seeded runs at the same time, as rayon tasks and on plain threads.
 
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
@@ -121,6 +123,46 @@ fn a_step_beside_evaluation_and_saving_finishes_with_the_bits_of_one_alone() -> 
             assert!(snapshot(&varmap) == snapshot(&twin_map), "{level} on {runner:?}");
         }
         Ok(())
+    })
+}
+
+#[test]
+fn tasks_may_share_a_model_and_take_turns_at_its_optimizer() -> Result<()> {
+    without_hanging(|| {
+        for (runner, count) in [(Runner::Rayon, 300), (Runner::Threads, 8)] {
+            let varmap = VarMap::new();
+            let layer = nn::linear(WIDTH, WIDTH, seeded(&varmap, 0))?;
+            let optimizer = Mutex::new(optimizer_at(&varmap, OptLevel::O0, rate(1e-3))?);
+            let x = normal(0, &[96, WIDTH]);
+            let task = || {
+                let grads = msamp::backward(&x.apply(&layer)?.apply(&layer)?.sqr()?.mean_all()?)?;
+                Ok(optimizer.lock().unwrap().step(&grads)?)
+            };
+            runner.run((0..count).map(|_| Box::new(task) as Task).collect())?;
+            assert_eq!(optimizer.lock().unwrap().applied_steps(), count);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn evaluation_that_never_pauses_does_not_starve_a_step() -> Result<()> {
+    without_hanging(|| {
+        let (model, _varmap, mut optimizer) = Model::new(0, OptLevel::O2)?;
+        let (is_done, x) = (AtomicBool::new(false), normal(0, &[64, WIDTH]));
+        let mut tasks: Vec<Task> = vec![Box::new(|| {
+            let trained = (0..5).try_for_each(|_| optimizer.backward_step(&model.loss()?));
+            is_done.store(true, Ordering::Relaxed);
+            Ok(trained?)
+        })];
+        let evaluate = || {
+            while !is_done.load(Ordering::Relaxed) {
+                nn::no_grad(|| model.head.forward(&x))?;
+            }
+            Ok(())
+        };
+        tasks.extend((0..4).map(|_| Box::new(evaluate) as Task));
+        Runner::Threads.run(tasks)
     })
 }
 

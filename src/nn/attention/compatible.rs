@@ -52,7 +52,7 @@ pub fn flash_attn<T: WithDType + Float>(
         }
     }
     if max_bias.is_some_and(|bias| bias > 0.0) || !inputs.iter().any(|input| tracks(input)) {
-        let y = apart(&inputs, || {
+        let y = apart(q.device(), || {
             theirs::flash_attn::<T>(q, k, v, softmax_scale, attn_mask.clone(), max_bias, softcap)
         })?;
         return refuse_backward("flash_attn with ALiBi", ALIBI_ADVICE, &inputs, y);
@@ -111,7 +111,7 @@ macro_rules! varlen {
                 let attention = ScaledDotProduct::new().scale(softmax_scale.into()).causal(causal);
                 return each_sequence(attention, [q, k, v], [seqlens_q, seqlens_k], [window_left, window_right]);
             }
-            let y = apart(&[q, k, v], || theirs::$name(
+            let y = apart(q.device(), || theirs::$name(
                 q, k, v, alibi_slopes, seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k,
                 softmax_scale, causal, window_left, window_right,
             ))?;

@@ -75,7 +75,7 @@ impl ScaledDotProduct {
         if is_fusable(&[q, k, v]) && self.softcap.is_none() && !trains_bias {
             Ok(call.fused([q, k, v])?)
         } else {
-            apart(&[q, k, v], || call.composed([q, k, v], self.softcap)).map(graph::finish)
+            apart(q.device(), || call.composed([q, k, v], self.softcap)).map(graph::finish)
         }
     }
 }

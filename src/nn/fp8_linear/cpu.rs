@@ -111,8 +111,9 @@ impl Product {
         (b, b_rows): (&Factor, usize),
         multiply: impl FnOnce(Matrix, Matrix) -> R,
     ) -> Result<R> {
-        a.with(|a| {
-            b.with(|b| {
+        // The weight's lock comes first, so that it queues behind a step.
+        b.with(|b| {
+            a.with(|a| {
                 multiply(Matrix::new(a, self.rows, a_cols), Matrix::new(b, b_rows, self.inputs))
             })
         })?
@@ -175,10 +176,8 @@ pub(super) fn forward(
         Weight::Fp8(codes) => Factor::Fp8(codes.host()?),
         Weight::Tensor(master) => product.cast(&master, Format::E4M3, Operand::Weight)?,
     };
-    let y = match bias {
-        Some(bias) => host::with_f32([bias], |[bias]| product.output(&input, &weight, Some(bias)))?,
-        None => product.output(&input, &weight, None),
-    }?;
+    let shifts = bias.map(|bias| host::with_f32([bias], |[bias]| bias.to_vec())).transpose()?;
+    let y = product.output(&input, &weight, shifts.as_deref())?;
     let dims = [&x.dims()[..x.rank() - 1], &[product.outputs]].concat();
 
     let for_input = graph::tracks(x).then(|| (weight, x.detach()));
