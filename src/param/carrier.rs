@@ -98,7 +98,7 @@ pub(crate) fn send_product(
     checksum: impl FnOnce() -> Result<Option<u32>>,
     product: impl Fn() -> Result<Array> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let is_small = 2 * factor_bytes < slot.shape.elem_count();
+    let is_small = may_defer(slot, factor_bytes);
     let is_crowded = slot.state().live_gradients >= 2;
     let term = if is_small && is_crowded {
         Term::Deferred(Box::new(product))
@@ -106,6 +106,10 @@ pub(crate) fn send_product(
         Term::Packed(Arc::new(product()?))
     };
     send_with_checksum(carrier, slot, term, if is_small { checksum()? } else { None })
+}
+
+pub(crate) fn may_defer(slot: &Slot, factor_bytes: usize) -> bool {
+    2 * factor_bytes < slot.shape.elem_count()
 }
 
 fn send_with_checksum(

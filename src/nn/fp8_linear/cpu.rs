@@ -140,7 +140,14 @@ impl Product {
             Ok(Some(hasher.finalize()))
         };
         let bytes = dy.size_in_bytes() + x.size_in_bytes();
-        let (own, dy, x) = (self.clone(), dy.clone(), x.clone());
+        let x = match x {
+            // The caller's buffer may be written again before the step.
+            Factor::Precise(x) if carrier::may_defer(&self.slot, bytes) => {
+                Factor::Precise(x.force_contiguous()?)
+            }
+            x => x.clone(),
+        };
+        let (own, dy) = (self.clone(), dy.clone());
         carrier::send_product((carrier, &self.slot), bytes, checksum, move || {
             own.with_matrices((&dy, own.outputs), (&x, own.rows), |dy, x| {
                 Array::Host(match own.gradient_encoding {
