@@ -1,6 +1,6 @@
 //! Activations with PyTorch's values and gradients at every finite input, kinks included.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 use candle_nn::Activation;
 
 use super::swiglu;
@@ -92,7 +92,8 @@ fn apply(xs: &Tensor, curve: Curve) -> Result<Tensor> {
 
 /// `x` with `constant`, and no gradient, where `mask` is set.
 pub(in crate::nn) fn masked(x: &Tensor, mask: &Tensor, constant: f64) -> Result<Tensor> {
-    let constant = Tensor::full(constant as f32, (), x.device())?.to_dtype(x.dtype())?;
+    let constant =
+        Tensor::new(constant, &Device::Cpu)?.to_dtype(x.dtype())?.to_device(x.device())?;
     mask.where_cond(&constant.broadcast_as(x.shape())?, x)
 }
 
