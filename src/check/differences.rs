@@ -178,29 +178,36 @@ impl Differences<'_> {
         Ok(if trials.windows(3).any(is_lasting) { Verdict::Wrong } else { Verdict::Unresolved })
     }
 
-    /// The verdict on each of `variables`, which have no gradient.
+    /// The verdict on each of `variables`, whose gradients are absent or all zeros.
     pub fn judge_absent(&mut self, variables: &[&Variable]) -> Result<Vec<Verdict>> {
         let mut verdicts = Vec::new();
         for group in variables.chunks(GROUP) {
-            let has_any = group.len() == 1 || self.has_effect(group)?;
+            let has_effect = group.len() == 1 || self.largest_change(group)? > 0.0;
             for &variable in group {
-                let is_cut = has_any && self.has_effect(&[variable])?;
-                verdicts.push(if is_cut { Verdict::Cut } else { Verdict::NoEffect });
+                let change = if has_effect { self.largest_change(&[variable])? } else { 0.0 };
+                // A gradient of zeros may be right, and the change only rounding.
+                let limit = if variable.gradient.is_some() { 16.0 } else { 1.0 } * self.noise;
+                verdicts.push(if change > limit {
+                    Verdict::Cut
+                } else if change > 0.0 && variable.gradient.is_some() {
+                    Verdict::Unresolved
+                } else {
+                    Verdict::NoEffect
+                });
             }
         }
         Ok(verdicts)
     }
 
-    fn has_effect(&mut self, variables: &[&Variable]) -> Result<bool> {
+    fn largest_change(&mut self, variables: &[&Variable]) -> Result<f64> {
+        let mut largest = 0f64;
         for (number, share) in [(0, 0.01), (1, 0.1)] {
             let moves: Vec<_> =
                 variables.iter().map(|&own| (own, share * own.weight_norm)).collect();
             let trial = self.trial(&moves, Direction::Random(number), 1.0)?;
             let change = trial.measured.abs() + trial.bend;
-            if change > self.noise || change.is_nan() {
-                return Ok(true);
-            }
+            largest = largest.max(if change.is_nan() { f64::INFINITY } else { change });
         }
-        Ok(false)
+        Ok(largest)
     }
 }

@@ -47,7 +47,7 @@ const DIRECTIONS: [Direction; 3] =
 ///
 /// - Every variable, batch norm's statistics and the dropout generator end as they began, to the bit.
 /// - It works before and after [`initialize`](crate::initialize): converted layers multiply in full
-///   precision meanwhile. Frozen layers, statistics and integers are passed over.
+///   precision meanwhile. Frozen layers, integers and what the forward itself writes are passed over.
 /// - A variable of all zeros gets small values meanwhile. Otherwise it would hide the others behind
 ///   it, as LoRA's B does A, or sit on a ReLU's kink.
 ///
@@ -57,16 +57,21 @@ pub fn check_gradients(
     varmap: &VarMap,
     mut loss: impl FnMut() -> candle_core::Result<Tensor>,
 ) -> Result<GradientReport> {
-    let (trained, statistics) = variables_of(varmap)?;
-    let statistics = statistics.iter().map(Restorer::new).collect::<Result<Vec<_>>>()?;
+    let (mut trained, known_statistics) = variables_of(varmap)?;
     let _zeros = move_off_zero(&trained)?;
     let generator = GENERATOR.get();
-    let mut evaluate = || -> Result<Tensor> {
-        statistics.iter().try_for_each(Restorer::restore)?;
-        Ok(context::isolated(generator, || context::with(&CHECKING, true, &mut loss))?)
-    };
+    let mut run = || context::isolated(generator, || context::with(&CHECKING, true, &mut loss));
 
-    let first = evaluate()?;
+    // Whatever the forward itself writes is a statistic, be it in a layer of ours or not.
+    let mut statistics = known_statistics.iter().map(Restorer::new).collect::<Result<Vec<_>>>()?;
+    let before = trained.values().map(Restorer::new).collect::<Result<Vec<_>>>()?;
+    let first = run()?;
+    for (name, before) in trained.keys().cloned().collect::<Vec<_>>().iter().zip(before) {
+        if before.has_changed()? {
+            trained.remove(name);
+            statistics.push(before);
+        }
+    }
     let (centre, loss_dtype) = (value_of(&first)?, first.dtype());
     if !centre.is_finite() {
         return Err(Error::invalid("the loss", centre, "finite"));
@@ -74,7 +79,10 @@ pub fn check_gradients(
     let variables = with_gradients(trained, first_order_backward(&first)?)?;
     drop(first);
 
-    let mut measure = || value_of(&evaluate()?);
+    let mut measure = || {
+        statistics.iter().try_for_each(Restorer::restore)?;
+        value_of(&run()?)
+    };
     let (again, noise) = (measure()?, (epsilon(loss_dtype) * centre.abs()).max(f64::MIN_POSITIVE));
     if again.is_nan() || (again - centre).abs() > 16.0 * noise {
         let expected = "the same each time: use one batch, `nn`'s dropout, and an empty cache";
@@ -142,7 +150,6 @@ fn with_gradients(variables: BTreeMap<String, Var>, grads: GradStore) -> Result<
         let gradient = reader.densified(position, terms)?;
         let gradient_norm =
             norm(&gradient.as_ref().map(values_of).transpose()?.unwrap_or_default());
-        let gradient = gradient.filter(|_| gradient_norm != 0.0);
         Ok(Variable {
             name,
             weight_norm: norm(&values_of(&var)?),
@@ -159,7 +166,7 @@ fn judge(variables: &[Variable], mut differences: Differences) -> Result<Gradien
     let (finite, not_finite): (Vec<_>, Vec<_>) =
         variables.iter().partition(|own| own.gradient_norm.is_finite());
     let (present, absent): (Vec<_>, Vec<_>) =
-        finite.into_iter().partition(|own| own.gradient.is_some());
+        finite.into_iter().partition(|own| own.gradient_norm > 0.0);
     let mut verdicts: BTreeMap<_, _> =
         not_finite.iter().map(|own| (&own.name, Verdict::Wrong)).collect();
 

@@ -17,6 +17,12 @@ impl Restorer {
         Ok(Self { var: var.clone(), saved: var.detach().copy()? })
     }
 
+    pub fn has_changed(&self) -> Result<bool> {
+        let [now, before] = [self.var.as_tensor(), &self.saved]
+            .map(|values| host::with_bytes(&values.to_device(&Device::Cpu)?, crc32fast::hash));
+        Ok(now? != before?)
+    }
+
     pub fn restore(&self) -> Result<()> {
         Ok(self.var.set(&self.saved)?)
     }
@@ -64,7 +70,6 @@ pub(super) enum Direction {
 pub(super) struct Variable {
     pub name: String,
     pub var: Var,
-    /// `None` if there is none, or it is all zeros.
     pub gradient: Option<Tensor>,
     /// Whether the gradient was computed in 16 bits.
     pub is_coarse: bool,

@@ -246,3 +246,19 @@ fn a_loss_that_levels_off_within_a_masters_rounding_is_not_called_wrong() -> Res
     assert!(report.wrong.is_empty(), "{report}");
     Ok(())
 }
+
+#[test]
+fn what_the_forward_writes_is_restored_and_a_bias_that_cancels_is_not_called_cut() -> Result<()> {
+    let varmap = VarMap::new();
+    let norm = candle_nn::batch_norm(4, 1e-5, seeded(&varmap, 0).pp("norm"))?;
+    let reward = nn::linear(4, 1, seeded(&varmap, 0).pp("reward"))?;
+    let before = snapshot(&varmap);
+    let report = check_gradients(&varmap, || {
+        let score = |seed| reward.forward(&norm.forward_train(&normal(seed, &[6, 4]))?.tanh()?);
+        ops::sigmoid(&(score(0)? - score(1)?)?)?.log()?.mean_all()
+    })?;
+    assert_eq!(report.right, ["norm.bias", "norm.weight", "reward.weight"]);
+    assert_eq!([report.no_effect, report.unresolved].concat(), ["reward.bias"]);
+    assert!(snapshot(&varmap) == before);
+    Ok(())
+}
