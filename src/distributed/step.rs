@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::file::NewFile;
 use crate::optim::peers::Peers;
 use crate::optim::terms::Terms;
-use crate::optim::{AnyAdam, StepReport};
+use crate::optim::{AnyAdam, LimitedValues, StepReport};
 
 impl Team {
     /// The sums of the ranks' gradients, or `None` if a rank has no store and so asks for a skip.
@@ -58,6 +58,24 @@ impl Team {
         };
         Ok((0..sums.len()).map(norm).collect())
     }
+
+    /// Each rank has counted its own rows of the sharded weights. This adds those up.
+    fn sum_limited(&self, engine: &AnyAdam, own: &[LimitedValues]) -> Result<Vec<LimitedValues>> {
+        let counts = engine.parameters.iter().flat_map(|parameter| {
+            let found = own.iter().find(|limited| limited.name == parameter.name);
+            let counted = found.filter(|_| parameter.shard.is_some() || self.rank == 0);
+            counted.map_or([0; 2], |limited| [limited.floored, limited.saturated])
+        });
+        let all = self.meet(Purpose::Limits, Ok(bytes_of(counts)))?;
+        let all = Self::words(&all, 2 * engine.parameters.len())?;
+        let sum = |at: usize| all.iter().map(|words| words[at]).sum();
+        let sums = engine.parameters.iter().enumerate().map(|(at, parameter)| LimitedValues {
+            name: parameter.name.clone(),
+            floored: sum(2 * at),
+            saturated: sum(2 * at + 1),
+        });
+        Ok(sums.filter(|limited| limited.floored + limited.saturated > 0).collect())
+    }
 }
 
 impl Peers for Team {
@@ -70,13 +88,17 @@ impl Peers for Team {
     }
 
     fn step(&self, engine: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport> {
-        let report = match self.sum(Purpose::Step, engine, grads)? {
+        let mut report = match self.sum(Purpose::Step, engine, grads)? {
             Some(sums) => {
                 let norms = self.squared_norms(engine, &sums)?;
                 engine.apply(&sums, &norms)?
             }
             None => engine.skip_on_request()?,
         };
+        if engine.parameters.iter().any(|own| own.shard.is_some()) {
+            report.limited = self.sum_limited(engine, &report.limited)?;
+            engine.report = Some(report.clone());
+        }
         if report.applied() {
             self.gather_weights(engine)?;
         }

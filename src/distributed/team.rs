@@ -24,6 +24,7 @@ pub(super) enum Purpose {
     WriteNext,
     Checkpoint,
     Loaded,
+    Limits,
 }
 
 const FAILED: u8 = 0xEE;

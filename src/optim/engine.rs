@@ -67,7 +67,7 @@ pub struct AnyAdam {
     pub(super) warned_of_missing: bool,
     pub(super) warned_of_f16_gradient: AtomicBool,
     pub(super) limits: LimitLog,
-    pub(super) report: Option<StepReport>,
+    pub(crate) report: Option<StepReport>,
 }
 
 impl AnyAdam {

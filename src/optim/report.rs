@@ -40,8 +40,8 @@ pub struct StepReport {
     pub missing_gradients: Vec<String>,
     /// Each converted layer's casts, under [`Options::track_health`](super::Options::track_health).
     pub health: Vec<LayerHealth>,
-    /// The variables with values at a limit of their format. A sharded one counts this rank's rows,
-    /// and on a GPU the counts are those of the step before.
+    /// The variables with values at a limit of their format. On a GPU the counts are those of the
+    /// step before.
     pub limited: Vec<LimitedValues>,
 }
 

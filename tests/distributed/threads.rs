@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use msamp::distributed::{Collective, DataParallel};
+use msamp::distributed::{Collective, DataParallel, FsdpAdamW};
 
 use crate::support::*;
 use crate::{Rank, Scenario, each_scenario};
@@ -80,6 +80,22 @@ fn run(size: usize, scenario: Scenario) -> Result<()> {
 }
 
 each_scenario!(run, [1, 2, 3, 7]);
+
+#[test]
+fn every_rank_reports_the_limited_values_of_the_whole_weight() -> Result<()> {
+    run_in(tempfile::tempdir()?.path(), 3, |rank| {
+        let varmap = map_of(&[("weight", &Tensor::full(-65500f32, (4, 8), CPU)?)]);
+        let layer = nn::Linear::new(entry(&varmap, "weight").into_inner(), None);
+        let optimizer =
+            initialize(&varmap, AdamW::new_lr(varmap.all_vars(), 1e-9)?, OptLevel::O2)?.1;
+        let mut optimizer = FsdpAdamW::wrap(optimizer, &varmap, rank.group.clone())?;
+        optimizer.set_params(rate(10.0));
+        optimizer
+            .backward_step(&layer.forward(&Tensor::ones((1, 8), DType::F32, CPU)?)?.sum_all()?)?;
+        assert_eq!(optimizer.last_report().unwrap().limited[0].saturated, 32);
+        Ok(())
+    })
+}
 
 #[test]
 fn a_sharded_checkpoint_loads_whole_at_any_world_size() -> Result<()> {
