@@ -82,7 +82,7 @@ pub(super) unsafe fn filled<T>(len: usize, fill: impl FnOnce(&mut [MaybeUninit<T
     buffer
 }
 
-fn cleared<T: Pod>(part: &mut [MaybeUninit<T>]) -> &mut [T] {
+pub(super) fn cleared<T: Pod>(part: &mut [MaybeUninit<T>]) -> &mut [T] {
     part.fill(MaybeUninit::new(T::zeroed()));
     // SAFETY: every element has just been written.
     unsafe { part.assume_init_mut() }

@@ -3,6 +3,8 @@
 //! An operand is packed as slabs of depth, and a slab as panels of 16 lanes. What a panel holds is
 //! the engine's own affair.
 
+use std::mem::MaybeUninit;
+
 use super::matrix::Matrix;
 use super::{Tile, library};
 #[cfg(target_arch = "x86_64")]
@@ -39,6 +41,14 @@ impl Buffer {
         }
         let start = self.start();
         &mut self.0[start..start + len]
+    }
+
+    /// Room for `len` values, which have yet to be written.
+    pub fn take_unwritten(&mut self, len: usize) -> &mut [MaybeUninit<f32>] {
+        self.0.clear();
+        self.0.reserve(len + Self::LINE);
+        let start = self.start();
+        &mut self.0.spare_capacity_mut()[start..start + len]
     }
 
     fn start(&self) -> usize {

@@ -43,6 +43,26 @@ fn slabs(engine: Engine, matrix: Matrix) -> impl Iterator<Item = Matrix> {
     (0..matrix.depth).step_by(engine.slab()).map(move |k| matrix.depths(k..k + engine.slab()))
 }
 
+/// An operand in pieces of a few panels, each with its share of the packed `words`.
+fn parts<'a, T>(
+    engine: Engine,
+    matrix: Matrix<'a>,
+    mut words: &'a mut [T],
+) -> Vec<(Matrix<'a>, &'a mut [T])> {
+    const GROUP: usize = 4 * PANEL;
+    let mut parts = Vec::new();
+    for slab in slabs(engine, matrix) {
+        for first in (0..slab.lanes).step_by(GROUP) {
+            let part = slab.lanes(first..first + GROUP);
+            let panels;
+            (panels, words) = words.split_at_mut(engine.slab_len(part.lanes, part.depth));
+            parts.push((part, panels));
+        }
+    }
+    assert!(words.is_empty());
+    parts
+}
+
 /// A whole operand, packed.
 struct Packed<'a> {
     engine: Engine,
@@ -54,24 +74,22 @@ struct Packed<'a> {
 
 impl<'a> Packed<'a> {
     fn new(engine: Engine, matrix: Matrix<'a>, buffer: &'a mut Buffer, threaded: bool) -> Self {
-        const GROUP: usize = 4 * PANEL;
         let len = slabs(engine, matrix).map(|slab| engine.slab_len(slab.lanes, slab.depth)).sum();
-        let words = buffer.take(len);
-        let (mut tasks, mut rest) = (Vec::new(), &mut *words);
-        for slab in slabs(engine, matrix) {
-            for first in (0..slab.lanes).step_by(GROUP) {
-                let part = slab.lanes(first..first + GROUP);
-                let panels;
-                (panels, rest) = rest.split_at_mut(engine.slab_len(part.lanes, part.depth));
-                tasks.push((part, panels));
-            }
-        }
-        let pack = |(part, panels): (Matrix, &mut [f32])| engine.pack(part, panels);
-        if threaded && len > parallel::TASK_ELEMENTS {
-            parallel::for_each(tasks.into_iter(), pack);
+        let words = if threaded && len > parallel::TASK_ELEMENTS {
+            // Each task clears its own part, in its own cache, while the other threads do theirs.
+            let words = buffer.take_unwritten(len);
+            parallel::for_each(parts(engine, matrix, words).into_iter(), |(part, panels)| {
+                engine.pack(part, memory::cleared(panels));
+            });
+            // SAFETY: the parts cover the words, and each has been cleared.
+            unsafe { words.assume_init_mut() }
         } else {
-            tasks.into_iter().for_each(pack);
-        }
+            let words = buffer.take(len);
+            parts(engine, matrix, words)
+                .into_iter()
+                .for_each(|(part, panels)| engine.pack(part, panels));
+            words
+        };
         let mut packed = Self { engine, words, matrix, steps: Vec::new() };
         let mut steps = StepSums::new(engine, matrix.lanes);
         for (index, slab) in slabs(engine, matrix).enumerate() {
