@@ -51,6 +51,24 @@ fn a_scattered_value_that_is_overwritten_gets_no_gradient() -> Result<()> {
 }
 
 #[test]
+fn scatter_takes_views_and_leaves_its_base_alone() -> Result<()> {
+    let index = Tensor::new(&[[1u32, 1], [2, 0]], CPU)?.narrow(0, 1, 1)?;
+    let base = Var::new(&[[1f32, 2., 3.], [4., 5., 6.]], CPU)?;
+    let source = Var::new(&[[7f32, 8.]], CPU)?;
+    let y = ops::scatter(&base.t()?, &index, &source, 0)?;
+    assert_eq!(y.to_vec2::<f32>()?, [[1., 8.], [2., 5.], [7., 6.]]);
+    let gradients = (y * Tensor::new(&[[1f32, 2.], [3., 4.], [5., 6.]], CPU)?)?.backward()?;
+    assert_eq!(gradients.get(&source).unwrap().to_vec2::<f32>()?, [[5., 2.]]);
+    assert_eq!(gradients.get(&base).unwrap().to_vec2::<f32>()?, [[1., 3., 0.], [0., 4., 6.]]);
+
+    ops::scatter(&base.detach(), &index, &source.detach(), 1).unwrap_err();
+    ops::scatter(&base.narrow(0, 0, 1)?.detach(), &index, &source.detach(), 1)?;
+    ops::scatter(&base.detach(), &index.t()?, &source.t()?.detach(), 1)?;
+    assert_eq!(base.to_vec2::<f32>()?, [[1., 2., 3.], [4., 5., 6.]]);
+    Ok(())
+}
+
+#[test]
 fn convolutions_of_every_small_geometry_have_right_gradients_or_a_typed_error() -> Result<()> {
     for case in 0..324 {
         let digit = |place: u32| case / 3usize.pow(place) % 3;

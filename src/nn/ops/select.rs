@@ -1,7 +1,7 @@
 //! Scattering, sliding windows and extremes, with right gradients.
 
 use candle_core::shape::Dim;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Result, Storage, Tensor, WithDType, bail};
 
 use super::image::{gather_taps, windows};
 use super::masked;
@@ -16,19 +16,16 @@ use crate::param::graph::{self, Backward};
 /// Where indexes repeat, the last value stays, and only that gets a gradient.
 pub fn scatter<D: Dim>(base: &Tensor, index: &Tensor, source: &Tensor, dim: D) -> Result<Tensor> {
     let (dim, index) = (dim.to_index(base.shape(), "scatter")?, index.contiguous()?);
-    let y = base.detach().scatter(&index, &source.detach().contiguous()?, dim)?;
+    let targets = index.clone();
     let backward = move |Backward { dy, .. }: Backward| {
         if is_fusable(&[dy])
             && index.elem_count() > 0
             && matches!(index.dtype(), DType::U32 | DType::I64)
         {
             let sizes = [dy.dim(dim)?, index.dim(dim)?, dy.dims()[dim + 1..].iter().product()];
-            let flat = index.flatten_all()?;
-            let [for_base, for_source] = host::with_f32([dy], |[dy]| match flat.dtype() {
-                DType::U32 => {
-                    flat.to_vec1::<u32>().map(|index| kernel::backward(dy, &index, sizes))
-                }
-                _ => flat.to_vec1::<i64>().map(|index| kernel::backward(dy, &index, sizes)),
+            let [for_base, for_source] = host::with_f32([dy], |[dy]| match index.dtype() {
+                DType::U32 => with_index::<u32, _>(&index, |at| kernel::backward(dy, at, sizes)),
+                _ => with_index::<i64, _>(&index, |at| kernel::backward(dy, at, sizes)),
             })??;
             let for_source = host::untracked(host::storage(for_source, dy.dtype()), index.dims());
             return Ok(vec![Some(host::tensor_like(for_base, dy)), Some(for_source)]);
@@ -44,7 +41,18 @@ pub fn scatter<D: Dim>(base: &Tensor, index: &Tensor, source: &Tensor, dim: D) -
         let for_source = masked(&dy.contiguous()?.gather(&index, dim)?, &overwritten, 0.0)?;
         Ok(vec![Some(masked(dy, &kept.ne(0u32)?, 0.0)?), Some(for_source)])
     };
-    attached("scatter", [base, source], y, backward)
+    // Writing into the node's own copy of the base saves a second copy.
+    let copy = (host::copied_storage(base)?, base.dims());
+    let y = graph::attach("scatter", &[Some(base), Some(source)], copy, backward)?;
+    y.detach().scatter_set(&targets, &source.detach().contiguous()?, dim)?;
+    Ok(y)
+}
+
+/// Calls `read` with the entries of a contiguous CPU tensor.
+fn with_index<I: WithDType, R>(index: &Tensor, read: impl FnOnce(&[I]) -> R) -> Result<R> {
+    let (storage, layout) = index.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { bail!("scatter: the index is not on the CPU") };
+    Ok(read(&storage.as_slice()?[layout.start_offset()..][..index.elem_count()]))
 }
 
 /// `base`, with each value of `source` added along `dim` at its entry of `index`. It sums in f32.
