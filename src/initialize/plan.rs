@@ -9,8 +9,8 @@ use candle_nn::VarMap;
 use super::config::{Config, Filter};
 use super::{LeftReason, Report};
 use crate::error::{Error, Result, list, warn};
-use crate::kernels::cuda::Gemm;
-use crate::kernels::gemm::Engine;
+use crate::kernels::cuda;
+use crate::kernels::gemm::Gemm;
 use crate::optim::AnyAdam;
 use crate::param::{Fp8Mode, Role, Slot, Stream, lock, placeholder};
 use crate::{context, file, host};
@@ -99,10 +99,10 @@ impl Plan {
         let gemm = match converted.and_then(|decision| decision.slot.as_ref()) {
             _ if context::second_order() => "candle's, for second derivatives",
             Some(slot) if slot.device.is_cuda() => {
-                Gemm::on(&slot.device, config.exact_gemm)?.name()
+                cuda::Gemm::on(&slot.device, config.exact_gemm)?.name()
             }
-            _ if config.exact_gemm => Engine::exact(engine.isa).name(),
-            _ => Engine::for_fp8(engine.isa).name(),
+            _ if config.exact_gemm => Gemm::exact(engine.isa).name(),
+            _ => Gemm::for_fp8(engine.isa).name(),
         };
         Ok(Self { decisions, warnings, gemm })
     }

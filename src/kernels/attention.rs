@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::cast::Elements;
 use super::disjoint::Disjoint;
-use super::gemm::{Buffer, Engine, Matrix, Scratch, add, multiply_small};
+use super::gemm::{Buffer, Gemm, Matrix, Scratch, add, multiply_small};
 use super::parallel;
 use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 use super::softmax::{dot, exponentiate, row_max, scale};
@@ -67,7 +67,7 @@ pub(crate) struct Attention<'a> {
 
 #[derive(Default)]
 struct Workspace {
-    gemm: Scratch,
+    scratch: Scratch,
     weights: Buffer,
     score_gradients: Buffer,
 }
@@ -119,7 +119,7 @@ impl Attention<'_> {
     /// The output, and each query's largest score and reciprocal sum of exponentials. A query that
     /// sees no key gives zeros.
     pub fn forward(&self) -> (Vec<f32>, Vec<[f32; 2]>) {
-        let (engine, shape) = (Engine::exact(self.isa), self.output_shape());
+        let (gemm, shape) = (Gemm::exact(self.isa), self.output_shape());
         let mut output = vec![0.0; shape.len()];
         let mut statistics = vec![[0.0; 2]; shape.len() / shape.width];
         let out = Disjoint::new(&mut output);
@@ -130,7 +130,7 @@ impl Attention<'_> {
                 let q = self.q.1.matrix(self.q.0, batch, head, tile.clone());
                 let [k, v] = self.keys_and_values(batch, head, keys);
                 let weights = space.weights.take(tile.len() * keys);
-                multiply_small(engine, (q, k), &mut space.gemm, |row, products| {
+                multiply_small(gemm, q, k, &mut space.scratch, |row, products| {
                     let (query, row) = (tile.start + row, &mut weights[row * keys..][..keys]);
                     statistics[query] = vectorised!(self.isa, |s| {
                         let scores = self.scores(s, [batch, head, query], products, row);
@@ -142,7 +142,7 @@ impl Attention<'_> {
                     });
                 });
                 let weights = Matrix::new(Elements::F32(weights), tile.len(), keys);
-                multiply_small(engine, (weights, v.t()), &mut space.gemm, |row, values| {
+                multiply_small(gemm, weights, v.t(), &mut space.scratch, |row, values| {
                     let start = shape.offset(batch, head, tile.start + row);
                     // SAFETY: each task takes only the rows of its own head, one at a time.
                     unsafe { out.part(start, shape.width) }.copy_from_slice(values);
@@ -154,7 +154,7 @@ impl Attention<'_> {
 
     /// The gradients of `q`, `k` and `v`.
     pub fn backward(&self, dy: &[f32], statistics: &[[f32; 2]]) -> [Vec<f32>; 3] {
-        let (engine, shape) = (Engine::exact(self.isa), self.output_shape());
+        let (gemm, shape) = (Gemm::exact(self.isa), self.output_shape());
         let (q_shape, k_shape, v_shape) = (self.q.1, self.k.1, self.v.1);
         let mut dq = vec![0.0; q_shape.len()];
         let dq_out = Disjoint::new(&mut dq);
@@ -174,7 +174,7 @@ impl Attention<'_> {
                     let dy = shape.matrix(dy, batch, head, tile.clone());
                     let [k, v] = self.keys_and_values(batch, head, keys);
                     let weights = space.weights.take(tile.len() * keys);
-                    multiply_small(engine, (q, k), &mut space.gemm, |row, products| {
+                    multiply_small(gemm, q, k, &mut space.scratch, |row, products| {
                         let (query, row) = (tile.start + row, &mut weights[row * keys..][..keys]);
                         let [max, share] = statistics[task * shape.tokens + query];
                         vectorised!(self.isa, |s| {
@@ -184,7 +184,7 @@ impl Attention<'_> {
                         });
                     });
                     let ds = space.score_gradients.take(tile.len() * keys);
-                    multiply_small(engine, (dy, v), &mut space.gemm, |row, d_weights| {
+                    multiply_small(gemm, dy, v, &mut space.scratch, |row, d_weights| {
                         let (weights, ds) = (&weights[row * keys..][..keys], &mut ds[row * keys..]);
                         vectorised!(self.isa, |s| {
                             let mean = s.splat(dot(s, weights, d_weights));
@@ -196,13 +196,13 @@ impl Attention<'_> {
                     });
                     let [weights, ds] =
                         [weights, ds].map(|x| Matrix::new(Elements::F32(x), tile.len(), keys));
-                    multiply_small(engine, (weights.t(), dy.t()), &mut space.gemm, |key, row| {
+                    multiply_small(gemm, weights.t(), dy.t(), &mut space.scratch, |key, row| {
                         add(&mut dv[key * row.len()..], row);
                     });
-                    multiply_small(engine, (ds.t(), q.t()), &mut space.gemm, |key, row| {
+                    multiply_small(gemm, ds.t(), q.t(), &mut space.scratch, |key, row| {
                         add(&mut dk[key * row.len()..], row);
                     });
-                    multiply_small(engine, (ds, k.t()), &mut space.gemm, |row, values| {
+                    multiply_small(gemm, ds, k.t(), &mut space.scratch, |row, values| {
                         let start = q_shape.offset(batch, head, tile.start + row);
                         // SAFETY: each task takes only the rows of its own head, one at a time.
                         unsafe { dq_out.part(start, q_shape.width) }.copy_from_slice(values);

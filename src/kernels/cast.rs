@@ -3,8 +3,6 @@
 use half::{bf16, f16};
 
 use super::parallel::{self, TASK_ELEMENTS};
-#[cfg(target_arch = "x86_64")]
-use super::simd::Avx512;
 use super::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 use super::{memory, round};
 use crate::fp8::{Format, Scale};
@@ -152,12 +150,12 @@ pub(crate) fn encode(isa: Isa, values: Elements, format: Format, scale: f32) -> 
     }
     let [codes] = memory::generate(values.len(), TASK_ELEMENTS, |range, [codes]| {
         let part = values.part(range.start, range.len());
-        #[cfg(target_arch = "x86_64")]
-        if let (Isa::Avx2(_, Some(s)), Elements::F16(master)) = (isa, part)
+        if let Elements::F16(master) = part
             && format == Format::E4M3
-            && codes.len().is_multiple_of(4 * Avx512::LANES)
+            && codes.len().is_multiple_of(4 * LANES)
         {
-            return encode_master(s, master, scale, codes);
+            let quarter = codes.len() / 4;
+            return vectorised!(isa, dividing quarter, |s| encode_master(s, master, scale, codes));
         }
         // Naming the common format lets its constants fold into the loop.
         vectorised!(isa, |s| if format == Format::E4M3 {
@@ -170,18 +168,13 @@ pub(crate) fn encode(isa: Isa, values: Elements, format: Format, scale: f32) -> 
 }
 
 /// [`encode`] for an F16 weight in whole groups of four vectors, which every forward casts.
-#[cfg(target_arch = "x86_64")]
-fn encode_master(s: Avx512, master: &[f16], scale: f32, codes: &mut [u8]) {
-    let fours: &[[[u16; Avx512::LANES]; 4]] = bytemuck::cast_slice(master);
-    s.enable(
-        #[inline(always)]
-        || {
-            for (codes, &[a, b, c, d]) in bytemuck::cast_slice_mut(codes).iter_mut().zip(fours) {
-                let four = [s.widen_half(a), s.widen_half(b), s.widen_half(c), s.widen_half(d)];
-                *codes = round::encode_four(s, Format::E4M3, four, s.splat(scale));
-            }
-        },
-    );
+#[inline(always)]
+fn encode_master<const N: usize, S: Vector<N>>(s: S, master: &[f16], scale: f32, codes: &mut [u8]) {
+    let fours: &[[[u16; N]; 4]] = bytemuck::cast_slice(master);
+    for (codes, &[a, b, c, d]) in bytemuck::cast_slice_mut(codes).iter_mut().zip(fours) {
+        let four = [s.widen_half(a), s.widen_half(b), s.widen_half(c), s.widen_half(d)];
+        *codes = round::encode_four(s, Format::E4M3, four, s.splat(scale));
+    }
 }
 
 /// A tensor at one byte a value, under a scale taken from its own maximum.

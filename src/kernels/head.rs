@@ -2,7 +2,7 @@
 
 use super::blocks::{Blocks, Encoding, Grid};
 use super::cast::Elements;
-use super::gemm::{self, Engine, Matrix};
+use super::gemm::{self, Gemm, Matrix};
 use super::memory;
 use super::simd::Isa;
 use super::softmax::cross_entropy_gradient;
@@ -42,8 +42,7 @@ pub(crate) struct Head<'a> {
 impl Head<'_> {
     /// The mean loss of the rows of `x` that have a target, and its gradients.
     pub fn mean_loss(&self, x: &[f32], targets: &[Option<usize>], wanted: Wanted) -> Outcome {
-        let (engine, classes, width) =
-            (Engine::exact(self.isa), self.weight.lanes, self.weight.depth);
+        let (gemm, classes, width) = (Gemm::exact(self.isa), self.weight.rows, self.weight.depth);
         let counted: Vec<usize> =
             (0..targets.len()).filter(|&row| targets[row].is_some()).collect();
         let chunks = counted.len().div_ceil((CHUNK_ELEMENTS / classes).max(1)).max(1);
@@ -59,15 +58,15 @@ impl Head<'_> {
                 rows.iter().flat_map(|row| &x[row * width..][..width]).copied().collect();
             let targets: Vec<_> = rows.iter().map(|&row| targets[row]).collect();
             let input = Matrix::new(Elements::F32(&chunk), rows.len(), width);
-            let logits = &mut gemm::multiply(engine, input, self.weight, self.bias);
+            let logits = &mut gemm::multiply(gemm, input, self.weight, self.bias);
             loss += cross_entropy_gradient(self.isa, None, logits, &targets, share as f32);
 
             let dy = Matrix::new(Elements::F32(logits), rows.len(), classes);
             if let Some(dw) = &mut dw {
-                gemm::multiply_tall(engine, dy.t(), input.t(), index == 0, dw);
+                gemm::multiply_tall(gemm, dy.t(), input.t(), index == 0, dw);
             }
             if let Some(dx) = &mut dx {
-                let chunk = gemm::multiply(engine, dy, self.weight.t(), None);
+                let chunk = gemm::multiply(gemm, dy, self.weight.t(), None);
                 for (row, values) in rows.iter().zip(chunk.chunks(width)) {
                     dx[row * width..][..width].copy_from_slice(values);
                 }

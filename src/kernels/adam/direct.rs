@@ -1,11 +1,10 @@
 //! The step of a converted layer at O2, tuned for its encodings.
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Arrays, Coefficients, Limited, Update};
 use crate::fp8::{Format, Scale};
 use crate::kernels::blocks::{BlocksRef, Encoding, Place};
-
 use crate::kernels::round::{self, Noise};
 use crate::kernels::simd::{LANES, Vector};
 
@@ -24,7 +23,8 @@ impl Update<'_> {
     pub(super) fn apply_directly<const N: usize, S: Vector<N>>(
         &self,
         s: S,
-        (gradient, arrays): (&BlocksRef, &mut Arrays),
+        gradient: &BlocksRef,
+        arrays: &mut Arrays,
         place: Place,
         [w, m, v]: [&mut [S::F]; 3],
         limited: &mut Limited,
@@ -38,9 +38,10 @@ impl Update<'_> {
         for bytes in [g_codes, m_codes, v_bits, w_bits] {
             s.prefetch_after(bytes, 2 * bytes.len());
         }
-        let (g_codes, m_codes) = (&g_codes.as_chunks().0[..n], &mut m_codes.as_chunks_mut().0[..n]);
-        let [v_bits, w_bits] = [v_bits, w_bits]
-            .map(|bits| &mut cast_slice_mut::<_, u16>(bits).as_chunks_mut::<N>().0[..n]);
+        let g_codes: &[[u8; N]] = &cast_slice(g_codes)[..n];
+        let m_codes: &mut [[u8; N]] = &mut cast_slice_mut(m_codes)[..n];
+        let v_bits: &mut [[u16; N]] = &mut cast_slice_mut(v_bits)[..n];
+        let w_bits: &mut [[u16; N]] = &mut cast_slice_mut(w_bits)[..n];
         let c = Coefficients {
             gradient_scale: self.coefficients.gradient_scale * (g_scale * unit),
             beta1: self.coefficients.beta1 * (m_scale[0] * unit),
@@ -70,10 +71,11 @@ impl Update<'_> {
         limited.count_floored(s, [m, v], v_smallest, floor, place.len);
         let mut noise = Noise::new(s, self.noise.child(place.block as u64));
         let mut w_noise = noise;
-        let outputs = m_codes.as_chunks_mut().0.iter_mut().zip(v_bits.as_chunks_mut::<4>().0);
-        for ((m_codes, v_bits), (&m, v)) in
-            outputs.zip(m.as_chunks::<4>().0.iter().zip(v.as_chunks_mut::<4>().0))
-        {
+        // The codes of four vectors are packed together.
+        let (m_fours, v_fours) = (m.as_chunks::<4>().0, v.as_chunks_mut::<4>().0);
+        let (m_out, v_out) = (m_codes.as_chunks_mut::<4>().0, v_bits.as_chunks_mut::<4>().0);
+        let outputs = m_out.iter_mut().zip(v_out);
+        for ((m_codes, v_bits), (&m, v)) in outputs.zip(m_fours.iter().zip(v_fours)) {
             let mut codes = [s.splat_word(0); 4];
             for i in 0..4 {
                 let noise = noise.draw();

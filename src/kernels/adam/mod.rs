@@ -14,8 +14,6 @@ use rayon::prelude::*;
 use super::blocks::{BLOCK, BlocksMut, BlocksRef, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
 use super::gradient::Gradient;
 use super::round;
-#[cfg(target_arch = "x86_64")]
-use super::simd::Avx512;
 use super::simd::{Isa, LANES, Simd, Vector, vectorised};
 use crate::fp8::NoiseKey;
 
@@ -156,37 +154,28 @@ impl Update<'_> {
             return limited;
         }
         let direct = self.only_term(&arrays, DIRECT_ENCODINGS);
-        #[cfg(target_arch = "x86_64")]
-        if let (Some(gradient), Isa::Avx2(_, Some(s))) = (direct, self.isa)
-            && self.gradient.grid.cols.is_multiple_of(4 * Avx512::LANES)
+        let grid = self.gradient.grid;
+        if let Some(gradient) = direct
+            && grid.cols.is_multiple_of(DIRECT_MULTIPLE)
         {
-            return s.enable(
-                #[inline(always)]
-                || {
-                    let mut buffers = [[s.splat(0.0); BLOCK / Avx512::LANES]; 3];
-                    for place in self.gradient.grid.places(blocks) {
-                        let [w, m, v] = &mut buffers;
-                        self.apply_directly(
-                            s,
-                            (gradient, &mut arrays),
-                            place,
-                            [w, m, v],
-                            &mut limited,
-                        );
-                    }
-                    limited
-                },
-            );
+            vectorised!(self.isa, dividing grid.cols / 4, |s| {
+                let [w, m, v] = &mut [[s.splat(0.0); BLOCK / LANES]; 3];
+                for place in grid.places(blocks) {
+                    self.apply_directly(s, gradient, &mut arrays, place, [w, m, v], &mut limited);
+                }
+            });
+            return limited;
         }
         vectorised!(self.isa, |s| {
             let buffers = &mut [[s.splat(0.0); BLOCK / LANES]; 5];
-            for place in self.gradient.grid.places(blocks) {
+            for place in grid.places(blocks) {
                 match direct {
                     Some(gradient) if place.len % DIRECT_MULTIPLE == 0 => {
                         let [w, m, v, ..] = buffers;
                         self.apply_directly(
                             s,
-                            (gradient, &mut arrays),
+                            gradient,
+                            &mut arrays,
                             place,
                             [w, m, v],
                             &mut limited,

@@ -41,7 +41,7 @@ impl<Bytes, Scales> Span<Bytes, Scales> {
 }
 
 /// Fills `$out` with `$vector`, made from each eight `$lanes` of `$source`, zero-padded.
-macro_rules! read {
+macro_rules! read_vectors {
     ($source:expr, $out:expr, |$lanes:ident| $vector:expr) => {{
         let (whole, rest) = $source.as_chunks::<LANES>();
         for (out, &$lanes) in $out.iter_mut().zip(whole) {
@@ -55,7 +55,7 @@ macro_rules! read {
 }
 
 /// Fills `$target` with the `$lanes` made from each vector `$x` of `$values`.
-macro_rules! write {
+macro_rules! write_vectors {
     ($values:expr, $target:expr, |$x:ident| $lanes:expr) => {{
         let (whole, rest) = $target.as_chunks_mut::<LANES>();
         for (out, &$x) in whole.iter_mut().zip($values) {
@@ -70,7 +70,7 @@ macro_rules! write {
 
 #[inline(always)]
 pub(crate) fn read_floats<S: Simd>(s: S, source: &[f32], out: &mut [S::F]) {
-    read!(source, out, |lanes| s.floats(lanes));
+    read_vectors!(source, out, |lanes| s.floats(lanes));
 }
 
 #[inline(always)]
@@ -116,20 +116,25 @@ impl<'a> BlocksRef<'a> {
     pub fn load<S: Simd>(&self, s: S, place: Place, out: &mut [S::F]) {
         let (bytes, scale) = self.block(place);
         match self.encoding {
-            Encoding::F64 => read!(typed::<f64>(bytes), out, |x| s.floats(x.map(|x| x as f32))),
+            Encoding::F64 => {
+                read_vectors!(typed::<f64>(bytes), out, |x| s.floats(x.map(|x| x as f32)))
+            }
             Encoding::F32 => read_floats(s, typed(bytes), out),
-            Encoding::F16 => read!(typed::<u16>(bytes), out, |bits| s.widen_half(bits)),
-            Encoding::Bf16 => read!(typed::<u16>(bytes), out, |bits| round::widen_bf16(s, bits)),
+            Encoding::F16 => read_vectors!(typed::<u16>(bytes), out, |bits| s.widen_half(bits)),
+            Encoding::Bf16 => {
+                read_vectors!(typed::<u16>(bytes), out, |bits| round::widen_bf16(s, bits))
+            }
             Encoding::ScaledF16 | Encoding::PositiveF16 => {
-                read!(typed::<u16>(bytes), out, |bits| s.widen_half(bits) * s.splat(scale));
+                read_vectors!(typed::<u16>(bytes), out, |bits| s.widen_half(bits) * s.splat(scale));
             }
             Encoding::ScaledE4m3 => {
                 let factor = s.splat(scale * Format::E4M3.half_factor());
-                read!(bytes, out, |codes| round::decode_finite(s, Format::E4M3, codes) * factor);
+                read_vectors!(bytes, out, |codes| round::decode_finite(s, Format::E4M3, codes)
+                    * factor);
             }
             Encoding::PositiveRoot8 => {
                 let factor = s.splat(scale * Format::UE4M4.half_factor());
-                read!(bytes, out, |codes| {
+                read_vectors!(bytes, out, |codes| {
                     let root = round::decode_finite(s, Format::UE4M4, codes) * factor;
                     root * root
                 });
@@ -191,8 +196,12 @@ impl BlocksMut<'_> {
         let range = self.byte_range(place);
         let bytes = &mut self.bytes[range];
         match self.encoding {
-            Encoding::F16 => write!(values, typed_mut::<u16>(bytes), |x| s.to_half_nearest(x)),
-            Encoding::Bf16 => write!(values, typed_mut::<u16>(bytes), |x| round::bf16(s, x, None)),
+            Encoding::F16 => {
+                write_vectors!(values, typed_mut::<u16>(bytes), |x| s.to_half_nearest(x))
+            }
+            Encoding::Bf16 => {
+                write_vectors!(values, typed_mut::<u16>(bytes), |x| round::bf16(s, x, None))
+            }
             Encoding::ScaledE4m3 => {
                 let scale = Scale::fitting(largest(s, values), Format::E4M3.max);
                 self.scales[place.block - self.first_block] = scale.decode;
@@ -201,7 +210,7 @@ impl BlocksMut<'_> {
                 for (codes, &four) in fours.iter_mut().zip(values.as_chunks().0) {
                     *codes = bytemuck::cast(round::encode_four(s, Format::E4M3, four, factor));
                 }
-                write!(&values[4 * fours.len()..], rest, |x| round::encode(
+                write_vectors!(&values[4 * fours.len()..], rest, |x| round::encode(
                     s,
                     Format::E4M3,
                     x * factor,
@@ -222,7 +231,12 @@ impl BlocksMut<'_> {
         let largest = largest(s, values);
         let scale = Scale::fitting_binade(largest.sqrt(), 128.0);
         let (codes, scales) = self.block_mut(place);
-        write!(values, codes, |x| round::encode(s, Format::UE4M4, scaled_root(s, x, scale), None));
+        write_vectors!(values, codes, |x| round::encode(
+            s,
+            Format::UE4M4,
+            scaled_root(s, x, scale),
+            None
+        ));
         scales[0] = scale.or_zero(largest).decode;
     }
 
@@ -242,39 +256,45 @@ impl BlocksMut<'_> {
                 }
                 return;
             }
-            Encoding::F32 => return write!(values, typed_mut::<f32>(bytes), |x| s.to_floats(x)),
+            Encoding::F32 => {
+                return write_vectors!(values, typed_mut::<f32>(bytes), |x| s.to_floats(x));
+            }
             Encoding::F16 => {
                 let bits = typed_mut::<u16>(bytes);
-                return write!(values, bits, |x| round::half_stochastic(s, x, noise.draw()));
+                return write_vectors!(values, bits, |x| round::half_stochastic(
+                    s,
+                    x,
+                    noise.draw()
+                ));
             }
             Encoding::Bf16 => {
                 let bits = typed_mut::<u16>(bytes);
-                return write!(values, bits, |x| round::bf16(s, x, Some(noise.draw())));
+                return write_vectors!(values, bits, |x| round::bf16(s, x, Some(noise.draw())));
             }
             Encoding::ScaledF16 => {
                 let scale = Scale::fitting_half(largest);
-                write!(values, typed_mut::<u16>(bytes), |x| {
+                write_vectors!(values, typed_mut::<u16>(bytes), |x| {
                     round::half_stochastic(s, x * s.splat(scale.encode), noise.draw())
                 });
                 scale
             }
             Encoding::PositiveF16 => {
                 let scale = Scale::fitting_half(largest);
-                write!(values, typed_mut::<u16>(bytes), |x| {
+                write_vectors!(values, typed_mut::<u16>(bytes), |x| {
                     round::positive_half_stochastic(s, x * s.splat(scale.encode), noise.draw())
                 });
                 scale.or_zero(largest)
             }
             Encoding::ScaledE4m3 => {
                 let scale = Scale::fitting(largest, Format::E4M3.max);
-                write!(values, bytes, |x| {
+                write_vectors!(values, bytes, |x| {
                     round::encode(s, Format::E4M3, x * s.splat(scale.encode), Some(noise.draw()))
                 });
                 scale
             }
             Encoding::PositiveRoot8 => {
                 let scale = Scale::fitting(largest.sqrt(), Format::UE4M4.max);
-                write!(values, bytes, |x| {
+                write_vectors!(values, bytes, |x| {
                     round::encode(s, Format::UE4M4, scaled_root(s, x, scale), Some(noise.draw()))
                 });
                 scale.or_zero(largest)

@@ -19,17 +19,6 @@ impl Avx2 {
             && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
     }
-
-    /// Runs `work` in a function that is compiled with the three extensions.
-    #[inline(always)]
-    pub fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: `self` proves that the processor has the extensions.
-        unsafe { enabled(work) }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +55,16 @@ impl Shr<i32> for Words {
 impl Vector<LANES> for Avx2 {
     type F = Floats;
     type U = Words;
+
+    #[inline(always)]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has the extensions.
+        unsafe { enabled(work) }
+    }
 
     #[inline(always)]
     fn floats(self, lanes: [f32; LANES]) -> Floats {
@@ -148,6 +147,41 @@ impl Simd for Avx2 {
         }
         fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
             Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
+        }
+        fn less_mask(self, a: Floats, b: Floats) -> u8 {
+            _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) as u8
+        }
+        fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
+            let rows: [__m256; LANES] = cast(square);
+            let mut quads = rows;
+            for half in [0, 4] {
+                let [a, b, c, d] = [rows[half], rows[half + 1], rows[half + 2], rows[half + 3]];
+                let (low_ac, low_bd) = (_mm256_unpacklo_ps(a, c), _mm256_unpacklo_ps(b, d));
+                let (high_ac, high_bd) = (_mm256_unpackhi_ps(a, c), _mm256_unpackhi_ps(b, d));
+                quads[half] = _mm256_unpacklo_ps(low_ac, low_bd);
+                quads[half + 1] = _mm256_unpackhi_ps(low_ac, low_bd);
+                quads[half + 2] = _mm256_unpacklo_ps(high_ac, high_bd);
+                quads[half + 3] = _mm256_unpackhi_ps(high_ac, high_bd);
+            }
+            let mut columns = quads;
+            for k in 0..4 {
+                columns[k] = _mm256_permute2f128_ps::<0x20>(quads[k], quads[k + 4]);
+                columns[k + 4] = _mm256_permute2f128_ps::<0x31>(quads[k], quads[k + 4]);
+            }
+            cast(columns)
+        }
+        fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
+            // Interleaving row `i` with row `i + 8` rotates the bits of each byte's position by
+            // one, so four rounds swap its row and column.
+            let mut rows: [__m128i; 16] = cast(square);
+            for _ in 0..4 {
+                let before = rows;
+                for i in 0..8 {
+                    rows[2 * i] = _mm_unpacklo_epi8(before[i], before[i + 8]);
+                    rows[2 * i + 1] = _mm_unpackhi_epi8(before[i], before[i + 8]);
+                }
+            }
+            cast(rows)
         }
     }
 }

@@ -8,31 +8,22 @@ use bytemuck::cast;
 use super::intrinsics::{intrinsics, operator};
 use super::{Avx2, Vector};
 
-const N: usize = Avx512::LANES;
+const N: usize = 16;
 
 /// Proof that the processor has AVX-512 F, BW and VNNI: only [`Avx512::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(Avx2);
 
 impl Avx512 {
-    pub const LANES: usize = 16;
-
-    pub fn detect(avx2: Avx2) -> Option<Self> {
+    pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vnni");
-        present.then_some(Self(avx2))
+        Avx2::detect().filter(|_| present).map(Self)
     }
 
-    /// Runs `work` in a function that is compiled with the extensions.
-    #[inline(always)]
-    pub fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: `self` proves that the processor has the extensions.
-        unsafe { enabled(work) }
+    pub fn avx2(self) -> Avx2 {
+        self.0
     }
 }
 
@@ -70,6 +61,16 @@ impl Shr<i32> for Words {
 impl Vector<N> for Avx512 {
     type F = Floats;
     type U = Words;
+
+    #[inline(always)]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the processor has the extensions.
+        unsafe { enabled(work) }
+    }
 
     #[inline(always)]
     fn floats(self, lanes: [f32; N]) -> Floats {

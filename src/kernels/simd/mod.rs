@@ -1,4 +1,4 @@
-//! Eight-lane vectors. Kernels are written once over [`Simd`], and [`vectorised!`] compiles them
+//! Vectors. Kernels are written once over [`Simd`] or [`Vector`], and [`vectorised!`] compiles them
 //! for each instruction set. Every operation gives the same bits on all of them.
 
 #[cfg(target_arch = "x86_64")]
@@ -29,20 +29,35 @@ const OVERRIDE: &str = "MSAMP_KERNELS";
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Isa {
     Portable,
-    /// With AVX-512 for the kernels that have it, or without.
     #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2, Option<Avx512>),
+    Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
 }
 
 impl Isa {
     /// Every path that this processor can run, the fastest last.
     pub fn available() -> Vec<Self> {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = Avx2::detect() {
-            let wide = Avx512::detect(avx2).map(|avx512| Self::Avx2(avx2, Some(avx512)));
-            return [Self::Portable, Self::Avx2(avx2, None)].into_iter().chain(wide).collect();
+        let detected = [
+            Some(Self::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+        ];
+        detected.into_iter().flatten().collect()
+    }
+
+    /// The widest of the sets that this one includes whose vectors divide `count` values. None is
+    /// narrower than [`LANES`].
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub fn dividing(self, count: usize) -> Self {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(s) if !count.is_multiple_of(s.lanes()) => Self::Avx2(s.avx2()),
+            fitting => fitting,
         }
-        vec![Self::Portable]
     }
 
     /// The path that `MSAMP_KERNELS` names, or else the fastest.
@@ -66,27 +81,39 @@ impl Isa {
         match self {
             Self::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_, None) => "avx2",
+            Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_, Some(_)) => "avx512",
+            Self::Avx512(_) => "avx512",
         }
     }
 }
 
-/// Evaluates `$body` with `$s` bound to the [`Simd`] of `$isa`. Functions and closures that the
-/// body calls with vectors must be `#[inline(always)]`, or they compile without the instructions.
+/// Evaluates `$body` with `$s` bound to vectors that `$isa` has.
+///
+/// - `vectorised!(isa, |s| ..)` gives a [`Simd`], whose eight lanes fix the order of sums.
+/// - `vectorised!(isa, dividing count, |s| ..)` gives the widest [`Vector`] that divides `count`.
+///
+/// Functions and closures that the body calls with vectors must be `#[inline(always)]`, or they
+/// compile without the instructions.
 macro_rules! vectorised {
     ($isa:expr, |$s:ident| $body:expr) => {
-        match $isa {
-            $crate::kernels::simd::Isa::Portable => {
+        vectorised!(@among ["x86_64" Avx2] $isa, $crate::kernels::simd::LANES, $s, $body)
+    };
+    ($isa:expr, dividing $count:expr, |$s:ident| $body:expr) => {
+        vectorised!(@among ["x86_64" Avx2, "x86_64" Avx512] $isa, $count, $s, $body)
+    };
+    (@among [$($arch:literal $set:ident),+] $isa:expr, $count:expr, $s:ident, $body:expr) => {
+        match $isa.dividing($count) {
+            $(
+                #[cfg(target_arch = $arch)]
+                $crate::kernels::simd::Isa::$set($s) => {
+                    $crate::kernels::simd::Vector::enable($s, #[inline(always)] || $body)
+                }
+            )+
+            _ => {
                 let $s = $crate::kernels::simd::Portable;
                 $body
             }
-            #[cfg(target_arch = "x86_64")]
-            $crate::kernels::simd::Isa::Avx2($s, _) => $s.enable(
-                #[inline(always)]
-                || $body,
-            ),
         }
     };
 }

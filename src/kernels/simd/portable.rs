@@ -160,4 +160,16 @@ impl Simd for Portable {
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {
         Lanes(from_fn(|i| if a.0[i] < b.0[i] { then.0[i] } else { otherwise.0[i] }))
     }
+    #[inline(always)]
+    fn less_mask(self, a: Self::F, b: Self::F) -> u8 {
+        (0..LANES).map(|i| u8::from(a.0[i] < b.0[i]) << i).sum()
+    }
+    #[inline(always)]
+    fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
+        from_fn(|row| from_fn(|col| square[col][row]))
+    }
+    #[inline(always)]
+    fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
+        from_fn(|row| from_fn(|col| square[col][row]))
+    }
 }

@@ -22,6 +22,17 @@ pub(crate) trait Vector<const N: usize>: Copy {
         + Shl<i32, Output = Self::U>
         + Shr<i32, Output = Self::U>;
 
+    /// Runs `work` in a function that is compiled with this instruction set.
+    #[inline(always)]
+    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> usize {
+        N
+    }
+
     fn floats(self, lanes: [f32; N]) -> Self::F;
     fn words(self, lanes: [u32; N]) -> Self::U;
 
@@ -92,6 +103,11 @@ pub(crate) trait Simd: Vector<LANES> {
     fn to_half_nearest(self, x: Self::F) -> [u16; LANES];
     /// `if a < b { then } else { otherwise }`.
     fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
+    /// One bit for each lane in which `a < b`, the first lane's lowest.
+    fn less_mask(self, a: Self::F, b: Self::F) -> u8;
+
+    fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES];
+    fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16];
 
     /// Lanes past the end read as zero.
     #[inline(always)]

@@ -1,21 +1,21 @@
 use super::{normal, on_threads, read, relative_error, wide, widened};
 use crate::fp8::Format;
 use crate::kernels::cast::{Elements, Fp8Tensor};
-use crate::kernels::gemm::{self, Engine, Matrix};
+use crate::kernels::gemm::{self, Gemm, Matrix};
 use crate::kernels::simd::Isa;
 
-fn engines() -> impl Iterator<Item = Engine> {
+fn gemms() -> impl Iterator<Item = Gemm> {
     Isa::available()
         .into_iter()
-        .map(Engine::exact)
-        .chain(Isa::available().into_iter().skip(1).map(Engine::for_fp8))
+        .map(Gemm::exact)
+        .chain(Isa::available().into_iter().skip(1).map(Gemm::for_fp8))
 }
 
 /// An operand stored either way round.
 struct Operand {
     codes: Fp8Tensor,
     values: Vec<f32>,
-    lanes: usize,
+    rows: usize,
     depth: usize,
     transposed: bool,
 }
@@ -24,18 +24,18 @@ impl Operand {
     fn new(
         values: &[f32],
         format: Format,
-        (lanes, depth): (usize, usize),
+        (rows, depth): (usize, usize),
         transposed: bool,
     ) -> Self {
         let codes = Fp8Tensor::quantize(Isa::Portable, Elements::F32(values), format);
-        Self { values: codes.dequantize(Isa::Portable), codes, lanes, depth, transposed }
+        Self { values: codes.dequantize(Isa::Portable), codes, rows, depth, transposed }
     }
 
     fn view<'a>(&self, elements: Elements<'a>) -> Matrix<'a> {
         if self.transposed {
-            Matrix::new(elements, self.depth, self.lanes).t()
+            Matrix::new(elements, self.depth, self.rows).t()
         } else {
-            Matrix::new(elements, self.lanes, self.depth)
+            Matrix::new(elements, self.rows, self.depth)
         }
     }
 
@@ -43,17 +43,17 @@ impl Operand {
         self.view(self.codes.elements())
     }
 
-    fn lane(&self, lane: usize) -> impl Iterator<Item = f64> {
+    fn row(&self, row: usize) -> impl Iterator<Item = f64> {
         (0..self.depth).map(move |k| {
-            self.values[if self.transposed { k * self.lanes + lane } else { lane * self.depth + k }]
+            self.values[if self.transposed { k * self.rows + row } else { row * self.depth + k }]
                 .into()
         })
     }
 }
 
 fn naive(a: &Operand, b: &Operand) -> Vec<f64> {
-    (0..a.lanes * b.lanes)
-        .map(|cell| a.lane(cell / b.lanes).zip(b.lane(cell % b.lanes)).map(|(a, b)| a * b).sum())
+    (0..a.rows * b.rows)
+        .map(|cell| a.row(cell / b.rows).zip(b.row(cell % b.rows)).map(|(a, b)| a * b).sum())
         .collect()
 }
 
@@ -84,24 +84,24 @@ fn products_match_a_naive_loop_on_both_sides_of_every_tile_edge() {
                 .zip(bias.iter().cycle())
                 .map(|(x, &bias)| x + f64::from(bias))
                 .collect();
-            for engine in engines() {
-                let context = format!("{shape:?}, layout {seed}, {engine:?}");
+            for gemm in gemms() {
+                let context = format!("{shape:?}, layout {seed}, {gemm:?}");
                 assert!(
                     relative_error(
-                        &gemm::multiply(engine, a.matrix(), b.matrix(), Some(&bias)),
+                        &gemm::multiply(gemm, a.matrix(), b.matrix(), Some(&bias)),
                         &shifted
                     ) < 1e-4,
                     "{context}"
                 );
                 let mut tall = vec![f32::NAN; m * n];
-                gemm::multiply_tall(engine, a.matrix(), b.matrix(), true, &mut tall);
-                gemm::multiply_tall(engine, a.matrix(), b.matrix(), false, &mut tall);
+                gemm::multiply_tall(gemm, a.matrix(), b.matrix(), true, &mut tall);
+                gemm::multiply_tall(gemm, a.matrix(), b.matrix(), false, &mut tall);
                 assert!(
                     relative_error(&tall, &expected.iter().map(|x| 2.0 * x).collect::<Vec<_>>())
                         < 1e-4,
                     "{context}"
                 );
-                let packed = gemm::multiply_to_fp8(engine, a.matrix(), b.matrix());
+                let packed = gemm::multiply_to_fp8(gemm, a.matrix(), b.matrix());
                 assert!(relative_error(&read(&packed), &expected) < 0.045, "{context}");
                 let squares: f64 = read(&packed).iter().map(|&x| f64::from(x).powi(2)).sum();
                 assert!(
@@ -111,7 +111,7 @@ fn products_match_a_naive_loop_on_both_sides_of_every_tile_edge() {
             }
             for isa in Isa::available() {
                 let found = gemm::multiply(
-                    Engine::exact(isa),
+                    Gemm::exact(isa),
                     a.view(Elements::F32(&a.values)),
                     b.view(Elements::F32(&b.values)),
                     None,
@@ -123,7 +123,7 @@ fn products_match_a_naive_loop_on_both_sides_of_every_tile_edge() {
 }
 
 #[test]
-fn the_integer_engine_keeps_its_error_bound() {
+fn the_integer_kernel_keeps_its_error_bound() {
     let constant: fn(u64, usize) -> Vec<f32> = |_, len| vec![-1.0; len];
     let outlier: fn(u64, usize) -> Vec<f32> = |seed, len| {
         normal(seed, len)
@@ -134,9 +134,9 @@ fn the_integer_engine_keeps_its_error_bound() {
     };
     for draw in [normal, wide, constant, outlier] {
         let (a, b) = operands(0, (20, 20, 700), draw);
-        let norm = |operand: &Operand, lane| operand.lane(lane).map(|x| x * x).sum::<f64>().sqrt();
-        for engine in engines() {
-            let found = gemm::multiply(engine, a.matrix(), b.matrix(), None);
+        let norm = |operand: &Operand, row| operand.row(row).map(|x| x * x).sum::<f64>().sqrt();
+        for gemm in gemms() {
+            let found = gemm::multiply(gemm, a.matrix(), b.matrix(), None);
             for (cell, (found, expected)) in found.into_iter().zip(naive(&a, &b)).enumerate() {
                 assert!(
                     (f64::from(found) - expected).abs()
@@ -150,11 +150,11 @@ fn the_integer_engine_keeps_its_error_bound() {
 #[test]
 fn the_thread_count_does_not_change_a_product() {
     let (a, b) = operands(1, (300, 530, 290), normal);
-    for engine in engines() {
+    for gemm in gemms() {
         let run = || {
             (
-                gemm::multiply(engine, a.matrix(), b.matrix(), None),
-                read(&gemm::multiply_to_fp8(engine, a.matrix(), b.matrix())),
+                gemm::multiply(gemm, a.matrix(), b.matrix(), None),
+                read(&gemm::multiply_to_fp8(gemm, a.matrix(), b.matrix())),
             )
         };
         assert!(on_threads(1, run) == on_threads(5, run) && on_threads(1, run) == run());
@@ -167,20 +167,20 @@ fn every_vector_width_gives_the_bits_of_the_scalar_sum() {
     let (x, y) = (a.view(Elements::F32(&a.values)), b.view(Elements::F32(&b.values)));
     // Fused multiply-adds along each slab of 128, and then the slabs in order.
     let scalar_sum = |cell: usize| {
-        let pairs: Vec<_> = a.lane(cell / b.lanes).zip(b.lane(cell % b.lanes)).collect();
+        let pairs: Vec<_> = a.row(cell / b.rows).zip(b.row(cell % b.rows)).collect();
         let slab = |pairs: &[(f64, f64)]| {
             pairs.iter().fold(0f32, |sum, &(a, b)| (a as f32).mul_add(b as f32, sum))
         };
         pairs.chunks(128).map(slab).sum::<f32>()
     };
-    let expected: Vec<_> = (0..a.lanes * b.lanes).map(scalar_sum).collect();
+    let expected: Vec<_> = (0..a.rows * b.rows).map(scalar_sum).collect();
     let paths = Isa::available();
     // The portable path, which comes first, sums in the order of its library.
-    let portable = gemm::multiply(Engine::exact(paths[0]), x, y, None);
+    let portable = gemm::multiply(Gemm::exact(paths[0]), x, y, None);
     assert!(relative_error(&portable, &widened(&expected)) < 1e-6);
-    let integers = |isa| gemm::multiply(Engine::for_fp8(isa), a.matrix(), b.matrix(), None);
+    let integers = |isa| gemm::multiply(Gemm::for_fp8(isa), a.matrix(), b.matrix(), None);
     for &isa in &paths[1..] {
-        assert!(gemm::multiply(Engine::exact(isa), x, y, None) == expected, "{isa:?}");
+        assert!(gemm::multiply(Gemm::exact(isa), x, y, None) == expected, "{isa:?}");
         assert!(integers(isa) == integers(paths[1]), "{isa:?}");
     }
 }
@@ -188,34 +188,33 @@ fn every_vector_width_gives_the_bits_of_the_scalar_sum() {
 #[test]
 fn an_outlier_whose_partner_is_zero_erases_no_row_or_column() {
     type Chosen = fn(usize) -> bool;
-    let (all, one, half): (Chosen, Chosen, Chosen) =
-        (|_| true, |lane| lane == 3, |lane| lane % 2 == 1);
+    let (all, one, half): (Chosen, Chosen, Chosen) = (|_| true, |row| row == 3, |row| row % 2 == 1);
     let shape @ (m, n, k) = (40, 35, 600);
     for (seed, size) in (0..).zip([1e2, 1e3, 3e3, 1e4, 3e4, 1e5, 1e6, 1e8]) {
         for (has_outliers, has_zeros) in [(all, all), (one, all), (all, one), (half, half)] {
-            // In every slab for some seeds, and in most of a lane's values for others.
+            // In every slab for some seeds, and in most of a row's values for others.
             let spacing = [600, 97, 2][seed as usize % 3];
             let (a, b) = operands(seed, shape, normal);
             let edited = |operand: &Operand, chosen: Chosen, value: f32| {
                 let mut values = operand.values.clone();
-                for (lane, depth) in (0..operand.lanes)
-                    .filter(|&lane| chosen(lane))
-                    .flat_map(|lane| (0..k).step_by(spacing).map(move |depth| (lane, depth)))
+                for (row, depth) in (0..operand.rows)
+                    .filter(|&row| chosen(row))
+                    .flat_map(|row| (0..k).step_by(spacing).map(move |depth| (row, depth)))
                 {
                     values[if operand.transposed {
-                        depth * operand.lanes + lane
+                        depth * operand.rows + row
                     } else {
-                        lane * k + depth
+                        row * k + depth
                     }] = value;
                 }
-                Operand::new(&values, operand.codes.format, (operand.lanes, k), operand.transposed)
+                Operand::new(&values, operand.codes.format, (operand.rows, k), operand.transposed)
             };
             let (a, b) = (edited(&a, has_outliers, size), edited(&b, has_zeros, 0.0));
             let expected = naive(&a, &b);
-            for engine in engines() {
-                let found = gemm::multiply(engine, a.matrix(), b.matrix(), None);
+            for gemm in gemms() {
+                let found = gemm::multiply(gemm, a.matrix(), b.matrix(), None);
                 let mut turned = vec![f32::NAN; m * n];
-                gemm::multiply_tall(engine, b.matrix(), a.matrix(), true, &mut turned);
+                gemm::multiply_tall(gemm, b.matrix(), a.matrix(), true, &mut turned);
                 let rows = (0..m).map(|row| (row * n..(row + 1) * n).step_by(1));
                 for line in rows.chain((0..n).map(|col| (col..m * n).step_by(n))) {
                     let exact: Vec<_> = line.clone().map(|cell| expected[cell]).collect();
@@ -225,7 +224,7 @@ fn an_outlier_whose_partner_is_zero_erases_no_row_or_column() {
                     let errors = [plain, tall].map(|found| relative_error(&found, &exact));
                     assert!(
                         errors.iter().all(|&error| error < 0.03),
-                        "{errors:?} beside {size} on {engine:?}"
+                        "{errors:?} beside {size} on {gemm:?}"
                     );
                 }
             }

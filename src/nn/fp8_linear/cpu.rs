@@ -12,7 +12,7 @@ use crate::fp8::Format;
 use crate::host;
 use crate::kernels::blocks::{Blocks, Encoding, Grid};
 use crate::kernels::cast::{Elements, Fp8Tensor};
-use crate::kernels::gemm::{self, Engine, Matrix};
+use crate::kernels::gemm::{self, Gemm, Matrix};
 use crate::kernels::simd::Isa;
 use crate::param::carrier;
 use crate::param::graph::{self, Backward};
@@ -58,7 +58,7 @@ impl Factor {
 struct Product {
     slot: Arc<Slot>,
     isa: Isa,
-    engine: Engine,
+    engine: Gemm,
     fp8: bool,
     gradient_encoding: Encoding,
     rows: usize,
@@ -72,8 +72,8 @@ impl Product {
         let rows = x.dims()[..x.rank() - 1].iter().product();
         let (isa, mode) = (Isa::selected()?, slot.fp8().filter(|_| !CHECKING.get()));
         let engine = match mode {
-            Some(Fp8Mode { exact: false, .. }) => Engine::for_fp8(isa),
-            _ => Engine::exact(isa),
+            Some(Fp8Mode { exact: false, .. }) => Gemm::for_fp8(isa),
+            _ => Gemm::exact(isa),
         };
         Ok(Self {
             slot: slot.clone(),

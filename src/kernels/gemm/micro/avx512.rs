@@ -1,31 +1,81 @@
-//! The micro-kernels of the f32 and integer engines on AVX-512, where a panel's line is one
-//! register. Each sum runs in the order of the AVX2 kernels, and gives the same bits.
+//! The micro-kernels on AVX-512, where a panel's line is one register. Each sum runs in the order
+//! of the AVX2 kernels, and gives the same bits.
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::engine::PANEL;
+use super::{Kernels, MicroKernel, PANEL, forever};
+use crate::kernels::gemm::matrix::Matrix;
+use crate::kernels::gemm::panels::{Line, each_pair, floats, integers};
+use crate::kernels::gemm::tile::Tile;
 use crate::kernels::simd::Avx512;
 
 /// The panels of `b` that a kernel takes at once, so that each broadcast of `a` serves twice.
-pub(super) const PANELS: usize = 2;
+const PANELS: usize = 2;
 
 /// With two panels, eight rows make sixteen independent sums.
 const ROWS: usize = 8;
 
-type Line = [f32; PANEL];
+pub(super) fn kernels(s: Avx512) -> Kernels {
+    Kernels { exact: forever(Fma(s)), for_fp8: forever(Int16(s)) }
+}
 
-/// Multiplies a panel by one or two into the corner of `tile`.
-pub(super) fn multiply<const INTEGERS: bool>(
-    _: Avx512,
-    a: &[f32],
-    b: &[f32],
-    tile: &mut [f32],
-    stride: usize,
-    add: bool,
-) {
-    let (a, b) = (a.as_chunks().0, b.as_chunks().0);
+struct Fma(Avx512);
+
+impl MicroKernel for Fma {
+    fn name(&self) -> &'static str {
+        "f32, AVX-512"
+    }
+
+    fn slab(&self) -> usize {
+        floats::SLAB
+    }
+
+    fn pack(&self, slab: Matrix, panels: &mut [f32]) {
+        floats::pack(self.0.avx2(), slab, panels);
+    }
+
+    fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {
+        each_pair::<PANELS>(a, b, self.panel_len(depth), tile, |a, b, corner| {
+            multiply::<false>(self.0, a, b, corner, add);
+        });
+    }
+}
+
+struct Int16(Avx512);
+
+impl MicroKernel for Int16 {
+    fn name(&self) -> &'static str {
+        "int16, AVX-512 VNNI"
+    }
+
+    fn slab(&self) -> usize {
+        integers::SLAB
+    }
+
+    fn panel_len(&self, depth: usize) -> usize {
+        integers::panel_len(depth)
+    }
+
+    fn rounds(&self) -> bool {
+        true
+    }
+
+    fn pack(&self, slab: Matrix, panels: &mut [f32]) {
+        integers::pack::<PANEL, 1>(self.0.avx2(), self.0, slab, panels);
+    }
+
+    fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {
+        each_pair::<PANELS>(a, b, self.panel_len(depth), tile, |a, b, corner| {
+            multiply::<true>(self.0, a, b, corner, add);
+        });
+    }
+}
+
+/// Multiplies a panel by one or two.
+fn multiply<const INTEGERS: bool>(_: Avx512, a: &[Line], b: &[Line], corner: Tile, add: bool) {
+    let Tile { values: tile, stride } = corner;
     let (left, right) = b.split_at(a.len());
     // SAFETY: the `Avx512` proves that the processor has the extensions.
     unsafe {

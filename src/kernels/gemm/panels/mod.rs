@@ -1,0 +1,33 @@
+//! The layouts of a panel that vector micro-kernels share, and the walk over pairs of panels.
+
+pub(super) mod floats;
+pub(super) mod integers;
+
+use super::micro::PANEL;
+use super::tile::Tile;
+
+/// One word for each row of a panel.
+pub(super) type Line = [f32; PANEL];
+
+/// Gives `multiply` each panel of `a` with up to `GROUP` of `b`, and their corner of `tile`. It reads
+/// the larger operand once, and the smaller one repeatedly from cache.
+pub(super) fn each_pair<const GROUP: usize>(
+    a: &[f32],
+    b: &[f32],
+    panel_len: usize,
+    tile: &mut Tile,
+    multiply: impl Fn(&[Line], &[Line], Tile),
+) {
+    let (a, b): (&[Line], &[Line]) = (bytemuck::cast_slice(a), bytemuck::cast_slice(b));
+    let lines = panel_len / PANEL;
+    let (rows, cols) = (a.len() / lines, b.len().div_ceil(GROUP * lines));
+    for pair in 0..rows * cols {
+        let (i, j) = if a.len() >= b.len() {
+            (pair / cols, pair % cols)
+        } else {
+            (pair % rows, pair / rows)
+        };
+        let group = &b[j * GROUP * lines..b.len().min((j + 1) * GROUP * lines)];
+        multiply(&a[i * lines..][..lines], group, tile.corner(i, j * GROUP));
+    }
+}
