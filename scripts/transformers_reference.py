@@ -1,15 +1,17 @@
 #!/usr/bin/env python3
-"""Records what transformers computes, for the tests of the finetune example.
+"""Records what transformers computes, for the tests of the decoder and of the finetune example.
 
     transformers_reference.py tiny tests/data/models     makes the tiny random models and their references
     transformers_reference.py model ID_OR_DIR FILE       writes the reference of a real model, or of an output folder
+
+A reference is a JSON file and, beside it, a safetensors file of the same stem.
 """
 
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -38,7 +40,22 @@ LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_f
                "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
-def reference(name: str) -> dict[str, Any]:
+def decoder_tensors(model: transformers.PreTrainedModel, document: list[int]) -> dict[str, torch.Tensor]:
+    """A batch with every position's logits, its loss under masked labels, and a greedy continuation."""
+    ids = torch.tensor(document[:32]).view(2, 16)
+    labels = ids.clone()
+    labels[0, :5] = labels[1, 12:] = -100
+    with torch.no_grad():
+        output = model(ids, labels=labels)
+    # The model's own settings may have a stop token or a repetition penalty.
+    model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=32)
+    prompt = ids[:1].clone()
+    generated = model.generate(prompt, attention_mask=torch.ones_like(prompt))[0, prompt.shape[1]:]
+    return {"ids": ids, "labels": labels, "logits": output.logits, "loss": output.loss,
+            "prompt": prompt[0], "generated": generated}
+
+
+def write_reference(name: str, file: Path) -> None:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     adapter = Path(name) / "adapter_config.json"
     if adapter.exists() and not any("lora_B" in key and value.any() for key, value in model.named_parameters()):
@@ -50,8 +67,9 @@ def reference(name: str) -> dict[str, Any]:
         output = model(ids, labels=ids)
     chat = tokenizer.apply_chat_template(MESSAGES, tools=TOOLS, return_dict=False)
     logits = [round(x, 6) for x in output.logits[0, -1].tolist()]
-    return {"document": document, "logits": logits, "loss": output.loss.item(),
-            "record": json.dumps({"messages": MESSAGES, "tools": TOOLS}), "chat": chat}
+    file.write_text(json.dumps({"document": document, "logits": logits, "loss": output.loss.item(),
+                                "record": json.dumps({"messages": MESSAGES, "tools": TOOLS}), "chat": chat}))
+    safetensors.torch.save_file(decoder_tensors(model, document), file.with_suffix(".safetensors"))
 
 
 def tiny_tokenizer() -> transformers.PreTrainedTokenizerFast:
@@ -76,7 +94,7 @@ def make_tiny(root: Path) -> None:
         model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="20KB" if name == "llama3" else "1GB")
         tiny_tokenizer().save_pretrained(folder)
         (folder / "tokenizer.json").write_text(json.dumps(json.loads((folder / "tokenizer.json").read_text())))
-        (folder / "reference.json").write_text(json.dumps(reference(str(folder))))
+        write_reference(str(folder), folder / "reference.json")
 
 
 def main() -> None:
@@ -84,7 +102,7 @@ def main() -> None:
         case ["tiny", root]:
             make_tiny(Path(root))
         case ["model", name, file]:
-            Path(file).write_text(json.dumps(reference(name)))
+            write_reference(name, Path(file))
         case _:
             sys.exit(__doc__)
 

@@ -115,6 +115,9 @@ pub enum Error {
     #[error("`{name}` does not match: {reason}")]
     Mismatch { name: String, reason: String },
 
+    #[error("{reason}")]
+    ModelConfig { reason: String },
+
     #[error("{} is damaged: {reason}. Restore it, or use another copy", path.display())]
     CorruptFile { path: PathBuf, reason: String },
 

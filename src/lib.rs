@@ -32,6 +32,7 @@ mod initialize;
 mod kernels;
 mod level;
 mod model;
+pub mod models;
 pub mod nn;
 pub mod optim;
 mod param;

@@ -4,6 +4,7 @@ mod audit;
 mod checkpoints;
 mod compatibility;
 mod concurrency;
+mod decoder;
 mod embedding;
 mod fused_ops;
 mod gradient_check;

@@ -1,0 +1,149 @@
+use serde_json::Value;
+
+use super::fields::{self, flag, optional, refusal, required, size};
+use super::rope;
+use crate::Result;
+
+/// Above any dense model. It also keeps every product of sizes from overflowing.
+const MOST_WEIGHTS: f64 = 1e12;
+
+/// The checked `config.json` of a Llama or Qwen2 model. The getters have its fields' names.
+#[derive(Clone, Debug)]
+pub struct DecoderConfig {
+    vocab_size: usize,
+    hidden_size: usize,
+    intermediate_size: usize,
+    num_hidden_layers: usize,
+    num_attention_heads: usize,
+    num_key_value_heads: usize,
+    head_dim: usize,
+    tie_word_embeddings: bool,
+    pub(super) rms_norm_eps: f64,
+    pub(super) biases: Biases,
+    /// The rotary angle per position, for each pair of a head.
+    pub(super) frequencies: Vec<f32>,
+}
+
+/// Which projections have a bias, which is all that tells the families apart.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Biases {
+    pub qkv: bool,
+    pub output: bool,
+    pub mlp: bool,
+}
+
+impl Biases {
+    fn of_family(json: &Value) -> Result<Self> {
+        let model_type: String = required(json, "model_type")?;
+        let architectures: Vec<String> = optional(json, "architectures")?.unwrap_or_default();
+        match (model_type.as_str(), architectures.first().map(String::as_str)) {
+            ("llama", None | Some("LlamaForCausalLM")) => {
+                let attention = flag(json, "attention_bias")?;
+                Ok(Self { qkv: attention, output: attention, mlp: flag(json, "mlp_bias")? })
+            }
+            ("qwen2", None | Some("Qwen2ForCausalLM")) => {
+                Ok(Self { qkv: true, output: false, mlp: false })
+            }
+            (_, architecture) => Err(refusal(format!(
+                "the architecture {} is not supported: use a LlamaForCausalLM or Qwen2ForCausalLM model",
+                architecture.unwrap_or(&model_type)
+            ))),
+        }
+    }
+}
+
+impl DecoderConfig {
+    /// Reads the text of a `config.json`, which may start with a byte-order mark.
+    ///
+    /// # Errors
+    /// [`Error::ModelConfig`](crate::Error), which names the architecture or the field that is
+    /// missing, invalid or not implemented.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let json = &fields::parse(text)
+            .map_err(|error| refusal(format!("config.json is not valid JSON: {error}")))?;
+        let biases = Biases::of_family(json)?;
+        fields::refuse_unsupported(json)?;
+        let hidden_size = size(json, "hidden_size", None)?;
+        let heads = size(json, "num_attention_heads", None)?;
+        let head_dim = size(json, "head_dim", Some(hidden_size / heads))?;
+        let config = Self {
+            vocab_size: size(json, "vocab_size", None)?,
+            hidden_size,
+            intermediate_size: size(json, "intermediate_size", None)?,
+            num_hidden_layers: size(json, "num_hidden_layers", None)?,
+            num_attention_heads: heads,
+            num_key_value_heads: size(json, "num_key_value_heads", Some(heads))?,
+            head_dim,
+            tie_word_embeddings: flag(json, "tie_word_embeddings")?,
+            rms_norm_eps: optional(json, "rms_norm_eps")?.unwrap_or(1e-6),
+            biases,
+            frequencies: rope::frequencies(json, head_dim)?,
+        };
+        config.check()?;
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<()> {
+        if !self.num_attention_heads.is_multiple_of(self.num_key_value_heads) {
+            return Err(refusal(
+                "config.json: `num_key_value_heads` must divide `num_attention_heads`",
+            ));
+        }
+        if !self.head_dim.is_multiple_of(2) {
+            return Err(refusal("config.json: `head_dim` must be even"));
+        }
+        if self.rms_norm_eps < 0.0 {
+            return Err(refusal("config.json: `rms_norm_eps` must not be negative"));
+        }
+        let heads = (self.num_attention_heads + self.num_key_value_heads) as f64;
+        let block_rows = 2.0 * heads * self.head_dim as f64 + 3.0 * self.intermediate_size as f64;
+        let rows = self.vocab_size as f64 + self.num_hidden_layers as f64 * block_rows;
+        let weights = rows * self.hidden_size as f64;
+        if weights > MOST_WEIGHTS {
+            return Err(refusal(format!(
+                "config.json: the sizes come to {weights:.1e} weights, which no model has"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The number of token ids.
+    pub fn vocab_size(&self) -> usize {
+        self.vocab_size
+    }
+
+    /// The width of the residual stream.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+
+    /// The inner width of a block's MLP.
+    pub fn intermediate_size(&self) -> usize {
+        self.intermediate_size
+    }
+
+    /// The number of blocks.
+    pub fn num_hidden_layers(&self) -> usize {
+        self.num_hidden_layers
+    }
+
+    /// The number of query heads.
+    pub fn num_attention_heads(&self) -> usize {
+        self.num_attention_heads
+    }
+
+    /// The number of key heads, and of value heads.
+    pub fn num_key_value_heads(&self) -> usize {
+        self.num_key_value_heads
+    }
+
+    /// The width of an attention head.
+    pub fn head_dim(&self) -> usize {
+        self.head_dim
+    }
+
+    /// Whether the output head shares the embedding's table.
+    pub fn tie_word_embeddings(&self) -> bool {
+        self.tie_word_embeddings
+    }
+}

@@ -1,0 +1,74 @@
+//! Reading the fields of a `config.json`. A null field counts as absent.
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::{Error, Result};
+
+/// No width or count of a real model comes near this.
+const LARGEST_SIZE: usize = 1 << 24;
+
+pub(super) fn refusal(reason: impl Into<String>) -> Error {
+    Error::ModelConfig { reason: reason.into() }
+}
+
+pub(super) fn parse(text: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(text.strip_prefix('\u{FEFF}').unwrap_or(text))
+}
+
+pub(super) fn optional<T: DeserializeOwned>(json: &Value, field: &str) -> Result<Option<T>> {
+    serde_json::from_value(json[field].clone())
+        .map_err(|error| refusal(format!("config.json: `{field}` is invalid: {error}")))
+}
+
+pub(super) fn required<T: DeserializeOwned>(json: &Value, field: &str) -> Result<T> {
+    optional(json, field)?.ok_or_else(|| refusal(format!("config.json lacks `{field}`")))
+}
+
+pub(super) fn flag(json: &Value, field: &str) -> Result<bool> {
+    Ok(optional(json, field)?.unwrap_or(false))
+}
+
+pub(super) fn size(json: &Value, field: &str, default: Option<usize>) -> Result<usize> {
+    let size = match default {
+        Some(default) => optional(json, field)?.unwrap_or(default),
+        None => required(json, field)?,
+    };
+    if !(1..=LARGEST_SIZE).contains(&size) {
+        return Err(refusal(format!("config.json: `{field}` is {size}, which no model has")));
+    }
+    Ok(size)
+}
+
+/// Refuses the fields that would change what the model computes, unless they have the one value
+/// that is implemented.
+pub(super) fn refuse_unsupported(json: &Value) -> Result<()> {
+    let supported = [
+        ("hidden_act", json!("silu")),
+        ("attention_dropout", json!(0)),
+        ("partial_rotary_factor", json!(1)),
+        ("rope_interleaved", json!(false)),
+        ("use_sliding_window", json!(false)),
+        ("use_mrope", json!(false)),
+        ("is_causal", json!(true)),
+        ("dual_chunk_attention_config", Value::Null),
+        ("quantization_config", Value::Null),
+        ("auto_map", Value::Null),
+    ];
+    for (field, only) in supported {
+        let found = &json[field];
+        let same_number = found.is_number() && found.as_f64() == only.as_f64();
+        if !(found.is_null() || *found == only || same_number) {
+            return Err(refusal(format!(
+                "config.json: `{field}` is {found}, and only {only} is supported"
+            )));
+        }
+    }
+    let layer_types: Vec<String> = optional(json, "layer_types")?.unwrap_or_default();
+    if let Some(kind) = layer_types.iter().find(|kind| *kind != "full_attention") {
+        return Err(refusal(format!(
+            "config.json: `layer_types` has {kind}, and only full_attention is supported"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! Reading a folder as transformers saves it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::PoisonError;
+
+use candle_core::{DType, Device};
+
+use super::{Decoder, DecoderConfig, fields};
+use crate::nn::{self, VarMap};
+use crate::{Error, Result};
+
+impl Decoder {
+    /// Reads `config.json`, and `model.safetensors` or else the shards that
+    /// `model.safetensors.index.json` lists, one tensor at a time.
+    ///
+    /// With a `varmap` the weights become its variables; without one they are constants. The map
+    /// must not hold their names already, and a call that fails adds nothing to it.
+    pub fn load(
+        folder: impl AsRef<Path>,
+        varmap: Option<&VarMap>,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        let folder = folder.as_ref();
+        let config = DecoderConfig::from_json(&read(&folder.join("config.json"))?)?;
+        let loaded = VarMap::new();
+        let files = weight_files(folder)?;
+        let vb = nn::streaming_var_builder(&files, varmap.map(|_| &loaded), dtype, device)?;
+        let model = Self::new(&config, vb)?;
+        if let Some(varmap) = varmap {
+            move_variables(&loaded, varmap)?;
+        }
+        Ok(model)
+    }
+}
+
+fn read(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path).map_err(Error::io(path))
+}
+
+fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let single = folder.join("model.safetensors");
+    let index = folder.join("model.safetensors.index.json");
+    if single.exists() || !index.exists() {
+        return Ok(vec![single]);
+    }
+    let json = fields::parse(&read(&index)?).map_err(|error| Error::corrupt(&index, error))?;
+    let Some(weight_map) = json["weight_map"].as_object() else {
+        return Err(Error::corrupt(&index, "it has no `weight_map`"));
+    };
+    let mut shards = BTreeSet::new();
+    for shard in weight_map.values() {
+        match shard.as_str() {
+            // A path could lead out of the folder.
+            Some(name) if Path::new(name).file_name() == Some(name.as_ref()) => {
+                shards.insert(folder.join(name));
+            }
+            _ => return Err(Error::corrupt(&index, format!("{shard} is not a file's name"))),
+        }
+    }
+    Ok(shards.into_iter().collect())
+}
+
+fn move_variables(from: &VarMap, to: &VarMap) -> Result<()> {
+    let mut from = from.data().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut to = to.data().lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(name) = from.keys().filter(|name| to.contains_key(*name)).min() {
+        return Err(Error::mismatch(name, "the VarMap holds it already: give each model its own"));
+    }
+    to.extend(from.drain());
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Rotary positions: the frequencies that a config asks for, and the angles of one forward.
+
+use std::f64::consts::TAU;
+use std::ops::Range;
+
+use candle_core::{DType, Tensor};
+use serde_json::{Map, Value};
+
+use super::fields::{optional, refusal, refuse_unsupported, required};
+use crate::{Result, nn};
+
+enum Scaling {
+    None,
+    Linear { factor: f64 },
+    Llama3 { factor: f64, low: f64, high: f64, context: f64 },
+}
+
+impl Scaling {
+    /// `rope` is the value of the config's `field`.
+    fn read(rope: &Value, field: &str) -> Result<Self> {
+        let kind: Option<String> = optional(rope, "rope_type")?.or(optional(rope, "type")?);
+        match kind.as_deref() {
+            None | Some("default") => Ok(Self::None),
+            Some("linear") => Ok(Self::Linear { factor: required(rope, "factor")? }),
+            Some("llama3") => Ok(Self::Llama3 {
+                factor: required(rope, "factor")?,
+                low: required(rope, "low_freq_factor")?,
+                high: required(rope, "high_freq_factor")?,
+                context: required(rope, "original_max_position_embeddings")?,
+            }),
+            Some(other) => Err(refusal(format!(
+                "config.json: `{field}` of type {other} is not supported, only linear and llama3"
+            ))),
+        }
+    }
+
+    fn apply(&self, frequency: f64) -> f64 {
+        match *self {
+            Self::None => frequency,
+            Self::Linear { factor } => frequency / factor,
+            Self::Llama3 { factor, low, high, context } => {
+                // Waves that turn often within the original context keep their speed; slow ones stretch.
+                let turns = context * frequency / TAU;
+                let kept = ((turns - low) / (high - low)).clamp(0.0, 1.0);
+                frequency * (kept + (1.0 - kept) / factor)
+            }
+        }
+    }
+}
+
+/// The angle per position, for each pair of a head.
+pub(super) fn frequencies(json: &Value, head_dim: usize) -> Result<Vec<f32>> {
+    // transformers 5 renamed the field, and moved `rope_theta` into it.
+    let field = if json["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
+    let rope = &Value::Object(optional::<Map<_, _>>(json, field)?.unwrap_or_default());
+    refuse_unsupported(rope)?;
+    let theta: f64 =
+        optional(rope, "rope_theta")?.or(optional(json, "rope_theta")?).unwrap_or(10_000.0);
+    let scaling = Scaling::read(rope, field)?;
+    let frequencies: Vec<f32> = (0..head_dim / 2)
+        .map(|pair| scaling.apply(theta.powf(-2.0 * pair as f64 / head_dim as f64)) as f32)
+        .collect();
+    if !frequencies.iter().all(|frequency| frequency.is_finite()) {
+        return Err(refusal(format!("config.json: `rope_theta` or `{field}` is invalid")));
+    }
+    Ok(frequencies)
+}
+
+/// The rotation at each of a run of positions.
+#[derive(Clone)]
+pub(super) struct Angles {
+    cos: Tensor,
+    sin: Tensor,
+}
+
+impl Angles {
+    /// `frequencies` is `[1, head_dim / 2]`.
+    pub fn new(frequencies: &Tensor, positions: Range<usize>) -> Result<Self> {
+        let positions =
+            Tensor::arange(positions.start as u32, positions.end as u32, frequencies.device())?;
+        let angles = positions.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(frequencies)?;
+        Ok(Self { cos: angles.cos()?, sin: angles.sin()? })
+    }
+
+    /// `x` is `[batch, tokens, heads, head_dim]`.
+    pub fn rotate(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        nn::rotary_emb::rope_thd(x, &self.cos, &self.sin)
+    }
+}

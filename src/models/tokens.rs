@@ -1,0 +1,76 @@
+//! Checked token ids and targets.
+
+use candle_core::{DType, Device, Tensor};
+
+use crate::{Error, Result};
+
+/// The target of a position that has no loss, as in transformers. It needs signed targets: I64.
+pub const IGNORE_INDEX: i64 = -100;
+
+/// `batch` rows of `length` ids, at least one, and all in the vocabulary.
+pub(super) struct Tokens {
+    ids: Vec<u32>,
+    pub batch: usize,
+    pub length: usize,
+}
+
+impl Tokens {
+    pub fn read(ids: &Tensor, vocab_size: usize) -> Result<Self> {
+        if ids.rank() != 2 || ids.elem_count() == 0 || !ids.dtype().is_int() {
+            let expected = "integers of shape [batch, tokens], with at least one token";
+            return Err(Error::invalid("`ids`", describe(ids), expected));
+        }
+        let (batch, length) = ids.dims2()?;
+        let ids = integers(ids)?.into_iter().map(|id| in_vocabulary("a token id", id, vocab_size));
+        Ok(Self { ids: ids.collect::<Result<_>>()?, batch, length })
+    }
+
+    pub fn tensor(&self, device: &Device) -> Result<Tensor> {
+        Ok(Tensor::from_slice(&self.ids, (self.batch, self.length), device)?)
+    }
+
+    /// One target for each of these ids, with `None` for [`IGNORE_INDEX`].
+    pub fn read_targets(&self, targets: &Tensor, vocab_size: usize) -> Result<Vec<Option<u32>>> {
+        let dims = [self.batch, self.length];
+        if targets.dims() != dims || !targets.dtype().is_int() {
+            let expected = format!("integers of the ids' shape, {dims:?}");
+            return Err(Error::invalid("`targets`", describe(targets), expected));
+        }
+        let check = |target| match target {
+            IGNORE_INDEX => Ok(None),
+            _ => in_vocabulary("a target", target, vocab_size).map(Some),
+        };
+        integers(targets)?.into_iter().map(check).collect()
+    }
+
+    /// Whether every target is its own position's id. A run of one token is not evidence, because
+    /// its next tokens look the same.
+    pub fn are_copied_by(&self, targets: &[Option<u32>]) -> bool {
+        let mut differs_from_next = false;
+        for (ids, targets) in self.ids.chunks(self.length).zip(targets.chunks(self.length)) {
+            for (position, &target) in targets.iter().enumerate() {
+                let Some(target) = target else { continue };
+                if target != ids[position] {
+                    return false;
+                }
+                differs_from_next |= ids.get(position + 1).is_some_and(|&next| next != target);
+            }
+        }
+        differs_from_next
+    }
+}
+
+pub(super) fn in_vocabulary(name: &str, id: i64, vocab_size: usize) -> Result<u32> {
+    match u32::try_from(id) {
+        Ok(id) if (id as usize) < vocab_size => Ok(id),
+        _ => Err(Error::invalid(name, id, format!("in the vocabulary, 0..{vocab_size}"))),
+    }
+}
+
+fn integers(tensor: &Tensor) -> Result<Vec<i64>> {
+    Ok(tensor.flatten_all()?.to_dtype(DType::I64)?.to_vec1()?)
+}
+
+fn describe(tensor: &Tensor) -> String {
+    format!("{:?} of shape {:?}", tensor.dtype(), tensor.dims())
+}
