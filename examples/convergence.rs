@@ -1,9 +1,6 @@
 //! Trains a small character-level transformer from scratch in each precision, and compares the
 //! validation losses. `docs/performance.md` has the results.
 
-#[path = "finetune/llama/mod.rs"]
-#[expect(dead_code, reason = "the study has no adapters, and generates nothing")]
-mod llama;
 #[path = "common/plot.rs"]
 mod plot;
 #[path = "common/text.rs"]
@@ -15,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
-use llama::{Config, Llama};
+use msamp::models::{Decoder, DecoderConfig};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
 use msamp::{Fp8Model, OptLevel};
@@ -47,7 +44,7 @@ struct Args {
 }
 
 struct Study {
-    config: Config,
+    config: DecoderConfig,
     training: Vec<u32>,
     validation: Vec<u32>,
     steps: u64,
@@ -61,7 +58,7 @@ struct Outcome {
     as_trained: f64,
 }
 
-fn loss_at(model: &Llama, text: &[u32], starts: &[usize]) -> Result<Tensor> {
+fn loss_at(model: &Decoder, text: &[u32], starts: &[usize]) -> Result<Tensor> {
     let shifted = |by: usize| {
         let ids = starts.iter().flat_map(|start| &text[start + by..][..TOKENS]).copied().collect();
         Tensor::from_vec(ids, (starts.len(), TOKENS), &Device::Cpu)
@@ -71,7 +68,7 @@ fn loss_at(model: &Llama, text: &[u32], starts: &[usize]) -> Result<Tensor> {
 
 impl Study {
     /// The mean loss over every `every`th window of the validation text.
-    fn validate(&self, model: &Llama, every: usize) -> Result<f64> {
+    fn validate(&self, model: &Decoder, every: usize) -> Result<f64> {
         let starts: Vec<_> = (0..self.validation.len() - TOKENS).step_by(every * TOKENS).collect();
         let mut sum = 0.0;
         for batch in starts.chunks(BATCH) {
@@ -81,16 +78,10 @@ impl Study {
         Ok(sum / starts.len() as f64)
     }
 
-    fn model(&self, seed: u64) -> Result<(Llama, nn::VarMap)> {
+    fn model(&self, seed: u64) -> Result<(Decoder, nn::VarMap)> {
         let varmap = nn::VarMap::new();
-        Ok((
-            Llama::new(
-                &self.config,
-                nn::seeded_var_builder(&varmap, seed, DType::F32, &Device::Cpu),
-                None,
-            )?,
-            varmap,
-        ))
+        let vb = nn::seeded_var_builder(&varmap, seed, DType::F32, &Device::Cpu);
+        Ok((Decoder::new(&self.config, vb)?, varmap))
     }
 
     /// A seed fixes the initial weights and the batches, the same for every precision.
@@ -144,10 +135,11 @@ fn main() -> Result<()> {
         text.chars().map(|c| alphabet.partition_point(|&other| other < c) as u32).collect();
     ensure!(training.len() > 20 * TOKENS, "{} is too short", args.text.display());
     let validation = training.split_off(training.len() * 9 / 10);
-    let config = Config::parse(&json!({
+    let config = json!({
         "model_type": "llama", "vocab_size": alphabet.len(), "hidden_size": 128, "intermediate_size": 384,
         "num_hidden_layers": 3, "num_attention_heads": 4,
-    }))?;
+    });
+    let config = DecoderConfig::from_json(&config.to_string())?;
     let study = Study { config, training, validation, steps: args.steps };
 
     println!(

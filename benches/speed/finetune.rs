@@ -2,13 +2,13 @@ use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
+use msamp::models::{Decoder, DecoderConfig};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamsAdamW};
 use msamp::{Config, Fp8Model, OptLevel};
 use serde_json::{Value, json};
 
 use crate::hub::ModelFiles;
-use crate::llama::{self, Llama};
 use crate::median_seconds;
 use crate::plain_llama::PlainLlama;
 
@@ -44,27 +44,29 @@ pub struct Args {
 /// Loads, trains and saves, so that the process's peak memory is that of a whole fine-tune.
 pub fn run(args: &Args) -> Result<Value> {
     let (files, varmap, device) = (ModelFiles::open(&args.model)?, nn::VarMap::new(), Device::Cpu);
-    let mut config = llama::Config::parse(&files.json("config.json")?)?;
+    let mut description = files.json("config.json")?;
+    let mut config = DecoderConfig::from_json(&description.to_string())?;
     let vb = match args.layers {
         None => nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &device)?,
         Some(layers) => {
-            (config.vocab_size, config.layers) =
-                (config.vocab_size * layers / config.layers, layers);
+            description["vocab_size"] =
+                json!(config.vocab_size() * layers / config.num_hidden_layers());
+            description["num_hidden_layers"] = json!(layers);
+            config = DecoderConfig::from_json(&description.to_string())?;
             nn::seeded_var_builder(&varmap, 0, DType::F32, &device)
         }
     };
-    let tokens = Tensor::rand(0f32, config.vocab_size as f32 - 1.0, (args.batch, 129), &device)?
+    let tokens = Tensor::rand(0f32, config.vocab_size() as f32 - 1.0, (args.batch, 129), &device)?
         .to_dtype(DType::U32)?;
     let (ids, targets) =
         (tokens.narrow(1, 0, 128)?.contiguous()?, tokens.narrow(1, 1, 128)?.contiguous()?);
     let params = ParamsAdamW { lr: 1e-4, ..Default::default() };
     let seconds = if args.mode == Mode::Candle {
-        let model = PlainLlama::new(&config, vb)?;
+        let model = PlainLlama::new(&config, &description, vb)?;
         let mut optimizer = candle_nn::AdamW::new(varmap.all_vars(), params)?;
         median_seconds(args.runs, || Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?))?
     } else {
-        let mut model = Llama::new(&config, vb, None)?;
-        model.recompute = args.recompute;
+        let model = Decoder::new(&config, vb)?.with_recompute(args.recompute);
         let adamw = AdamW::from_varmap(&varmap, params)?;
         let level = if args.mode == Mode::O1 { OptLevel::O1 } else { OptLevel::O2 };
         let mut optimizer: AnyAdam = match args.mode {
@@ -101,18 +103,18 @@ pub struct CheckArgs {
 /// Fails unless the check passes.
 pub fn check(args: &CheckArgs) -> Result<Value> {
     let (files, varmap) = (ModelFiles::open(&args.model)?, nn::VarMap::new());
-    let config = llama::Config::parse(&files.json("config.json")?)?;
+    let config = DecoderConfig::from_json(&files.json("config.json")?.to_string())?;
     let vb = nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &Device::Cpu)?;
-    let model = Llama::new(&config, vb, None)?;
+    let model = Decoder::new(&config, vb)?;
     let _optimizer =
         args.fp8.then(|| msamp::initialize(&varmap, None, OptLevel::O2)).transpose()?;
-    let tokens = (0..=args.tokens).map(|at| ((at * at * 131 + 7) % config.vocab_size) as u32);
+    let tokens = (0..=args.tokens).map(|at| ((at * at * 131 + 7) % config.vocab_size()) as u32);
     let tokens = Tensor::from_iter(tokens, &Device::Cpu)?.unsqueeze(0)?;
     let (ids, targets) = (tokens.narrow(1, 0, args.tokens)?, tokens.narrow(1, 1, args.tokens)?);
     let (start, mut losses) = (Instant::now(), 0);
     let report = msamp::check_gradients(&varmap, || {
         losses += 1;
-        model.loss(&ids, &targets)
+        Ok(model.loss(&ids, &targets)?)
     })?;
     anyhow::ensure!(report.passed(), "{report}");
     let (seconds, right, unresolved) =

@@ -5,9 +5,6 @@ mod finetune;
 #[expect(dead_code, reason = "only part of the example is timed")]
 mod hub;
 mod layers;
-#[path = "../../examples/finetune/llama/mod.rs"]
-#[expect(dead_code, reason = "only part of the example is timed")]
-mod llama;
 mod ops;
 mod peak;
 mod plain_llama;

@@ -1,23 +1,40 @@
 //! The memory that a run will need, from the model's shape alone.
 
+use msamp::models::DecoderConfig;
+
 use crate::args::Settings;
-use crate::llama::Config;
+
+/// The input and output width of each of a block's projections.
+fn projections(config: &DecoderConfig) -> [(usize, usize); 7] {
+    let (hidden, inner) = (config.hidden_size(), config.intermediate_size());
+    let queries = config.num_attention_heads() * config.head_dim();
+    let keys = config.num_key_value_heads() * config.head_dim();
+    [
+        (hidden, queries),
+        (hidden, keys),
+        (hidden, keys),
+        (queries, hidden),
+        (hidden, inner),
+        (hidden, inner),
+        (inner, hidden),
+    ]
+}
 
 /// One process's peak bytes on the CPU in F32, for batches of `tokens` tokens.
-pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize, ranks: usize) -> f64 {
+pub fn peak_bytes(config: &DecoderConfig, settings: &Settings, tokens: usize, ranks: usize) -> f64 {
     // The program, its tokenizer and the kernels' scratch space.
     const FIXED: f64 = 90e6;
     let per_block = |size: &dyn Fn(f64, f64) -> f64| -> f64 {
-        config
-            .projections()
+        projections(config)
             .into_iter()
-            .map(|(_, inputs, outputs)| size(inputs as f64, outputs as f64))
+            .map(|(inputs, outputs)| size(inputs as f64, outputs as f64))
             .sum()
     };
-    let (layers, tokens, hidden) = (config.layers as f64, tokens as f64, config.hidden_size as f64);
-    let table = config.vocab_size as f64 * hidden;
+    let (layers, tokens, hidden) =
+        (config.num_hidden_layers() as f64, tokens as f64, config.hidden_size() as f64);
+    let table = config.vocab_size() as f64 * hidden;
     let linear = layers * per_block(&|inputs, outputs| inputs * outputs)
-        + if config.tied_head { 0.0 } else { table };
+        + if config.tie_word_embeddings() { 0.0 } else { table };
     let moments = match settings.opt_level.as_str() {
         _ if settings.f32 => 8.0,
         "O1" => 8.0,
@@ -43,7 +60,7 @@ pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize, ranks: us
     // Each projection keeps an FP8 input and an f32 output, and an adapter two more outputs.
     let copies = if settings.lora_rank.is_some() { 3.0 } else { 1.0 };
     let block = per_block(&|inputs, outputs| inputs + 4.0 * copies * outputs)
-        + 4.0 * (6.4 * hidden + config.intermediate_size as f64);
+        + 4.0 * (6.4 * hidden + config.intermediate_size() as f64);
     let activations = match settings.recompute {
         true => tokens * (4.0 * hidden * layers + 3.0 * block),
         false => {
@@ -51,7 +68,7 @@ pub fn peak_bytes(config: &Config, settings: &Settings, tokens: usize, ranks: us
                 + if settings.f32 || settings.lora_rank.is_some() { 0.0 } else { linear }
         }
     };
-    let logits = (4.0 * tokens * config.vocab_size as f64).min(64e6);
+    let logits = (4.0 * tokens * config.vocab_size() as f64).min(64e6);
     let head_gradient = if settings.lora_rank.is_some() { 0.0 } else { 4.0 * table };
     let training = parameters + activations + logits + head_gradient;
     FIXED + if settings.merge { training.max(5.0 * linear + 8.0 * table) } else { training }

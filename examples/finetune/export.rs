@@ -4,11 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
+use msamp::models::Decoder;
 use msamp::{Fp8Model, nn};
 use serde_json::json;
 
 use crate::hub::ModelFiles;
-use crate::llama::{Config, Llama};
 use crate::output::{self, ADAPTER, ADAPTER_CONFIG, MODEL};
 use crate::trainer::{Trainer, lora_alpha};
 
@@ -21,7 +21,7 @@ pub const COPIED_FILES: [&str; 5] = [
 ];
 
 /// Weights are saved in F32, because rounding to BF16 would erase most of a fine-tune's updates.
-pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path) -> Result<()> {
+pub fn save(trainer: Trainer, files: &ModelFiles, folder: &Path) -> Result<()> {
     let Trainer { model, weights, optimizer, settings, ranks } = trainer;
     if settings.shard {
         weights.export_gathered(&optimizer, folder.join(MODEL), DType::F32)?;
@@ -37,12 +37,11 @@ pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path
     }
     let weights = match settings.lora_rank {
         None => weights,
-        Some(_) if settings.merge => merged(model, files, config)?,
+        Some(_) if settings.merge => merged(model, files)?,
         Some(rank) => {
-            let modules = config.projections().map(|(name, ..)| name.rsplit('.').next());
             let description = json!({
                 "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": settings.model,
-                "r": rank, "lora_alpha": lora_alpha(rank), "lora_dropout": 0.0, "bias": "none", "target_modules": modules,
+                "r": rank, "lora_alpha": lora_alpha(rank), "lora_dropout": 0.0, "bias": "none", "target_modules": target_modules(&model),
             });
             output::write(
                 &folder.join(ADAPTER_CONFIG),
@@ -69,12 +68,22 @@ pub fn save(trainer: Trainer, files: &ModelFiles, config: &Config, folder: &Path
     Ok(())
 }
 
+/// The kinds of adapted layer, as PEFT names them: `q_proj` for `model.layers.0.self_attn.q_proj.weight`.
+fn target_modules(model: &Decoder) -> Vec<String> {
+    let mut modules = Vec::new();
+    for (weight, _) in model.adapters() {
+        let module = weight.rsplit('.').nth(1).map(str::to_owned);
+        modules.extend(module.filter(|module| !modules.contains(module)));
+    }
+    modules
+}
+
 /// Adds the adapters to the original weights, not to their FP8 copies.
-fn merged(model: Llama, files: &ModelFiles, config: &Config) -> Result<Fp8Model> {
-    let (adapters, varmap) = (model.adapters(config), nn::VarMap::new());
+fn merged(model: Decoder, files: &ModelFiles) -> Result<Fp8Model> {
+    let (adapters, config, varmap) = (model.adapters(), model.config().clone(), nn::VarMap::new());
     drop(model);
     let vb = nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &Device::Cpu)?;
-    Llama::new(config, vb.clone(), None)?;
+    Decoder::new(&config, vb.clone())?;
     let weights = Fp8Model::new(&varmap);
     for (name, adapter) in adapters {
         let delta: Tensor = adapter.delta()?.to_device(&Device::Cpu)?.to_dtype(DType::F32)?;

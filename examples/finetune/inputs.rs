@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
+use msamp::models::DecoderConfig;
 
 use crate::args::{Args, Settings};
 use crate::data::{Dataset, Encoder};
 use crate::export;
 use crate::hub::ModelFiles;
-use crate::llama::Config;
 use crate::output::{self, Run};
 use crate::ranks::{Ranks, say};
 
@@ -19,7 +19,7 @@ pub struct Inputs {
     pub run: Run,
     pub resumes: bool,
     pub files: ModelFiles,
-    pub config: Config,
+    pub config: DecoderConfig,
     pub encoder: Encoder,
     pub training: Dataset,
     pub held_out: Dataset,
@@ -28,7 +28,7 @@ pub struct Inputs {
 fn load_data(
     settings: &Settings,
     encoder: &Encoder,
-    config: &Config,
+    config: &DecoderConfig,
     ranks: &Ranks,
 ) -> Result<[Dataset; 2]> {
     let seq_len = settings.seq_len;
@@ -48,7 +48,7 @@ fn load_data(
             found >= needed,
             "{name} is too little data: it gives {found} example(s) at --seq-len {seq_len}, and {needed} are needed"
         );
-        data.check_vocabulary(config.vocab_size).map(|()| data)
+        data.check_vocabulary(config.vocab_size()).map(|()| data)
     };
     let mut training =
         load(settings.data.as_deref(), if settings.eval_data.is_some() { 1 } else { 2 })?;
@@ -78,7 +78,7 @@ impl Inputs {
         settings.validate(ranks.count())?;
 
         let files = ModelFiles::open(&settings.model)?;
-        let config = Config::parse(&files.json("config.json")?)?;
+        let config = DecoderConfig::from_json(&files.json("config.json")?.to_string())?;
         // Fetched now, by one rank, and so that saving cannot fail for want of a network.
         files.weights()?;
         export::COPIED_FILES.into_iter().try_for_each(|name| files.find(name).map(drop))?;

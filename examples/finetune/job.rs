@@ -89,7 +89,7 @@ impl Job {
         let loss_after = trainer.evaluate(&inputs.held_out)?;
         say!(ranks, "held-out loss after: {loss_after:.4} (before: {loss_before:.4})");
         show_sample("after", &trainer, &inputs)?;
-        export::save(trainer, &inputs.files, &inputs.config, &folder)?;
+        export::save(trainer, &inputs.files, &folder)?;
 
         let Some(output) = output else { return Ok(ending) };
         let training =

@@ -8,7 +8,6 @@ mod export;
 mod hub;
 mod inputs;
 mod job;
-mod llama;
 mod output;
 #[path = "../common/plot.rs"]
 mod plot;

@@ -3,13 +3,13 @@ use std::path::Path;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use clap::CommandFactory;
+use msamp::models::{Cache, Decoder, DecoderConfig};
 use msamp::nn;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::args::Args;
 use crate::hub::ModelFiles;
 use crate::job::{Ending, Job};
-use crate::llama::{Config, Llama};
 
 pub fn tiny(name: &str) -> String {
     format!("{}/tests/data/models/{name}", env!("CARGO_MANIFEST_DIR"))
@@ -32,17 +32,17 @@ pub fn references() -> Result<Vec<(ModelFiles, Value)>> {
         .collect()
 }
 
-fn model(files: &ModelFiles) -> Result<Llama> {
+fn model(files: &ModelFiles) -> Result<Decoder> {
     let vb = nn::streaming_var_builder(&files.weights()?, None, DType::F32, &Device::Cpu)?;
-    Ok(Llama::new(&Config::parse(&files.json("config.json")?)?, vb, None)?)
+    Ok(Decoder::new(&DecoderConfig::from_json(&files.json("config.json")?.to_string())?, vb)?)
 }
 
 /// The loss on the first 40 tokens of the built-in text, and the logits after them.
-fn score(model: &Llama, reference: &Value) -> Result<(f64, Vec<f32>)> {
+fn score(model: &Decoder, reference: &Value) -> Result<(f64, Vec<f32>)> {
     let ids: Vec<u32> = serde_json::from_value(reference["document"].clone())?;
     let ids = Tensor::new(&ids[..40], &Device::Cpu)?.unsqueeze(0)?;
     let loss = model.loss(&ids.narrow(1, 0, 39)?, &ids.narrow(1, 1, 39)?)?.to_scalar::<f32>()?;
-    Ok((loss.into(), model.next_logits(&ids)?.squeeze(0)?.to_vec1()?))
+    Ok((loss.into(), model.next_logits(&ids, &mut Cache::new())?.squeeze(0)?.to_vec1()?))
 }
 
 #[test]
@@ -63,25 +63,6 @@ fn logits_equal_those_of_transformers() -> Result<()> {
                 && worst < 2e-4
                 && (loss - reference["loss"].as_f64().unwrap()).abs() < 1e-4
         );
-    }
-    Ok(())
-}
-
-#[test]
-fn an_unsupported_config_is_refused_by_name() -> Result<()> {
-    let cases = [
-        ("architectures", json!(["GPT2LMHeadModel"]), "GPT2LMHeadModel"),
-        ("hidden_act", json!("gelu"), "hidden_act"),
-        ("rope_scaling", json!({ "type": "yarn" }), "yarn"),
-        ("use_sliding_window", json!(true), "use_sliding_window"),
-        ("attention_dropout", json!(0.1), "attention_dropout"),
-        ("num_attention_heads", json!(0), "num_attention_heads"),
-        ("hidden_size", Value::Null, "hidden_size"),
-    ];
-    for (field, value, named) in cases {
-        let mut config = ModelFiles::open(&tiny("qwen2"))?.json("config.json")?;
-        config[field] = value;
-        assert!(Config::parse(&config).unwrap_err().to_string().contains(named), "{field}");
     }
     Ok(())
 }

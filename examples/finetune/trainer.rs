@@ -3,18 +3,18 @@
 use anyhow::{Result, anyhow};
 use candle_core::{DType, Device, Tensor};
 use msamp::distributed::{DataParallel, FsdpAdamW};
+use msamp::models::{Decoder, DecoderConfig, Generation, Lora};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
 use msamp::{Fp8Model, nn};
 
 use crate::args::Settings;
 use crate::data::{Batch, Dataset, Encoder, Shuffle};
 use crate::hub::ModelFiles;
-use crate::llama::{Adapters, Config, Llama};
 use crate::output::Metrics;
 use crate::ranks::Ranks;
 
 pub struct Trainer {
-    pub model: Llama,
+    pub model: Decoder,
     pub weights: Fp8Model,
     pub optimizer: AnyAdam,
     pub settings: Settings,
@@ -27,41 +27,30 @@ pub fn lora_alpha(rank: usize) -> usize {
 
 fn load(
     files: &ModelFiles,
-    config: &Config,
+    config: &DecoderConfig,
     settings: &Settings,
     (varmap, device): (&nn::VarMap, &Device),
-) -> Result<Llama> {
+) -> Result<Decoder> {
     let (paths, dtype) = (files.weights()?, settings.dtype.parse()?);
-    let Some(rank) = settings.lora_rank else {
-        return Ok(Llama::new(
-            config,
-            nn::streaming_var_builder(&paths, Some(varmap), dtype, device)?,
-            None,
-        )?);
-    };
-    let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, device).pp("base_model.model");
-    let adapters = Adapters { rank, alpha: lora_alpha(rank) as f64, vb };
-    let build = || {
-        Ok(Llama::new(
-            config,
-            nn::streaming_var_builder(&paths, None, dtype, device)?,
-            Some(&adapters),
-        )?)
-    };
-    Ok(if settings.f32 { build() } else { nn::frozen_as_fp8(build) }?)
+    let build =
+        |varmap| Decoder::new(config, nn::streaming_var_builder(&paths, varmap, dtype, device)?);
+    let Some(rank) = settings.lora_rank else { return Ok(build(Some(varmap))?) };
+    let base = if settings.f32 { build(None)? } else { nn::frozen_as_fp8(|| build(None))? };
+    let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, device);
+    Ok(base.with_lora(Lora::new(rank, lora_alpha(rank) as f64), vb)?)
 }
 
 impl Trainer {
     pub fn new(
         files: &ModelFiles,
-        config: &Config,
+        config: &DecoderConfig,
         settings: Settings,
         ranks: Ranks,
         device: &Device,
     ) -> Result<Self> {
         let varmap = nn::VarMap::new();
-        let mut model = load(files, config, &settings, (&varmap, device))?;
-        model.recompute = settings.recompute;
+        let model =
+            load(files, config, &settings, (&varmap, device))?.with_recompute(settings.recompute);
 
         let params = ParamsAdamW {
             lr: settings.lr.unwrap_or_default(),
@@ -153,21 +142,16 @@ impl Trainer {
         Ok(self.ranks.sum(sum)? / self.ranks.sum(scored as f64)?)
     }
 
-    /// The most likely continuation of `prompt`, a token at a time.
+    /// The most likely continuation of `prompt`.
     pub fn sample(&self, prompt: &[u32], encoder: &Encoder) -> Result<String> {
-        let mut ids = prompt.to_vec();
-        for _ in 0..self.settings.sample_tokens {
-            let logits = nn::no_grad(|| {
-                self.model.next_logits(&Tensor::new(&ids[..], &Device::Cpu)?.unsqueeze(0)?)
-            })?;
-            match logits.squeeze(0)?.argmax(0)?.to_scalar::<u32>()? {
-                next if Some(next) == encoder.end_of_text => break,
-                next => ids.push(next),
-            }
-        }
+        // A tokenizer may have more tokens than its model, which then never gives them.
+        let stop =
+            encoder.end_of_text.filter(|&id| (id as usize) < self.model.config().vocab_size());
+        let generation = Generation::new(self.settings.sample_tokens).stop_tokens(stop);
+        let generated = self.model.generate(prompt, &generation)?;
         let decode =
             |ids: &[u32]| encoder.tokenizer.decode(ids, false).map_err(|error| anyhow!(error));
-        Ok(format!("{:?} -> {:?}", decode(prompt)?, decode(&ids[prompt.len()..])?))
+        Ok(format!("{:?} -> {:?}", decode(prompt)?, decode(&generated)?))
     }
 }
 

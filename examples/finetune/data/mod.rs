@@ -11,12 +11,12 @@ use std::path::Path;
 use anyhow::{Result, anyhow, bail, ensure};
 use candle_core::{Device, Tensor};
 pub use encode::Encoder;
+use msamp::models::IGNORE_INDEX;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
-use crate::llama::IGNORE;
 use crate::{records, text};
 
 const BUILT_IN: &str = include_str!("lighthouse.txt");
@@ -156,15 +156,18 @@ impl Dataset {
     pub fn batch(&self, indexes: &[usize]) -> Result<Batch> {
         let width = indexes.iter().map(|&index| self.example(index).len() - 1).max().unwrap_or(0);
         let (mut ids, mut targets) =
-            (vec![0; indexes.len() * width], vec![IGNORE; indexes.len() * width]);
+            (vec![0; indexes.len() * width], vec![IGNORE_INDEX; indexes.len() * width]);
         for (row, &index) in indexes.iter().enumerate() {
             for (position, pair) in (row * width..).zip(self.example(index).windows(2)) {
                 ids[position] = pair[0] & !UNSCORED;
-                targets[position] = if pair[1] & UNSCORED == 0 { pair[1].into() } else { IGNORE };
+                targets[position] =
+                    if pair[1] & UNSCORED == 0 { pair[1].into() } else { IGNORE_INDEX };
             }
         }
-        let (scored, shape) =
-            (targets.iter().filter(|&&target| target != IGNORE).count(), (indexes.len(), width));
+        let (scored, shape) = (
+            targets.iter().filter(|&&target| target != IGNORE_INDEX).count(),
+            (indexes.len(), width),
+        );
         Ok(Batch {
             ids: Tensor::from_vec(ids, shape, &Device::Cpu)?,
             targets: Tensor::from_vec(targets, shape, &Device::Cpu)?,

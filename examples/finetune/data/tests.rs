@@ -89,7 +89,7 @@ fn a_batch_shifts_pads_and_masks() -> Result<()> {
     assert_eq!(batch.ids.to_vec2::<u32>()?, [[5, 6, 7], [1, 0, 0]]);
     assert_eq!(
         (batch.targets.to_vec2::<i64>()?, batch.scored),
-        (vec![vec![IGNORE, 7, 8], vec![2, IGNORE, IGNORE]], 3)
+        (vec![vec![IGNORE_INDEX, 7, 8], vec![2, IGNORE_INDEX, IGNORE_INDEX]], 3)
     );
     Ok(())
 }
