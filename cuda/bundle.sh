@@ -32,7 +32,7 @@ if ldd ./finetune | grep 'not found'; then
 fi
 nvidia-smi --query-gpu=name,driver_version --format=csv,noheader || true
 status=0
-./msamp kernels::cuda || status=1
+./msamp backend::cuda || status=1
 ./cuda || status=1
 ./finetune.sh ./finetune llama || status=1
 ./gpu "$@" || status=1

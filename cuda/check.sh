@@ -49,7 +49,7 @@ on_stand_in() {
     LD_LIBRARY_PATH=$built/nodriver:$LD_LIBRARY_PATH LD_PRELOAD=${library:-$built}/stand_in.so STAND_IN_TRACE=$work "$@"
 }
 
-on_stand_in "$(program msamp)" kernels::cuda
+on_stand_in "$(program msamp)" backend::cuda
 STAND_IN_REFUSED_SIZE=67334 on_stand_in "$(program cuda)"
 STAND_IN_ARCH=80 on_stand_in "$(program cuda)" layer:: training::
 on_stand_in "$(program distributed)" nccl:: --nocapture

@@ -1,7 +1,7 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use crate::OptLevel;
+use crate::level::OptLevel;
 
 /// The result of this crate's own calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

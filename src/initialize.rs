@@ -1,18 +1,20 @@
 //! The one call: walk the VarMap, convert the layers, map the optimizer.
 
 mod config;
+mod fp8_model;
 mod models;
 mod optimizers;
 mod plan;
 mod report;
 
 pub use config::Config;
+pub use fp8_model::Fp8Model;
 pub use models::Model;
 pub use optimizers::IntoLowBit;
 pub use report::{LeftReason, Report};
 
-use crate::OptLevel;
 use crate::error::{Error, Result};
+use crate::level::OptLevel;
 use plan::Plan;
 
 /// Converts a model's `Linear` layers to FP8, and its optimizer to the low-bit form.
@@ -53,14 +55,15 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
         return Err(Error::UnsupportedOptLevel { level: config.level });
     }
     let (varmap, layer) = model.open()?;
-    let mut engine = optimizer.into_engine(&varmap)?;
-    engine.name_variables(&varmap)?;
-    engine.level = config.level;
-    engine.options.seed = config.seed.unwrap_or(engine.options.seed);
-    engine.options.f32_master |= config.f32_master;
-    engine.options.second_moment_8bit |= config.second_moment_8bit;
-    engine.options.validate(config.level)?;
-    let plan = Plan::new(&varmap, &engine, &config)?;
-    let report = plan.carry_out(&varmap, &mut engine, &config)?;
-    Ok((M::close(varmap, layer, report)?, O::from_engine(engine)))
+    let mut optimizer = optimizer.into_engine(&varmap)?;
+    optimizer.name_variables(&varmap)?;
+    optimizer.change_level(config.level)?;
+    optimizer.configure(|options| {
+        options.seed = config.seed.unwrap_or(options.seed);
+        options.f32_master |= config.f32_master;
+        options.second_moment_8bit |= config.second_moment_8bit;
+    })?;
+    let plan = Plan::new(&varmap, &optimizer, &config)?;
+    let report = plan.carry_out(&varmap, &mut optimizer, &config)?;
+    Ok((M::close(varmap, layer, report)?, O::from_engine(optimizer)))
 }

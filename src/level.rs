@@ -1,7 +1,4 @@
 use std::fmt;
-use std::str::FromStr;
-
-use crate::Error;
 
 /// How much of training is stored in low precision.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -23,16 +20,5 @@ impl fmt::Display for OptLevel {
             Self::O1 => "O1",
             Self::O2 => "O2",
         })
-    }
-}
-
-impl FromStr for OptLevel {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        [Self::O0, Self::O1, Self::O2]
-            .into_iter()
-            .find(|level| text.eq_ignore_ascii_case(&level.to_string()))
-            .ok_or_else(|| Error::invalid("the level", format_args!("`{text}`"), "O0, O1 or O2"))
     }
 }

@@ -20,26 +20,30 @@
 //! # Ok::<(), msamp::Error>(())
 //! ```
 
-mod array;
+#![deny(unsafe_code)]
+
+mod autograd;
+mod backend;
 mod check;
-mod context;
 pub mod distributed;
 mod error;
 mod file;
 mod fp8;
-mod host;
 mod initialize;
+#[expect(unsafe_code, reason = "vector instructions, and buffers that threads fill")]
 mod kernels;
 mod level;
-mod model;
 pub mod models;
 pub mod nn;
 pub mod optim;
 mod param;
+mod parse;
+mod sync;
 
+pub use autograd::backward::backward;
 pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
-pub use initialize::{Config, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with};
+pub use initialize::{
+    Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
+};
 pub use level::OptLevel;
-pub use model::Fp8Model;
-pub use param::backward::backward;

@@ -1,4 +1,4 @@
-// The one module that build.rs compiles. src/kernels/cuda launches its kernels, 256 threads to a
+// The one module that build.rs compiles. src/backend/cuda launches its kernels, 256 threads to a
 // group. Every argument is a pointer, a u64 or a float.
 #include "adam.cu"
 #include "cast.cu"

@@ -10,7 +10,7 @@ struct Coefficients {
     float gradient_scale, l2, beta1, gain1, beta2, gain2, decay, step_size, root_correction, eps;
 };
 
-// Laid out as `Job` in src/kernels/cuda/jobs.rs.
+// Laid out as `Job` in src/backend/cuda/jobs.rs.
 struct Job {
     u64 first_group, groups, cols;
     // The rows to work on. A negative one is passed over, and null means 0, 1, 2 and so on.

@@ -48,7 +48,7 @@ Module parse(const std::string& ptx) {
     return module;
 }
 
-// src/kernels/cuda/argument.rs puts each argument's kind behind it, and a full stop after the last.
+// src/backend/cuda/argument.rs puts each argument's kind behind it, and a full stop after the last.
 void check_kinds(const Function& function, const Kernel& kernel, void** given) {
     const uint64_t* words = (const uint64_t*)given[0];
     for (size_t at = 0;; at++) {

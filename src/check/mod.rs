@@ -13,13 +13,15 @@ use differences::{Differences, GROUP, Verdict};
 pub use report::GradientReport;
 use variable::{Direction, Restorer, Variable, epsilon, norm, values_of, write};
 
-use crate::context::{self, CHECKING, GENERATOR};
+use crate::autograd::backward::first_order_backward;
+use crate::autograd::modes::{self, CHECKING, GENERATOR};
+use crate::backend::tensors;
 use crate::error::{Error, Result};
 use crate::fp8::NoiseKey;
+use crate::level::OptLevel;
 use crate::optim::{AnyAdam, ParamsFusedAdam};
-use crate::param::backward::first_order_backward;
-use crate::param::{Role, Slot, lock, placeholder};
-use crate::{OptLevel, host};
+use crate::param::{Role, Slot, placeholder};
+use crate::sync::{self, lock};
 
 const DIRECTIONS: [Direction; 3] =
     [Direction::Gradient, Direction::Random(0), Direction::Random(1)];
@@ -60,7 +62,7 @@ pub fn check_gradients(
     let (mut trained, known_statistics) = variables_of(varmap)?;
     let _zeros = move_off_zero(&trained)?;
     let generator = GENERATOR.get();
-    let mut run = || context::isolated(generator, || context::with(&CHECKING, true, &mut loss));
+    let mut run = || modes::isolated(generator, || sync::with(&CHECKING, true, &mut loss));
 
     // Whatever the forward itself writes is a statistic, be it in a layer of ours or not.
     let mut statistics = known_statistics.iter().map(Restorer::new).collect::<Result<Vec<_>>>()?;
@@ -97,7 +99,7 @@ fn model_dtype(var: &Var) -> DType {
 }
 
 fn value_of(loss: &Tensor) -> Result<f64> {
-    if loss.elem_count() != 1 || host::encoding(loss.dtype()).is_err() {
+    if loss.elem_count() != 1 || tensors::encoding(loss.dtype()).is_err() {
         return Err(Error::invalid("the loss", format!("{loss:?}"), "one float"));
     }
     Ok(values_of(loss)?[0])
@@ -109,12 +111,15 @@ fn variables_of(varmap: &VarMap) -> Result<(BTreeMap<String, Var>, Vec<Var>)> {
     let (mut trained, mut statistics, mut seen) = (BTreeMap::new(), Vec::new(), HashSet::new());
     for (name, var) in all {
         placeholder::refuse(&name, &var)?;
-        if host::encoding(var.dtype()).is_err() || var.elem_count() == 0 || !seen.insert(var.id()) {
+        if tensors::encoding(var.dtype()).is_err()
+            || var.elem_count() == 0
+            || !seen.insert(var.id())
+        {
             continue;
         }
         match Slot::find(&var) {
             Some(slot) if slot.has(Role::Statistic) => statistics.push(var),
-            Some(slot) if slot.state().frozen => {}
+            Some(slot) if slot.is_frozen() => {}
             _ => drop(trained.insert(name, var)),
         }
     }

@@ -1,10 +1,10 @@
 //! A variable under test, and moving it along a direction.
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Tensor, Var};
 
+use crate::backend::{HOST, tensors};
 use crate::error::Result;
 use crate::fp8::NoiseKey;
-use crate::host;
 
 /// Puts a variable's values back when it is dropped, even on an error or a panic.
 pub(super) struct Restorer {
@@ -19,7 +19,7 @@ impl Restorer {
 
     pub fn has_changed(&self) -> Result<bool> {
         let [now, before] = [self.var.as_tensor(), &self.saved]
-            .map(|values| host::with_bytes(&values.to_device(&Device::Cpu)?, crc32fast::hash));
+            .map(|values| tensors::with_bytes(values, crc32fast::hash));
         Ok(now? != before?)
     }
 
@@ -46,7 +46,7 @@ pub(super) fn epsilon(dtype: DType) -> f64 {
 }
 
 pub(super) fn values_of(tensor: &Tensor) -> Result<Vec<f64>> {
-    Ok(host::converted(&tensor.to_device(&Device::Cpu)?, DType::F64)?.flatten_all()?.to_vec1()?)
+    Ok(tensors::converted(&tensor.to_device(&HOST)?, DType::F64)?.flatten_all()?.to_vec1()?)
 }
 
 pub(super) fn norm(values: &[f64]) -> f64 {
@@ -55,7 +55,7 @@ pub(super) fn norm(values: &[f64]) -> f64 {
 
 pub(super) fn write(var: &Var, values: impl Iterator<Item = f64>) -> Result<()> {
     // Not every device has F64.
-    let values = Tensor::from_iter(values, &Device::Cpu)?.to_dtype(var.dtype())?;
+    let values = Tensor::from_iter(values, &HOST)?.to_dtype(var.dtype())?;
     Ok(var.set(&values.reshape(var.shape())?.to_device(var.device())?)?)
 }
 

@@ -1,5 +1,6 @@
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 
+use crate::backend::HOST;
 use crate::error::Result;
 
 /// A group of processes that can exchange bytes. Every collective operation is built on
@@ -19,7 +20,7 @@ pub trait Collective: Send + Sync {
 
     /// Every rank's `bytes`, in the order of the ranks. It also serves as a barrier.
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let own = Tensor::new(bytes, &Device::Cpu)?;
+        let own = Tensor::new(bytes, &HOST)?;
         let incoming = self.exchange(&vec![own; self.world_size()])?;
         incoming.iter().map(|message| Ok(message.to_vec1()?)).collect()
     }

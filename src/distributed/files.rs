@@ -3,13 +3,13 @@
 
 use std::path::Path;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 
 use super::message::out_of_step;
 use super::team::{Purpose, Team, bytes_of};
+use crate::backend::{HOST, tensors};
 use crate::error::{Error, Result};
 use crate::file::{Entry, NewFile, Sink};
-use crate::host;
 
 impl Team {
     pub(super) fn write_together(&self, file: Result<NewFile>, path: &Path) -> Result<()> {
@@ -44,9 +44,7 @@ impl Team {
         self.meet(Purpose::WriteNext, Ok(bytes_of([index as u64])))?;
         let others = self.send_rows(Ok(Vec::new()))?;
         (own.produce)(sink)?;
-        others[1..]
-            .iter()
-            .try_for_each(|rows| host::with_bytes(&rows.to_device(&Device::Cpu)?, &mut *sink)?)
+        others[1..].iter().try_for_each(|rows| tensors::with_bytes(rows, &mut *sink)?)
     }
 
     /// Answers rank 0 until it names no further entry.
@@ -69,8 +67,8 @@ impl Team {
     /// Sends `rows` to rank 0, which gets every rank's.
     fn send_rows(&self, rows: Result<Vec<u8>>) -> Result<Vec<Tensor>> {
         let (rows, _) = self.meet_with(Purpose::Write, rows, |_| Vec::new())?;
-        let mut outgoing = vec![Tensor::new(Vec::<u8>::new(), &Device::Cpu)?; self.size];
-        outgoing[0] = Tensor::new(rows, &Device::Cpu)?;
+        let mut outgoing = vec![Tensor::new(Vec::<u8>::new(), &HOST)?; self.size];
+        outgoing[0] = Tensor::new(rows, &HOST)?;
         self.collective.exchange(&outgoing)
     }
 }

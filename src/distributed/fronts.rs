@@ -1,17 +1,20 @@
-//! The distributed optimizers: the same engine, joined to its peers.
+//! The distributed optimizers: an [`AnyAdam`], joined to its peers.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use candle_core::{Device, Var};
+use candle_core::Var;
 use candle_nn::{ParamsAdamW, VarMap};
 
 use super::team::{Purpose, Team, bytes_of};
 use super::{Collective, settings};
+use crate::backend::HOST;
 use crate::error::{Error, Result};
-use crate::optim::fronts::engine_front;
-use crate::optim::{AnyAdam, LbAdam, LbAdamW, ParamsAdam, ParamsFusedAdam};
-use crate::param::{Stream, lock, placeholder};
+use crate::optim::{
+    AnyAdam, LbAdam, LbAdamW, ParamsAdam, ParamsFusedAdam, TrainedVar, optimizer_front,
+};
+use crate::param::{Stream, placeholder};
+use crate::sync::lock;
 
 macro_rules! front {
     ($(#[$doc:meta])* $name:ident, $wrapped:ty, $params:ty, $sharded:literal) => {
@@ -31,7 +34,7 @@ macro_rules! front {
             }
         }
 
-        engine_front!($name, $params, |_, _| {
+        optimizer_front!($name, $params, |_, _| {
             let expected = "made by `wrap`, which knows the other ranks";
             Err(Error::invalid(stringify!($name), "built by `Optimizer::new`", expected))
         });
@@ -57,60 +60,63 @@ front! {
 }
 
 fn join(
-    mut engine: AnyAdam,
+    mut optimizer: AnyAdam,
     varmap: &VarMap,
     collective: Arc<dyn Collective>,
     sharded: bool,
 ) -> Result<AnyAdam> {
-    let device = engine.parameters.first().map_or(Device::Cpu, |first| first.var.device().clone());
+    let device = optimizer.variables().first().map_or(HOST, |first| first.var().device().clone());
     let team = Team { rank: collective.rank(), size: collective.world_size(), collective, device };
     if team.rank >= team.size {
         return Err(Error::invalid("the rank", team.rank, format!("below {}", team.size)));
     }
     let variables =
-        engine.name_variables(varmap).and_then(|()| checked(&engine, varmap, &team, sharded));
+        optimizer.name_variables(varmap).and_then(|()| checked(&optimizer, varmap, &team, sharded));
     let (variables, all) = team.meet_with(Purpose::Start, variables, |variables| {
-        settings::description(&engine, variables, sharded).into_bytes()
+        settings::description(&optimizer, variables, sharded).into_bytes()
     })?;
     settings::require_same(&all)?;
     team.broadcast(&variables.into_iter().map(|(_, var)| var).collect::<Vec<_>>())?;
     // All round as rank 0 does, whatever trained their weights before.
-    let own = engine.parameters.iter_mut().map(|own| own.stream_key()).collect::<Result<Vec<_>>>();
-    let keys =
-        Team::words(&team.meet(Purpose::Start, own.map(bytes_of))?, engine.parameters.len())?;
-    for (parameter, &key) in engine.parameters.iter_mut().zip(&keys[0]) {
-        parameter.restore_stream(Stream::Key(key));
-    }
+    let own: Result<Vec<_>> =
+        optimizer.edit_variables(|all| all.iter_mut().map(TrainedVar::stream_key).collect());
+    let all = team.meet(Purpose::Start, own.map(bytes_of))?;
+    let keys = Team::words(&all, optimizer.variables().len())?;
+    optimizer.edit_variables(|all| {
+        for (variable, &key) in all.iter_mut().zip(&keys[0]) {
+            variable.restore_stream(Stream::Key(key));
+        }
+    });
     if sharded {
-        team.shard(&mut engine, varmap)?;
+        team.shard(&mut optimizer, varmap)?;
     }
-    engine.peers = Some(Arc::new(team));
-    Ok(engine)
+    optimizer.join(Arc::new(team));
+    Ok(optimizer)
 }
 
 /// The variables of the model and of the optimizer, each once, if this optimizer can be joined.
 fn checked(
-    engine: &AnyAdam,
+    optimizer: &AnyAdam,
     varmap: &VarMap,
     team: &Team,
     sharded: bool,
 ) -> Result<Vec<(String, Var)>> {
     let refuse =
         |found: &str, expected: &str| Err(Error::invalid("the optimizer", found, expected));
-    engine.require_names()?;
-    if engine.peers.is_some() {
+    optimizer.require_names()?;
+    if optimizer.has_peers() {
         return refuse("distributed already", "wrapped once");
     }
-    if engine.applied_steps() > 0 || engine.micro_batches > 0 {
+    if optimizer.is_in_use() {
         return refuse(
             "in use",
             "new: wrap it before the first step, and before loading a checkpoint",
         );
     }
-    if engine.parameters.iter().any(|own| !own.var.device().same_device(&team.device)) {
+    if optimizer.variables().iter().any(|own| !own.var().device().same_device(&team.device)) {
         return refuse("on several devices", "on one for each rank");
     }
-    if sharded && engine.options.f32_master {
+    if sharded && optimizer.options().f32_master {
         return refuse(
             "set to `f32_master`, which keeps every weight whole",
             "without it to be sharded",
@@ -119,15 +125,17 @@ fn checked(
     let named: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
     named.iter().try_for_each(|(name, var)| placeholder::refuse(name, var))?;
     let known: HashSet<_> = named.values().map(|var| var.id()).collect();
-    let mut converted =
-        engine.parameters.iter().filter(|own| own.slot().is_some_and(|slot| slot.fp8().is_some()));
+    let mut converted = optimizer.variables().iter().filter(|own| own.converted_slot().is_some());
     if sharded && converted.clone().next().is_none() {
         return Err(Error::NoLinearLayers);
     }
-    if let Some(foreign) = converted.find(|own| sharded && !known.contains(&own.var.id())) {
-        return Err(Error::mismatch(&foreign.name, "the optimizer's variable is not the VarMap's"));
+    if let Some(foreign) = converted.find(|own| sharded && !known.contains(&own.var().id())) {
+        return Err(Error::mismatch(
+            foreign.name(),
+            "the optimizer's variable is not the VarMap's",
+        ));
     }
     let mut seen = HashSet::new();
-    let own = engine.parameters.iter().map(|own| (own.name.clone(), own.var.clone()));
+    let own = optimizer.variables().iter().map(|own| (own.name().to_owned(), own.var().clone()));
     Ok(named.into_iter().chain(own).filter(|(_, var)| seen.insert(var.id())).collect())
 }

@@ -2,9 +2,10 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::array::{Array, from_bytes, to_bytes};
+use crate::backend::Array;
+use crate::backend::tensors::{from_bytes, to_bytes};
 use crate::error::{Error, Result};
-use crate::kernels::blocks::{Encoding, Grid};
+use crate::fp8::{Encoding, Grid};
 
 pub(super) fn pack(tensors: &[Tensor], device: &Device) -> Result<Tensor> {
     let filled = tensors.iter().filter(|tensor| tensor.elem_count() > 0);

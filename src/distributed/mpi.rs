@@ -2,16 +2,16 @@ use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use mpi::Threading;
 use mpi::point_to_point::send_receive_into;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
 use super::collective::{Collective, LEAVING, check_outgoing, departure};
+use crate::backend::{HOST, tensors};
 use crate::error::{Error, Result};
-use crate::host;
-use crate::param::lock;
+use crate::sync::lock;
 
 /// MPI counts are 32-bit, so a longer message goes in pieces. All ranks must agree on their size.
 const PIECE: usize = 1 << 24;
@@ -125,7 +125,7 @@ impl Collective for Mpi {
     fn exchange(&self, outgoing: &[Tensor]) -> Result<Vec<Tensor>> {
         let (rank, size) = (self.rank, self.world_size);
         check_outgoing(outgoing, size)?;
-        let on_host = outgoing.iter().map(|message| message.to_device(&Device::Cpu)?.contiguous());
+        let on_host = outgoing.iter().map(|message| message.to_device(&HOST)?.contiguous());
         let mut messages = on_host.collect::<Result<Vec<_>, _>>()?;
         let mut state = lock(&self.state);
         let own: Vec<_> = messages.iter().map(|message| message.elem_count() as u64).collect();
@@ -142,12 +142,12 @@ impl Collective for Mpi {
         for shift in 1..size {
             let (to, from) = ((rank + shift) % size, (rank + size - shift) % size);
             incoming[from] = vec![0; lengths[from] as usize];
-            host::with_bytes(&messages[to], |sent| {
+            tensors::with_bytes(&messages[to], |sent| {
                 pass((longest as usize).div_ceil(PIECE), (sent, to), (&mut incoming[from], from))
             })?;
         }
         for (from, bytes) in incoming.into_iter().enumerate().filter(|&(from, _)| from != rank) {
-            messages[from] = Tensor::new(bytes, &Device::Cpu)?;
+            messages[from] = Tensor::new(bytes, &HOST)?;
         }
         Ok(messages)
     }

@@ -4,9 +4,9 @@ use std::time::Duration;
 use candle_core::{Device, Tensor};
 
 use super::collective::{Collective, LEAVING, check_outgoing, departure};
+use crate::backend::Communicator;
 use crate::error::{Error, Result};
-use crate::kernels::cuda::Communicator;
-use crate::param::lock;
+use crate::sync::lock;
 
 /// How long a rank waits for the others at an exchange, and when it ends.
 const PATIENCE: Duration = Duration::from_secs(30 * 60);

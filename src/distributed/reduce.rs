@@ -10,14 +10,12 @@ use candle_core::{DType, Tensor};
 
 use super::message::{self, stacked};
 use super::team::{Team, buckets};
-use crate::array::{Array, SparseRows};
+use crate::backend::{Array, GradientSum, SparseRows};
 use crate::error::Result;
-use crate::fp8::NoiseKey;
-use crate::kernels::blocks::{Encoding, Grid};
+use crate::fp8::{Encoding, Grid, NoiseKey};
 use crate::optim::AnyAdam;
-use crate::optim::terms::Terms;
 
-/// What one rank has for one parameter. It travels as a word.
+/// What one rank has for one variable. It travels as a word.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Presence {
     Absent,
@@ -26,7 +24,7 @@ pub(super) enum Presence {
 }
 
 impl Presence {
-    pub fn word_of(terms: &Terms) -> u64 {
+    pub fn word_of(terms: &GradientSum) -> u64 {
         match &terms.rows {
             _ if terms.has_dense() => 1,
             Some(rows) => 2 + rows.count() as u64,
@@ -45,26 +43,26 @@ impl Presence {
 
 pub(super) struct Reduction<'a> {
     pub team: &'a Team,
-    pub engine: &'a AnyAdam,
-    pub local: &'a [Terms<'a>],
-    /// By rank, then by parameter.
+    pub optimizer: &'a AnyAdam,
+    pub local: &'a [GradientSum<'a>],
+    /// By rank, then by variable.
     pub presence: Vec<Vec<Presence>>,
 }
 
 impl Reduction<'_> {
-    /// For each parameter the sum over the ranks, or this rank's rows of it if it is sharded.
-    pub fn sums(&self) -> Result<Vec<Terms<'static>>> {
-        let parameters = &self.engine.parameters;
+    /// For each variable the sum over the ranks, or this rank's rows of it if it is sharded.
+    pub fn sums(&self) -> Result<Vec<GradientSum<'static>>> {
+        let variables = self.optimizer.variables();
         let (mut dense, mut sparse) = (Vec::new(), Vec::new());
-        for (at, parameter) in parameters.iter().enumerate() {
+        for (at, variable) in variables.iter().enumerate() {
             let any =
                 |wanted: fn(Presence) -> bool| self.presence.iter().any(|own| wanted(own[at]));
             if any(|own| own != Presence::Absent) {
-                let is_dense = parameter.shard.is_some() || any(|own| own == Presence::Dense);
+                let is_dense = variable.shard().is_some() || any(|own| own == Presence::Dense);
                 if is_dense { &mut dense } else { &mut sparse }.push(at);
             }
         }
-        let mut sums: Vec<_> = parameters.iter().map(|_| Terms::default()).collect();
+        let mut sums: Vec<_> = variables.iter().map(|_| GradientSum::default()).collect();
         for bucket in buckets(&dense, |&at| self.grid(at).len()) {
             let own = self.sum_own_rows(bucket)?;
             for (&at, sum) in bucket.iter().zip(self.gather_replicated(bucket, own)?) {
@@ -78,18 +76,22 @@ impl Reduction<'_> {
     }
 
     fn grid(&self, at: usize) -> Grid {
-        self.engine.parameters[at].whole_grid()
+        self.optimizer.variables()[at].whole_grid()
     }
 
     /// What is trained in full precision also travels in it.
     fn encoding(&self, at: usize) -> Encoding {
-        let low_bit = self.engine.parameters[at].is_low_bit(self.engine.level);
+        let low_bit = self.optimizer.variables()[at].is_low_bit(self.optimizer.level());
         if low_bit { Encoding::ScaledE4m3 } else { Encoding::F32 }
     }
 
     /// The ranks take turns at the parts of what is not sharded, so that one does not sum every vector.
     fn rank_of_part(&self, at: usize, part: usize) -> usize {
-        if self.engine.parameters[at].shard.is_some() { part } else { (part + at) % self.team.size }
+        if self.optimizer.variables()[at].shard().is_some() {
+            part
+        } else {
+            (part + at) % self.team.size
+        }
     }
 
     /// Each part's rank and rows, in the order of the rows.
@@ -99,11 +101,22 @@ impl Reduction<'_> {
         })
     }
 
-    fn summed(&self, at: usize, terms: &Terms, grid: Grid, stage: &str) -> Result<Arc<Array>> {
-        let AnyAdam { isa, options, counts, parameters, .. } = self.engine;
-        let path = [options.seed, counts.applied, self.team.rank as u64];
-        let noise = path.into_iter().fold(parameters[at].noise.named(stage), NoiseKey::child);
-        terms.summed(*isa, (grid, &self.team.device), self.encoding(at), noise)
+    fn summed(
+        &self,
+        at: usize,
+        terms: &GradientSum,
+        grid: Grid,
+        stage: &str,
+    ) -> Result<Arc<Array>> {
+        let optimizer = self.optimizer;
+        let path = [optimizer.options().seed, optimizer.applied_steps(), self.team.rank as u64];
+        let root = optimizer.variables()[at].noise().named(stage);
+        terms.summed(
+            grid,
+            &self.team.device,
+            self.encoding(at),
+            path.into_iter().fold(root, NoiseKey::child),
+        )
     }
 
     fn sum_own_rows(&self, bucket: &[usize]) -> Result<Vec<Arc<Array>>> {
@@ -120,7 +133,8 @@ impl Reduction<'_> {
         for &at in bucket {
             let rows =
                 self.parts(at).find(|(rank, _)| *rank == self.team.rank).unwrap_or_default().1;
-            let (grid, mut terms) = (Grid { rows: rows.len(), ..self.grid(at) }, Terms::default());
+            let (grid, mut terms) =
+                (Grid { rows: rows.len(), ..self.grid(at) }, GradientSum::default());
             for (reader, presence) in incoming.iter_mut().zip(&self.presence) {
                 if presence[at] != Presence::Absent {
                     terms.packed.push(Arc::new(reader.array(self.encoding(at), grid)?));
@@ -137,7 +151,8 @@ impl Reduction<'_> {
         bucket: &[usize],
         mut sums: Vec<Arc<Array>>,
     ) -> Result<Vec<Arc<Array>>> {
-        let is_replicated = |(at, _): &(&usize, _)| self.engine.parameters[**at].shard.is_none();
+        let is_replicated =
+            |(at, _): &(&usize, _)| self.optimizer.variables()[**at].shard().is_none();
         let replicated: Vec<_> = bucket.iter().zip(&mut sums).filter(is_replicated).collect();
         if replicated.is_empty() {
             return Ok(sums);
@@ -162,12 +177,12 @@ impl Reduction<'_> {
     }
 
     fn sum_sparse(&self, at: usize) -> Result<SparseRows> {
-        let (isa, encoding, grid) = (self.engine.isa, self.encoding(at), self.grid(at));
+        let (encoding, grid) = (self.encoding(at), self.grid(at));
         let mut outgoing = Vec::new();
         if let Some(rows) = &self.local[at].rows {
             let [indices, values] = rows.tensors(grid)?;
             outgoing.push(indices);
-            outgoing.extend(Array::encoded(isa, &values, encoding)?.parts(0..rows.count())?);
+            outgoing.extend(Array::encoded(&values, encoding)?.parts(0..rows.count())?);
         }
         let mut incoming = self.team.all_gather(&outgoing)?;
         let (mut indices, mut values) = (Vec::new(), Vec::new());
@@ -175,9 +190,7 @@ impl Reduction<'_> {
             if let Presence::Rows(rows) = presence[at] {
                 indices.push(reader.tensor(DType::I64, &[rows])?);
                 values.push(
-                    reader
-                        .array(encoding, Grid { rows, ..grid })?
-                        .decoded(isa, &[rows, grid.cols])?,
+                    reader.array(encoding, Grid { rows, ..grid })?.decoded(&[rows, grid.cols])?,
                 );
             }
         }

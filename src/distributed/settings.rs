@@ -5,23 +5,17 @@ use candle_core::Var;
 use crate::error::{Error, Result};
 use crate::optim::AnyAdam;
 
-/// Lines of a label and a value. These may change during a run.
-fn of_optimizer(engine: &AnyAdam) -> String {
-    let groups: Vec<_> = engine.parameters.iter().map(|own| (&own.name, own.group)).collect();
-    format!(
-        "their level\t{}\ntheir hyperparameters\t{:?}\ntheir options\t{:?}\ntheir step counts\t{:?}\n\
-         their parameter groups\t{groups:?}\n",
-        engine.level, engine.hyper.fused, engine.options, engine.counts
-    )
-}
-
 /// Compared at every step, since different rates would let the weights drift apart in silence.
-pub(super) fn fingerprint(engine: &AnyAdam) -> u64 {
-    crc32fast::hash(of_optimizer(engine).as_bytes()).into()
+pub(super) fn fingerprint(optimizer: &AnyAdam) -> u64 {
+    crc32fast::hash(optimizer.shared_settings().as_bytes()).into()
 }
 
 /// Compared at the start.
-pub(super) fn description(engine: &AnyAdam, variables: &[(String, Var)], sharded: bool) -> String {
+pub(super) fn description(
+    optimizer: &AnyAdam,
+    variables: &[(String, Var)],
+    sharded: bool,
+) -> String {
     let mut lines = format!("their kind of optimizer\t{sharded}\n");
     for (name, var) in variables {
         lines += &format!(
@@ -31,12 +25,12 @@ pub(super) fn description(engine: &AnyAdam, variables: &[(String, Var)], sharded
             var.dtype()
         );
     }
-    for own in &engine.parameters {
-        let converted = own.slot().is_some_and(|slot| slot.fp8().is_some());
-        let kind = (own.precise, converted, own.is_statistic());
-        lines += &format!("how they train `{}`\t{kind:?}\n", own.name.escape_debug());
+    for own in optimizer.variables() {
+        let converted = own.converted_slot().is_some();
+        let kind = (own.is_precise(), converted, own.is_statistic());
+        lines += &format!("how they train `{}`\t{kind:?}\n", own.name().escape_debug());
     }
-    lines + &of_optimizer(engine)
+    lines + &optimizer.shared_settings()
 }
 
 /// Names the first thing in which a description differs from rank 0's.

@@ -9,25 +9,24 @@ use super::message::{self, stacked};
 use super::reduce::{Presence, Reduction};
 use super::settings;
 use super::team::{Purpose, Team, bytes_of};
-use crate::context::{GENERATOR, Generator};
+use crate::autograd::modes::{GENERATOR, Generator};
+use crate::backend::GradientSum;
 use crate::error::{Error, Result};
 use crate::file::NewFile;
-use crate::optim::peers::Peers;
-use crate::optim::terms::Terms;
-use crate::optim::{AnyAdam, LimitedValues, StepReport};
+use crate::optim::{AnyAdam, LimitedValues, Peers, StepReport};
 
 impl Team {
     /// The sums of the ranks' gradients, or `None` if a rank has no store and so asks for a skip.
     fn sum(
         &self,
         purpose: Purpose,
-        engine: &AnyAdam,
+        optimizer: &AnyAdam,
         grads: Option<&GradStore>,
-    ) -> Result<Option<Vec<Terms<'static>>>> {
+    ) -> Result<Option<Vec<GradientSum<'static>>>> {
         let nothing = GradStore::default();
-        let local = engine.gather(grads.unwrap_or(&nothing));
+        let local = optimizer.gather(grads.unwrap_or(&nothing));
         let (local, all) = self.meet_with(purpose, local, |local| {
-            let head = [settings::fingerprint(engine), grads.is_none().into()];
+            let head = [settings::fingerprint(optimizer), grads.is_none().into()];
             bytes_of(head.into_iter().chain(local.iter().map(Presence::word_of)))
         })?;
         let all = Self::words(&all, 2 + local.len())?;
@@ -40,7 +39,7 @@ impl Team {
             |words: &Vec<u64>| words[2..].iter().copied().map(Presence::from_word).collect();
         let reduction = Reduction {
             team: self,
-            engine,
+            optimizer,
             local: &local,
             presence: all.iter().map(presence).collect(),
         };
@@ -48,29 +47,34 @@ impl Team {
     }
 
     /// The shards' norms add up. For the rest all take rank 0's, so that they clip alike to the last bit.
-    fn squared_norms(&self, engine: &AnyAdam, sums: &[Terms]) -> Result<Vec<f64>> {
-        let own =
-            engine.squared_norms(sums).map(|norms| bytes_of(norms.into_iter().map(f64::to_bits)));
+    fn squared_norms(&self, optimizer: &AnyAdam, sums: &mut [GradientSum]) -> Result<Vec<f64>> {
+        let own = optimizer
+            .squared_norms(sums)
+            .map(|norms| bytes_of(norms.into_iter().map(f64::to_bits)));
         let all = Self::words(&self.meet(Purpose::Norms, own)?, sums.len())?;
         let norm = |at: usize| {
-            let holders = if engine.parameters[at].shard.is_some() { self.size } else { 1 };
+            let holders = if optimizer.variables()[at].shard().is_some() { self.size } else { 1 };
             all[..holders].iter().map(|words| f64::from_bits(words[at])).sum()
         };
         Ok((0..sums.len()).map(norm).collect())
     }
 
     /// Each rank has counted its own rows of the sharded weights. This adds those up.
-    fn sum_limited(&self, engine: &AnyAdam, own: &[LimitedValues]) -> Result<Vec<LimitedValues>> {
-        let counts = engine.parameters.iter().flat_map(|parameter| {
-            let found = own.iter().find(|limited| limited.name == parameter.name);
-            let counted = found.filter(|_| parameter.shard.is_some() || self.rank == 0);
+    fn sum_limited(
+        &self,
+        optimizer: &AnyAdam,
+        own: &[LimitedValues],
+    ) -> Result<Vec<LimitedValues>> {
+        let counts = optimizer.variables().iter().flat_map(|variable| {
+            let found = own.iter().find(|limited| limited.name == variable.name());
+            let counted = found.filter(|_| variable.shard().is_some() || self.rank == 0);
             counted.map_or([0; 2], |limited| [limited.floored, limited.saturated])
         });
         let all = self.meet(Purpose::Limits, Ok(bytes_of(counts)))?;
-        let all = Self::words(&all, 2 * engine.parameters.len())?;
+        let all = Self::words(&all, 2 * optimizer.variables().len())?;
         let sum = |at: usize| all.iter().map(|words| words[at]).sum();
-        let sums = engine.parameters.iter().enumerate().map(|(at, parameter)| LimitedValues {
-            name: parameter.name.clone(),
+        let sums = optimizer.variables().iter().enumerate().map(|(at, variable)| LimitedValues {
+            name: variable.name().to_owned(),
             floored: sum(2 * at),
             saturated: sum(2 * at + 1),
         });
@@ -87,44 +91,46 @@ impl Peers for Team {
         self.size
     }
 
-    fn step(&self, engine: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport> {
-        let mut report = match self.sum(Purpose::Step, engine, grads)? {
-            Some(sums) => {
-                let norms = self.squared_norms(engine, &sums)?;
-                engine.apply(&sums, &norms)?
+    fn step(&self, optimizer: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport> {
+        let mut report = match self.sum(Purpose::Step, optimizer, grads)? {
+            Some(mut sums) => {
+                let norms = self.squared_norms(optimizer, &mut sums)?;
+                optimizer.apply(&sums, &norms)?
             }
-            None => engine.skip_on_request()?,
+            None => optimizer.skip_on_request()?,
         };
-        if engine.parameters.iter().any(|own| own.shard.is_some()) {
-            report.limited = self.sum_limited(engine, &report.limited)?;
-            engine.report = Some(report.clone());
+        if optimizer.variables().iter().any(|own| own.shard().is_some()) {
+            report.limited = self.sum_limited(optimizer, &report.limited)?;
+            optimizer.amend_limited(&report.limited);
         }
         if report.applied() {
-            self.gather_weights(engine)?;
+            self.gather_weights(optimizer)?;
         }
         // Each rank's forward moved its own running statistics.
-        let statistics = engine.parameters.iter().filter(|own| own.is_statistic());
-        self.broadcast(&statistics.map(|own| own.var.clone()).collect::<Vec<_>>())?;
+        let statistics = optimizer.variables().iter().filter(|own| own.is_statistic());
+        self.broadcast(&statistics.map(|own| own.var().clone()).collect::<Vec<_>>())?;
         Ok(report)
     }
 
-    fn measure(&self, engine: &AnyAdam, grads: &GradStore) -> Result<Vec<f64>> {
+    fn measure(&self, optimizer: &AnyAdam, grads: &GradStore) -> Result<Vec<f64>> {
         self.squared_norms(
-            engine,
-            &self.sum(Purpose::Inspect, engine, Some(grads))?.unwrap_or_default(),
+            optimizer,
+            &mut self.sum(Purpose::Inspect, optimizer, Some(grads))?.unwrap_or_default(),
         )
     }
 
     fn gradient(
         &self,
-        engine: &AnyAdam,
+        optimizer: &AnyAdam,
         position: usize,
         grads: &GradStore,
     ) -> Result<Option<Tensor>> {
         let sums =
-            self.sum(Purpose::Inspect, engine, Some(grads))?.ok_or_else(message::out_of_step)?;
-        let Some(mut sum) = engine.densified(position, &sums[position])? else { return Ok(None) };
-        if let Some(shard) = &engine.parameters[position].shard {
+            self.sum(Purpose::Inspect, optimizer, Some(grads))?.ok_or_else(message::out_of_step)?;
+        let Some(mut sum) = optimizer.densified(position, &sums[position])? else {
+            return Ok(None);
+        };
+        if let Some(shard) = optimizer.variables()[position].shard() {
             let mut incoming = self.all_gather(&[sum])?;
             let rows = incoming.iter_mut().enumerate().map(|(rank, reader)| {
                 reader.tensor(DType::F32, &[self.part(shard.dims[0], rank).len(), shard.dims[1]])
@@ -151,8 +157,8 @@ impl Peers for Team {
         all.iter().all(|checksum| *checksum == all[0]).then_some(()).ok_or_else(differ)
     }
 
-    fn after_load(&self, engine: &AnyAdam, loaded: Result<()>) -> Result<()> {
+    fn after_load(&self, optimizer: &AnyAdam, loaded: Result<()>) -> Result<()> {
         self.meet(Purpose::Loaded, loaded.map(|()| Vec::new()))?;
-        self.gather_weights(engine)
+        self.gather_weights(optimizer)
     }
 }

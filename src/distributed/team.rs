@@ -9,7 +9,7 @@ use super::Collective;
 use super::message::{self, Reader, out_of_step};
 use crate::error::{Error, Result};
 
-/// The values in one exchange, unless a single parameter has more. It bounds the buffers.
+/// The values in one exchange, unless a single variable has more. It bounds the buffers.
 const BUCKET: usize = 1 << 23;
 
 /// Why the ranks meet. Each starts its message with this, so a rank that is elsewhere is noticed.
@@ -33,7 +33,7 @@ pub(super) struct Team {
     pub collective: Arc<dyn Collective>,
     pub rank: usize,
     pub size: usize,
-    /// Of the parameters.
+    /// Of the variables.
     pub device: Device,
 }
 

@@ -5,11 +5,22 @@ use candle_nn::VarMap;
 
 use super::message::{self, stacked};
 use super::team::{Team, buckets};
-use crate::array::Codes;
+use crate::backend::{self, Cast, Encoded, Factor};
 use crate::error::Result;
-use crate::optim::AnyAdam;
-use crate::optim::parameter::{Parameter, Shard};
-use crate::param::{Weight, lock, placeholder};
+use crate::fp8::Format;
+use crate::optim::{AnyAdam, Shard, TrainedVar};
+use crate::param::placeholder;
+use crate::sync::lock;
+
+/// What takes the place of one master.
+struct Sharded {
+    rows: Var,
+    shard: Shard,
+    /// For the layer.
+    codes: Factor,
+    /// For the VarMap.
+    stand_in: Var,
+}
 
 impl Team {
     /// Gives every rank the values that rank 0 has.
@@ -25,47 +36,50 @@ impl Team {
     }
 
     /// Keeps only this rank's rows of each converted layer's master.
-    pub(super) fn shard(&self, engine: &mut AnyAdam, varmap: &VarMap) -> Result<()> {
-        // A GPU's memory may run out, so all that is new is made before the first change.
-        let mut parts = Vec::new();
-        for parameter in &mut engine.parameters {
-            let Some(slot) = parameter.slot().filter(|slot| slot.fp8().is_some()).cloned() else {
-                continue;
-            };
-            let master = &parameter.var;
-            let rows = self.part(master.dim(0)?, self.rank);
-            let own = master.detach().narrow(0, rows.start, rows.len())?;
-            let own = match own.elem_count() {
-                0 => Var::zeros(own.shape(), own.dtype(), own.device())?,
-                _ => Var::from_tensor(&own)?,
-            };
-            let codes = Codes::cast(engine.isa, master, &Codes::largest(engine.isa, master)?)?;
-            parts.push((parameter, slot, rows, own, codes, placeholder::new()?));
-        }
-        for (parameter, slot, rows, own, codes, stand_in) in parts {
-            let master = std::mem::replace(&mut parameter.var, own);
-            let dims = master.dims().to_vec();
-            parameter.shard =
-                Some(Shard { rows, dims, master: master.id(), placeholder: stand_in.id() });
-            let mut state = slot.state();
-            (state.weight, state.sharded) = (Weight::Fp8(codes), true);
-            let mut entries = lock(varmap.data());
-            entries
-                .values_mut()
-                .filter(|var| var.id() == master.id())
-                .for_each(|var| *var = stand_in.clone());
-        }
-        engine.reindex();
-        Ok(())
+    pub(super) fn shard(&self, optimizer: &mut AnyAdam, varmap: &VarMap) -> Result<()> {
+        optimizer.edit_variables(|variables| {
+            // Running out of memory must come before the first change.
+            let mut planned = Vec::new();
+            for variable in variables {
+                if let Some(slot) = variable.converted_slot().cloned() {
+                    planned.push((self.plan_shard(variable.var())?, slot, variable));
+                }
+            }
+            for (Sharded { rows, shard, codes, stand_in }, slot, variable) in planned {
+                slot.set_gathered(codes);
+                let mut entries = lock(varmap.data());
+                for entry in entries.values_mut().filter(|var| var.id() == shard.master) {
+                    *entry = stand_in.clone();
+                }
+                variable.replace_by_shard(rows, shard);
+            }
+            Ok(())
+        })
+    }
+
+    fn plan_shard(&self, master: &Var) -> Result<Sharded> {
+        let range = self.part(master.dim(0)?, self.rank);
+        let rows = master.detach().narrow(0, range.start, range.len())?;
+        let rows = match rows.elem_count() {
+            0 => Var::zeros(rows.shape(), rows.dtype(), rows.device())?,
+            _ => Var::from_tensor(&rows)?,
+        };
+        let codes = backend::of(&self.device)?.cast(master, Cast::to(Format::E4M3))?.take_plain();
+        let stand_in = placeholder::new()?;
+        let dims = master.dims().to_vec();
+        let shard = Shard { rows: range, dims, master: master.id(), placeholder: stand_in.id() };
+        Ok(Sharded { rows, shard, codes, stand_in })
     }
 
     /// Gives each sharded layer the FP8 weight that a cast of its whole master would.
-    pub(super) fn gather_weights(&self, engine: &AnyAdam) -> Result<()> {
-        let sharded: Vec<_> = engine.parameters.iter().filter(|own| own.shard.is_some()).collect();
+    pub(super) fn gather_weights(&self, optimizer: &AnyAdam) -> Result<()> {
+        let sharded: Vec<_> =
+            optimizer.variables().iter().filter(|own| own.shard().is_some()).collect();
         if sharded.is_empty() {
             return Ok(());
         }
-        let own = sharded.iter().map(|own| Codes::largest(engine.isa, &own.var));
+        let backend = backend::of(&self.device)?;
+        let own = sharded.iter().map(|own| backend.largest(own.var()));
         let mut incoming = self.all_gather(&own.collect::<Result<Vec<_>>>()?)?;
         let all = incoming.iter_mut().map(|reader| reader.tensor(DType::U32, &[1, sharded.len()]));
         let agreed = stacked(all.collect::<Result<_>>()?)?.max(0)?;
@@ -73,21 +87,20 @@ impl Team {
 
         let numbered: Vec<_> = sharded.into_iter().enumerate().collect();
         for bucket in buckets(&numbered, |(_, own)| own.whole_grid().len()) {
-            let cast = |&(index, own): &(usize, &Parameter)| {
-                Codes::cast(engine.isa, &own.var, &agreed.narrow(0, index, 1)?)?
-                    .parts(own.var.dims())
+            let cast = |&(index, own): &(usize, &TrainedVar)| {
+                backend.encode_under(own.var(), &agreed.narrow(0, index, 1)?)
             };
             let parts = bucket.iter().map(cast).collect::<Result<Vec<_>>>()?;
-            let codes: Vec<Tensor> = parts.iter().map(|[codes, _]| codes.clone()).collect();
+            let codes: Vec<Tensor> = parts.iter().map(|part| part.codes.clone()).collect();
             let mut incoming = self.all_gather(&codes)?;
-            for ((_, own), [_, decode]) in bucket.iter().zip(&parts) {
+            for ((_, own), Encoded { scales, .. }) in bucket.iter().zip(parts) {
                 let grid = own.whole_grid();
                 let rows = incoming.iter_mut().enumerate().map(|(rank, reader)| {
                     reader.tensor(DType::U8, &[self.part(grid.rows, rank).len(), grid.cols])
                 });
-                let whole = Codes::from_parts(&stacked(rows.collect::<Result<_>>()?)?, decode)?;
+                let codes = stacked(rows.collect::<Result<_>>()?)?;
                 if let Some(slot) = own.slot() {
-                    slot.state().weight = Weight::Fp8(whole);
+                    slot.set_gathered(backend.assemble(&Encoded { codes, scales })?);
                 }
             }
             message::finish(incoming)?;

@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use bytemuck::{Pod, cast_slice_mut};
-use candle_core::{DType, Device, Tensor, WithDType};
+use candle_core::{DType, Tensor, WithDType};
 use half::{bf16, f16};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{CHECKSUM, CHUNK, Layout, check_layout, check_range};
-use crate::array::from_bytes;
+use super::{CHECKSUM, Layout, check_layout, check_range};
+use crate::backend::HOST;
+use crate::backend::tensors::from_bytes;
 use crate::error::{Error, Result};
-use crate::param::lock;
+use crate::sync::lock;
 
 /// An open safetensors file whose header agrees with its length.
 pub(crate) struct TensorFile {
@@ -112,7 +113,7 @@ impl TensorFile {
         ) -> Result<Tensor> {
             let mut values = bytemuck::zeroed_vec::<T>(dims.iter().product());
             file.read(name, 0, cast_slice_mut(&mut values))?;
-            Ok(Tensor::from_vec(values, dims, &Device::Cpu)?)
+            Ok(Tensor::from_vec(values, dims, &HOST)?)
         }
         let dims = &self.info(name)?.shape;
         match self.dtype(name)? {
@@ -147,6 +148,7 @@ impl TensorFile {
 
     /// The checksum, if it is right.
     pub fn verify_checksum(&self) -> Result<[u8; 4]> {
+        const CHUNK: usize = 1 << 20;
         let end = self.header.data_len();
         if self
             .header

@@ -6,9 +6,9 @@ use safetensors::{Dtype, View};
 use serde_json::json;
 
 use super::replace::Replacement;
-use super::{CHECKSUM, check_range, chunks};
+use super::{CHECKSUM, check_range};
+use crate::backend::tensors;
 use crate::error::{Error, Result};
-use crate::host;
 
 const METADATA: &str = "__metadata__";
 
@@ -30,10 +30,10 @@ impl<'a> Entry<'a> {
     pub fn tensor(name: String, tensor: &Tensor, dtype: DType) -> Self {
         let (label, tensor, dims) = (name.clone(), tensor.clone(), tensor.dims().to_vec());
         let produce = move |sink: Sink| {
-            chunks(&tensor)?.try_for_each(|chunk| {
+            tensors::chunks(&tensor)?.try_for_each(|chunk| {
                 let chunk = chunk?;
                 check_range(&label, &chunk, dtype)?;
-                sink(&host::converted(&chunk, dtype)?.data())
+                sink(&tensors::converted(&chunk, dtype)?.data())
             })
         };
         Self { name, dtype: dtype.into(), dims, produce: Box::new(produce), is_shard: false }

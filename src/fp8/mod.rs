@@ -1,9 +1,13 @@
-//! The 8-bit number formats, their scales, and the noise for stochastic rounding.
+//! The number formats, their scales and blocks, and the noise for stochastic rounding.
 
+mod encoding;
 mod format;
+mod grid;
 mod noise;
 mod scale;
 
+pub(crate) use encoding::Encoding;
 pub(crate) use format::Format;
+pub(crate) use grid::{BLOCK, Grid, Place};
 pub(crate) use noise::NoiseKey;
 pub(crate) use scale::Scale;

@@ -1,4 +1,4 @@
-use crate::OptLevel;
+use crate::level::OptLevel;
 
 pub(super) type Filter<'a> = Box<dyn Fn(&str) -> bool + 'a>;
 

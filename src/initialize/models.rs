@@ -1,11 +1,11 @@
 use candle_core::Var;
 use candle_nn::VarMap;
 
-use super::Report;
-use crate::Fp8Model;
+use super::{Fp8Model, Report};
+use crate::backend::Weight;
 use crate::error::{Error, Result};
 use crate::nn::{Fp8Linear, Linear};
-use crate::param::{Weight, lock};
+use crate::sync::lock;
 
 mod private {
     pub trait Sealed {}

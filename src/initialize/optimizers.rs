@@ -4,8 +4,8 @@ use candle_core::backprop::GradStore;
 use candle_core::{Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 
-use crate::OptLevel;
 use crate::error::{Error, Result};
+use crate::level::OptLevel;
 use crate::optim::{Adam, AdamW, AnyAdam, DsAdam, FusedAdam, LbAdam, LbAdamW};
 
 mod private {
@@ -21,7 +21,7 @@ pub trait IntoLowBit: private::Sealed {
     fn into_engine(self, varmap: &VarMap) -> Result<AnyAdam>;
 
     #[doc(hidden)]
-    fn from_engine(engine: AnyAdam) -> Self::Output;
+    fn from_engine(optimizer: AnyAdam) -> Self::Output;
 }
 
 macro_rules! mapping {
@@ -36,8 +36,8 @@ macro_rules! mapping {
                 convert(self, varmap)
             }
 
-            fn from_engine(engine: AnyAdam) -> $to {
-                $to(engine)
+            fn from_engine(optimizer: AnyAdam) -> $to {
+                $to::around(optimizer)
             }
         }
     )+};
@@ -45,9 +45,9 @@ macro_rules! mapping {
 
 // `Option` has this one implementation, so that a bare `None` needs no type.
 mapping! {
-    Adam => LbAdam, |front, _| Ok(front.0);
-    AdamW => LbAdamW, |front, _| Ok(front.0);
-    FusedAdam => DsAdam, |front, _| Ok(front.0);
+    Adam => LbAdam, |front, _| Ok(front.into());
+    AdamW => LbAdamW, |front, _| Ok(front.into());
+    FusedAdam => DsAdam, |front, _| Ok(front.into());
     candle_nn::AdamW => LbAdamW, from_candle;
     candle_nn::SGD => LbAdamW, |_, _| Err(Error::UnsupportedOptimizer { name: "SGD" });
     Option<candle_nn::AdamW> => LbAdamW, |optimizer, varmap| match optimizer {
@@ -77,9 +77,9 @@ fn from_candle(mut optimizer: candle_nn::AdamW, varmap: &VarMap) -> Result<AnyAd
     if count > 0 {
         return Err(Error::ForeignVariables { count });
     }
-    let mut engine = AnyAdam::build(owned, optimizer.params().clone().into(), OptLevel::O0)?;
-    engine.options.global_step = true;
-    Ok(engine)
+    let mut ours = AnyAdam::build(owned, optimizer.params().clone().into(), OptLevel::O0)?;
+    ours.configure(|options| options.global_step = true)?;
+    Ok(ours)
 }
 
 /// A step with a gradient of the wrong shape fails, before anything is written, exactly when the

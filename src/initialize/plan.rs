@@ -8,12 +8,12 @@ use candle_nn::VarMap;
 
 use super::config::{Config, Filter};
 use super::{LeftReason, Report};
+use crate::autograd::modes;
+use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
-use crate::kernels::cuda;
-use crate::kernels::gemm::Gemm;
-use crate::optim::AnyAdam;
-use crate::param::{Fp8Mode, Role, Slot, Stream, lock, placeholder};
-use crate::{context, file, host};
+use crate::optim::{AnyAdam, TrainedVar};
+use crate::param::{Fp8Mode, Role, Slot, Stream, placeholder};
+use crate::sync::lock;
 
 struct Decision {
     name: String,
@@ -46,9 +46,9 @@ fn is_never_a_linear(name: &str) -> bool {
 }
 
 impl Plan {
-    pub fn new(varmap: &VarMap, engine: &AnyAdam, config: &Config) -> Result<Self> {
+    pub fn new(varmap: &VarMap, optimizer: &AnyAdam, config: &Config) -> Result<Self> {
         let owned: HashSet<_> =
-            engine.parameters.iter().map(|parameter| parameter.var.id()).collect();
+            optimizer.variables().iter().map(|variable| variable.var().id()).collect();
         let variables: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
         let mut aliases: HashMap<TensorId, Vec<&str>> = HashMap::new();
         variables.iter().for_each(|(name, var)| aliases.entry(var.id()).or_default().push(name));
@@ -96,13 +96,12 @@ impl Plan {
             ));
         }
         let converted = decisions.iter().find(|decision| decision.conversion == Some(Ok(())));
-        let gemm = match converted.and_then(|decision| decision.slot.as_ref()) {
-            _ if context::second_order() => "candle's, for second derivatives",
-            Some(slot) if slot.device.is_cuda() => {
-                cuda::Gemm::on(&slot.device, config.exact_gemm)?.name()
-            }
-            _ if config.exact_gemm => Gemm::exact(engine.isa).name(),
-            _ => Gemm::for_fp8(engine.isa).name(),
+        let device =
+            converted.and_then(|own| own.slot.as_ref()).map_or(HOST, |slot| slot.device.clone());
+        let gemm = if modes::second_order() {
+            "candle's, for second derivatives"
+        } else {
+            backend::of(&device)?.gemm_name(&device, config.exact_gemm)?
         };
         Ok(Self { decisions, warnings, gemm })
     }
@@ -110,44 +109,11 @@ impl Plan {
     pub fn carry_out(
         self,
         varmap: &VarMap,
-        engine: &mut AnyAdam,
+        optimizer: &mut AnyAdam,
         config: &Config,
     ) -> Result<Report> {
-        let mode = Fp8Mode { isa: engine.isa, exact: config.exact_gemm };
-        let by_id: HashMap<_, _> =
-            self.decisions.iter().map(|decision| (decision.id, decision)).collect();
-        let is_frozen = |id| by_id.get(&id).is_some_and(|decision| decision.frozen);
-        let slot_to_convert = |id| {
-            let decision = by_id.get(&id).filter(|own| own.conversion == Some(Ok(())))?;
-            decision.slot.as_ref().filter(|_| !decision.frozen && !config.f32_master)
-        };
-        // A GPU's memory may run out, so its masters are all made before the first change.
-        let mut masters = HashMap::new();
-        for var in engine.parameters.iter().map(|parameter| &parameter.var) {
-            if let Some(slot) = slot_to_convert(var.id()).filter(|_| !var.device().is_cpu()) {
-                masters.insert(var.id(), to_master(slot, var)?);
-            }
-        }
-        engine.parameters.retain(|parameter| !is_frozen(parameter.var.id()));
-        let mut names: HashMap<_, Vec<_>> = HashMap::new();
-        for (name, var) in lock(varmap.data()).iter() {
-            names.entry(var.id()).or_default().push(name.clone());
-        }
-        // On the CPU, each F32 weight is freed before the next master is made.
-        for parameter in &mut engine.parameters {
-            let id = parameter.var.id();
-            let Some(decision) = by_id.get(&id) else { continue };
-            parameter.precise = decision.excluded;
-            let Some(slot) = slot_to_convert(id) else { continue };
-            (parameter.var, parameter.stream) = match masters.remove(&id) {
-                Some(made) => made,
-                None => to_master(slot, &parameter.var)?,
-            };
-            slot.replace_weight(&parameter.var);
-            for name in names.remove(&id).unwrap_or_default() {
-                lock(varmap.data()).insert(name, parameter.var.clone());
-            }
-        }
+        optimizer.edit_variables(|trained| self.make_masters(varmap, trained, config))?;
+        let mode = Fp8Mode { exact: config.exact_gemm };
         let mut report = Report {
             level: config.level,
             gemm: self.gemm,
@@ -156,10 +122,13 @@ impl Plan {
         };
         for Decision { name, slot, frozen, conversion, .. } in self.decisions {
             if let Some(slot) = &slot {
-                let mut state = slot.state();
-                state.frozen |= frozen;
-                state.fp8 = state.fp8.or((conversion == Some(Ok(()))).then_some(mode));
-                state.name = Some(name.clone());
+                slot.set_name(&name);
+                if frozen {
+                    slot.freeze();
+                }
+                if conversion == Some(Ok(())) {
+                    slot.convert(mode);
+                }
             }
             report.frozen.extend(frozen.then(|| name.clone()));
             match conversion {
@@ -168,23 +137,73 @@ impl Plan {
                 None => {}
             }
         }
-        engine.reindex();
-        report.count_bytes(varmap, engine);
+        report.count_bytes(varmap, optimizer);
         report.warnings.iter().for_each(warn);
         Ok(report)
+    }
+
+    /// Drops the frozen variables, and gives each converted one its F16 master.
+    fn make_masters(
+        &self,
+        varmap: &VarMap,
+        trained: &mut Vec<TrainedVar>,
+        config: &Config,
+    ) -> Result<()> {
+        let by_id: HashMap<_, _> =
+            self.decisions.iter().map(|decision| (decision.id, decision)).collect();
+        let slot_to_convert = |id| {
+            let decision = by_id.get(&id).filter(|own| own.conversion == Some(Ok(())))?;
+            decision.slot.as_ref().filter(|_| !decision.frozen && !config.f32_master)
+        };
+        // Running out of memory must come before the first change.
+        let mut masters = HashMap::new();
+        for var in trained.iter().map(TrainedVar::var) {
+            if device::allocation_can_fail(var.device())
+                && let Some(slot) = slot_to_convert(var.id())
+            {
+                masters.insert(var.id(), to_master(slot, var)?);
+            }
+        }
+        trained.retain(|own| !by_id.get(&own.var().id()).is_some_and(|decision| decision.frozen));
+        let mut names: HashMap<_, Vec<_>> = HashMap::new();
+        for (name, var) in lock(varmap.data()).iter() {
+            names.entry(var.id()).or_default().push(name.clone());
+        }
+        // Where it cannot happen, each F32 weight is freed before the next master is made.
+        for variable in trained {
+            let id = variable.var().id();
+            let Some(decision) = by_id.get(&id) else { continue };
+            variable.set_precise(decision.excluded);
+            let Some(slot) = slot_to_convert(id) else { continue };
+            let (master, stream) = match masters.remove(&id) {
+                Some(made) => made,
+                None => to_master(slot, variable.var())?,
+            };
+            slot.replace_weight(&master);
+            for name in names.remove(&id).unwrap_or_default() {
+                lock(varmap.data()).insert(name, master.clone());
+            }
+            variable.replace_by_master(master, stream);
+        }
+        Ok(())
     }
 }
 
 fn to_master(slot: &Slot, var: &Var) -> Result<(Var, Stream)> {
     let values = if var.dtype() == DType::F16 {
         var.as_tensor().clone()
-    } else if var.device().is_cpu() {
-        let values = host::with_f32([var], |[values]| host::narrowed(values, DType::F16))?;
-        host::untracked(values, var.dims())
     } else {
-        host::converted(&host::converted(var, DType::F32)?, DType::F16)?
+        backend::of(var.device())?.narrow_to_f16(var)?
     };
     Ok((Var::from_tensor(&values)?, Stream::new(slot.id, &values)?))
+}
+
+/// Why an F16 master could not hold `var`.
+fn beyond_f16(var: &Var) -> Result<Option<LeftReason>> {
+    if !range::fits(var, DType::F16)? {
+        return Ok(Some(LeftReason::TooLargeForF16));
+    }
+    Ok(range::vanishes_in_f16(var)?.then_some(LeftReason::TooSmallForF16))
 }
 
 impl Decision {
@@ -199,18 +218,17 @@ impl Decision {
                 return Err(Error::AlreadyInitialized { name: name.to_owned() });
             }
             Some(slot) if slot.has(Role::Linear) && var.rank() == 2 && var.dtype().is_float() => {
-                Some(match () {
-                    () if slot.has(Role::Table) => Err(LeftReason::TiedToEmbedding),
-                    () if excluded => Err(LeftReason::Excluded),
-                    () if !owned && !frozen => Err(LeftReason::NotInOptimizer),
-                    () if !host::has_kernels(var.device()) => {
-                        return Err(host::unsupported_device(name, var.device()));
-                    }
-                    () if frozen || config.f32_master => Ok(()),
-                    () if !file::fits(var, DType::F16)? => Err(LeftReason::TooLargeForF16),
-                    () if file::vanishes_in_f16(var)? => Err(LeftReason::TooSmallForF16),
-                    () => Ok(()),
-                })
+                let left = if slot.has(Role::Table) {
+                    Some(LeftReason::TiedToEmbedding)
+                } else if excluded {
+                    Some(LeftReason::Excluded)
+                } else if !owned && !frozen {
+                    Some(LeftReason::NotInOptimizer)
+                } else {
+                    backend::named(name, var.device())?;
+                    if frozen || config.f32_master { None } else { beyond_f16(var)? }
+                };
+                Some(left.map_or(Ok(()), Err))
             }
             _ => None,
         };

@@ -4,9 +4,9 @@ use std::fmt;
 use candle_core::Var;
 use candle_nn::VarMap;
 
-use crate::OptLevel;
 use crate::error::list;
-use crate::kernels::blocks::Encoding;
+use crate::fp8::Encoding;
+use crate::level::OptLevel;
 use crate::optim::AnyAdam;
 use crate::param::{Role, Slot};
 
@@ -88,22 +88,21 @@ impl Report {
         }
     }
 
-    pub(super) fn count_bytes(&mut self, varmap: &VarMap, engine: &AnyAdam) {
+    pub(super) fn count_bytes(&mut self, varmap: &VarMap, optimizer: &AnyAdam) {
         self.count_weights(varmap);
-        for parameter in engine.parameters.iter().filter(|parameter| !parameter.is_statistic()) {
-            let grid = parameter.grid();
-            let packed = parameter
+        for variable in optimizer.variables().iter().filter(|variable| !variable.is_statistic()) {
+            let grid = variable.grid();
+            let packed = variable
                 .slot()
                 .filter(|slot| slot.fp8().is_some() || slot.is_wanted(|wants| wants.packed));
             self.trained_values += grid.len();
             self.gradient_bytes += match packed {
                 Some(slot) if slot.has(Role::Linear) => Encoding::ScaledE4m3.size_in_bytes(grid),
                 Some(_) => 0,
-                None => size_in_bytes(&parameter.var),
+                None => size_in_bytes(variable.var()),
             };
-            let arrays = parameter.encodings(engine.level, &engine.options).into_iter().flatten();
             self.optimizer_bytes +=
-                arrays.map(|encoding| encoding.size_in_bytes(grid)).sum::<usize>();
+                variable.planned_state_bytes(optimizer.level(), optimizer.options());
         }
     }
 }

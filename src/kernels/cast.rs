@@ -178,11 +178,12 @@ fn encode_master<const N: usize, S: Vector<N>>(s: S, master: &[f16], scale: f32,
 }
 
 /// A tensor at one byte a value, under a scale taken from its own maximum.
+#[derive(PartialEq)]
 pub(crate) struct Fp8Tensor {
-    pub codes: Vec<u8>,
-    pub format: Format,
     /// NaN if the source held NaN or infinity.
     pub decode: f32,
+    pub format: Format,
+    pub codes: Vec<u8>,
 }
 
 impl Fp8Tensor {

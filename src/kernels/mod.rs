@@ -1,12 +1,10 @@
-//! The CPU kernels, slices in and slices out, and the launches of the CUDA ones. All of the crate's
-//! `unsafe` is here.
+//! The CPU kernels: slices in, and slices out.
 
 pub(crate) mod activation;
 pub(crate) mod adam;
 pub(crate) mod attention;
 pub(crate) mod blocks;
 pub(crate) mod cast;
-pub(crate) mod cuda;
 mod disjoint;
 pub(crate) mod dropout;
 pub(crate) mod gemm;

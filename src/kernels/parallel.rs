@@ -4,12 +4,13 @@
 //! candle's elementwise ops, with which the layers alternate: those threads spin between ops, and
 //! would take the cores from any others. `RAYON_NUM_THREADS` sizes both.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use candle_core::utils::barrier_pool;
 use rayon::prelude::*;
 
 use super::pool::Pool;
+use crate::sync::lock;
 
 /// Elements in a task of a simple elementwise kernel: enough to outweigh handing it out.
 pub(crate) const TASK_ELEMENTS: usize = 16 * 1024;
@@ -35,7 +36,7 @@ pub(crate) fn for_each_with<T, W>(
 ) {
     let workers = tasks.len().min(threads());
     let tasks = Mutex::new(tasks);
-    let next = || tasks.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let next = || lock(&tasks).next();
     let drain = || {
         let mut own = None;
         while let Some(task) = next() {

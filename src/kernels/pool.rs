@@ -5,9 +5,11 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::sync::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Pool {
@@ -46,7 +48,7 @@ impl Pool {
         type BySize = HashMap<(Pool, usize), Vec<Arc<ThreadPool>>>;
         static STARTED: LazyLock<Mutex<BySize>> = LazyLock::new(Mutex::default);
         let threads = rayon::current_num_threads();
-        let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut started = lock(&STARTED);
         let pools = started.entry((self, threads)).or_default();
         let is_available =
             |pool: &&Arc<ThreadPool>| self == Self::Layers || Arc::strong_count(pool) == 1;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::PoisonError;
 
 use candle_core::{DType, Device};
 
 use super::{Decoder, DecoderConfig, fields};
 use crate::nn::{self, VarMap};
+use crate::sync::lock;
 use crate::{Error, Result};
 
 impl Decoder {
@@ -63,8 +63,8 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn move_variables(from: &VarMap, to: &VarMap) -> Result<()> {
-    let mut from = from.data().lock().unwrap_or_else(PoisonError::into_inner);
-    let mut to = to.data().lock().unwrap_or_else(PoisonError::into_inner);
+    let mut from = lock(from.data());
+    let mut to = lock(to.data());
     if let Some(name) = from.keys().filter(|name| to.contains_key(*name)).min() {
         return Err(Error::mismatch(name, "the VarMap holds it already: give each model its own"));
     }

@@ -7,7 +7,7 @@ pub use candle_nn::activation::Activation;
 
 use super::precision::in_f32;
 use super::wrap::wrap_layer;
-use crate::Error;
+use crate::error::Error;
 
 wrap_layer! {
     /// A ReLU with a learned negative slope.

@@ -10,8 +10,8 @@ pub use candle_nn::batch_norm::BatchNormConfig;
 use super::derived::Sources;
 use super::precision::{in_f32, is_16_bit, widened};
 use super::wrap::wrap_layer;
-use crate::Error;
-use crate::context::REPLAYING;
+use crate::autograd::modes::REPLAYING;
+use crate::error::Error;
 use crate::param::{Role, Slot};
 
 /// candle's batch norm. Its running statistics are variables, and this tells the optimizers not to

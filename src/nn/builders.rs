@@ -6,13 +6,12 @@ use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
-use rayon::prelude::*;
 
-use crate::Error;
+use crate::backend::tensors;
+use crate::error::Error;
 use crate::file::WeightFiles;
 use crate::fp8::NoiseKey;
-use crate::kernels::pool::Pool;
-use crate::param::lock;
+use crate::sync::lock;
 
 /// Like `VarBuilder::from_varmap`, but each new variable is a function of `seed` and its name.
 /// candle's own CPU generator cannot be seeded.
@@ -90,14 +89,7 @@ impl SimpleBackend for Seeded {
             let key = key.child(index as u64);
             offset + spread * if normal { key.normal() } else { key.uniform() }
         };
-        let make = || {
-            let values = (0..shape.elem_count()).into_par_iter().with_min_len(4096).map(draw);
-            let values = Pool::Layers.run(|| match dtype {
-                DType::F64 => Tensor::from_vec(values.collect(), &shape, &Device::Cpu),
-                _ => Tensor::from_vec(values.map(|x| x as f32).collect(), &shape, &Device::Cpu),
-            })?;
-            values.to_dtype(dtype)?.to_device(device)
-        };
+        let make = || tensors::generated(shape.dims(), dtype, device, draw);
         with_shape(variable(&self.varmap, name, make)?, &shape, name)
     }
 

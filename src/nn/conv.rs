@@ -4,11 +4,11 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::conv::*;
 
-use super::apart;
 use super::precision::{add_bias, in_f32};
 use super::wrap::wrap_layer;
-use crate::Error;
-use crate::param::graph;
+use crate::autograd::graph;
+use crate::backend::device::{apart, convolves_16_bits};
+use crate::error::Error;
 
 wrap_layer! {
     /// A convolution over one dimension.
@@ -77,7 +77,7 @@ macro_rules! module {
 }
 module!(Conv1d: convolve_1d, Conv2d: convolve_2d, ConvTranspose1d: spread_1d, ConvTranspose2d: spread_2d);
 
-/// On the CPU, candle's kernels lack BF16 or sum in 16 bits, so all is done in F32 there.
+/// Where candle's kernels lack BF16 or sum in 16 bits, all is done in F32.
 fn with_bias(
     [x, kernel]: [&Tensor; 2],
     bias: Option<&Tensor>,
@@ -92,10 +92,10 @@ fn with_bias(
         let bias = bias.map(per_channel).transpose()?;
         add_bias(y, bias.as_ref())
     };
-    if x.device().is_cpu() {
-        in_f32([x, kernel], |[x, kernel]| biased(convolve(x, kernel)?))
-    } else {
+    if convolves_16_bits(x.device()) {
         biased(convolve(x, kernel)?)
+    } else {
+        in_f32([x, kernel], |[x, kernel]| biased(convolve(x, kernel)?))
     }
 }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
-use crate::context::CHECKING;
-use crate::param::backward::with_deep_stack;
-use crate::param::{carrier, graph};
-use crate::{Error, host};
+use crate::autograd::backward::with_deep_stack;
+use crate::autograd::graph;
+use crate::autograd::modes::CHECKING;
+use crate::backend::tensors;
+use crate::error::Error;
 
 /// The most variables that are watched behind one weight.
 const VARIABLES: usize = 32;
@@ -28,12 +29,12 @@ impl Sources {
             let is_source = |node: &&Tensor| {
                 node.is_variable()
                     && node.elem_count() > 0
-                    && !carrier::is_carrier(node)
-                    && host::storage_address(node) != host::storage_address(weight)
+                    && !graph::is_carrier(node)
+                    && tensors::storage_address(node) != tensors::storage_address(weight)
             };
             // A device that fails here fails the forward too, which can say so.
             let sampled =
-                |variable: &Tensor| Some((variable.clone(), host::sample(variable).ok()?));
+                |variable: &Tensor| Some((variable.clone(), tensors::sample(variable).ok()?));
             watched.extend(nodes.into_iter().filter(is_source).take(VARIABLES).filter_map(sampled));
         }
         Self(watched.into())
@@ -47,7 +48,7 @@ impl Sources {
         }
         for (variable, before) in self.0.iter().filter(|(variable, _)| graph::tracks(variable)) {
             // NaN is no change: it gets a step skipped instead.
-            let changed = (host::sample(variable)? - before)?.abs()?.gt(0.0)?;
+            let changed = (tensors::sample(variable)? - before)?.abs()?.gt(0.0)?;
             if changed.max_all()?.to_scalar::<u8>()? > 0 {
                 return Ok(true);
             }

@@ -7,12 +7,12 @@ use candle_nn::VarBuilder;
 
 use super::derived::Sources;
 use super::precision::{in_f32, is_16_bit};
-use crate::array::SparseRows;
-use crate::kernels::blocks::Grid;
-use crate::param::carrier::{self, Term};
-use crate::param::graph::{self, Backward};
-use crate::param::{Role, Route, Slot, Weight};
-use crate::{context, host};
+use crate::autograd::graph::{self, Backward};
+use crate::autograd::modes;
+use crate::backend::{SparseRows, Weight, tensors};
+use crate::fp8::Grid;
+use crate::param::carrier::{self, Piece};
+use crate::param::{Role, Route, Slot};
 
 /// A lookup table, which always keeps its variable and dtype.
 ///
@@ -66,9 +66,9 @@ impl Embedding {
         let (slot, operand, indexes) = (self.slot.clone(), carrier.clone(), indexes.flatten_all()?);
         let backward = move |Backward { dy, .. }: Backward| {
             let rows = SparseRows::summing(&without_padding(&indexes)?, dy, grid)?;
-            Ok(vec![Some(carrier::send(&carrier, &slot, Term::Rows(rows))?)])
+            Ok(vec![Some(carrier::send(&carrier, &slot, Piece::Rows(rows))?)])
         };
-        let value = (host::copied_storage(&rows)?, rows.dims());
+        let value = (tensors::copied_storage(&rows)?, rows.dims());
         Ok(graph::attach("embedding", &[Some(&operand)], value, backward)?)
     }
 
@@ -77,19 +77,19 @@ impl Embedding {
         let look_up = |table: &Tensor| {
             candle_nn::Embedding::new(table.clone(), self.hidden_size()).forward(indexes)
         };
-        if context::second_order() {
+        if modes::second_order() {
             return in_f32([self.embeddings()], |[table]| look_up(table));
         }
         let (table, flat) = (self.embeddings().detach(), indexes.flatten_all()?.contiguous()?);
         let rows = look_up(&table)?;
         let backward = move |Backward { dy, .. }: Backward| {
             let dy =
-                host::converted(dy, DType::F32)?.reshape((flat.elem_count(), table.dim(1)?))?;
+                tensors::converted(dy, DType::F32)?.reshape((flat.elem_count(), table.dim(1)?))?;
             let sum = Tensor::zeros(table.shape(), DType::F32, table.device())?
                 .index_add(&flat, &dy, 0)?;
             Ok(vec![Some(sum.to_dtype(table.dtype())?)])
         };
-        let value = (host::copied_storage(&rows)?, rows.dims());
+        let value = (tensors::copied_storage(&rows)?, rows.dims());
         Ok(graph::attach("embedding", &[Some(self.embeddings())], value, backward)?)
     }
 }

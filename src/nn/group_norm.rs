@@ -8,8 +8,8 @@ use candle_nn::{Init, VarBuilder};
 use super::precision::in_f32;
 use super::twin::Twin;
 use super::wrap::wrap_hidden_layer;
-use crate::Error;
-use crate::param::graph;
+use crate::autograd::graph;
+use crate::error::Error;
 
 wrap_hidden_layer! {
     /// Normalizes each group of channels.

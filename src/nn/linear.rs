@@ -7,12 +7,13 @@ use candle_nn::VarBuilder;
 
 use super::derived::Sources;
 use super::precision::add_bias;
-use super::{apart, fp8_linear, modes, product_apart};
-use crate::context::{self, FREEZE_AS_FP8};
+use super::{fp8_linear, scopes};
+use crate::autograd::graph::{self, Backward};
+use crate::autograd::modes::{self, FREEZE_AS_FP8};
+use crate::backend::device::{apart, product_apart};
+use crate::backend::{Weight, tensors};
 use crate::error::warn;
-use crate::host;
-use crate::param::graph::{self, Backward};
-use crate::param::{Role, Route, Slot, Weight, placeholder};
+use crate::param::{Role, Route, Slot, placeholder};
 
 /// `y = x W^T + b`. It computes exactly as candle's does until `initialize` converts it, and as
 /// an [`Fp8Linear`](super::Fp8Linear) from then on. Clones switch together.
@@ -31,7 +32,8 @@ impl Linear {
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let is_table = || Slot::find(&weight).is_some_and(|slot| slot.has(Role::Table));
         let freeze = FREEZE_AS_FP8.get() && !weight.track_op() && !is_table();
-        let frozen = freeze.then(|| fp8_linear::frozen_slot(&weight).map_err(modes::fail_freezing));
+        let frozen =
+            freeze.then(|| fp8_linear::frozen_slot(&weight).map_err(scopes::fail_freezing));
         let slot =
             frozen.and_then(|slot| slot.ok()).unwrap_or_else(|| Slot::join(&weight, Role::Linear));
         Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }
@@ -64,8 +66,17 @@ impl Linear {
         self.bias.as_ref()
     }
 
-    fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let (route, bias) = (self.slot.route(|wants| wants.packed)?, self.bias());
+    /// Where the next forward sends its weight gradient.
+    pub(super) fn route(&self) -> crate::Result<Route> {
+        self.slot.route(|wants| wants.packed)
+    }
+
+    pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
+        self.sources.guard("Linear", self.apply(route, x)?)
+    }
+
+    fn apply(&self, route: Route, x: &Tensor) -> Result<Tensor> {
+        let bias = self.bias();
         match (route, self.slot.weight(), self.slot.fp8()) {
             (Route::Dense(weight), ..) => add_bias(product(x, &weight)?, bias),
             (Route::Nowhere, Weight::Tensor(weight), None) => {
@@ -81,7 +92,7 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.sources.guard("Linear", self.apply(x)?)
+        self.forward_along(self.route()?, x)
     }
 }
 
@@ -102,14 +113,14 @@ pub(super) fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
 
 /// candle would compute the gradient of a constant weight, and then hold it in the store.
 fn product_with_constant(x: &Tensor, weight: Tensor) -> Result<Tensor> {
-    if !graph::tracks(x) || context::second_order() {
+    if !graph::tracks(x) || modes::second_order() {
         return product(x, &weight);
     }
     let y = product(&x.detach(), &weight)?;
     let backward = move |Backward { dy, .. }: Backward| {
         Ok(vec![Some(product(&dy.contiguous()?, &weight.t()?)?)])
     };
-    Ok(graph::attach("linear", &[Some(x)], (host::copied_storage(&y)?, y.dims()), backward)?)
+    Ok(graph::attach("linear", &[Some(x)], (tensors::copied_storage(&y)?, y.dims()), backward)?)
 }
 
 impl From<candle_nn::Linear> for Linear {

@@ -1,9 +1,10 @@
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-use super::{Linear, apart, working_dtype};
-use crate::Error;
-use crate::param::Weight;
+use super::{Linear, working_dtype};
+use crate::backend::Weight;
+use crate::backend::device::apart;
+use crate::error::Error;
 
 /// A layer with a low-rank adapter: `base(x) + alpha / rank * B A x`.
 ///
@@ -51,8 +52,8 @@ impl LoraLinear {
         // `weight()` would round a master to the layer's dtype, or give a sharded one's FP8 copy.
         let master = |layer: &Linear| match layer.slot.weight() {
             Weight::Tensor(master) => master.detach().to_dtype(working_dtype(&master)),
-            Weight::Fp8(_) if layer.slot.state().sharded => {
-                let name = layer.slot.state().name.clone().unwrap_or_default();
+            Weight::Fp8(_) if layer.slot.is_sharded() => {
+                let name = layer.slot.name().unwrap_or_default();
                 Err(Error::Sharded { name }.into())
             }
             Weight::Fp8(_) => layer.try_weight()?.to_dtype(DType::F32),

@@ -17,13 +17,13 @@ pub mod layer_norm;
 pub mod linear;
 mod lora;
 pub mod loss;
-mod modes;
 pub mod moe;
 pub mod ops;
 mod precision;
 mod recompute;
 pub mod rnn;
 pub mod rotary_emb;
+mod scopes;
 mod twin;
 mod wrap;
 
@@ -43,55 +43,39 @@ pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use lora::LoraLinear;
-pub use modes::{frozen_as_fp8, isolated, no_grad, seed_dropout};
 pub use ops::Dropout;
 pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
+pub use scopes::{frozen_as_fp8, isolated, no_grad, seed_dropout};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 
-use crate::kernels::pool::Pool;
+use crate::autograd::{graph, modes};
+use crate::backend::{self, Fused, NoOps, Ops};
 
-/// Which kernels serve an op.
-#[derive(PartialEq)]
-enum Path {
-    Cpu,
-    Cuda,
-    /// candle's differentiable ops.
-    Composed,
-}
-
-/// Our kernels compute in f32, so F64 is left to candle, as are empty tensors, other devices and
-/// second derivatives.
-fn path_of(operands: &[&Tensor]) -> Path {
+/// The fused ops that may serve `operands`. They compute in f32, so F64 is left to candle, as are
+/// empty tensors, devices without a back end, and second derivatives.
+fn ops_for(operands: &[&Tensor]) -> crate::Result<&'static dyn Ops> {
     let device = operands[0].device();
-    let served = operands.iter().all(|x| {
+    let is_served = operands.iter().all(|x| {
         x.device().same_device(device)
             && x.elem_count() > 0
             && matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16)
     });
-    match served && crate::host::has_kernels(device) && !crate::context::second_order() {
-        true if device.is_cpu() => Path::Cpu,
-        true => Path::Cuda,
-        false => Path::Composed,
+    if is_served && backend::serves(device) && !modes::second_order() {
+        return Ok(backend::of(device)?);
     }
+    Ok(&NoOps)
 }
 
-/// For an op that has only CPU kernels.
-fn is_fusable(operands: &[&Tensor]) -> bool {
-    path_of(operands) == Path::Cpu
-}
-
-/// Runs candle's own products or convolutions. On the CPU they wait on rayon while
-/// they hold their operands' locks, so they get a [`Pool`] where no other task can come between.
-fn apart<R: Send>(device: &Device, work: impl FnOnce() -> R + Send) -> R {
-    if device.is_cpu() { Pool::Layers.run(work) } else { work() }
-}
-
-/// [`apart`] for matrix products of at most `size` multiplications each, which candle keeps on one
-/// thread if they are small.
-fn product_apart<R: Send>(device: &Device, size: usize, work: impl FnOnce() -> R + Send) -> R {
-    if size < gemm::get_threading_threshold() { work() } else { apart(device, work) }
+/// The result of a fused op on `inputs`, as a tensor of `dims` in the graph.
+fn attach_fused(
+    name: &'static str,
+    inputs: &[Option<&Tensor>],
+    dims: &[usize],
+    op: Fused,
+) -> candle_core::Result<Tensor> {
+    Ok(graph::attach(name, inputs, (op.value, dims), op.backward)?)
 }
 
 /// The dtype in which the composed fallbacks compute.
@@ -101,5 +85,5 @@ fn working_dtype(x: &Tensor) -> DType {
 
 /// Fails unless `x` is a float tensor.
 fn require_float(x: &Tensor) -> crate::Result<()> {
-    crate::host::encoding(x.dtype()).map(drop)
+    crate::backend::tensors::encoding(x.dtype()).map(drop)
 }

@@ -3,7 +3,7 @@
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Result, Tensor};
 
-use crate::param::graph::refuse_backward;
+use crate::autograd::graph::refuse_backward;
 
 const ADVICE: &str = "build the experts from `nn::Linear` layers to train them";
 

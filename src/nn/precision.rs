@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::param::graph;
+use crate::autograd::graph;
 
 pub(super) fn is_16_bit(x: &Tensor) -> bool {
     matches!(x.dtype(), DType::F16 | DType::BF16)

@@ -6,11 +6,13 @@ use std::thread::{self, ThreadId};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, Var};
 
-use crate::context::{self, CHECKING, GENERATOR, NO_GRAD, REPLAYING};
-use crate::param::backward::{first_order_backward, with_deep_stack};
-use crate::param::graph::{self, Backward};
-use crate::param::{WeakMap, carrier, lock};
-use crate::{Error, host};
+use crate::autograd::backward::{first_order_backward, with_deep_stack};
+use crate::autograd::graph::{self, Backward};
+use crate::autograd::modes::{self, CHECKING, GENERATOR, NO_GRAD, REPLAYING};
+use crate::backend::tensors;
+use crate::error::Error;
+use crate::param::{WeakMap, carrier};
+use crate::sync::{self, lock};
 
 /// The blocks by their outputs.
 static BLOCKS: LazyLock<Mutex<WeakMap<Block>>> = LazyLock::new(Mutex::default);
@@ -48,14 +50,14 @@ pub fn recompute(
     x: &Tensor,
     block: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    if NO_GRAD.get() || context::second_order() {
+    if NO_GRAD.get() || modes::second_order() {
         return block(x);
     }
     let (generator, tracked) = (GENERATOR.get(), graph::tracks(x));
     let (saved, checking) = (x.detach(), CHECKING.get());
     let run = move || -> Result<(Tensor, Tensor)> {
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
-        Ok((context::with(&CHECKING, checking, || block(&input))?, input))
+        Ok((sync::with(&CHECKING, checking, || block(&input))?, input))
     };
     let finished_before = FINISHED.load(Ordering::Relaxed);
     let (output, input) = run()?;
@@ -66,7 +68,7 @@ pub fn recompute(
         found.filter(|(_, block)| block.number < finished_before).unzip()
     };
     let variables = nodes.into_iter().filter(|node| node.is_variable() && node.id() != input.id());
-    let (carriers, leaves): (Vec<_>, Vec<_>) = variables.cloned().partition(carrier::is_carrier);
+    let (carriers, leaves): (Vec<_>, Vec<_>) = variables.cloned().partition(graph::is_carrier);
     // The second run makes carriers of its own, and this one takes over all that they receive.
     let carrier = if carriers.is_empty() { None } else { Some(carrier::new(x.device())?) };
 
@@ -81,9 +83,8 @@ pub fn recompute(
             *waiting = Some(dy.clone());
             return Ok(vec![None; operand_count]);
         }
-        let (again, input) =
-            context::isolated(generator, || context::with(&REPLAYING, true, &run))?;
-        if !host::same_values(output, &again)? {
+        let (again, input) = modes::isolated(generator, || sync::with(&REPLAYING, true, &run))?;
+        if !tensors::same_values(output, &again)? {
             return Err(Error::RecomputeMismatch);
         }
         let (grads, diverted) = backward_up_to(&earlier, &seeded(&again, dy)?)?;
@@ -96,7 +97,7 @@ pub fn recompute(
         gradients.extend(leaves.iter().map(of).chain(diverted));
         Ok(gradients)
     };
-    let value = (host::copied_storage(&output)?, output.dims());
+    let value = (tensors::copied_storage(&output)?, output.dims());
     let result = graph::attach("recompute", &operands, value, backward)?;
     lock(&BLOCKS).insert(result.id(), &identity);
     Ok(result)
@@ -131,8 +132,8 @@ fn backward_up_to(
 /// A scalar whose backward gives `output` the gradient `dy`.
 fn seeded(output: &Tensor, dy: &Tensor) -> crate::Result<Tensor> {
     let (dy, zero) = (dy.clone(), Tensor::zeros((), DType::F32, dy.device())?);
-    let value = (host::copied_storage(&zero)?, &[][..]);
-    context::with(&NO_GRAD, false, || {
+    let value = (tensors::copied_storage(&zero)?, &[][..]);
+    sync::with(&NO_GRAD, false, || {
         graph::attach("seed", &[Some(output)], value, move |_| Ok(vec![Some(dy.clone())]))
     })
 }

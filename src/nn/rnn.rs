@@ -6,11 +6,11 @@ pub use candle_nn::rnn::*;
 
 use super::derived::refuse_stale;
 use super::precision::widened;
-use super::product_apart;
 use super::twin::Twin;
 use super::wrap::wrap_hidden_layer;
-use crate::context::NO_GRAD;
-use crate::param::graph::finish;
+use crate::autograd::graph::finish;
+use crate::autograd::modes::NO_GRAD;
+use crate::backend::device::product_apart;
 
 wrap_hidden_layer! {
     /// A long short-term memory layer.

@@ -6,12 +6,11 @@
 use candle_core::{D, Result, Tensor};
 
 use super::precision::in_f32;
-use super::{Path, path_of, require_float, working_dtype};
-use crate::kernels::cuda;
-use crate::kernels::rope::{Angles, Rope};
-use crate::kernels::simd::Isa;
-use crate::param::graph::{self, Backward};
-use crate::{Error, host};
+use super::{require_float, working_dtype};
+use crate::autograd::graph;
+use crate::backend::Rope;
+use crate::error::Error;
+use crate::nn::{attach_fused, ops_for};
 
 /// Rotates `[batch, heads, tokens, width]`, pairing the two halves of each head.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
@@ -59,28 +58,13 @@ fn used_part(rope: Rope, xs: &Tensor, table: &Tensor) -> Result<Tensor> {
 fn rotate(rope: Rope, xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
     require_float(xs)?;
     let (cos, sin) = (used_part(rope, xs, cos)?, used_part(rope, xs, sin)?);
-    if path_of(&[xs, &cos, &sin]) == Path::Composed || graph::tracks(&cos) || graph::tracks(&sin) {
-        return composed(rope, xs, &cos, &sin).map(graph::finish);
+    if !graph::tracks(&cos)
+        && !graph::tracks(&sin)
+        && let Some(op) = ops_for(&[xs, &cos, &sin])?.rope(rope, xs, &cos, &sin)?
+    {
+        return attach_fused("rope", &[Some(xs)], xs.dims(), op);
     }
-    let isa = Isa::selected()?;
-    let turn = move |x: &Tensor, direction: f32| {
-        if !x.device().is_cpu() {
-            return cuda::rotate(rope, x, [&cos, &sin], direction);
-        }
-        host::with_f32([x, &cos, &sin], |[values, cos, sin]| {
-            let one = rope.tokens * rope.width / 2;
-            let tables = [cos, sin].map(|values| Angles {
-                values,
-                batch_stride: if values.len() > one { one } else { 0 },
-            });
-            host::storage(rope.rotate(isa, values, tables, direction), x.dtype())
-        })
-    };
-    let value = (turn(xs, 1.0)?, xs.dims());
-    let backward = move |Backward { dy, .. }: Backward| {
-        Ok(vec![Some(host::untracked(turn(dy, -1.0)?, dy.dims()))])
-    };
-    Ok(graph::attach("rope", &[Some(xs)], value, backward)?)
+    composed(rope, xs, &cos, &sin).map(graph::finish)
 }
 
 fn composed(rope: Rope, xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {

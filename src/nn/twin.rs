@@ -10,22 +10,22 @@ use candle_nn::{Init, VarBuilder};
 
 use super::derived::Sources;
 use super::precision::is_16_bit;
-use crate::param::lock;
+use crate::sync::lock;
 
-struct Recipe<L> {
+struct Blueprint<L> {
     tensors: HashMap<String, Tensor>,
     build: Box<dyn Fn(VarBuilder) -> Result<L> + Send + Sync>,
 }
 
 pub(super) struct Twin<L> {
     /// `None` for a layer that came ready-made.
-    recipe: Option<Recipe<L>>,
+    blueprint: Option<Blueprint<L>>,
     pub sources: Sources,
 }
 
 impl<L> Twin<L> {
     pub fn unknown() -> Arc<Self> {
-        Arc::new(Self { recipe: None, sources: Sources::default() })
+        Arc::new(Self { blueprint: None, sources: Sources::default() })
     }
 
     /// `build(vb)`, and its twin.
@@ -40,13 +40,16 @@ impl<L> Twin<L> {
         let sources = Sources::of(tensors.values());
         Ok((
             layer,
-            Arc::new(Self { recipe: Some(Recipe { tensors, build: Box::new(build) }), sources }),
+            Arc::new(Self {
+                blueprint: Some(Blueprint { tensors, build: Box::new(build) }),
+                sources,
+            }),
         ))
     }
 
     /// The layer in F32, if it has 16 bits. Gradients flow through it to the layer's own tensors.
     pub fn in_f32(&self) -> Result<Option<L>> {
-        let Some(Recipe { tensors, build }) = &self.recipe else { return Ok(None) };
+        let Some(Blueprint { tensors, build }) = &self.blueprint else { return Ok(None) };
         let Some(narrow) = tensors.values().find(|tensor| is_16_bit(tensor)) else {
             return Ok(None);
         };

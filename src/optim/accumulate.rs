@@ -4,17 +4,11 @@ use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
-use rayon::prelude::*;
 
 use super::AnyAdam;
-use super::parameter::Parameter;
-use super::terms::Terms;
-use crate::array::{Array, SparseRows};
+use crate::backend::{Array, GradientSum, SparseRows, SumJob, tensors};
 use crate::error::{Error, Result};
-use crate::host;
-use crate::kernels::blocks::Encoding;
-use crate::kernels::cuda::jobs;
-use crate::kernels::pool::Pool;
+use crate::fp8::{Encoding, NoiseKey};
 
 impl AnyAdam {
     /// Adds `grads` to the sum that the next step applies, together with its own gradients. For a
@@ -26,9 +20,9 @@ impl AnyAdam {
         let mut all = self.gather(grads)?;
         let mut started = Vec::with_capacity(all.len());
         self.micro_batches += 1;
-        for (parameter, terms) in self.parameters.iter_mut().zip(&mut all) {
-            let (grid, low_bit) = (parameter.whole_grid(), parameter.is_low_bit(self.level));
-            let sum = &mut parameter.accumulated;
+        for (variable, terms) in self.variables.iter_mut().zip(&mut all) {
+            let (grid, low_bit) = (variable.whole_grid(), variable.is_low_bit(self.level));
+            let sum = &mut variable.accumulated;
             sum.rows = terms.rows.take();
             started.push(sum.dense.is_some());
             if sum.dense.is_some() {
@@ -36,38 +30,25 @@ impl AnyAdam {
                 terms.packed.pop();
             } else if terms.has_dense() {
                 let encoding = if low_bit { Encoding::ScaledF16 } else { Encoding::F32 };
-                sum.dense = Some(Arc::new(Array::zeros(encoding, grid, parameter.var.device())?));
+                sum.dense = Some(Arc::new(Array::zeros(encoding, grid, variable.var.device())?));
             }
         }
         let position = [self.options.seed, u64::MAX, self.counts.applied, self.micro_batches - 1];
-        let noise =
-            |own: &Parameter| position.into_iter().fold(own.noise, |key, index| key.child(index));
-        for gpu in &self.gpus {
-            let mut sums = Vec::new();
-            for at in self.positions_on(gpu).filter(|&at| all[at].has_dense()) {
-                let parameter = &self.parameters[at];
-                let Some(sum) = &parameter.accumulated.dense else { continue };
-                let mut gradient = all[at].on_cuda(parameter.whole_grid())?;
-                gradient.dense.extend(started[at].then(|| sum.cuda()).transpose()?);
-                sums.push((gradient, sum.cuda()?, noise(parameter)));
+        let mut jobs: Vec<_> = self.sites.iter().map(|_| Vec::new()).collect();
+        for ((variable, gradient), adds_to_target) in
+            self.variables.iter_mut().zip(&all).zip(started)
+        {
+            let Some(sum) = variable.accumulated.dense.as_mut() else { continue };
+            let target = Arc::get_mut(sum).expect("only a step in progress shares the sum");
+            if gradient.has_dense() {
+                let noise = position.into_iter().fold(variable.noise, NoiseKey::child);
+                jobs[variable.site].push(SumJob { gradient, target, adds_to_target, noise });
             }
-            jobs::sum_into(gpu, &sums)?;
         }
-        let isa = self.isa;
-        let sums = self.parameters.par_iter_mut().zip(&all).zip(started);
-        Pool::Steps.run(|| {
-            sums.try_for_each(|((parameter, terms), started)| {
-                let (grid, noise) = (parameter.whole_grid(), noise(parameter));
-                match parameter.accumulated.dense.as_mut().map(Arc::get_mut) {
-                    Some(Some(Array::Host(sum))) if terms.has_dense() => terms
-                        .on_host(grid, |gradient| {
-                            gradient.sum_into(isa, sum.as_mut(), started, noise)
-                        }),
-                    Some(None) => unreachable!("only a step in progress shares the sum"),
-                    _ => Ok(()),
-                }
-            })
-        })
+        self.sites
+            .iter()
+            .zip(jobs)
+            .try_for_each(|(site, jobs)| site.backend.sum(&site.device, jobs))
     }
 
     /// Adds a row-sparse gradient for the variable `name` to the sum that the next step applies.
@@ -77,8 +58,8 @@ impl AnyAdam {
     /// itself. The indexes are checked on the host, so keep them there.
     pub fn accumulate_rows(&mut self, name: &str, rows: &Tensor, values: &Tensor) -> Result<()> {
         let position = self.position(name)?;
-        let parameter = &mut self.parameters[position];
-        let (dims, grid) = (parameter.whole_dims(), parameter.whole_grid());
+        let variable = &mut self.variables[position];
+        let (dims, grid) = (variable.whole_dims(), variable.whole_grid());
         let fits = dims.len() >= 2
             && rows.rank() == 1
             && values.dims() == [rows.dims(), &dims[1..]].concat();
@@ -90,7 +71,7 @@ impl AnyAdam {
                 "one row of a matrix for each integer",
             ));
         }
-        let (rows, device) = (host::converted(rows, DType::I64)?, parameter.var.device());
+        let (rows, device) = (tensors::converted(rows, DType::I64)?, variable.var.device());
         if let Some(row) = rows.to_vec1::<i64>()?.into_iter().find(|&row| row as usize >= grid.rows)
         {
             let expected = format!("in 0..{}", grid.rows);
@@ -98,18 +79,19 @@ impl AnyAdam {
         }
         let added =
             SparseRows::summing(&rows.to_device(device)?, &values.to_device(device)?, grid)?;
-        let mut terms = Terms { rows: parameter.accumulated.rows.clone(), ..Terms::default() };
+        let mut terms =
+            GradientSum { rows: variable.accumulated.rows.clone(), ..GradientSum::default() };
         terms.add_rows(&added, grid)?;
-        parameter.accumulated.rows = terms.rows;
+        variable.accumulated.rows = terms.rows;
         self.micro_batches += 1;
         Ok(())
     }
 
-    pub(crate) fn clear_accumulated(&mut self) {
+    pub(super) fn clear_accumulated(&mut self) {
         if std::mem::take(&mut self.micro_batches) > 0 {
-            self.parameters
+            self.variables
                 .iter_mut()
-                .for_each(|parameter| parameter.accumulated = Default::default());
+                .for_each(|variable| variable.accumulated = Default::default());
         }
     }
 }

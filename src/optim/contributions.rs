@@ -2,68 +2,40 @@
 
 use std::sync::Arc;
 
-use bytemuck::cast_slice;
-
-use super::parameter::Parameter;
-use super::terms::Terms;
-use crate::array::{Array, SparseRows};
+use super::trained_var::TrainedVar;
+use crate::backend::GradientSum;
 use crate::error::Result;
-use crate::fp8::NoiseKey;
-use crate::kernels::blocks::Encoding;
-use crate::kernels::simd::Isa;
-use crate::param::carrier::{Contribution, Term};
+use crate::fp8::{Encoding, NoiseKey};
+use crate::param::carrier::{Contribution, Piece};
 
-/// Adds `contributions` to `terms`. On the CPU, the result does not depend on their order.
+/// Adds `contributions` to `terms`. If they have checksums, their order does not matter.
 pub(super) fn add_all(
-    isa: Isa,
-    parameter: &Parameter,
+    variable: &TrainedVar,
     mut contributions: Vec<Arc<Contribution>>,
-    terms: &mut Terms,
+    terms: &mut GradientSum,
 ) -> Result<()> {
     // Two terms commute, unless they are rows that add to earlier ones.
     if contributions.len() > 2 || terms.rows.is_some() {
-        contributions.sort_by_cached_key(|contribution| checksum(contribution));
+        contributions.sort_by_cached_key(|contribution| contribution.checksum());
     }
-    let grid = parameter.whole_grid();
+    let grid = variable.whole_grid();
     for contribution in contributions {
-        match &contribution.term {
-            Term::Rows(rows) => terms.add_rows(rows, grid)?,
-            Term::Packed(array) => terms.packed.push(array.clone()),
-            Term::Deferred(product) => {
+        match &contribution.piece {
+            Piece::Rows(rows) => terms.add_rows(rows, grid)?,
+            Piece::Packed(array) => terms.packed.push(array.clone()),
+            Piece::Deferred(product) => {
                 // Kernels add the terms in order and in f32, so this early sum has their bits.
                 if terms.packed.len() > 4 {
-                    let so_far =
-                        Terms { packed: std::mem::take(&mut terms.packed), ..Terms::default() };
-                    let place = (grid, parameter.var.device());
-                    terms.packed.push(so_far.summed(
-                        isa,
-                        place,
-                        Encoding::F32,
-                        NoiseKey::new(0),
-                    )?);
+                    let so_far = GradientSum {
+                        packed: std::mem::take(&mut terms.packed),
+                        ..GradientSum::default()
+                    };
+                    let (device, noise) = (variable.var.device(), NoiseKey::new(0));
+                    terms.packed.push(so_far.summed(grid, device, Encoding::F32, noise)?);
                 }
                 terms.packed.push(Arc::new(product()?));
             }
         }
     }
     Ok(())
-}
-
-/// `None` on a GPU, where reading the values would make the host wait.
-fn checksum(contribution: &Contribution) -> Option<u32> {
-    let of = |parts: [&[u8]; 2]| {
-        let mut hasher = crc32fast::Hasher::new();
-        parts.into_iter().for_each(|part| hasher.update(part));
-        hasher.finalize()
-    };
-    contribution.factors_checksum.or_else(|| match &contribution.term {
-        Term::Packed(array) => {
-            let blocks = Array::host(array).ok()?.as_ref();
-            Some(of([blocks.bytes, cast_slice(blocks.scales)]))
-        }
-        Term::Rows(SparseRows::Host(rows)) => {
-            Some(of([cast_slice(&rows.indices), cast_slice(&rows.values)]))
-        }
-        Term::Rows(_) | Term::Deferred(_) => None,
-    })
 }

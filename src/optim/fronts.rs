@@ -1,14 +1,14 @@
-//! The named optimizers: a precision and a type of hyperparameters each, on one engine.
+//! The named optimizers: a precision and a type of hyperparameters each, over [`AnyAdam`].
 
 use candle_core::Var;
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 
 use super::{AnyAdam, ParamsAdam, ParamsFusedAdam};
-use crate::OptLevel;
 use crate::error::{Error, Result};
+use crate::level::OptLevel;
 
 /// Makes a newtype of [`AnyAdam`] an `Optimizer` that dereferences and converts to it.
-macro_rules! engine_front {
+macro_rules! optimizer_front {
     ($name:ident, $params:ty, $new:expr) => {
         impl candle_nn::Optimizer for $name {
             type Config = $params;
@@ -58,20 +58,20 @@ macro_rules! engine_front {
         }
     };
 }
-pub(crate) use engine_front;
+pub(crate) use optimizer_front;
 
 macro_rules! front {
     ($(#[$doc:meta])* $name:ident, $params:ident, $view:ident, $level:ident) => {
         $(#[$doc])*
         #[derive(Debug)]
-        pub struct $name(pub(crate) AnyAdam);
+        pub struct $name(AnyAdam);
 
         impl $name {
             /// An optimizer over all of `varmap`, which knows its variables' names.
             pub fn from_varmap(varmap: &VarMap, params: $params) -> Result<Self> {
-                let mut engine = AnyAdam::build(varmap.all_vars(), params.into(), OptLevel::$level)?;
-                engine.name_variables(varmap)?;
-                Ok(Self(engine))
+                let mut optimizer = AnyAdam::build(varmap.all_vars(), params.into(), OptLevel::$level)?;
+                optimizer.name_variables(varmap)?;
+                Ok(Self(optimizer))
             }
 
             /// An optimizer with the default hyperparameters but for the learning rate.
@@ -81,7 +81,7 @@ macro_rules! front {
 
             /// The hyperparameters.
             pub fn params(&self) -> &$params {
-                &self.0.hyper.$view
+                &self.0.hyperparameters.$view
             }
 
             /// Replaces the hyperparameters. Invalid ones make the next step fail.
@@ -90,7 +90,7 @@ macro_rules! front {
             }
         }
 
-        engine_front!($name, $params, |vars, config| AnyAdam::build(vars, config.into(), OptLevel::$level));
+        optimizer_front!($name, $params, |vars, config| AnyAdam::build(vars, config.into(), OptLevel::$level));
     };
 }
 
@@ -127,9 +127,11 @@ macro_rules! low_bit {
                 if level == OptLevel::O0 {
                     return Err(Error::UnsupportedOptLevel { level });
                 }
-                self.0.options.validate(level)?;
-                self.0.level = level;
-                Ok(())
+                self.0.change_level(level)
+            }
+
+            pub(crate) fn around(optimizer: AnyAdam) -> Self {
+                Self(optimizer)
             }
         }
     )+};

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::AnyAdam;
-use super::params::{betas, non_negative};
+use super::hyperparameters::{betas, non_negative};
 use crate::error::{Error, Result};
 
 /// What a group sets for its variables. The rest follows the optimizer.
@@ -76,12 +76,12 @@ impl AnyAdam {
         if matches!(group.members, Members::Named(_)) {
             self.require_names()?;
         }
-        let members = self.parameters.iter_mut().filter(|parameter| match &group.members {
-            Members::Named(filter) => filter(&parameter.name),
-            Members::Vectors => parameter.var.rank() < 2,
+        let members = self.variables.iter_mut().filter(|variable| match &group.members {
+            Members::Named(filter) => filter(&variable.name),
+            Members::Vectors => variable.var.rank() < 2,
         });
         let members: Vec<_> = members.collect();
-        if let Some(taken) = members.iter().find(|parameter| parameter.group.is_some()) {
+        if let Some(taken) = members.iter().find(|variable| variable.group.is_some()) {
             return Err(Error::invalid(
                 format_args!("`{}`", taken.name),
                 "in two groups",
@@ -95,7 +95,7 @@ impl AnyAdam {
                 "a match for at least one of the optimizer's variables",
             ));
         }
-        members.into_iter().for_each(|parameter| parameter.group = Some(group.overrides));
+        members.into_iter().for_each(|variable| variable.group = Some(group.overrides));
         Ok(())
     }
 }

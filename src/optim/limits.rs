@@ -1,58 +1,60 @@
 //! Reporting the values that a step pushed against a limit of their format.
 
-use std::sync::Mutex;
-
-use candle_core::{Device, Tensor};
-
-use super::parameter::Parameter;
-use super::{AnyAdam, LimitedValues};
+use super::{AnyAdam, LimitedValues, TrainedVar};
+use crate::backend::{Limited, Reading};
 use crate::error::{list, warn};
-use crate::kernels::adam::Limited;
-use crate::param::lock;
 
-/// The counts of the latest update, by the parameters' names.
+/// The counts of the latest update, by the variables' names.
 #[derive(Default)]
 pub(super) struct LimitLog {
-    known: Mutex<Vec<(String, Limited)>>,
-    /// Those that the next step fetches from a GPU, along with its norms.
-    waiting: Mutex<Vec<(Vec<String>, Tensor)>>,
+    known: Vec<(String, Limited)>,
+    /// Those that the next step fetches, along with its norms.
+    waiting: Vec<(Vec<String>, Reading)>,
     warned_of_floor: bool,
     warned_of_range: bool,
 }
 
 impl LimitLog {
-    pub fn add(&self, name: &str, limited: Limited) {
-        if limited != Limited::default() {
-            lock(&self.known).push((name.to_owned(), limited));
+    /// Notes the `counts` that an update gave for the variables `names`.
+    pub fn add<'a>(&mut self, names: impl Iterator<Item = &'a str>, counts: Reading) {
+        let Some(values) = counts.values() else {
+            return self.waiting.push((names.map(str::to_owned).collect(), counts));
+        };
+        for (name, limited) in names.zip(Limited::each_of(values)) {
+            if limited != Limited::default() {
+                self.known.push((name.to_owned(), limited));
+            }
         }
     }
 
-    pub fn add_from_device(&self, names: Vec<String>, counts: Tensor) {
-        lock(&self.waiting).push((names, counts));
+    pub fn readings(&self) -> impl Iterator<Item = &Reading> {
+        self.waiting.iter().map(|(_, counts)| counts)
     }
 
-    /// The names, and three counts for each, that wait on `gpu`.
-    pub fn take_waiting(&self, gpu: &Device) -> Vec<(Vec<String>, Tensor)> {
-        lock(&self.waiting).extract_if(.., |(_, counts)| counts.device().same_device(gpu)).collect()
+    /// The counts that have reached the host, sorted by name.
+    fn take_known(&mut self) -> Vec<(String, Limited)> {
+        for (names, counts) in std::mem::take(&mut self.waiting) {
+            self.add(names.iter().map(String::as_str), counts);
+        }
+        self.known.sort_by(|a, b| a.0.cmp(&b.0));
+        std::mem::take(&mut self.known)
     }
 }
 
 /// Whether the floor holds back a block's worth of weights beside an outlier, or a column's worth for
 /// longer than chance does.
-fn is_held_back(parameter: &Parameter, limited: Limited) -> bool {
-    let is_lasting =
-        parameter.steps >= 10 && 512 * limited.floored >= parameter.grid().len() as u64;
+fn is_held_back(variable: &TrainedVar, limited: Limited) -> bool {
+    let is_lasting = variable.steps >= 10 && 512 * limited.floored >= variable.grid().len() as u64;
     limited.floored_blocks > 0 || (limited.floored > 0 && is_lasting)
 }
 
 impl AnyAdam {
     /// The counts for a step's report. Each kind draws one warning.
     pub(super) fn take_limited(&mut self) -> Vec<LimitedValues> {
-        let mut known = std::mem::take(&mut *lock(&self.limits.known));
-        known.sort_by(|a, b| a.0.cmp(&b.0));
-        let names = |is_shown: &dyn Fn(&Parameter, Limited) -> bool| -> Vec<String> {
+        let known = self.limits.take_known();
+        let names = |is_shown: &dyn Fn(&TrainedVar, Limited) -> bool| -> Vec<String> {
             let shown = known.iter().filter(|(name, limited)| {
-                self.position(name).is_ok_and(|at| is_shown(&self.parameters[at], *limited))
+                self.position(name).is_ok_and(|at| is_shown(&self.variables[at], *limited))
             });
             shown.map(|(name, _)| name.clone()).collect()
         };

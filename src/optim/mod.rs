@@ -14,30 +14,35 @@
 //! [`AnyAdam::gradient`] instead.
 
 mod accumulate;
-pub(crate) mod checkpoint;
+mod any_adam;
+mod checkpoint;
 mod contributions;
-mod engine;
-pub(crate) mod fronts;
+mod fronts;
 mod gradients;
 mod groups;
+mod hyperparameters;
 mod limits;
+mod names;
 mod options;
-pub(crate) mod parameter;
-mod params;
-pub(crate) mod peers;
+mod peers;
 mod report;
+mod rule;
 mod schedule;
 mod step;
-pub(crate) mod terms;
+mod trained_var;
 mod update;
 
+pub use any_adam::AnyAdam;
 pub use candle_nn::ParamsAdamW;
-pub use engine::AnyAdam;
+pub(crate) use checkpoint::Saved;
+pub(crate) use fronts::optimizer_front;
 pub use fronts::{Adam, AdamW, DsAdam, FusedAdam, LbAdam, LbAdamW};
 pub use groups::ParamGroup;
+pub use hyperparameters::{ParamsAdam, ParamsFusedAdam};
 pub use options::Options;
-pub use params::{ParamsAdam, ParamsFusedAdam};
+pub(crate) use peers::Peers;
 pub use report::{LimitedValues, SkipReason, StepReport};
 pub use schedule::Schedule;
+pub(crate) use trained_var::{Shard, TrainedVar};
 
 pub use crate::param::{LayerHealth, TensorHealth};

@@ -1,9 +1,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::Schedule;
-use super::params::positive;
-use crate::OptLevel;
+use super::hyperparameters::positive;
 use crate::error::{Error, Result};
+use crate::level::OptLevel;
 
 /// What every optimizer offers beyond its hyperparameters. Set them with
 /// [`AnyAdam::configure`](super::AnyAdam::configure). All are off by default.

@@ -1,12 +1,13 @@
 //! The points at which an optimizer must act together with those of other ranks.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 
-use super::{AnyAdam, StepReport};
-use crate::context::Generator;
+use super::{AnyAdam, LimitedValues, StepReport};
+use crate::autograd::modes::Generator;
 use crate::error::Result;
 use crate::file::NewFile;
 
@@ -18,14 +19,14 @@ pub(crate) trait Peers: Send + Sync {
     fn world_size(&self) -> usize;
 
     /// A step with the mean of the ranks' gradients. `None` on any rank skips it on all.
-    fn step(&self, engine: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport>;
+    fn step(&self, optimizer: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport>;
 
-    /// For each parameter, the squared norm of the sum of the ranks' gradients.
-    fn measure(&self, engine: &AnyAdam, grads: &GradStore) -> Result<Vec<f64>>;
+    /// For each variable, the squared norm of the sum of the ranks' gradients.
+    fn measure(&self, optimizer: &AnyAdam, grads: &GradStore) -> Result<Vec<f64>>;
 
     fn gradient(
         &self,
-        engine: &AnyAdam,
+        optimizer: &AnyAdam,
         position: usize,
         grads: &GradStore,
     ) -> Result<Option<Tensor>>;
@@ -40,5 +41,37 @@ pub(crate) trait Peers: Send + Sync {
     fn agree_on_checkpoint(&self, checksum: Result<[u8; 4]>) -> Result<()>;
 
     /// Gathers the sharded weights that `loaded` has replaced.
-    fn after_load(&self, engine: &AnyAdam, loaded: Result<()>) -> Result<()>;
+    fn after_load(&self, optimizer: &AnyAdam, loaded: Result<()>) -> Result<()>;
+}
+
+impl AnyAdam {
+    pub(crate) fn join(&mut self, peers: Arc<dyn Peers>) {
+        self.peers = Some(peers);
+    }
+
+    pub(crate) fn has_peers(&self) -> bool {
+        self.peers.is_some()
+    }
+
+    /// Whether it has applied or accumulated a gradient.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.counts.applied > 0 || self.micro_batches > 0
+    }
+
+    /// What may change during a run and must be the same on all ranks: a label and a value a line.
+    pub(crate) fn shared_settings(&self) -> String {
+        let groups: Vec<_> = self.variables.iter().map(|own| (&own.name, own.group)).collect();
+        format!(
+            "their level\t{}\ntheir hyperparameters\t{:?}\ntheir options\t{:?}\n\
+             their step counts\t{:?}\ntheir parameter groups\t{groups:?}\n",
+            self.level, self.hyperparameters.fused, self.options, self.counts
+        )
+    }
+
+    /// Puts the counts of all ranks into the latest report.
+    pub(crate) fn amend_limited(&mut self, limited: &[LimitedValues]) {
+        if let Some(report) = &mut self.report {
+            report.limited = limited.to_vec();
+        }
+    }
 }

@@ -5,11 +5,10 @@ use std::sync::atomic::Ordering;
 use candle_core::DType;
 use candle_core::backprop::GradStore;
 
-use super::parameter::Parameter;
-use super::terms::Terms;
+use super::trained_var::TrainedVar;
 use super::{AnyAdam, LayerHealth, SkipReason, StepReport};
+use crate::backend::GradientSum;
 use crate::error::{Error, FROZEN_CAUSE, MISSING_GRADIENT_CAUSE, Result, list, warn};
-use crate::param::Measured;
 
 impl AnyAdam {
     /// `Optimizer::step`, with its report and a typed error.
@@ -38,26 +37,26 @@ impl AnyAdam {
     }
 
     pub(crate) fn skip_on_request(&mut self) -> Result<StepReport> {
-        self.gpus.iter().try_for_each(|gpu| self.fetch_with_health(gpu, None).map(drop))?;
+        self.fetch_with_counts(&[])?;
         Ok(self.finish(Some(SkipReason::Requested), 0.0, Vec::new()))
     }
 
     /// Validates the settings, and names the trainable variables that have no gradient.
-    fn check(&mut self, all: &[Terms]) -> Result<Vec<String>> {
-        self.hyper.fused.validate()?;
+    fn check(&mut self, all: &[GradientSum]) -> Result<Vec<String>> {
+        self.hyperparameters.fused.validate()?;
         let absent = self
-            .parameters
+            .variables
             .iter()
             .zip(all)
             .filter(|(own, terms)| terms.is_empty() && !own.is_statistic());
-        let names: Vec<_> = absent.map(|(parameter, _)| parameter.name.clone()).collect();
+        let names: Vec<_> = absent.map(|(variable, _)| variable.name.clone()).collect();
         if !names.is_empty() && self.options.strict {
             return Err(Error::MissingGradients { names });
         }
         if !names.is_empty() && !std::mem::replace(&mut self.warned_of_missing, true) {
             let is_frozen = |name: &String| {
-                let slot = self.position(name).ok().and_then(|at| self.parameters[at].slot());
-                slot.is_some_and(|slot| slot.state().frozen)
+                let slot = self.position(name).ok().and_then(|at| self.variables[at].slot());
+                slot.is_some_and(|slot| slot.is_frozen())
             };
             let (frozen, others): (Vec<_>, Vec<_>) = names.iter().cloned().partition(is_frozen);
             for (names, cause) in [(others, MISSING_GRADIENT_CAUSE), (frozen, FROZEN_CAUSE)] {
@@ -70,13 +69,13 @@ impl AnyAdam {
     }
 
     /// candle computes a tensor's gradient in its dtype, which for a master is no longer the model's.
-    pub(super) fn warn_of_f16_gradients(&self, all: &[Terms]) {
-        let is_narrowed = |(parameter, terms): &(&Parameter, &Terms)| {
-            parameter.slot().is_some_and(|slot| slot.dtype != DType::F16)
+    pub(super) fn warn_of_f16_gradients(&self, all: &[GradientSum]) {
+        let is_narrowed = |(variable, terms): &(&TrainedVar, &GradientSum)| {
+            variable.slot().is_some_and(|slot| slot.dtype != DType::F16)
                 && terms.dense.as_ref().is_some_and(|dense| dense.dtype() == DType::F16)
         };
-        let narrowed = self.parameters.iter().zip(all).filter(is_narrowed);
-        let names: Vec<_> = narrowed.map(|(parameter, _)| parameter.name.clone()).collect();
+        let narrowed = self.variables.iter().zip(all).filter(is_narrowed);
+        let names: Vec<_> = narrowed.map(|(variable, _)| variable.name.clone()).collect();
         if !names.is_empty() && !self.warned_of_f16_gradient.swap(true, Ordering::Relaxed) {
             warn(format_args!(
                 "the loss uses the VarMap's F16 entries for {}, so that part of their gradient is \
@@ -88,11 +87,15 @@ impl AnyAdam {
     }
 
     /// Applies `all`, which is the sum over the ranks.
-    pub(crate) fn apply(&mut self, all: &[Terms], squared_norms: &[f64]) -> Result<StepReport> {
+    pub(crate) fn apply(
+        &mut self,
+        all: &[GradientSum],
+        squared_norms: &[f64],
+    ) -> Result<StepReport> {
         let (missing, ranks) = (self.check(all)?, self.world_size() as f64);
         let norm = squared_norms.iter().sum::<f64>().sqrt() / ranks;
         if let Some(position) = squared_norms.iter().position(|norm| !norm.is_finite()) {
-            return self.skip_non_finite(self.parameters[position].name.clone(), norm, missing);
+            return self.skip_non_finite(self.variables[position].name.clone(), norm, missing);
         }
         let clip = self.options.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
         self.update(all, clip / ranks)?;
@@ -121,7 +124,7 @@ impl AnyAdam {
     }
 
     pub(super) fn scheduled_rate(&self) -> f64 {
-        self.hyper.fused.lr
+        self.hyperparameters.fused.lr
             * self.options.schedule.map_or(1.0, |schedule| schedule.factor(self.counts.applied))
     }
 
@@ -153,15 +156,11 @@ impl AnyAdam {
     }
 
     fn take_health(&self) -> Vec<LayerHealth> {
-        let of = |parameter: &Parameter| {
-            let slot = parameter.slot().filter(|slot| slot.fp8().is_some())?;
+        let of = |variable: &TrainedVar| {
             let [input, weight, output_gradient] =
-                std::mem::take(&mut slot.state().health).map(|measured| match measured? {
-                    Measured::Known(health) => Some(health),
-                    Measured::OnDevice { .. } => None,
-                });
-            Some(LayerHealth { name: parameter.name.clone(), input, weight, output_gradient })
+                variable.converted_slot()?.take_health().map(|measured| measured?.health());
+            Some(LayerHealth { name: variable.name.clone(), input, weight, output_gradient })
         };
-        self.parameters.iter().filter_map(of).collect()
+        self.variables.iter().filter_map(of).collect()
     }
 }

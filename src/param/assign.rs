@@ -1,8 +1,8 @@
 use candle_core::{DType, Tensor, Var};
 
 use super::{Slot, stream};
+use crate::backend::{range, tensors};
 use crate::error::{Result, warn};
-use crate::{file, host};
 
 /// Writes `value` over the variable `name`, converting its dtype and device.
 pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
@@ -12,12 +12,12 @@ pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
     let slot = Slot::find(var);
     let is_master =
         var.dtype() == DType::F16 && slot.as_ref().is_some_and(|slot| slot.fp8().is_some());
-    if is_master && file::vanishes_in_f16(value)? {
+    if is_master && range::vanishes_in_f16(value)? {
         warn(format_args!(
             "the values for `{name}` are too small for its F16 master, and are mostly lost: load \
              them before `initialize`, or set `Config::f32_master`"
         ));
     }
-    var.set(&host::converted(value, var.dtype())?.to_device(var.device())?)?;
+    var.set(&tensors::converted(value, var.dtype())?.to_device(var.device())?)?;
     stream::note_values(slot.map_or(var.id(), |slot| slot.id), var)
 }

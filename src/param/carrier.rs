@@ -10,24 +10,22 @@ use std::sync::{Arc, LazyLock, Mutex};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, TensorId, Var};
 
+use super::Slot;
 use super::weak_map::WeakMap;
-use super::{Slot, graph, lock};
-use crate::array::{Array, SparseRows};
-use crate::context::{self, CHECKING, NO_GRAD};
+use crate::autograd::graph::{self, CARRIER_DIMS, is_carrier};
+use crate::autograd::modes::{self, CHECKING, NO_GRAD};
+use crate::backend::{Array, Factor, HOST, SparseRows, device, tensors};
 use crate::error::{Error, Result};
-use crate::host;
-use crate::kernels::blocks::Encoding;
+use crate::fp8::Encoding;
+use crate::sync::{self, lock};
 
-/// A shape that no model uses marks a carrier. candle allows at most eight dimensions.
-const DIMS: [usize; 8] = [1, 1, 1, 1, 1, 1, 1, 3];
-
-/// The value of a carrier's gradient on the CPU: too small to count in a norm, and changed by any
-/// scaling.
+/// The value of a carrier's gradient, where the host can read it: too small to count in a norm, and
+/// changed by any scaling.
 const MARK: f32 = 1e-30;
 
 static PARCELS: LazyLock<Mutex<WeakMap<Parcel>>> = LazyLock::new(Mutex::default);
 
-pub(crate) enum Term {
+pub(crate) enum Piece {
     Packed(Arc<Array>),
     /// Makes the packed gradient from factors that are smaller than it.
     Deferred(Box<dyn Fn() -> Result<Array> + Send + Sync>),
@@ -37,15 +35,24 @@ pub(crate) enum Term {
 /// One forward's share of one weight's gradient.
 pub(crate) struct Contribution {
     pub slot: Arc<Slot>,
-    pub term: Term,
-    /// A checksum of the factors of a term that might have been deferred.
-    pub factors_checksum: Option<u32>,
+    pub piece: Piece,
+    /// A checksum of the factors of a piece that might have been deferred.
+    factors_checksum: Option<u32>,
     /// A `HashMap` keeps no order.
     order: u64,
     seen: AtomicBool,
 }
 
 impl Contribution {
+    /// An order that does not depend on the threads. `None` where it would make the host wait.
+    pub fn checksum(&self) -> Option<u32> {
+        self.factors_checksum.or_else(|| match &self.piece {
+            Piece::Packed(array) => array.checksum(),
+            Piece::Rows(rows) => rows.checksum(),
+            Piece::Deferred(_) => None,
+        })
+    }
+
     /// Notes that an optimizer has found this in a store, whether or not the weight is its own.
     pub fn mark_seen(&self, is_own: bool) {
         let was_seen = self.seen.swap(true, Ordering::Relaxed);
@@ -59,9 +66,9 @@ impl Contribution {
 
 impl Drop for Contribution {
     fn drop(&mut self) {
-        self.slot.state().live_gradients -= 1;
+        self.slot.forget_gradient();
         // The first backward pass of a second derivative is dropped on purpose.
-        if !*self.seen.get_mut() && !context::second_order() && !std::thread::panicking() {
+        if !*self.seen.get_mut() && !modes::second_order() && !std::thread::panicking() {
             self.slot.warn_of_unused_gradient();
         }
     }
@@ -70,7 +77,7 @@ impl Drop for Contribution {
 type Parcel = Vec<Arc<Contribution>>;
 
 pub(crate) fn new(device: &Device) -> Result<Tensor> {
-    Ok(Var::zeros(&DIMS[..], DType::F32, device)?.into_inner())
+    Ok(Var::zeros(&CARRIER_DIMS[..], DType::F32, device)?.into_inner())
 }
 
 /// How a forward that starts now packs its weight gradient.
@@ -78,52 +85,45 @@ pub(crate) fn encoding() -> Encoding {
     if CHECKING.get() { Encoding::F32 } else { Encoding::ScaledE4m3 }
 }
 
-pub(crate) fn is_carrier(tensor: &Tensor) -> bool {
-    tensor.dims() == DIMS
+/// The gradient to return for `carrier`, so that `piece` reaches the optimizer of `slot`.
+pub(crate) fn send(carrier: &Tensor, slot: &Arc<Slot>, piece: Piece) -> Result<Tensor> {
+    send_with_checksum(carrier, slot, piece, None)
 }
 
-/// The gradient to return for `carrier`, so that `term` reaches the optimizer of `slot`.
-pub(crate) fn send(carrier: &Tensor, slot: &Arc<Slot>, term: Term) -> Result<Tensor> {
-    send_with_checksum(carrier, slot, term, None)
-}
-
-/// [`send`] for a gradient that `product` makes from factors of `factor_bytes`.
+/// [`send`] for the gradient that `product` makes of two factors.
 ///
 /// A layer that is applied many times would hold a packed gradient for each. So once it has a few,
-/// small factors are kept in their place. The optimizer gets the same bits either way, and orders
-/// them by `checksum`, which gives `None` where the host cannot read the factors.
+/// small factors are kept in their place. The optimizer gets the same bits either way.
 pub(crate) fn send_product(
-    (carrier, slot): (&Tensor, &Arc<Slot>),
-    factor_bytes: usize,
-    checksum: impl FnOnce() -> Result<Option<u32>>,
-    product: impl Fn() -> Result<Array> + Send + Sync + 'static,
+    carrier: &Tensor,
+    slot: &Arc<Slot>,
+    [dy, x]: [&Factor; 2],
+    product: impl Fn(&Factor, &Factor) -> Result<Array> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let is_small = may_defer(slot, factor_bytes);
-    let is_crowded = slot.state().live_gradients >= 2;
-    let term = if is_small && is_crowded {
-        Term::Deferred(Box::new(product))
+    let is_small = 2 * (dy.size_in_bytes() + x.size_in_bytes()) < slot.shape.elem_count();
+    let piece = if is_small && slot.live_gradients() >= 2 {
+        // The caller's input may be written again before the step.
+        let (dy, x) = (dy.clone(), x.unshared()?);
+        Piece::Deferred(Box::new(move || product(&dy, &x)))
     } else {
-        Term::Packed(Arc::new(product()?))
+        Piece::Packed(Arc::new(product(dy, x)?))
     };
-    send_with_checksum(carrier, slot, term, if is_small { checksum()? } else { None })
-}
-
-pub(crate) fn may_defer(slot: &Slot, factor_bytes: usize) -> bool {
-    2 * factor_bytes < slot.shape.elem_count()
+    let checksum = if is_small { Factor::checksum([dy, x])? } else { None };
+    send_with_checksum(carrier, slot, piece, checksum)
 }
 
 fn send_with_checksum(
     carrier: &Tensor,
     slot: &Arc<Slot>,
-    term: Term,
+    piece: Piece,
     factors_checksum: Option<u32>,
 ) -> Result<Tensor> {
     static SENT: AtomicU64 = AtomicU64::new(0);
     slot.warn_if_unclaimed();
-    slot.state().live_gradients += 1;
+    slot.count_gradient();
     let contribution = Contribution {
         slot: slot.clone(),
-        term,
+        piece,
         factors_checksum,
         order: SENT.fetch_add(1, Ordering::Relaxed),
         seen: AtomicBool::new(false),
@@ -135,12 +135,13 @@ fn send_with_checksum(
 pub(crate) fn forward(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
     let parcel = Arc::new(parcel);
     let owned = parcel.clone();
-    let value = match carrier.device() {
-        Device::Cpu => host::storage(vec![MARK; 3], DType::F32),
-        _ => host::copied_storage(carrier)?,
+    let value = if device::is_queued(carrier.device()) {
+        tensors::copied_storage(carrier)?
+    } else {
+        tensors::copied_storage(&Tensor::new(&[MARK; 3], carrier.device())?)?
     };
-    let holder = context::with(&NO_GRAD, false, || {
-        graph::attach("fp8-gradient", &[Some(carrier)], (value, &DIMS), move |_| {
+    let holder = sync::with(&NO_GRAD, false, || {
+        graph::attach("fp8-gradient", &[Some(carrier)], (value, &CARRIER_DIMS), move |_| {
             let _ = &owned;
             Err(Error::NoBackward { op: "an FP8 gradient", advice: "only first derivatives exist" })
         })
@@ -170,22 +171,21 @@ fn holder_of(entry: &Tensor) -> Result<Option<TensorId>> {
         [_sum, holder, _carrier] if candle_adds_to_zeros() => holder.id(),
         _ => return Ok(None),
     };
-    // Reading the value on another device would make the host wait for it.
-    let is_marked =
-        !entry.device().is_cpu() || host::with_f32([entry], |[values]| values == [MARK; 3])?;
+    let is_marked = device::is_queued(entry.device())
+        || entry.detach().flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()? == [MARK; 3];
     Ok(is_marked.then_some(holder))
 }
 
 /// Whether candle adds a variable's first gradient to zeros, instead of storing it as it is.
 fn candle_adds_to_zeros() -> bool {
     fn probe() -> Result<bool> {
-        let carrier = new(&Device::Cpu)?;
+        let carrier = new(&HOST)?;
         let holder = forward(&carrier, Vec::new())?;
-        let (id, value) = (holder.id(), host::storage(vec![0.0], DType::F32));
+        let (id, value) = (holder.id(), tensors::copied_storage(&Tensor::new(0f32, &HOST)?)?);
         let backward = move |_: graph::Backward| Ok(vec![Some(holder.clone())]);
         let loss = graph::attach("probe", &[Some(&carrier)], (value, &[]), backward)?;
         Ok(loss.backward()?.get(&carrier).is_some_and(|entry| entry.id() != id))
     }
-    static ADDS: LazyLock<bool> = LazyLock::new(|| context::shielded(probe).unwrap_or(true));
+    static ADDS: LazyLock<bool> = LazyLock::new(|| modes::shielded(probe).unwrap_or(true));
     *ADDS
 }

@@ -1,7 +1,4 @@
-use candle_core::Tensor;
-
-use crate::kernels::cast::{self, Elements, Fp8Tensor};
-use crate::kernels::simd::Isa;
+use crate::backend::Reading;
 
 /// What one cast to FP8 lost.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,18 +13,6 @@ pub struct TensorHealth {
     pub saturated: f64,
 }
 
-impl TensorHealth {
-    pub(crate) fn measure(isa: Isa, source: Elements, cast: &Fp8Tensor) -> Self {
-        let (flushed, saturated) = cast.count_losses(isa, source);
-        Self::new(cast::largest(isa, source), [flushed as f64, saturated as f64], source.len())
-    }
-
-    pub(crate) fn new(maximum: f32, counts: [f64; 2], len: usize) -> Self {
-        let [flushed, saturated] = counts.map(|count| count / len.max(1) as f64);
-        Self { maximum, flushed, saturated }
-    }
-}
-
 /// The tensors that a layer casts.
 #[derive(Clone, Copy)]
 pub(crate) enum Operand {
@@ -36,13 +21,23 @@ pub(crate) enum Operand {
     OutputGradient,
 }
 
-pub(crate) enum Measured {
-    Known(TensorHealth),
-    /// The counts of a cast of `len` values, which the next step fetches along with its norms.
-    OnDevice {
-        counts: Tensor,
-        len: usize,
-    },
+/// The health of a cast of `len` values. A step fetches it along with its norms.
+pub(crate) struct Measured {
+    pub counts: Reading,
+    pub len: usize,
+}
+
+impl Measured {
+    /// `None` if the counts were never fetched.
+    pub fn health(&self) -> Option<TensorHealth> {
+        let &[largest_bits, flushed, saturated] = self.counts.values()? else { return None };
+        let len = self.len.max(1) as f64;
+        Some(TensorHealth {
+            maximum: f32::from_bits(largest_bits as u32),
+            flushed: flushed / len,
+            saturated: saturated / len,
+        })
+    }
 }
 
 /// One layer's latest casts. A tensor that was not cast since the last step is `None`.

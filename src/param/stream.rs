@@ -7,19 +7,20 @@
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
 
-use candle_core::{DType, Device, Tensor, TensorId};
+use candle_core::{DType, Tensor, TensorId};
 use serde::{Deserialize, Serialize};
 
-use super::lock;
+use crate::backend::{device, tensors};
 use crate::error::Result;
 use crate::fp8::NoiseKey;
-use crate::host;
+use crate::sync::lock;
 
 #[derive(Clone, Copy, Default)]
 struct History {
     latest_key: u64,
-    /// A step must not wait for a GPU, so this is taken whenever msamp sees or writes the values.
-    checksum_on_gpu: u32,
+    /// For a queued device, which a step must not wait for: taken whenever msamp sees or writes the
+    /// values.
+    noted_checksum: u32,
 }
 
 /// A tensor offers no hook for its end, so its few bytes here stay.
@@ -45,14 +46,14 @@ fn is_rounded(values: &Tensor) -> bool {
 }
 
 fn checksum(values: &Tensor) -> Result<u32> {
-    host::with_bytes(&host::sample(values)?.to_device(&Device::Cpu)?, crc32fast::hash)
+    tensors::with_bytes(&tensors::sample(values)?, crc32fast::hash)
 }
 
 /// Notes that the variable `id` now has `values`.
 pub(super) fn note_values(id: TensorId, values: &Tensor) -> Result<()> {
-    if is_rounded(values) && !values.device().is_cpu() {
+    if is_rounded(values) && device::is_queued(values.device()) {
         let checksum = checksum(values)?;
-        lock(&HISTORIES).entry(id).or_default().checksum_on_gpu = checksum;
+        lock(&HISTORIES).entry(id).or_default().noted_checksum = checksum;
     }
     Ok(())
 }
@@ -72,8 +73,9 @@ impl Stream {
         if let Self::Key(key) = *self {
             return Ok(key);
         }
-        let History { latest_key, checksum_on_gpu } = history(id);
-        let checksum = if values.device().is_cpu() { checksum(values)? } else { checksum_on_gpu };
+        let History { latest_key, noted_checksum } = history(id);
+        let checksum =
+            if device::is_queued(values.device()) { noted_checksum } else { checksum(values)? };
         let key = NoiseKey::new(latest_key).child(checksum.into()).bits();
         self.restore(id, values, Self::Key(key));
         Ok(key)

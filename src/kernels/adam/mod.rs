@@ -7,7 +7,7 @@ mod limits;
 use std::ops::{Add, Range};
 
 use bytemuck::cast_slice;
-pub(super) use direct::{DIRECT_ENCODINGS, DIRECT_MULTIPLE};
+pub(crate) use direct::{DIRECT_ENCODINGS, DIRECT_MULTIPLE};
 pub(crate) use limits::Limited;
 use rayon::prelude::*;
 

@@ -2,26 +2,27 @@
 //!
 //! All arithmetic is f32. An [`Encoding`] only loads and stores.
 
-mod encoding;
-mod grid;
 mod span;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-pub(crate) use encoding::Encoding;
-pub(crate) use grid::{Grid, Place};
 pub(crate) use span::{BlocksMut, BlocksRef, Span, read_floats};
 
 use super::simd::{Isa, LANES, Vector, vectorised};
 use super::{memory, parallel};
-
-/// The most values that share a scale.
-pub(crate) const BLOCK: usize = 256;
+pub(super) use crate::fp8::{BLOCK, Encoding, Grid, Place};
 
 /// The blocks in a task.
 pub(super) const TASK_BLOCKS: usize = parallel::TASK_ELEMENTS / BLOCK;
 
 /// One block as vectors. Lanes past the block's end are zero.
 pub(crate) type Vectors<S> = [<S as Vector<LANES>>::F; BLOCK / LANES];
+
+impl Place {
+    #[inline(always)]
+    pub fn vectors(self) -> usize {
+        self.len.div_ceil(LANES)
+    }
+}
 
 /// An array that owns its blocks.
 #[derive(Clone)]

@@ -105,7 +105,7 @@ fn multiply_rows(
 }
 
 /// Adds as much of `term` as both slices have.
-pub(super) fn add(sum: &mut [f32], term: &[f32]) {
+pub(crate) fn add(sum: &mut [f32], term: &[f32]) {
     sum.iter_mut().zip(term).for_each(|(sum, x)| *sum += x);
 }
 

@@ -6,8 +6,8 @@ use candle_nn::attention::{self as theirs, AttnMask};
 use num_traits::Float;
 
 use super::ScaledDotProduct;
-use crate::nn::apart;
-use crate::param::graph::{finish, refuse_backward, tracks};
+use crate::autograd::graph::{finish, refuse_backward, tracks};
+use crate::backend::device::apart;
 
 const ALIBI_ADVICE: &str = "pass the ALiBi terms to `ScaledDotProduct::bias` instead";
 

@@ -1,14 +1,14 @@
 use candle_core::{D, Tensor};
 
+use crate::autograd::graph;
+use crate::backend::device::apart;
+use crate::backend::{AttentionCall, Heads};
 use crate::error::{Error, Result};
-use crate::host;
-use crate::kernels::attention::{Attention, Heads, ScoreBias};
-use crate::kernels::simd::Isa;
 use crate::nn::precision::widened;
-use crate::nn::{apart, is_fusable, require_float, working_dtype};
-use crate::param::graph::{self, Backward};
+use crate::nn::{attach_fused, ops_for, require_float, working_dtype};
 
-/// `softmax(q k^T * scale + masks) v`, fused. Its memory is linear in the number of tokens.
+/// `softmax(q k^T * scale + masks) v`. On the CPU it is fused, and its memory is linear in the number
+/// of tokens.
 ///
 /// `q` is `[batch, heads, queries, width]`, `k` is `[batch, kv_heads, keys, width]` and `v` is
 /// `[batch, kv_heads, keys, value_width]`. Consecutive query heads share a key head when
@@ -70,26 +70,20 @@ impl ScaledDotProduct {
 
     /// The attention output, laid out as `q` is.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> candle_core::Result<Tensor> {
-        let call = Call::new(self, [q, k, v])?;
+        let call = AttentionCall::new(self, [q, k, v])?;
         let trains_bias = call.bias.as_ref().is_some_and(graph::tracks);
-        if is_fusable(&[q, k, v]) && self.softcap.is_none() && !trains_bias {
-            Ok(call.fused([q, k, v])?)
-        } else {
-            apart(q.device(), || call.composed([q, k, v], self.softcap)).map(graph::finish)
+        if self.softcap.is_none()
+            && !trains_bias
+            && let Some(op) = ops_for(&[q, k, v])?.attention(&call, [q, k, v])?
+        {
+            let dims = [&q.dims()[..3], &v.dims()[3..]].concat();
+            return attach_fused("attention", &[q, k, v].map(Some), &dims, op);
         }
+        apart(q.device(), || call.composed([q, k, v], self.softcap)).map(graph::finish)
     }
 }
 
-/// The checked shapes and masks of one forward.
-struct Call {
-    shapes: [Heads; 3],
-    scale: f64,
-    causal_offset: Option<isize>,
-    /// Of rank 4, with every key present.
-    bias: Option<Tensor>,
-}
-
-impl Call {
+impl AttentionCall {
     fn new(options: &ScaledDotProduct, operands: [&Tensor; 3]) -> Result<Self> {
         let tokens_first = options.tokens_first;
         let heads_of = |x: &Tensor| -> Result<Heads> {
@@ -142,51 +136,6 @@ impl Call {
             causal_offset: options.causal.then_some(offset),
             bias,
         })
-    }
-
-    fn with_kernel<R>(
-        &self,
-        [q, k, v]: [&Tensor; 3],
-        run: impl FnOnce(Attention) -> R,
-    ) -> Result<R> {
-        let isa = Isa::selected()?;
-        let strides = self.bias.as_ref().map(|bias| {
-            let dims = bias.dims();
-            [0, 1, 2].map(|dim| if dims[dim] == 1 { 0 } else { dims[dim + 1..].iter().product() })
-        });
-        host::with_f32([q, k, v, self.bias.as_ref().unwrap_or(q)], |[q, k, v, values]| {
-            run(Attention {
-                isa,
-                q: (q, self.shapes[0]),
-                k: (k, self.shapes[1]),
-                v: (v, self.shapes[2]),
-                scale: self.scale as f32,
-                causal_offset: self.causal_offset,
-                bias: strides.map(|strides| ScoreBias { values, strides }),
-            })
-        })
-    }
-
-    fn fused(self, operands: [&Tensor; 3]) -> Result<Tensor> {
-        let (y, statistics) = self.with_kernel(operands, |attention| attention.forward())?;
-        let dims = [&operands[0].dims()[..3], &[self.shapes[2].width]].concat();
-        let saved = operands.map(Tensor::detach);
-        let backward = move |Backward { dy, .. }: Backward| {
-            let gradients = host::with_f32([dy], |[dy]| {
-                self.with_kernel(saved.each_ref(), |attention| attention.backward(dy, &statistics))
-            })??;
-            Ok(gradients
-                .into_iter()
-                .zip(&saved)
-                .map(|(dx, x)| Some(host::tensor_like(dx, x)))
-                .collect())
-        };
-        graph::attach(
-            "attention",
-            &operands.map(Some),
-            (host::storage(y, operands[0].dtype()), &dims),
-            backward,
-        )
     }
 
     fn composed(

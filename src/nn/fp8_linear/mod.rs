@@ -1,22 +1,21 @@
 //! The forward and backward of a converted layer.
 
-mod cpu;
-mod cuda;
+mod product;
 
 use std::sync::Arc;
 
 use candle_core::{Module, Tensor, Var};
 
-use super::linear::product;
 use super::precision::add_bias;
-use super::{Linear, require_float};
-use crate::array::{Array, Codes};
+use super::{Linear, linear, require_float};
+use crate::autograd::graph::{self, Backward};
+use crate::autograd::modes;
+use crate::backend::{self, Array, Cast, Weight, device, tensors};
 use crate::error::{Error, Result};
-use crate::kernels::simd::Isa;
-use crate::param::carrier::{self, Term};
-use crate::param::graph::{self, Backward};
-use crate::param::{Fp8Mode, Route, Slot, Weight};
-use crate::{context, host};
+use crate::fp8::Format;
+use crate::param::carrier::{self, Piece};
+use crate::param::{Fp8Mode, Route, Slot};
+use product::Product;
 
 /// A linear layer whose three GEMMs take FP8 operands: E4M3 for the input and the weight, E5M2
 /// for the output's gradient, each scaled by its own current maximum.
@@ -68,40 +67,45 @@ pub(super) fn frozen_slot(weight: &Tensor) -> Result<Arc<Slot>> {
             "a float matrix",
         ));
     }
-    host::require_kernels("a weight to freeze as FP8", weight.device())?;
-    let isa = Isa::selected()?;
-    let codes = Codes::cast(isa, weight, &Codes::largest(isa, weight)?)?;
-    let slot = Slot::private(weight);
-    slot.state().weight = Weight::Fp8(codes);
-    slot.state().fp8 = Some(Fp8Mode { isa, exact: false });
-    Ok(slot)
+    let backend = backend::named("a weight to freeze as FP8", weight.device())?;
+    let codes = backend.cast(weight, Cast::to(Format::E4M3))?.take_plain();
+    Ok(Slot::in_fp8(weight, codes, Fp8Mode { exact: false }))
 }
 
-fn current_value(slot: &Slot, isa: Isa) -> Result<Tensor> {
+fn current_value(slot: &Slot) -> Result<Tensor> {
     match slot.weight() {
-        Weight::Tensor(master) => host::converted(&master, slot.dtype),
-        Weight::Fp8(codes) => codes.dequantize(isa, slot.dtype, slot.shape.dims()),
+        Weight::Tensor(master) => tensors::converted(&master, slot.dtype),
+        Weight::Fp8(codes) => backend::of(&slot.device)?.dequantize(&codes, slot.dtype),
     }
+}
+
+/// Behind a queue, an old copy of a weight cannot be refused without making the host wait. Its
+/// gradient becomes NaN instead, so that the step is skipped and reported.
+fn nan_where_stale(dy: &Tensor, used: &Tensor, current: &Tensor) -> Result<Tensor> {
+    if !device::is_queued(dy.device()) || dy.elem_count() == 0 {
+        return Ok(dy.clone());
+    }
+    let nan = Tensor::new(f32::NAN, dy.device())?.to_dtype(dy.dtype())?.broadcast_as(dy.shape())?;
+    Ok(used.detach().eq(current)?.where_cond(&dy.detach(), &nan)?)
 }
 
 /// The weight as a tensor, whose gradient is packed if the optimizer wants that.
 pub(super) fn packing_weight(slot: &Arc<Slot>, route: Route) -> Result<Tensor> {
-    let isa = Isa::selected()?;
-    let value = current_value(slot, isa)?;
+    let value = current_value(slot)?;
     let Route::Carried(carrier) = route else { return Ok(value) };
     let (slot, operand, encoding) = (slot.clone(), carrier.clone(), carrier::encoding());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
-        let current = current_value(&slot, isa)?;
-        if !host::same_values(output, &current)? {
-            let name = slot.state().name.clone().unwrap_or_default();
+        let current = current_value(&slot)?;
+        if !tensors::same_values(output, &current)? {
+            let name = slot.name().unwrap_or_default();
             return Err(Error::StaleVariable { name });
         }
-        let dy = cuda::nan_where_stale(dy, output, &current)?;
-        let packed = Array::encoded(isa, &dy, encoding)?;
-        Ok(vec![Some(carrier::send(&carrier, &slot, Term::Packed(Arc::new(packed)))?)])
+        let dy = nan_where_stale(dy, output, &current)?;
+        let packed = Array::encoded(&dy, encoding)?;
+        Ok(vec![Some(carrier::send(&carrier, &slot, Piece::Packed(Arc::new(packed)))?)])
     };
-    let value = (host::copied_storage(&value)?, value.dims());
+    let value = (tensors::copied_storage(&value)?, value.dims());
     graph::attach("fp8-weight", &[Some(&operand)], value, backward)
 }
 
@@ -130,10 +134,9 @@ pub(super) fn forward(
         let (lhs, rhs) = (x.device().location(), slot.device.location());
         return Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "linear" }.into());
     }
-    match slot.fp8() {
-        _ if context::second_order() => through_candle(slot, route, x, bias),
-        _ if x.device().is_cpu() => cpu::forward(slot, route, x, bias),
-        Some(mode) if !context::CHECKING.get() => cuda::forward(slot, mode, route, x, bias),
+    let mode = slot.fp8().filter(|_| !modes::CHECKING.get());
+    match Product::new(slot, mode)? {
+        Some(product) if !modes::second_order() => product.forward(route, x, bias),
         _ => through_candle(slot, route, x, bias),
     }
 }
@@ -147,5 +150,5 @@ fn through_candle(
 ) -> Result<Tensor> {
     let weight = packing_weight(slot, route)?.to_dtype(x.dtype())?;
     let bias = bias.map(|bias| bias.to_dtype(x.dtype())).transpose()?;
-    Ok(add_bias(product(x, &weight)?, bias.as_ref())?)
+    Ok(add_bias(linear::product(x, &weight)?, bias.as_ref())?)
 }

@@ -13,7 +13,7 @@ use candle_nn::kv_cache as theirs;
 pub use candle_nn::kv_cache::*;
 pub use scattered::{ScatteredCacheBuilder, ScatteredKvCache};
 
-use crate::param::graph::{refuse_backward, tracks};
+use crate::autograd::graph::{refuse_backward, tracks};
 
 /// What an `append` of `new` returns, given what candle's cache made of it.
 fn reconnect(was_empty: bool, new: &Tensor, cached: Tensor) -> Result<Tensor> {

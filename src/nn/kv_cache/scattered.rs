@@ -3,7 +3,7 @@ use std::ops::{Deref, DerefMut};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::kv_cache::{self as theirs, IndicesAndMask};
 
-use crate::param::graph::refuse_backward;
+use crate::autograd::graph::refuse_backward;
 
 /// As [`candle_nn::kv_cache::ScatteredKvCache`]. It serves inference: backward is an error.
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::Error;
+use crate::error::Error;
 use crate::nn::ops::masked;
 use crate::nn::precision::in_f32;
 

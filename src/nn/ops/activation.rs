@@ -1,15 +1,13 @@
 //! Activations with PyTorch's values and gradients at every finite input, kinks included.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 use candle_nn::Activation;
 
 use super::swiglu;
-use crate::host;
-use crate::kernels::activation::{Curve, GELU_CUBE, GELU_GAIN, LINEAR_FROM};
-use crate::kernels::simd::Isa;
+use crate::autograd::graph;
+use crate::backend::{Curve, GELU_CUBE, GELU_GAIN, HOST, LINEAR_FROM};
 use crate::nn::precision::in_f32;
-use crate::nn::{is_fusable, require_float};
-use crate::param::graph::{self, Backward};
+use crate::nn::{attach_fused, ops_for, require_float};
 
 /// `activation.forward(xs)`, right at every finite input.
 ///
@@ -72,28 +70,15 @@ fn apply(xs: &Tensor, curve: Curve) -> Result<Tensor> {
     if xs.elem_count() == 0 {
         return Ok(graph::finish(xs.clone()));
     }
-    if !is_fusable(&[xs]) {
-        return in_f32([xs], |[x]| composed(x, curve));
+    match ops_for(&[xs])?.activation(xs, curve)? {
+        Some(op) => attach_fused("activation", &[Some(xs)], xs.dims(), op),
+        None => in_f32([xs], |[x]| composed(x, curve)),
     }
-    let isa = Isa::selected()?;
-    let y = host::with_f32([xs], |[x]| curve.forward(isa, x))?;
-    let x = xs.detach();
-    let backward = move |Backward { dy, .. }: Backward| {
-        let dx = host::with_f32([&x, dy], |[x, dy]| curve.backward(isa, x, dy))?;
-        Ok(vec![Some(host::tensor_like(dx, &x))])
-    };
-    Ok(graph::attach(
-        "activation",
-        &[Some(xs)],
-        (host::storage(y, xs.dtype()), xs.dims()),
-        backward,
-    )?)
 }
 
 /// `x` with `constant`, and no gradient, where `mask` is set.
 pub(in crate::nn) fn masked(x: &Tensor, mask: &Tensor, constant: f64) -> Result<Tensor> {
-    let constant =
-        Tensor::new(constant, &Device::Cpu)?.to_dtype(x.dtype())?.to_device(x.device())?;
+    let constant = Tensor::new(constant, &HOST)?.to_dtype(x.dtype())?.to_device(x.device())?;
     mask.where_cond(&constant.broadcast_as(x.shape())?, x)
 }
 

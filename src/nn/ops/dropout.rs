@@ -1,11 +1,9 @@
 use candle_core::{ModuleT, Result, Tensor};
 
-use crate::kernels::cuda;
-use crate::kernels::dropout::masked;
-use crate::kernels::simd::Isa;
-use crate::nn::{Path, path_of, require_float};
-use crate::param::graph::{self, Backward};
-use crate::{Error, context, host};
+use crate::autograd::{graph, modes};
+use crate::backend::dropout_mask;
+use crate::error::Error;
+use crate::nn::{attach_fused, ops_for, require_float};
 
 /// Zeroes each value with probability `drop_p`, and scales the others by `1 / (1 - drop_p)`.
 ///
@@ -19,21 +17,13 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     if drop_p == 0.0 {
         return Ok(graph::finish(xs.clone()));
     }
-    let (isa, key) = (Isa::selected()?, context::draw());
-    if path_of(&[xs]) == Path::Composed {
-        let mask = masked(isa, &vec![1.0; xs.elem_count()], drop_p, key);
-        let mask = Tensor::from_vec(mask, xs.shape(), xs.device())?.to_dtype(xs.dtype())?;
-        return xs.mul(&mask).map(graph::finish);
+    let key = modes::draw();
+    if let Some(op) = ops_for(&[xs])?.dropout(xs, drop_p, key)? {
+        return attach_fused("dropout", &[Some(xs)], xs.dims(), op);
     }
-    let apply = move |x: &Tensor| match x.device().is_cpu() {
-        true => host::with_f32([x], |[values]| {
-            host::storage(masked(isa, values, drop_p, key), x.dtype())
-        }),
-        false => cuda::masked(x, drop_p, key),
-    };
-    let backward =
-        move |Backward { dy, .. }: Backward| Ok(vec![Some(host::untracked(apply(dy)?, dy.dims()))]);
-    Ok(graph::attach("dropout", &[Some(xs)], (apply(xs)?, xs.dims()), backward)?)
+    let mask =
+        Tensor::from_vec(dropout_mask(xs.elem_count(), drop_p, key)?, xs.shape(), xs.device())?;
+    xs.mul(&mask.to_dtype(xs.dtype())?).map(graph::finish)
 }
 
 /// [`dropout`] as a layer.

@@ -1,13 +1,13 @@
 //! Pooling and upsampling of `[batch, channels, ..]`, with right gradients.
 
-use candle_core::{DType, Device, Result, Tensor, ToUsize2};
+use candle_core::{DType, Result, Tensor, ToUsize2};
 
 use super::masked;
-use crate::kernels::image::{Resampling, Taps};
+use crate::autograd::graph;
+use crate::backend::{HOST, Resampling, Taps};
+use crate::error::Error;
 use crate::nn::precision::in_f32;
-use crate::nn::{is_fusable, require_float};
-use crate::param::graph::{self, Backward};
-use crate::{Error, host};
+use crate::nn::{attach_fused, ops_for, require_float};
 
 /// The largest value of each window of `[batch, channels, height, width]`. Windows may overlap.
 ///
@@ -15,16 +15,10 @@ use crate::{Error, host};
 pub fn max_pool2d(xs: &Tensor, kernel: impl ToUsize2, stride: impl ToUsize2) -> Result<Tensor> {
     let map = pooling(xs, kernel.to_usize2(), stride.to_usize2())?;
     let dims = output_dims(xs, &map)?;
-    if !is_fusable(&[xs]) {
-        return composed_max(xs, &map)?.reshape(dims).map(graph::finish);
+    match ops_for(&[xs])?.max_pool(xs, &map)? {
+        Some(op) => attach_fused("max-pool", &[Some(xs)], &dims, op),
+        None => composed_max(xs, &map)?.reshape(dims).map(graph::finish),
     }
-    let (y, winners) = host::with_f32([xs], |[x]| map.largest(x))?;
-    let x = xs.detach();
-    let backward = move |Backward { dy, .. }: Backward| {
-        let dx = host::with_f32([dy], |[dy]| map.largest_backward(&winners, dy))?;
-        Ok(vec![Some(host::tensor_like(dx, &x))])
-    };
-    Ok(graph::attach("max-pool", &[Some(xs)], (host::storage(y, xs.dtype()), &dims), backward)?)
 }
 
 /// The mean of each window of `[batch, channels, height, width]`. Windows may overlap.
@@ -146,15 +140,10 @@ fn output_dims(xs: &Tensor, map: &Resampling) -> Result<Vec<usize>> {
 
 fn resample(xs: &Tensor, map: Resampling) -> Result<Tensor> {
     let dims = output_dims(xs, &map)?;
-    if !is_fusable(&[xs]) {
-        return in_f32([xs], |[x]| composed_sum(&composed_sum(x, 2, &map.rows)?, 3, &map.cols));
+    match ops_for(&[xs])?.resample(xs, &map)? {
+        Some(op) => attach_fused("resample", &[Some(xs)], &dims, op),
+        None => in_f32([xs], |[x]| composed_sum(&composed_sum(x, 2, &map.rows)?, 3, &map.cols)),
     }
-    let y = host::with_f32([xs], |[x]| map.forward(x))?;
-    let x = xs.detach();
-    let backward = move |Backward { dy, .. }: Backward| {
-        Ok(vec![Some(host::tensor_like(host::with_f32([dy], |[dy]| map.backward(dy))?, &x))])
-    };
-    Ok(graph::attach("resample", &[Some(xs)], (host::storage(y, xs.dtype()), &dims), backward)?)
 }
 
 /// `x` with `dim` split in two: the outputs, and the taps of each.
@@ -168,7 +157,7 @@ pub(super) fn gather_taps(x: &Tensor, dim: usize, taps: &Taps) -> Result<Tensor>
 fn composed_sum(x: &Tensor, dim: usize, taps: &Taps) -> Result<Tensor> {
     let mut dims = vec![1; x.rank() + 1];
     (dims[dim], dims[dim + 1]) = (taps.outputs(), taps.per_output);
-    let weights = Tensor::from_iter(taps.all.iter().map(|&(_, weight)| weight), &Device::Cpu)?;
+    let weights = Tensor::from_iter(taps.all.iter().map(|&(_, weight)| weight), &HOST)?;
     let weights = weights.to_dtype(x.dtype())?.to_device(x.device())?.reshape(dims)?;
     gather_taps(x, dim, taps)?.broadcast_mul(&weights)?.sum(dim + 1)
 }

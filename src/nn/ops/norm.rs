@@ -1,11 +1,9 @@
 use candle_core::{D, Result, Tensor};
 
-use crate::kernels::cuda::{DeviceNorm, column_sums};
-use crate::kernels::norm::Norm;
-use crate::kernels::simd::Isa;
-use crate::nn::{Path, path_of, require_float, working_dtype};
-use crate::param::graph::{self, Backward};
-use crate::{Error, host};
+use crate::autograd::graph;
+use crate::backend::NormCall;
+use crate::error::Error;
+use crate::nn::{attach_fused, ops_for, require_float, working_dtype};
 
 /// `xs / sqrt(mean(xs^2) + eps) * alpha` over the last dimension, fused.
 pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
@@ -50,54 +48,22 @@ pub(in crate::nn) fn normalize(
 ) -> Result<Tensor> {
     require_float(xs)?;
     let width = xs.dim(D::Minus1)?;
-    let parameters = [weight, bias.unwrap_or(weight)];
-    match path_of(&[xs, weight, parameters[1]]) {
-        Path::Cpu if parameters.iter().all(|p| p.dims() == [width]) => {}
-        Path::Cuda if parameters.iter().all(|p| p.dims() == [width]) => {
-            return Ok(on_cuda(xs, weight, bias, eps as f32, remove_mean)?);
+    let shift = bias.unwrap_or(weight);
+    if weight.dims() == [width] && shift.dims() == [width] {
+        let call = NormCall {
+            x: xs,
+            weight,
+            bias,
+            eps: eps as f32,
+            remove_mean,
+            trains_weight: graph::tracks(weight),
+            trains_bias: bias.is_some_and(graph::tracks),
+        };
+        if let Some(op) = ops_for(&[xs, weight, shift])?.norm(call)? {
+            return attach_fused("norm", &[Some(xs), Some(weight), bias], xs.dims(), op);
         }
-        _ => return composed(xs, weight, bias, eps, remove_mean).map(graph::finish),
     }
-    let (isa, eps) = (Isa::selected()?, eps as f32);
-    let y = host::with_f32([xs, weight, parameters[1]], |[x, weight, shift]| {
-        Norm { isa, weight, eps, remove_mean }.forward(x, bias.map(|_| shift))
-    })?;
-    let saved = (xs.detach(), weight.detach(), bias.map(Tensor::detach));
-    let backward = move |Backward { dy, .. }: Backward| {
-        let (x, weight, bias) = &saved;
-        let gradients = host::with_f32([x, weight, dy], |[x, weight, dy]| {
-            Norm { isa, weight, eps, remove_mean }.backward(x, dy)
-        })?;
-        Ok(vec![
-            Some(host::tensor_like(gradients.input, x)),
-            Some(host::tensor_like(gradients.weight, weight)),
-            bias.as_ref().map(|bias| host::tensor_like(gradients.bias, bias)),
-        ])
-    };
-    let value = (host::storage(y, xs.dtype()), xs.dims());
-    Ok(graph::attach("norm", &[Some(xs), Some(weight), bias], value, backward)?)
-}
-
-fn on_cuda(
-    xs: &Tensor,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-    eps: f32,
-    remove_mean: bool,
-) -> crate::Result<Tensor> {
-    let (y, norm) = DeviceNorm::forward(xs, weight, bias, eps, remove_mean)?;
-    let [weight_dtype, bias_dtype] =
-        [Some(weight), bias].map(|own| own.filter(|own| graph::tracks(own)).map(Tensor::dtype));
-    let backward = move |Backward { dy, .. }: Backward| {
-        Ok(vec![
-            Some(norm.input_gradient(dy)?),
-            weight_dtype
-                .map(|dtype| host::converted(&norm.weight_gradient(dy)?, dtype))
-                .transpose()?,
-            bias_dtype.map(|dtype| host::converted(&column_sums(dy)?, dtype)).transpose()?,
-        ])
-    };
-    graph::attach("norm", &[Some(xs), Some(weight), bias], (y, xs.dims()), backward)
+    composed(xs, weight, bias, eps, remove_mean).map(graph::finish)
 }
 
 fn composed(

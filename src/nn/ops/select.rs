@@ -1,15 +1,14 @@
 //! Scattering, sliding windows and extremes, with right gradients.
 
 use candle_core::shape::Dim;
-use candle_core::{DType, Result, Storage, Tensor, WithDType, bail};
+use candle_core::{DType, Result, Tensor};
 
 use super::image::{gather_taps, windows};
 use super::masked;
-use crate::host;
-use crate::kernels::scatter as kernel;
-use crate::nn::is_fusable;
+use crate::autograd::graph::{self, Backward};
+use crate::backend::tensors;
+use crate::nn::ops_for;
 use crate::nn::precision::{in_f32, widened};
-use crate::param::graph::{self, Backward};
 
 /// `base`, with each value of `source` written along `dim` at its entry of `index`.
 ///
@@ -18,17 +17,8 @@ pub fn scatter<D: Dim>(base: &Tensor, index: &Tensor, source: &Tensor, dim: D) -
     let (dim, index) = (dim.to_index(base.shape(), "scatter")?, index.contiguous()?);
     let targets = index.clone();
     let backward = move |Backward { dy, .. }: Backward| {
-        if is_fusable(&[dy])
-            && index.elem_count() > 0
-            && matches!(index.dtype(), DType::U32 | DType::I64)
-        {
-            let sizes = [dy.dim(dim)?, index.dim(dim)?, dy.dims()[dim + 1..].iter().product()];
-            let [for_base, for_source] = host::with_f32([dy], |[dy]| match index.dtype() {
-                DType::U32 => with_index::<u32, _>(&index, |at| kernel::backward(dy, at, sizes)),
-                _ => with_index::<i64, _>(&index, |at| kernel::backward(dy, at, sizes)),
-            })??;
-            let for_source = host::untracked(host::storage(for_source, dy.dtype()), index.dims());
-            return Ok(vec![Some(host::tensor_like(for_base, dy)), Some(for_source)]);
+        if let Some(gradients) = ops_for(&[dy])?.scatter_gradients(dy, &index, dim)? {
+            return Ok(gradients.map(Some).into());
         }
         // Scattering each value's position, from 1, shows which were kept.
         let mut dims = vec![1; index.rank()];
@@ -42,17 +32,10 @@ pub fn scatter<D: Dim>(base: &Tensor, index: &Tensor, source: &Tensor, dim: D) -
         Ok(vec![Some(masked(dy, &kept.ne(0u32)?, 0.0)?), Some(for_source)])
     };
     // Writing into the node's own copy of the base saves a second copy.
-    let copy = (host::copied_storage(base)?, base.dims());
+    let copy = (tensors::copied_storage(base)?, base.dims());
     let y = graph::attach("scatter", &[Some(base), Some(source)], copy, backward)?;
     y.detach().scatter_set(&targets, &source.detach().contiguous()?, dim)?;
     Ok(y)
-}
-
-/// Calls `read` with the entries of a contiguous CPU tensor.
-fn with_index<I: WithDType, R>(index: &Tensor, read: impl FnOnce(&[I]) -> R) -> Result<R> {
-    let (storage, layout) = index.storage_and_layout();
-    let Storage::Cpu(storage) = &*storage else { bail!("scatter: the index is not on the CPU") };
-    Ok(read(&storage.as_slice()?[layout.start_offset()..][..index.elem_count()]))
 }
 
 /// `base`, with each value of `source` added along `dim` at its entry of `index`. It sums in f32.
@@ -82,7 +65,7 @@ fn attached<const N: usize>(
     if !inputs.into_iter().any(graph::tracks) {
         return Ok(y);
     }
-    Ok(graph::attach(name, &inputs.map(Some), (host::copied_storage(&y)?, y.dims()), backward)?)
+    Ok(graph::attach(name, &inputs.map(Some), (tensors::copied_storage(&y)?, y.dims()), backward)?)
 }
 
 /// Every window of `size` along `dim`, `step` apart, with its values in a new last dimension.

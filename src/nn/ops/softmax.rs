@@ -1,41 +1,21 @@
 use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
-use crate::host;
-use crate::kernels::simd::Isa;
-use crate::kernels::{cuda, softmax as kernel};
+use crate::autograd::graph;
 use crate::nn::precision::in_f32;
-use crate::nn::{Path, path_of, require_float};
-use crate::param::graph::{self, Backward};
+use crate::nn::{attach_fused, ops_for, require_float};
 
 /// Softmax over the last dimension, fused.
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     require_float(xs)?;
-    let width = xs.dim(D::Minus1)?;
+    xs.dim(D::Minus1)?;
     if xs.elem_count() == 0 {
         return Ok(graph::finish(xs.clone()));
     }
-    if path_of(&[xs]) == Path::Cuda {
-        let backward = |Backward { output, dy }: Backward| {
-            Ok(vec![Some(cuda::softmax::backward(output, dy)?)])
-        };
-        return Ok(graph::attach(
-            "softmax",
-            &[Some(xs)],
-            (cuda::softmax::forward(xs)?, xs.dims()),
-            backward,
-        )?);
+    match ops_for(&[xs])?.softmax(xs)? {
+        Some(op) => attach_fused("softmax", &[Some(xs)], xs.dims(), op),
+        None => in_f32([xs], |[x]| candle_nn::ops::softmax(x, D::Minus1)),
     }
-    if path_of(&[xs]) == Path::Composed {
-        return in_f32([xs], |[x]| candle_nn::ops::softmax(x, D::Minus1));
-    }
-    let isa = Isa::selected()?;
-    let y = host::with_f32([xs], |[x]| kernel::forward(isa, x, width))?;
-    let backward = move |Backward { output, dy }: Backward| {
-        let dx = host::with_f32([output, dy], |[y, dy]| kernel::backward(isa, y, dy, width))?;
-        Ok(vec![Some(host::tensor_like(dx, output))])
-    };
-    Ok(graph::attach("softmax", &[Some(xs)], (host::storage(y, xs.dtype()), xs.dims()), backward)?)
 }
 
 /// Softmax over `dim`; fused when that is the last.

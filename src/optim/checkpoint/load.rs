@@ -6,13 +6,13 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
-use crate::array::Array;
-use crate::context::{GENERATOR, Generator};
+use crate::autograd::modes::{GENERATOR, Generator};
+use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::file::TensorFile;
-
-use crate::kernels::blocks::{Blocks, Encoding};
-use crate::optim::parameter::{ARRAYS, MASTER, Parameter, Shard};
+use crate::fp8::Encoding;
+use crate::optim::rule::StateName;
+use crate::optim::trained_var::{Shard, TrainedVar};
 use crate::optim::{AnyAdam, Options};
 use crate::param::{Stream, assign};
 
@@ -60,26 +60,26 @@ impl AnyAdam {
                 assign(&name, &var, &most_precise_value(file, &name, shard)?)?;
             }
         }
-        for parameter in &mut self.parameters {
-            read_state(file, parameter, &manifest.variables[&parameter.name])?;
+        for variable in &mut self.variables {
+            read_state(file, variable, &manifest.variables[&variable.name])?;
             // Ranks need one key, and would draw theirs from different shards.
-            if let (Stream::After(key), Some(_)) = (parameter.stream, &self.peers) {
-                parameter.restore_stream(Stream::Key(key));
+            if let (Stream::After(key), Some(_)) = (variable.stream, &self.peers) {
+                variable.restore_stream(Stream::Key(key));
             }
-            let encodings = parameter.encodings(self.level, &manifest.options);
-            if parameter.steps == 0 {
+            let encodings = variable.encodings(self.level, &manifest.options);
+            if variable.steps == 0 {
                 continue;
             }
-            if let (Some(encoding), None) = (encodings[MASTER], &parameter.state[MASTER]) {
-                let value = most_precise_value(file, &parameter.name, parameter.shard.as_ref())?;
-                let value = value.to_device(parameter.var.device())?;
-                parameter.state[MASTER] = Some(Array::encoded(self.isa, &value, encoding)?);
+            if let (Some(encoding), None) = (encodings.master, &variable.state.master) {
+                let value = most_precise_value(file, &variable.name, variable.shard.as_ref())?;
+                let value = value.to_device(variable.var.device())?;
+                variable.state.master = Some(Array::encoded(&value, encoding)?);
             }
-            parameter.conform(self.isa, encodings)?;
+            variable.conform_state(self.level, &manifest.options)?;
         }
         GENERATOR.set(manifest.generator(self.peers.as_ref().map_or(0, |peers| peers.rank())));
         self.clear_accumulated();
-        (self.hyper, self.options, self.counts) =
+        (self.hyperparameters, self.options, self.counts) =
             (manifest.params.into(), manifest.options, manifest.counts);
         self.report = None;
         self.reindex();
@@ -88,7 +88,7 @@ impl AnyAdam {
     }
 
     fn check_settings(&self, manifest: &Manifest) -> Result<()> {
-        let (saved, own) = (&manifest.params, &self.hyper.fused);
+        let (saved, own) = (&manifest.params, &self.hyperparameters.fused);
         let kinds = [
             ("adam_w_mode", saved.adam_w_mode, own.adam_w_mode),
             ("bias_correction", saved.bias_correction, own.bias_correction),
@@ -115,23 +115,24 @@ impl AnyAdam {
                 "the checkpoint trains it, but this optimizer does not",
             ));
         }
-        for parameter in &self.parameters {
+        for variable in &self.variables {
             let untrained = || {
                 Error::mismatch(
-                    &parameter.name,
+                    &variable.name,
                     "this optimizer trains it, but the checkpoint does not",
                 )
             };
-            let trained = manifest.variables.get(&parameter.name).ok_or_else(untrained)?;
-            let has_moments = ARRAYS[..2].iter().all(|array| trained.arrays.contains_key(*array));
+            let trained = manifest.variables.get(&variable.name).ok_or_else(untrained)?;
+            let has_moments =
+                StateName::MOMENTS.iter().all(|name| trained.arrays.contains_key(name.as_str()));
             if has_moments != (trained.steps > 0) || trained.steps > manifest.counts.applied {
                 return Err(Error::corrupt(
                     &file.path,
-                    format_args!("the state of `{}` is incomplete", parameter.name),
+                    format_args!("the state of `{}` is incomplete", variable.name),
                 ));
             }
             for (array, &encoding) in &trained.arrays {
-                check_array(file, parameter, array, encoding)?;
+                check_array(file, variable, array, encoding)?;
             }
         }
         Ok(())
@@ -182,16 +183,18 @@ fn check_weights(file: &TensorFile, variables: &BTreeMap<String, Saved>) -> Resu
 
 fn check_array(
     file: &TensorFile,
-    parameter: &Parameter,
+    variable: &TrainedVar,
     array: &str,
     encoding: Encoding,
 ) -> Result<()> {
-    let ([values, scales], grid) = (array_keys(array, &parameter.name), parameter.whole_grid());
+    let Some(array) = StateName::ALL.into_iter().find(|name| name.as_str() == array) else {
+        return Err(Error::mismatch(&variable.name, format!("it has an unknown state `{array}`")));
+    };
+    let ([values, scales], grid) = (array_keys(array, &variable.name), variable.whole_grid());
     let is = |key: &str, dtype: Dtype, dims: &[usize]| {
         file.info(key).map(|info| info.dtype == dtype && info.shape == dims)
     };
-    let whole = ARRAYS.contains(&array)
-        && is(&values, stored_dtype(encoding), parameter.whole_dims())?
+    let whole = is(&values, stored_dtype(encoding), variable.whole_dims())?
         && (!encoding.is_scaled() || is(&scales, Dtype::F32, &[grid.rows, grid.blocks_per_row()])?);
     whole.then_some(()).ok_or_else(|| {
         Error::mismatch(values, "its shape or dtype is not that of the variable's state")
@@ -206,7 +209,7 @@ fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> R
         Ok(whole.narrow(0, rows.start, rows.len())?)
     };
     let (weight, [master, _]) =
-        (read(&format!("{WEIGHT}{name}"))?, array_keys(ARRAYS[MASTER], name));
+        (read(&format!("{WEIGHT}{name}"))?, array_keys(StateName::Master, name));
     if file.info(&master).is_err() {
         return Ok(weight);
     }
@@ -217,23 +220,24 @@ fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> R
         .where_cond(&master, &weight.to_dtype(master.dtype())?)?)
 }
 
-fn read_state(file: &TensorFile, parameter: &mut Parameter, trained: &Trained) -> Result<()> {
-    (parameter.steps, parameter.group, parameter.state) =
+fn read_state(file: &TensorFile, variable: &mut TrainedVar, trained: &Trained) -> Result<()> {
+    (variable.steps, variable.group, variable.state) =
         (trained.steps, trained.group, Default::default());
-    parameter.restore_stream(trained.stream);
+    variable.restore_stream(trained.stream);
     let (grid, first_row) =
-        (parameter.grid(), parameter.shard.as_ref().map_or(0, |shard| shard.rows.start));
-    for (array, state) in ARRAYS.into_iter().zip(&mut parameter.state) {
-        let Some(&encoding) = trained.arrays.get(array) else { continue };
-        let [values, scales] = array_keys(array, &parameter.name);
-        let mut blocks = Blocks::zeros(encoding, grid);
-        let span = blocks.as_mut();
-        file.read(&values, first_row * grid.cols * encoding.width(), span.bytes)?;
-        if encoding.is_scaled() {
-            let offset = first_row * grid.blocks_per_row() * size_of::<f32>();
-            file.read(&scales, offset, bytemuck::cast_slice_mut(span.scales))?;
-        }
-        *state = Some(Array::from_host(blocks, parameter.var.device())?);
+        (variable.grid(), variable.shard.as_ref().map_or(0, |shard| shard.rows.start));
+    for name in StateName::ALL {
+        let Some(&encoding) = trained.arrays.get(name.as_str()) else { continue };
+        let [values, scales] = array_keys(name, &variable.name);
+        let array = Array::filled(encoding, grid, variable.var.device(), |stored| {
+            file.read(&values, first_row * grid.cols * encoding.width(), stored.values)?;
+            if encoding.is_scaled() {
+                let offset = first_row * grid.blocks_per_row() * size_of::<f32>();
+                file.read(&scales, offset, stored.scales)?;
+            }
+            Ok(())
+        })?;
+        *variable.state.entry(name) = Some(array);
     }
     Ok(())
 }

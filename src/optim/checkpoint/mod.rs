@@ -11,15 +11,17 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-use super::engine::Counts;
+use super::any_adam::Counts;
 use super::groups::Overrides;
-use super::parameter::Shard;
+use super::rule::StateName;
+use super::trained_var::Shard;
 use super::{AnyAdam, Options, ParamsFusedAdam};
-use crate::context::Generator;
+use crate::autograd::modes::Generator;
 use crate::error::{Error, Result};
 use crate::file::Entry;
-use crate::kernels::blocks::Encoding;
-use crate::param::{Stream, lock, placeholder};
+use crate::fp8::Encoding;
+use crate::param::{Stream, placeholder};
+use crate::sync::lock;
 
 const FORMAT: &str = "msamp-checkpoint";
 const VERSION: u64 = 1;
@@ -51,10 +53,14 @@ struct Trained {
 #[derive(Clone)]
 pub(crate) struct Saved<'a> {
     pub var: Var,
-    pub shard: Option<&'a Shard>,
+    shard: Option<&'a Shard>,
 }
 
 impl Saved<'_> {
+    pub fn whole(var: Var) -> Self {
+        Self { var, shard: None }
+    }
+
     fn dims(&self) -> &[usize] {
         self.shard.map_or(self.var.dims(), |shard| &shard.dims)
     }
@@ -66,7 +72,8 @@ impl Saved<'_> {
 }
 
 /// The tensors that hold the values and the scales of one array.
-fn array_keys(array: &str, name: &str) -> [String; 2] {
+fn array_keys(array: StateName, name: &str) -> [String; 2] {
+    let array = array.as_str();
     [format!("{array}/{name}"), format!("{array}_scales/{name}")]
 }
 
@@ -100,13 +107,13 @@ impl AnyAdam {
     /// The variables of `varmap` by name, with this optimizer's shards for their placeholders.
     pub(crate) fn variables_of(&self, varmap: &VarMap) -> Result<BTreeMap<String, Saved<'_>>> {
         let shards: HashMap<_, _> = self
-            .parameters
+            .variables
             .iter()
             .filter_map(|own| Some((own.shard.as_ref()?.placeholder, own)))
             .collect();
         let saved = |(name, var): (String, Var)| match shards.get(&var.id()) {
             Some(own) => Ok((name, Saved { var: own.var.clone(), shard: own.shard.as_ref() })),
-            None => placeholder::refuse(&name, &var).map(|()| (name, Saved { var, shard: None })),
+            None => placeholder::refuse(&name, &var).map(|()| (name, Saved::whole(var))),
         };
         lock(varmap.data()).clone().into_iter().map(saved).collect()
     }
@@ -116,12 +123,12 @@ impl AnyAdam {
         self.require_names()?;
         let mut all =
             varmap.map(|varmap| self.variables_of(varmap)).transpose()?.unwrap_or_default();
-        for parameter in &self.parameters {
-            let own = Saved { var: parameter.var.clone(), shard: parameter.shard.as_ref() };
-            let other = all.insert(parameter.name.clone(), own);
-            if other.is_some_and(|other| other.var.id() != parameter.var.id()) {
+        for variable in &self.variables {
+            let own = Saved { var: variable.var.clone(), shard: variable.shard.as_ref() };
+            let other = all.insert(variable.name.clone(), own);
+            if other.is_some_and(|other| other.var.id() != variable.var.id()) {
                 return Err(Error::mismatch(
-                    &parameter.name,
+                    &variable.name,
                     "the optimizer's variable is not the model's",
                 ));
             }

@@ -1,41 +1,33 @@
 use std::path::Path;
 
-use bytemuck::cast_slice;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{FORMAT, Manifest, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
-use crate::array::Array;
-use crate::context::{GENERATOR, Generator};
+use crate::autograd::modes::{GENERATOR, Generator};
+use crate::backend::Array;
 use crate::error::{Error, Result};
 use crate::file::{Entry, NewFile, Sink};
-use crate::kernels::blocks::Blocks;
 use crate::optim::AnyAdam;
-use crate::optim::parameter::{ARRAYS, Parameter};
+use crate::optim::rule::StateName;
+use crate::optim::trained_var::TrainedVar;
 
-fn arrays(parameter: &Parameter) -> impl Iterator<Item = (&'static str, &Array)> {
-    ARRAYS
-        .into_iter()
-        .zip(&parameter.state)
-        .filter_map(|(array, blocks)| Some((array, blocks.as_ref()?)))
-}
-
-/// The values of an array, and its scales if it has any. One at a time is copied from a GPU.
-fn array_entries<'a>(parameter: &Parameter, name: &str, array: &'a Array) -> Vec<Entry<'a>> {
-    let ([values, scales], grid) = (array_keys(name, &parameter.name), parameter.whole_grid());
-    let is_shard = parameter.shard.is_some();
+/// The values of an array, and its scales if it has any. One at a time is brought to the host.
+fn array_entries<'a>(variable: &TrainedVar, name: StateName, array: &'a Array) -> Vec<Entry<'a>> {
+    let ([values, scales], grid) = (array_keys(name, &variable.name), variable.whole_grid());
+    let is_shard = variable.shard.is_some();
     let mut entries = vec![Entry {
         name: values,
         dtype: stored_dtype(array.encoding()),
-        dims: parameter.whole_dims().to_vec(),
-        produce: Box::new(|sink: Sink| sink(Blocks::as_ref(&*array.to_host()?).bytes)),
+        dims: variable.whole_dims().to_vec(),
+        produce: Box::new(|sink: Sink| array.with_stored(|stored| sink(stored.values))?),
         is_shard,
     }];
     entries.extend(array.encoding().is_scaled().then(|| Entry {
         name: scales,
         dtype: Dtype::F32,
         dims: vec![grid.rows, grid.blocks_per_row()],
-        produce: Box::new(|sink: Sink| sink(cast_slice(Blocks::as_ref(&*array.to_host()?).scales))),
+        produce: Box::new(|sink: Sink| array.with_stored(|stored| sink(stored.scales))?),
         is_shard,
     }));
     entries
@@ -64,7 +56,7 @@ impl AnyAdam {
         generators: &[Generator],
         path: &Path,
     ) -> Result<NewFile<'_>> {
-        self.hyper.fused.validate()?;
+        self.hyperparameters.fused.validate()?;
         if self.micro_batches > 0 {
             let expected = "0 when a checkpoint is saved: take or skip the step first";
             return Err(Error::invalid(
@@ -77,9 +69,12 @@ impl AnyAdam {
         let mut entries: Vec<_> = weights
             .map(|(name, saved)| saved.entry(format!("{WEIGHT}{name}"), saved.var.dtype()))
             .collect();
-        for parameter in &self.parameters {
+        for variable in &self.variables {
             entries.extend(
-                arrays(parameter).flat_map(|(name, array)| array_entries(parameter, name, array)),
+                variable
+                    .state
+                    .iter()
+                    .flat_map(|(name, array)| array_entries(variable, name, array)),
             );
         }
         let manifest = serde_json::to_string(&self.manifest(generators))
@@ -93,24 +88,26 @@ impl AnyAdam {
     }
 
     fn manifest(&self, generators: &[Generator]) -> Manifest {
-        let trained = |parameter: &Parameter| Trained {
-            steps: parameter.steps,
-            stream: parameter.stream.saved(parameter.id()),
-            group: parameter.group,
-            arrays: arrays(parameter)
-                .map(|(array, blocks)| (array.to_owned(), blocks.encoding()))
+        let trained = |variable: &TrainedVar| Trained {
+            steps: variable.steps,
+            stream: variable.stream.saved(variable.id()),
+            group: variable.group,
+            arrays: variable
+                .state
+                .iter()
+                .map(|(name, array)| (name.as_str().to_owned(), array.encoding()))
                 .collect(),
         };
         Manifest {
-            params: self.hyper.fused.clone(),
+            params: self.hyperparameters.fused.clone(),
             options: self.options.clone(),
             counts: self.counts,
             dropout: generators[0],
             other_dropout: generators[1..].to_vec(),
             variables: self
-                .parameters
+                .variables
                 .iter()
-                .map(|parameter| (parameter.name.clone(), trained(parameter)))
+                .map(|variable| (variable.name.clone(), trained(variable)))
                 .collect(),
         }
     }

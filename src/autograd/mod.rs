@@ -1,0 +1,5 @@
+//! Joining candle's graph and running its backward pass, and the per-thread modes that steer both.
+
+pub(crate) mod backward;
+pub(crate) mod graph;
+pub(crate) mod modes;

@@ -1,0 +1,65 @@
+//! Per-thread settings, for the layers whose signatures (candle's) leave no room for a handle.
+
+use std::cell::Cell;
+use std::hash::{BuildHasher, RandomState};
+
+use crate::fp8::NoiseKey;
+use crate::sync::with;
+
+/// The dropout generator: every mask is a function of the seed and of how many came before.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Generator {
+    pub seed: u64,
+    pub draws: u64,
+}
+
+impl Generator {
+    pub fn seeded(seed: u64) -> Self {
+        Self { seed, draws: 0 }
+    }
+
+    fn random() -> Self {
+        Self::seeded(RandomState::new().hash_one(()))
+    }
+}
+
+thread_local! {
+    pub(crate) static NO_GRAD: Cell<bool> = const { Cell::new(false) };
+    /// Set while a recomputed block runs for the second time.
+    pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static FREEZE_AS_FP8: Cell<bool> = const { Cell::new(false) };
+    /// Set during a gradient check, in which nothing is rounded to FP8.
+    pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
+    /// Set during a backward pass whose gradients go straight to an optimizer.
+    pub(crate) static FIRST_ORDER: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
+}
+
+/// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
+pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
+    let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
+    let work = || with(&CHECKING, false, work);
+    with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZE_AS_FP8, false, work)))
+}
+
+/// Runs `work`, which may wait on the caller's rayon pool. A waiting worker takes on other tasks,
+/// which must neither see this one's settings nor change them.
+pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
+    isolated(Generator::random(), work)
+}
+
+/// Whether candle keeps the graph of its backward pass, as second derivatives need. It reads the
+/// variable in the same way, once for each thread.
+pub(crate) fn second_order() -> bool {
+    thread_local! {
+        static KEPT: bool = std::env::var("CANDLE_GRAD_DO_NOT_DETACH")
+            .is_ok_and(|value| !value.is_empty() && value != "0");
+    }
+    KEPT.with(|&kept| kept)
+}
+
+pub(crate) fn draw() -> NoiseKey {
+    let Generator { seed, draws } = GENERATOR.get();
+    GENERATOR.set(Generator { seed, draws: draws.wrapping_add(1) });
+    NoiseKey::new(seed).named("dropout").child(draws)
+}

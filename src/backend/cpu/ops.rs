@@ -1,0 +1,190 @@
+use candle_core::{DType, Storage, Tensor, WithDType};
+
+use super::Cpu;
+use super::slices::{storage, tensor_like, with_f32};
+use crate::backend::ops::offer;
+use crate::backend::tensors::{matrix_dims, untracked};
+use crate::backend::{
+    AttentionCall, Backward, Curve, HeadCall, HeadLoss, NormCall, Offer, Ops, Resampling, Rope,
+    on_another_device,
+};
+use crate::error::Result;
+use crate::fp8::NoiseKey;
+use crate::kernels::attention::{Attention, ScoreBias};
+use crate::kernels::norm::Norm;
+use crate::kernels::rope::Angles;
+use crate::kernels::simd::Isa;
+use crate::kernels::{dropout, scatter, softmax, swiglu};
+
+impl Cpu {
+    pub fn dropout_mask(&self, len: usize, drop_p: f32, key: NoiseKey) -> Vec<f32> {
+        dropout::masked(self.isa, &vec![1.0; len], drop_p, key)
+    }
+}
+
+impl Ops for Cpu {
+    fn activation(&self, x: &Tensor, curve: Curve) -> Offer {
+        let (isa, x) = (self.isa, x.detach());
+        let y = with_f32([&x], |[x]| curve.forward(isa, x))?;
+        offer(storage(y, x.dtype()), move |Backward { dy, .. }| {
+            let dx = with_f32([&x, dy], |[x, dy]| curve.backward(isa, x, dy))?;
+            Ok(vec![Some(tensor_like(dx, &x))])
+        })
+    }
+
+    fn silu_mul(&self, gate: &Tensor, up: &Tensor) -> Offer {
+        let (isa, gate, up) = (self.isa, gate.detach(), up.detach());
+        let y = with_f32([&gate, &up], |[gate, up]| swiglu::forward(isa, gate, up))?;
+        offer(storage(y, gate.dtype()), move |Backward { dy, .. }| {
+            let [d_gate, d_up] =
+                with_f32([&gate, &up, dy], |[gate, up, dy]| swiglu::backward(isa, gate, up, dy))?;
+            Ok(vec![Some(tensor_like(d_gate, &gate)), Some(tensor_like(d_up, &up))])
+        })
+    }
+
+    fn swiglu(&self, x: &Tensor) -> Offer {
+        let (isa, x, width) = (self.isa, x.detach(), matrix_dims(x)[1] / 2);
+        let y = with_f32([&x], |[x]| swiglu::forward_joined(isa, x, width))?;
+        offer(storage(y, x.dtype()), move |Backward { dy, .. }| {
+            let dx = with_f32([&x, dy], |[x, dy]| swiglu::backward_joined(isa, x, dy, width))?;
+            Ok(vec![Some(tensor_like(dx, &x))])
+        })
+    }
+
+    fn dropout(&self, x: &Tensor, drop_p: f32, key: NoiseKey) -> Offer {
+        let isa = self.isa;
+        let mask = move |x: &Tensor| {
+            with_f32([x], |[values]| storage(dropout::masked(isa, values, drop_p, key), x.dtype()))
+        };
+        offer(mask(x)?, move |Backward { dy, .. }| Ok(vec![Some(untracked(mask(dy)?, dy.dims()))]))
+    }
+
+    fn softmax(&self, x: &Tensor) -> Offer {
+        let (isa, [_, width]) = (self.isa, matrix_dims(x));
+        let y = with_f32([x], |[x]| softmax::forward(isa, x, width))?;
+        offer(storage(y, x.dtype()), move |Backward { output, dy }| {
+            let dx = with_f32([output, dy], |[y, dy]| softmax::backward(isa, y, dy, width))?;
+            Ok(vec![Some(tensor_like(dx, output))])
+        })
+    }
+
+    fn norm(&self, NormCall { x, weight, bias, eps, remove_mean, .. }: NormCall) -> Offer {
+        let isa = self.isa;
+        let y = with_f32([x, weight, bias.unwrap_or(weight)], |[x, weight, shift]| {
+            Norm { isa, weight, eps, remove_mean }.forward(x, bias.map(|_| shift))
+        })?;
+        let (x, weight, bias) = (x.detach(), weight.detach(), bias.map(Tensor::detach));
+        offer(storage(y, x.dtype()), move |Backward { dy, .. }| {
+            let gradients = with_f32([&x, &weight, dy], |[x, weight, dy]| {
+                Norm { isa, weight, eps, remove_mean }.backward(x, dy)
+            })?;
+            Ok(vec![
+                Some(tensor_like(gradients.input, &x)),
+                Some(tensor_like(gradients.weight, &weight)),
+                bias.as_ref().map(|bias| tensor_like(gradients.bias, bias)),
+            ])
+        })
+    }
+
+    fn rope(&self, rope: Rope, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Offer {
+        let (isa, cos, sin) = (self.isa, cos.clone(), sin.clone());
+        let turn = move |x: &Tensor, direction: f32| {
+            with_f32([x, &cos, &sin], |[values, cos, sin]| {
+                let one = rope.tokens * rope.width / 2;
+                let tables = [cos, sin].map(|values| Angles {
+                    values,
+                    batch_stride: if values.len() > one { one } else { 0 },
+                });
+                storage(rope.rotate(isa, values, tables, direction), x.dtype())
+            })
+        };
+        offer(turn(x, 1.0)?, move |Backward { dy, .. }| {
+            Ok(vec![Some(untracked(turn(dy, -1.0)?, dy.dims()))])
+        })
+    }
+
+    fn attention(&self, call: &AttentionCall, operands: [&Tensor; 3]) -> Offer {
+        let (isa, call, saved) = (self.isa, call.clone(), operands.map(Tensor::detach));
+        let (y, statistics) = with_attention(isa, &call, &saved, |kernel| kernel.forward())?;
+        offer(storage(y, operands[0].dtype()), move |Backward { dy, .. }| {
+            let gradients = with_f32([dy], |[dy]| {
+                with_attention(isa, &call, &saved, |kernel| kernel.backward(dy, &statistics))
+            })??;
+            Ok(gradients.into_iter().zip(&saved).map(|(dx, x)| Some(tensor_like(dx, x))).collect())
+        })
+    }
+
+    fn resample(&self, x: &Tensor, map: &Resampling) -> Offer {
+        let (x, map) = (x.detach(), map.clone());
+        let y = with_f32([&x], |[x]| map.forward(x))?;
+        offer(storage(y, x.dtype()), move |Backward { dy, .. }| {
+            Ok(vec![Some(tensor_like(with_f32([dy], |[dy]| map.backward(dy))?, &x))])
+        })
+    }
+
+    fn max_pool(&self, x: &Tensor, map: &Resampling) -> Offer {
+        let (x, map) = (x.detach(), map.clone());
+        let (y, winners) = with_f32([&x], |[x]| map.largest(x))?;
+        offer(storage(y, x.dtype()), move |Backward { dy, .. }| {
+            let dx = with_f32([dy], |[dy]| map.largest_backward(&winners, dy))?;
+            Ok(vec![Some(tensor_like(dx, &x))])
+        })
+    }
+
+    fn scatter_gradients(&self, dy: &Tensor, index: &Tensor, dim: usize) -> Offer<[Tensor; 2]> {
+        if index.elem_count() == 0 || !matches!(index.dtype(), DType::U32 | DType::I64) {
+            return Ok(None);
+        }
+        let sizes = [dy.dim(dim)?, index.dim(dim)?, dy.dims()[dim + 1..].iter().product()];
+        let [for_base, for_source] = with_f32([dy], |[dy]| match index.dtype() {
+            DType::U32 => with_index::<u32, _>(index, |at| scatter::backward(dy, at, sizes)),
+            _ => with_index::<i64, _>(index, |at| scatter::backward(dy, at, sizes)),
+        })??;
+        let for_source = untracked(storage(for_source, dy.dtype()), index.dims());
+        Ok(Some([tensor_like(for_base, dy), for_source]))
+    }
+
+    fn cross_entropy(
+        &self,
+        logits: &Tensor,
+        target: &Tensor,
+        ignored: Option<i64>,
+        dtype: DType,
+    ) -> Offer {
+        super::losses::cross_entropy(self.isa, logits, target, ignored, dtype)
+    }
+
+    fn head_loss(&self, call: HeadCall) -> Offer<HeadLoss> {
+        super::losses::head_loss(self.isa, call).map(Some)
+    }
+}
+
+fn with_attention<R>(
+    isa: Isa,
+    call: &AttentionCall,
+    [q, k, v]: &[Tensor; 3],
+    run: impl FnOnce(Attention) -> R,
+) -> Result<R> {
+    let strides = call.bias.as_ref().map(|bias| {
+        let dims = bias.dims();
+        [0, 1, 2].map(|dim| if dims[dim] == 1 { 0 } else { dims[dim + 1..].iter().product() })
+    });
+    with_f32([q, k, v, call.bias.as_ref().unwrap_or(q)], |[q, k, v, values]| {
+        run(Attention {
+            isa,
+            q: (q, call.shapes[0]),
+            k: (k, call.shapes[1]),
+            v: (v, call.shapes[2]),
+            scale: call.scale as f32,
+            causal_offset: call.causal_offset,
+            bias: strides.map(|strides| ScoreBias { values, strides }),
+        })
+    })
+}
+
+/// Calls `read` with the entries of a contiguous tensor.
+fn with_index<I: WithDType, R>(index: &Tensor, read: impl FnOnce(&[I]) -> R) -> Result<R> {
+    let (storage, layout) = index.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { return Err(on_another_device()) };
+    Ok(read(&storage.as_slice()?[layout.start_offset()..][..index.elem_count()]))
+}

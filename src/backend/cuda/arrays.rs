@@ -1,0 +1,63 @@
+use std::ops::Range;
+
+use candle_core::{DType, Device, Tensor};
+
+use super::{Cuda, DeviceBlocks, DeviceRows, address, driver, output};
+use crate::backend::tensors::converted;
+use crate::backend::{Array, Arrays, Held, SparseRows};
+use crate::error::{Error, Result};
+use crate::fp8::{Encoding, Grid};
+
+impl From<DeviceBlocks> for Array {
+    fn from(own: DeviceBlocks) -> Self {
+        Self(Held::Cuda(own))
+    }
+}
+
+impl Arrays for Cuda {
+    fn zeros(&self, encoding: Encoding, grid: Grid, device: &Device) -> Result<Array> {
+        DeviceBlocks::zeros(encoding, grid, device).map(Array::from)
+    }
+
+    fn encode(&self, tensor: &Tensor, encoding: Encoding) -> Result<Array> {
+        DeviceBlocks::of(tensor)?.transcoded(encoding).map(Array::from)
+    }
+
+    fn transcode(&self, array: &Array, encoding: Encoding) -> Result<Array> {
+        array.0.cuda()?.transcoded(encoding).map(Array::from)
+    }
+
+    fn split_array(&self, array: &Array, rows: Range<usize>) -> Result<Vec<Tensor>> {
+        array.0.cuda()?.parts().map(|part| Ok(part.narrow(0, rows.start, rows.len())?)).collect()
+    }
+
+    fn join_array(&self, encoding: Encoding, grid: Grid, parts: &[Tensor]) -> Result<Array> {
+        DeviceBlocks::from_parts(encoding, grid, parts).map(Array::from)
+    }
+
+    fn sum_rows(&self, indices: &Tensor, values: &Tensor, grid: Grid) -> Result<SparseRows> {
+        Ok(SparseRows(Held::Cuda(DeviceRows::summing(indices, values, grid)?)))
+    }
+
+    fn split_rows(&self, rows: &SparseRows, _: Grid) -> Result<[Tensor; 2]> {
+        Ok(rows.0.cuda()?.tensors())
+    }
+
+    fn reinterpret(&self, tensor: &Tensor, dtype: DType, dims: &[usize]) -> Result<Tensor> {
+        let (source, device) = (converted(tensor, tensor.dtype())?, tensor.device());
+        let copy = output(device, dtype, dims)?;
+        let [had, wanted] = [&source, &copy].map(|x| x.elem_count() * x.dtype().size_in_bytes());
+        if had != wanted {
+            return Err(Error::invalid("the number of bytes", had, wanted));
+        }
+        // SAFETY: both hold `wanted` bytes.
+        unsafe {
+            driver::copy(device, address(&source, device)?, address(&copy, device)?, wanted)
+        }?;
+        Ok(copy)
+    }
+
+    fn narrow_to_f16(&self, tensor: &Tensor) -> Result<Tensor> {
+        converted(&converted(tensor, DType::F32)?, DType::F16)
+    }
+}

@@ -1,0 +1,166 @@
+//! GEMMs through cuBLASLt's raw interface, because cudarc's safe one has no FP8.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::c_void;
+use std::ptr::from_ref;
+use std::sync::Arc;
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::cublaslt::result::{self, CublasError};
+use candle_core::cuda::cudarc::cublaslt::sys::{
+    self, cublasLtMatmulDescAttributes_t as Attribute, cudaDataType as Type,
+};
+use candle_core::cuda::cudarc::driver::CudaContext;
+use candle_core::{DType, Device};
+
+use crate::backend::cuda::gemm::{Call, Element, Problem};
+use crate::error::{Error, Result};
+
+/// Batches of ever new lengths must not grow the cache for good.
+const MOST_PLANS: usize = 1024;
+
+/// A cuBLASLt object and its destructor.
+struct Owned<T: Copy>(T, unsafe fn(T) -> Result<(), CublasError>);
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object was created with this destructor, and is destroyed only here.
+        let _ = unsafe { (self.1)(self.0) };
+    }
+}
+
+struct Plan {
+    description: Owned<sys::cublasLtMatmulDesc_t>,
+    /// Of A, B and the result.
+    layouts: [Owned<sys::cublasLtMatrixLayout_t>; 3],
+    choice: sys::cublasLtMatmulHeuristicResult_t,
+}
+
+struct Library {
+    plans: HashMap<Problem, Plan>,
+    handle: Owned<sys::cublasLtHandle_t>,
+    /// Outlives the handle.
+    _context: Arc<CudaContext>,
+}
+
+thread_local! {
+    /// By device ordinal. Each call writes its scales into the plan, so threads cannot share one.
+    static LIBRARIES: RefCell<HashMap<usize, Library>> = RefCell::default();
+}
+
+/// # Safety
+/// `T` must be the attribute's type.
+unsafe fn set<T>(
+    description: &Owned<sys::cublasLtMatmulDesc_t>,
+    attribute: Attribute,
+    value: T,
+) -> Result<(), CublasError> {
+    let (pointer, size) = (from_ref(&value).cast(), size_of::<T>());
+    // SAFETY: the description lives, and the value is copied before this returns.
+    unsafe { result::set_matmul_desc_attribute(description.0, attribute, pointer, size) }
+}
+
+fn set_scales(
+    description: &Owned<sys::cublasLtMatmulDesc_t>,
+    call: &Call,
+) -> Result<(), CublasError> {
+    let Some([a, b]) = call.scales else { return Ok(()) };
+    // SAFETY: both attributes are device addresses.
+    unsafe {
+        set(description, Attribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, a)?;
+        set(description, Attribute::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, b)
+    }
+}
+
+impl Plan {
+    fn new(handle: sys::cublasLtHandle_t, call: &Call) -> Result<Self, CublasError> {
+        let Problem { m, n, k, elements } = call.problem;
+        let layout = |element: Element, rows: usize, cols: usize| {
+            let data_type = match element {
+                Element::E4m3 => Type::CUDA_R_8F_E4M3,
+                Element::E5m2 => Type::CUDA_R_8F_E5M2,
+                Element::F16 => Type::CUDA_R_16F,
+                Element::Bf16 => Type::CUDA_R_16BF,
+                Element::F32 => Type::CUDA_R_32F,
+            };
+            result::create_matrix_layout(data_type, rows as u64, cols as u64, rows as i64)
+                .map(|layout| Owned(layout, result::destroy_matrix_layout))
+        };
+        let layouts =
+            [layout(elements[0], k, m)?, layout(elements[1], k, n)?, layout(elements[2], m, n)?];
+        let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
+        let description = result::create_matmul_desc(compute, Type::CUDA_R_32F)?;
+        let description = Owned(description, result::destroy_matmul_desc);
+        set_scales(&description, call)?;
+        let preference = Owned(result::create_matmul_pref()?, result::destroy_matmul_pref);
+        let limit =
+            sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
+        let workspace: u64 = 32 << 20;
+        let [a, b, d] = layouts.each_ref().map(|layout| layout.0);
+        // SAFETY: every object lives; a transposition is an i32, and the limit a u64.
+        let choice = unsafe {
+            set(&description, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, 1i32)?;
+            result::set_matmul_pref_attribute(preference.0, limit, from_ref(&workspace).cast(), 8)?;
+            result::get_matmul_algo_heuristic(handle, description.0, a, b, d, d, preference.0)?
+        };
+        Ok(Self { description, layouts, choice })
+    }
+}
+
+/// # Safety
+/// The addresses of `call` must hold, on `device`, what its problem describes.
+pub(in crate::backend::cuda) unsafe fn multiply(device: &Device, call: &Call) -> Result<()> {
+    let stream = device.as_cuda_device()?.cuda_stream();
+    let context = stream.context();
+    context.bind_to_thread().w()?;
+    let failed = |error: CublasError| {
+        Error::Candle(candle_core::Error::msg(format!("cuBLASLt: {error} for {:?}", call.problem)))
+    };
+    LIBRARIES.with_borrow_mut(|libraries| {
+        let Library { plans, handle, .. } = match libraries.entry(context.ordinal()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(Library {
+                plans: HashMap::new(),
+                handle: Owned(result::create_handle().map_err(failed)?, result::destroy_handle),
+                _context: context.clone(),
+            }),
+        };
+        if plans.len() >= MOST_PLANS {
+            plans.clear();
+        }
+        let Plan { description, layouts: [a, b, d], choice } = match plans.entry(call.problem) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(Plan::new(handle.0, call).map_err(failed)?),
+        };
+        set_scales(description, call).map_err(failed)?;
+        // A device without memory pools refuses to allocate nothing.
+        let workspace = super::allocate(device, DType::U8, choice.workspaceSize.max(1))?;
+        let [a_values, b_values, out] = call.matrices.map(|address| address as *mut c_void);
+        let (alpha, beta) = (1f32, 0f32);
+        // SAFETY: the caller's condition. The plan is for this problem, and the workspace is freed
+        // in the stream's order.
+        unsafe {
+            result::matmul(
+                handle.0,
+                description.0,
+                from_ref(&alpha).cast(),
+                from_ref(&beta).cast(),
+                a_values,
+                a.0,
+                b_values,
+                b.0,
+                out,
+                d.0,
+                out,
+                d.0,
+                &choice.algo,
+                super::address(&workspace)? as *mut c_void,
+                choice.workspaceSize,
+                stream.cu_stream().cast(),
+            )
+        }
+        .map_err(failed)
+    })
+}

@@ -1,0 +1,88 @@
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Storage, Tensor};
+
+use super::cast::{self, Pass};
+use super::gemm::Gemm;
+use super::{Cuda, DeviceCodes, norm};
+use crate::backend::tensors::{converted, copied_storage, untracked};
+use crate::backend::{
+    Array, Arrays, Cast, Casts, Encoded, Factor, Held, Output, Products, Reading,
+};
+use crate::error::Result;
+use crate::fp8::{Encoding, Format};
+
+/// The transposes of one weight that graphs may hold at once.
+const KEPT_TRANSPOSES: usize = 2;
+
+impl From<DeviceCodes> for Factor {
+    fn from(own: DeviceCodes) -> Self {
+        Self(Held::Cuda(own))
+    }
+}
+
+impl Products for Cuda {
+    fn gemm_name(&self, device: &Device, exact: bool) -> Result<&'static str> {
+        Ok(Gemm::on(device, exact)?.name())
+    }
+
+    /// A transpose is a copy here, because cuBLASLt transposes no FP8 itself.
+    fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts> {
+        let Cast { format, plain, health, kept, .. } = request;
+        let is_crowded = kept.is_some_and(|kept| Arc::strong_count(&kept.tokens) > KEPT_TRANSPOSES);
+        let transposed = request.transposed && !is_crowded;
+        let cast = Pass { format, plain, transposed, health }.over(matrix)?;
+        let token = kept.map(|kept| kept.tokens.clone());
+        Ok(Casts {
+            plain: cast.plain.map(Factor::from),
+            transposed: cast.transposed.map(|codes| codes.holding(token).into()),
+            health: cast.health.map(Reading::queued),
+        })
+    }
+
+    fn transpose(&self, factor: &Factor) -> Result<Factor> {
+        factor.0.cuda()?.transposed().map(Factor::from)
+    }
+
+    fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
+        converted(&factor.0.cuda()?.dequantize()?, dtype)
+    }
+
+    fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage> {
+        if output.dtype == DType::F64 {
+            let product = self.multiply(a, b, Output { dtype: DType::F32, ..output })?;
+            let product = untracked(product, &[a.dims()[0], b.dims()[0]]);
+            return copied_storage(&converted(&product, DType::F64)?);
+        }
+        let (a, b) = (a.0.cuda()?, b.0.cuda()?);
+        Gemm::on(a.device(), output.exact)?.multiply([a, b], output.bias, output.dtype)
+    }
+
+    fn multiply_packed(
+        &self,
+        a: &Factor,
+        b: &Factor,
+        encoding: Encoding,
+        exact: bool,
+    ) -> Result<Array> {
+        let product = self.multiply(a, b, Output { dtype: DType::F32, bias: None, exact })?;
+        self.encode(&untracked(product, &[a.dims()[0], b.dims()[0]]), encoding)
+    }
+
+    fn column_sums(&self, matrix: &Tensor, dtype: DType) -> Result<Tensor> {
+        converted(&norm::column_sums(matrix)?, dtype)
+    }
+
+    fn largest(&self, matrix: &Tensor) -> Result<Tensor> {
+        cast::largest(matrix)
+    }
+
+    fn encode_under(&self, rows: &Tensor, largest: &Tensor) -> Result<Encoded> {
+        let pass = Pass { format: Format::E4M3, plain: true, transposed: false, health: false };
+        pass.under(rows, largest)?.plain.expect("it was asked for").encoded()
+    }
+
+    fn assemble(&self, encoded: &Encoded) -> Result<Factor> {
+        DeviceCodes::assemble(encoded).map(Factor::from)
+    }
+}

@@ -1,0 +1,88 @@
+//! The casts against the CPU's, bit for bit. `tests/cuda` covers the rest through the public API.
+
+use candle_core::{DType, Device, Tensor};
+
+use super::DeviceCodes;
+use super::cast::Pass;
+use crate::backend::cpu::slices;
+use crate::error::Result;
+use crate::fp8::{Format, NoiseKey};
+use crate::kernels::cast::Fp8Tensor;
+use crate::kernels::simd::Isa;
+
+fn assert_holds(found: &DeviceCodes, expected: &Tensor, decode: f32) -> Result<()> {
+    let (rows, cols) = expected.dims2()?;
+    let mut padded = vec![vec![0; cols.next_multiple_of(16)]; rows.next_multiple_of(16)];
+    for (padded, row) in padded.iter_mut().zip(expected.to_vec2::<u8>()?) {
+        padded[..cols].copy_from_slice(&row);
+    }
+    assert!(found.codes.to_vec2::<u8>()? == padded, "the codes of {rows} x {cols} differ");
+    assert_eq!(found.decode.to_vec1::<f32>()?[0].to_bits(), decode.to_bits());
+    Ok(())
+}
+
+fn compare(gpu: &Device, values: &Tensor) -> Result<()> {
+    // One value in front leaves the matrix unaligned.
+    let flat = values.flatten_all()?;
+    let shifted = Tensor::cat(&[&flat.narrow(0, 0, 1)?, &flat], 0)?.to_device(gpu)?;
+    let shifted = shifted.narrow(0, 1, flat.elem_count())?.reshape(values.shape())?;
+    for format in [Format::E4M3, Format::E5M2] {
+        let (cpu, losses) = slices::with_elements(values, |values| {
+            let cast = Fp8Tensor::quantize(Isa::Portable, values, format);
+            let losses = cast.count_losses(Isa::Portable, values);
+            (cast, losses)
+        })?;
+        let codes = Tensor::from_vec(cpu.codes, values.shape(), &Device::Cpu)?;
+        for source in [&values.to_device(gpu)?, &shifted] {
+            let cast = Pass { format, plain: true, transposed: true, health: true }.over(source)?;
+            let plain = cast.plain.unwrap();
+            assert_holds(&plain, &codes, cpu.decode)?;
+            assert_holds(&cast.transposed.unwrap(), &codes.t()?, cpu.decode)?;
+            assert_holds(&plain.transposed()?, &codes.t()?, cpu.decode)?;
+            assert_eq!(
+                cast.health.unwrap().to_vec1::<i64>()?[1..],
+                [losses.0 as i64, losses.1 as i64]
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn casts_equal_the_cpus_on_both_sides_of_every_tile_edge() -> Result<()> {
+    let gpu = Device::new_cuda(0)?;
+    for (rows, cols) in [(1, 1), (15, 17), (16, 16), (17, 63), (64, 65), (65, 128), (130, 3)] {
+        let key = NoiseKey::new(rows as u64);
+        let wide = |index: u64| {
+            key.child(index).normal() * (4.0 * key.child(!index).normal()).exp2() * 1e-3
+        };
+        let values = Tensor::from_iter((0..(rows * cols) as u64).map(wide), &Device::Cpu)?;
+        for dtype in [DType::F32, DType::F16, DType::BF16] {
+            compare(&gpu, &values.reshape((rows, cols))?.to_dtype(dtype)?)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn every_half_within_each_formats_range_casts_as_on_the_cpu() -> Result<()> {
+    let gpu = Device::new_cuda(0)?;
+    for limit in [Format::E4M3.max, Format::E5M2.max, 1e-7, 0.0] {
+        let all = (0..=u16::MAX).map(half::f16::from_bits);
+        let within = all.map(|x| if x.to_f32().abs() <= limit { x } else { half::f16::ZERO });
+        compare(&gpu, &Tensor::from_iter(within, &Device::Cpu)?.reshape((256, 256))?)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_non_finite_value_makes_the_scale_nan() -> Result<()> {
+    let gpu = Device::new_cuda(0)?;
+    for bad in [f32::NAN, -f32::NAN, f32::NEG_INFINITY] {
+        let values =
+            Tensor::from_iter((0..9000).map(|at| if at == 8191 { bad } else { 1.0 }), &gpu)?;
+        let cast = Pass { format: Format::E5M2, plain: true, transposed: false, health: false };
+        assert!(cast.over(&values)?.plain.unwrap().decode.to_vec1::<f32>()?[0].is_nan());
+    }
+    Ok(())
+}

@@ -1,0 +1,42 @@
+//! How candle itself behaves on a device, whether or not that has a back end.
+
+use candle_core::Device;
+
+pub(crate) use crate::kernels::memory::can_map;
+use crate::kernels::pool::{self, Pool};
+
+/// Whether work is queued, so that reading a value makes the host wait for all before it.
+pub(crate) fn is_queued(device: &Device) -> bool {
+    !device.is_cpu()
+}
+
+/// Whether running out of memory is an error that a program can outlive.
+pub(crate) fn allocation_can_fail(device: &Device) -> bool {
+    !device.is_cpu()
+}
+
+/// Whether candle's convolutions take both 16-bit dtypes, and sum them in f32.
+pub(crate) fn convolves_16_bits(device: &Device) -> bool {
+    !device.is_cpu()
+}
+
+/// Runs candle's own products or convolutions. On the CPU they wait on rayon while they hold their
+/// operands' locks, so they get a [`Pool`] where no other task can come between.
+pub(crate) fn apart<R: Send>(device: &Device, work: impl FnOnce() -> R + Send) -> R {
+    if device.is_cpu() { Pool::Layers.run(work) } else { work() }
+}
+
+/// [`apart`] for matrix products of at most `size` multiplications each, which candle keeps on one
+/// thread if they are small.
+pub(crate) fn product_apart<R: Send>(
+    device: &Device,
+    size: usize,
+    work: impl FnOnce() -> R + Send,
+) -> R {
+    if size < gemm::get_threading_threshold() { work() } else { apart(device, work) }
+}
+
+/// Whether this thread would run the caller's other tasks while it waits.
+pub(crate) fn is_shared_worker() -> bool {
+    rayon::current_thread_index().is_some() && !pool::is_ours()
+}

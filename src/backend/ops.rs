@@ -1,0 +1,173 @@
+//! The fused ops. A back end offers each one, or declines it for the composed fallback.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Storage, Tensor};
+
+use super::{Array, Weight};
+use crate::error::Result;
+use crate::fp8::NoiseKey;
+pub(crate) use crate::kernels::activation::{Curve, GELU_CUBE, GELU_GAIN, LINEAR_FROM};
+pub(crate) use crate::kernels::attention::Heads;
+pub(crate) use crate::kernels::head::Wanted;
+pub(crate) use crate::kernels::image::{Resampling, Taps};
+pub(crate) use crate::kernels::rope::Rope;
+
+/// The part of a back end that has the fused ops. Their operands are not empty, are F32, F16 or
+/// BF16, and have been checked against each other. Gradients come in the order of the operands.
+#[expect(unused_variables, reason = "each op is declined by default")]
+pub(crate) trait Ops {
+    fn activation(&self, x: &Tensor, curve: Curve) -> Offer {
+        Ok(None)
+    }
+
+    /// `silu(gate) * up`.
+    fn silu_mul(&self, gate: &Tensor, up: &Tensor) -> Offer {
+        Ok(None)
+    }
+
+    /// [`Self::silu_mul`] of the two halves of the last dimension.
+    fn swiglu(&self, x: &Tensor) -> Offer {
+        Ok(None)
+    }
+
+    fn dropout(&self, x: &Tensor, drop_p: f32, key: NoiseKey) -> Offer {
+        Ok(None)
+    }
+
+    /// Over the last dimension.
+    fn softmax(&self, x: &Tensor) -> Offer {
+        Ok(None)
+    }
+
+    fn norm(&self, call: NormCall) -> Offer {
+        Ok(None)
+    }
+
+    /// Each table is `[1 or batch, tokens, width / 2]`, and gets no gradient.
+    fn rope(&self, rope: Rope, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Offer {
+        Ok(None)
+    }
+
+    fn attention(&self, call: &AttentionCall, operands: [&Tensor; 3]) -> Offer {
+        Ok(None)
+    }
+
+    fn resample(&self, x: &Tensor, map: &Resampling) -> Offer {
+        Ok(None)
+    }
+
+    fn max_pool(&self, x: &Tensor, map: &Resampling) -> Offer {
+        Ok(None)
+    }
+
+    /// The gradients of the base and of the source, for a scatter that overwrites along `dim`.
+    fn scatter_gradients(&self, dy: &Tensor, index: &Tensor, dim: usize) -> Offer<[Tensor; 2]> {
+        Ok(None)
+    }
+
+    /// The mean loss in `dtype`, over the rows whose target is not `ignored`.
+    fn cross_entropy(
+        &self,
+        logits: &Tensor,
+        target: &Tensor,
+        ignored: Option<i64>,
+        dtype: DType,
+    ) -> Offer {
+        Ok(None)
+    }
+
+    /// [`Self::cross_entropy`] of a linear head in f32, whose logits never exist whole.
+    fn head_loss(&self, call: HeadCall) -> Offer<HeadLoss> {
+        Ok(None)
+    }
+}
+
+/// Declines every op.
+pub(crate) struct NoOps;
+
+impl Ops for NoOps {}
+
+/// `None` if the op is declined.
+pub(crate) type Offer<T = Fused> = Result<Option<T>>;
+
+/// What a backward closure is given.
+pub(crate) struct Backward<'a> {
+    pub output: &'a Tensor,
+    pub dy: &'a Tensor,
+}
+
+pub(crate) type Gradients = Vec<Option<Tensor>>;
+pub(crate) type BackwardFn = Box<dyn Fn(Backward) -> Result<Gradients> + Send + Sync>;
+
+/// The result of an op, and its backward.
+pub(crate) struct Fused {
+    pub value: Storage,
+    pub backward: BackwardFn,
+}
+
+pub(super) fn offer(
+    value: Storage,
+    backward: impl Fn(Backward) -> Result<Gradients> + Send + Sync + 'static,
+) -> Offer {
+    Ok(Some(Fused { value, backward: Box::new(backward) }))
+}
+
+/// The factors of [`Ops::dropout`] for `len` values, so that a fallback has the same mask.
+pub(crate) fn dropout_mask(len: usize, drop_p: f32, key: NoiseKey) -> Result<Vec<f32>> {
+    Ok(super::cpu::Cpu::selected()?.dropout_mask(len, drop_p, key))
+}
+
+/// Layer norm or RMS norm over the last dimension, with vectors of its width.
+#[derive(Clone, Copy)]
+pub(crate) struct NormCall<'a> {
+    pub x: &'a Tensor,
+    pub weight: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub eps: f32,
+    pub remove_mean: bool,
+    /// Whether each vector's gradient is needed.
+    pub trains_weight: bool,
+    pub trains_bias: bool,
+}
+
+/// The checked shapes and masks of one attention.
+#[derive(Clone)]
+pub(crate) struct AttentionCall {
+    /// Of the queries, keys and values.
+    pub shapes: [Heads; 3],
+    pub scale: f64,
+    pub causal_offset: Option<isize>,
+    /// Of rank 4, with every key present. It gets no gradient.
+    pub bias: Option<Tensor>,
+}
+
+/// A head with at least one class.
+pub(crate) struct HeadCall<'a> {
+    pub hidden: &'a Tensor,
+    pub weight: Weight,
+    pub bias: Option<&'a Tensor>,
+    pub target: &'a Tensor,
+    pub ignored: Option<i64>,
+    pub wanted: Wanted,
+}
+
+/// An F32 loss, and the gradients that follow from its own.
+pub(crate) struct HeadLoss {
+    pub value: Storage,
+    pub backward: HeadBackwardFn,
+}
+
+type HeadBackwardFn = Box<dyn Fn(&Tensor) -> Result<HeadGradients> + Send + Sync>;
+
+pub(crate) struct HeadGradients {
+    pub hidden: Option<Tensor>,
+    pub weight: Option<WeightGradient>,
+    pub bias: Option<Tensor>,
+}
+
+pub(crate) enum WeightGradient {
+    Dense(Tensor),
+    /// In the encoding that was wanted.
+    Packed(Arc<Array>),
+}

@@ -1,0 +1,164 @@
+//! Casting matrices to FP8, and multiplying them.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use candle_core::{DType, Device, Storage, Tensor};
+
+use super::cpu::HostFactor;
+use super::cuda::DeviceCodes;
+use super::{Array, Held, Reading};
+use crate::error::Result;
+use crate::fp8::{Encoding, Format};
+use crate::kernels::cast::Fp8Tensor;
+
+/// The part of a back end that a linear layer needs. A tensor counts as the matrix of the rows of
+/// its last dimension.
+pub(crate) trait Products {
+    /// The kernel that multiplies two FP8 factors.
+    fn gemm_name(&self, device: &Device, exact: bool) -> Result<&'static str>;
+
+    fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts>;
+
+    /// Whether it takes [`Self::unrounded`] factors. If not, candle should multiply those.
+    fn multiplies_unrounded(&self) -> bool {
+        false
+    }
+
+    fn unrounded(&self, matrix: &Tensor) -> Result<Factor> {
+        Err(super::unsupported_device("an operand that is not FP8", matrix.device()))
+    }
+
+    fn transpose(&self, factor: &Factor) -> Result<Factor>;
+
+    /// The values of an FP8 factor that a cast gave as `plain`.
+    fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor>;
+
+    /// `a b^T`, row-major.
+    fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage>;
+
+    /// `a b^T` as a gradient for the optimizer.
+    fn multiply_packed(
+        &self,
+        a: &Factor,
+        b: &Factor,
+        encoding: Encoding,
+        exact: bool,
+    ) -> Result<Array>;
+
+    /// The sum of the rows.
+    fn column_sums(&self, matrix: &Tensor, dtype: DType) -> Result<Tensor>;
+
+    /// The bits of the largest magnitude, as one U32. Such bits order as the magnitudes do.
+    fn largest(&self, matrix: &Tensor) -> Result<Tensor>;
+
+    /// Casts some rows of a matrix to E4M3, under the whole one's [`Self::largest`].
+    fn encode_under(&self, rows: &Tensor, largest: &Tensor) -> Result<Encoded>;
+
+    /// The factor of a whole matrix, from what [`Self::encode_under`] gave for its rows.
+    fn assemble(&self, encoded: &Encoded) -> Result<Factor>;
+}
+
+/// An operand of a product, which sums along its rows.
+#[derive(Clone)]
+pub(crate) struct Factor(pub(super) Held<HostFactor, DeviceCodes>);
+
+impl Factor {
+    /// The number of rows, and their length.
+    pub fn dims(&self) -> [usize; 2] {
+        match &self.0 {
+            Held::Cpu(own) => own.dims(),
+            Held::Cuda(own) => own.dims(),
+        }
+    }
+
+    pub fn size_in_bytes(&self) -> usize {
+        let width = self.0.cpu().map_or(1, HostFactor::width);
+        self.dims().iter().product::<usize>() * width
+    }
+
+    /// The same values, in memory that no tensor of the caller's shares.
+    pub fn unshared(&self) -> Result<Self> {
+        Ok(match &self.0 {
+            Held::Cpu(own) => Self(Held::Cpu(own.unshared()?)),
+            Held::Cuda(_) => self.clone(),
+        })
+    }
+
+    /// `None` where reading the values would make the host wait.
+    pub fn checksum(factors: [&Self; 2]) -> Result<Option<u32>> {
+        let mut hasher = crc32fast::Hasher::new();
+        for factor in factors {
+            let Held::Cpu(own) = &factor.0 else { return Ok(None) };
+            own.add_to(&mut hasher)?;
+        }
+        Ok(Some(hasher.finalize()))
+    }
+}
+
+/// What one pass over a matrix should give.
+#[derive(Clone, Copy)]
+pub(crate) struct Cast<'a> {
+    pub format: Format,
+    pub plain: bool,
+    pub transposed: bool,
+    pub health: bool,
+    /// For a weight whose transpose waits for backward. The back end may then leave that out, to be
+    /// cast when it is needed.
+    pub kept: Option<&'a KeptCasts>,
+}
+
+impl Cast<'_> {
+    /// A request for the plain factor alone.
+    pub fn to(format: Format) -> Self {
+        Self { format, plain: true, transposed: false, health: false, kept: None }
+    }
+}
+
+pub(crate) struct Casts {
+    pub plain: Option<Factor>,
+    pub transposed: Option<Factor>,
+    /// The bits of the largest magnitude, and the numbers of values flushed and saturated.
+    pub health: Option<Reading>,
+}
+
+impl Casts {
+    pub fn take_plain(&mut self) -> Factor {
+        self.plain.take().expect("a back end gives the plain factor if it is asked for")
+    }
+
+    pub fn take_transposed(&mut self) -> Factor {
+        self.transposed.take().expect("a back end leaves out only a transpose that is to be kept")
+    }
+}
+
+/// What keeps a layer that is applied many times from holding a cast of its weight for each.
+#[derive(Default)]
+pub(crate) struct KeptCasts {
+    /// The CPU shares equal casts.
+    pub(super) latest: Mutex<Weak<Fp8Tensor>>,
+    /// A GPU cannot compare them without waiting, so it keeps only a few. Each holds a clone.
+    pub(super) tokens: Arc<()>,
+}
+
+/// FP8 codes as a U8 matrix, and the F32 vector of the factors that decode them.
+pub(crate) struct Encoded {
+    pub codes: Tensor,
+    pub scales: Tensor,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Output<'a> {
+    pub dtype: DType,
+    /// Added to every row.
+    pub bias: Option<&'a Tensor>,
+    /// Whether the sums are true f32, instead of the fastest.
+    pub exact: bool,
+}
+
+/// A layer's weight.
+#[derive(Clone)]
+pub(crate) enum Weight {
+    Tensor(Tensor),
+    /// A frozen or sharded weight, of which the layer keeps nothing else.
+    Fp8(Factor),
+}

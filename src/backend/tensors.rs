@@ -1,0 +1,141 @@
+//! Plain tensors on any device: converting, copying and comparing them, and their bytes.
+
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
+use rayon::prelude::*;
+
+use super::HOST;
+use super::cpu::slices::{self, with_f32};
+use crate::error::{Error, Result};
+use crate::fp8::Encoding;
+use crate::kernels::pool::Pool;
+
+pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
+    match dtype {
+        DType::F64 => Ok(Encoding::F64),
+        DType::F32 => Ok(Encoding::F32),
+        DType::F16 => Ok(Encoding::F16),
+        DType::BF16 => Ok(Encoding::Bf16),
+        other => Err(Error::invalid("the dtype", other.as_str(), "f16, bf16, f32 or f64")),
+    }
+}
+
+/// A detached, contiguous tensor of `dtype` on any device, where candle's kernels refuse an empty one.
+pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    if tensor.device().is_cuda()
+        && matches!(tensor.dtype(), DType::I16 | DType::I32)
+        && dtype != tensor.dtype()
+    {
+        return Err(Error::invalid(
+            "the dtype",
+            tensor.dtype().as_str(),
+            "u8, u32 or i64 for indexes on a GPU",
+        ));
+    }
+    Ok(match tensor.elem_count() {
+        0 => Tensor::zeros(tensor.shape(), dtype, tensor.device())?,
+        // candle's direct conversion never returns.
+        _ if (tensor.dtype(), dtype) == (DType::F8E4M3, DType::F64) => {
+            tensor.detach().to_dtype(DType::F32)?.to_dtype(dtype)?
+        }
+        _ => tensor.detach().to_dtype(dtype)?.contiguous()?,
+    })
+}
+
+/// The shape of the matrix whose rows are a tensor's last dimension.
+pub(crate) fn matrix_dims(tensor: &Tensor) -> [usize; 2] {
+    let (&cols, leading) = tensor.dims().split_last().unwrap_or((&1, &[]));
+    [leading.iter().product(), cols]
+}
+
+/// Identifies the memory behind a tensor, which its views share.
+pub(crate) fn storage_address(tensor: &Tensor) -> usize {
+    std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()
+}
+
+pub(crate) fn untracked(storage: Storage, dims: &[usize]) -> Tensor {
+    Tensor::from_storage(storage, dims, BackpropOp::none(), false)
+}
+
+/// A copy of a tensor's values, on any device.
+pub(crate) fn copied_storage(tensor: &Tensor) -> Result<Storage> {
+    let mut copy = converted(tensor, tensor.dtype())?;
+    if copy.elem_count() > 0 && !fills_its_storage(&copy) {
+        copy = copy.force_contiguous()?;
+    }
+    let (storage, layout) = copy.storage_and_layout();
+    Ok(storage.try_clone(layout)?)
+}
+
+/// Known only for the commonest kind of contiguous tensor, which it saves a copy.
+fn fills_its_storage(tensor: &Tensor) -> bool {
+    let (storage, _) = tensor.storage_and_layout();
+    matches!(&*storage, Storage::Cpu(CpuStorage::F32(values)) if values.len() == tensor.elem_count())
+}
+
+/// About a thousand values from all over a tensor that is not empty, in F32 on its device.
+pub(crate) fn sample(tensor: &Tensor) -> Result<Tensor> {
+    let len = tensor.elem_count() as i64;
+    // An odd step does not line up with a column.
+    let positions = Tensor::arange_step(0, len, (len / 1024) | 1, tensor.device())?;
+    Ok(tensor.detach().flatten_all()?.index_select(&positions, 0)?.to_dtype(DType::F32)?)
+}
+
+/// Whether two tensors hold the same values. NaN counts as equal to NaN, so that such a step is
+/// skipped rather than refused.
+pub(crate) fn same_values(a: &Tensor, b: &Tensor) -> Result<bool> {
+    if a.shape() != b.shape() || !a.device().is_cpu() {
+        // Comparing on another device would make the host wait for it.
+        return Ok(a.shape() == b.shape());
+    }
+    with_f32([a, b], |[a, b]| {
+        a.iter().zip(b).fold(true, |same, (a, b)| same & ((a == b) | (a.is_nan() & b.is_nan())))
+    })
+}
+
+/// Calls `read` with the bytes of a tensor's values in row-major order, on the host.
+pub(crate) fn with_bytes<R>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
+    slices::with_bytes(&tensor.to_device(&HOST)?, read)
+}
+
+/// A vector of U8, on the same device.
+pub(crate) fn to_bytes(tensor: &Tensor) -> Result<Tensor> {
+    from_bytes(tensor, DType::U8, &[tensor.elem_count() * tensor.dtype().size_in_bytes()])
+}
+
+/// The same bytes, as `dims` values of `dtype`.
+pub(crate) fn from_bytes(tensor: &Tensor, dtype: DType, dims: &[usize]) -> Result<Tensor> {
+    if tensor.dtype() == dtype {
+        return Ok(tensor.detach().reshape(dims)?);
+    }
+    super::of(tensor.device())?.reinterpret(tensor, dtype, dims)
+}
+
+/// A tensor on `device` whose value at each index is `value` of it, rounded to `dtype`.
+pub(crate) fn generated(
+    dims: &[usize],
+    dtype: DType,
+    device: &Device,
+    value: impl Fn(usize) -> f64 + Send + Sync,
+) -> candle_core::Result<Tensor> {
+    let values = (0..dims.iter().product()).into_par_iter().with_min_len(4096).map(value);
+    let values = Pool::Layers.run(|| match dtype {
+        DType::F64 => Tensor::from_vec(values.collect(), dims, &HOST),
+        _ => Tensor::from_vec(values.map(|x| x as f32).collect(), dims, &HOST),
+    })?;
+    values.to_dtype(dtype)?.to_device(device)
+}
+
+/// The values in row-major order, as vectors of bounded size on the host.
+pub(crate) fn chunks(tensor: &Tensor) -> Result<impl Iterator<Item = candle_core::Result<Tensor>>> {
+    const CHUNK: usize = 1 << 20;
+    let (flat, len) = (tensor.detach().flatten_all()?, tensor.elem_count());
+    Ok((0..len).step_by(CHUNK).map(move |start| {
+        flat.narrow(0, start, CHUNK.min(len - start))?.force_contiguous()?.to_device(&HOST)
+    }))
+}
+
+/// Half a byte of F4 on the host, which no op accepts and safetensors cannot store.
+pub(crate) fn half_a_byte(is_variable: bool) -> Tensor {
+    Tensor::from_storage(Storage::Cpu(CpuStorage::F4(vec![0])), 1, BackpropOp::none(), is_variable)
+}

@@ -1,0 +1,160 @@
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use candle_core::{DType, Tensor, TensorId, Var};
+use candle_nn::VarMap;
+
+use super::Report;
+use crate::backend::tensors;
+use crate::error::{Error, Result};
+use crate::file::{self, NewFile, TensorFile};
+use crate::level::OptLevel;
+use crate::optim::{AnyAdam, Saved};
+use crate::param::{Slot, assign, placeholder};
+use crate::sync::lock;
+
+/// A handle on a VarMap, for its report, weights and checkpoints. Dropping it is harmless.
+///
+/// Unlike `VarMap`'s own, its writes convert dtypes, and either all happen or none does.
+#[derive(Clone)]
+pub struct Fp8Model {
+    varmap: VarMap,
+    report: Report,
+    /// The dtype that each master weight had before it was converted.
+    original_dtypes: HashMap<TensorId, DType>,
+}
+
+impl Fp8Model {
+    /// A handle on any VarMap, initialized or not. It converts nothing.
+    pub fn new(varmap: &VarMap) -> Self {
+        let mut report = Report { level: OptLevel::O0, ..Report::default() };
+        report.count_weights(varmap);
+        Self::with_report(varmap.clone(), report)
+    }
+
+    pub(crate) fn with_report(varmap: VarMap, report: Report) -> Self {
+        let original = |var: Var| Some((var.id(), Slot::find(&var)?.dtype));
+        Self {
+            original_dtypes: varmap.all_vars().into_iter().filter_map(original).collect(),
+            varmap,
+            report,
+        }
+    }
+
+    /// What the call to `initialize` that returned this handle did.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    fn variables(&self) -> Result<BTreeMap<String, Var>> {
+        let all: BTreeMap<_, _> = lock(self.varmap.data()).clone().into_iter().collect();
+        all.iter().try_for_each(|(name, var)| placeholder::refuse(name, var))?;
+        Ok(all)
+    }
+
+    /// Reads every variable from a safetensors file, one at a time. Other tensors in the file are
+    /// passed over, as in candle.
+    pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (file, variables) = (TensorFile::open(path.as_ref())?, self.variables()?);
+        variables
+            .iter()
+            .try_for_each(|(name, var)| file.check_assignable(name, (var.dims(), var.dtype())))?;
+        for (name, var) in &variables {
+            assign(name, var, &file.stored(name)?)?;
+        }
+        Ok(())
+    }
+
+    /// Writes the named variables.
+    pub fn set<K: AsRef<str>, V: AsRef<Tensor>>(
+        &self,
+        values: impl IntoIterator<Item = (K, V)>,
+    ) -> Result<()> {
+        let variables = self.variables()?;
+        let mut writes = Vec::new();
+        for (name, value) in values {
+            let (name, value) = (name.as_ref(), value.as_ref().detach());
+            let var = variables
+                .get(name)
+                .ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
+            file::check_assignable(name, &value, var)?;
+            // A value may be a view of a variable that an earlier write changes.
+            writes.push((name.to_owned(), var, value.to_device(var.device())?.force_contiguous()?));
+        }
+        writes.into_iter().try_for_each(|(name, var, value)| assign(&name, var, &value))
+    }
+
+    /// Writes the variables to a safetensors file, atomically, in the dtypes that the model was
+    /// built with. Rounding to BF16 can erase the small changes of a fine-tune: see
+    /// [`Self::export_as`].
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), None)
+    }
+
+    /// [`Self::export`] with every float variable in `dtype`: F32, F16 or BF16.
+    ///
+    /// Under `f32_master`, the F32 copy of a 16-bit variable is the optimizer's, and this writes its
+    /// rounding. For the full values, load a checkpoint into an F32 model and export that.
+    pub fn export_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<()> {
+        self.write(path.as_ref(), Some(dtype))
+    }
+
+    /// [`Self::export_as`] for a [distributed](crate::distributed) job: every rank calls it, and rank
+    /// 0 writes the file, with the sharded weights whole. In one process it is `export_as`.
+    pub fn export_gathered(
+        &self,
+        optimizer: &AnyAdam,
+        path: impl AsRef<Path>,
+        dtype: DType,
+    ) -> Result<()> {
+        let file = optimizer.variables_of(&self.varmap).and_then(|all| self.file(all, Some(dtype)));
+        optimizer.write(file, path.as_ref())
+    }
+
+    fn write(&self, path: &Path, dtype: Option<DType>) -> Result<()> {
+        let whole = |(name, var)| (name, Saved::whole(var));
+        self.file(self.variables()?.into_iter().map(whole).collect(), dtype)?.write_atomically(path)
+    }
+
+    fn file(
+        &self,
+        variables: BTreeMap<String, Saved>,
+        dtype: Option<DType>,
+    ) -> Result<NewFile<'static>> {
+        dtype.map(tensors::encoding).transpose()?;
+        let entry = |(name, saved): (String, Saved)| {
+            let var = &saved.var;
+            let original = || {
+                Slot::find(var)
+                    .map(|slot| slot.dtype)
+                    .or(self.original_dtypes.get(&var.id()).copied())
+            };
+            saved.entry(
+                name,
+                dtype.filter(|_| var.dtype().is_float()).or_else(original).unwrap_or(var.dtype()),
+            )
+        };
+        Ok(NewFile {
+            // transformers refuses a file that does not name a framework.
+            metadata: vec![("format", "pt".to_owned())],
+            entries: variables.into_iter().map(entry).collect(),
+            checksum: false,
+        })
+    }
+
+    /// [`AnyAdam::save_checkpoint`], with the variables that the optimizer does not train as well.
+    pub fn save_checkpoint(&self, optimizer: &AnyAdam, path: impl AsRef<Path>) -> Result<()> {
+        optimizer.save(Some(&self.varmap), path.as_ref())
+    }
+
+    /// Restores what [`Self::save_checkpoint`] wrote; see [`AnyAdam::load_checkpoint`].
+    pub fn load_checkpoint(&self, optimizer: &mut AnyAdam, path: impl AsRef<Path>) -> Result<()> {
+        optimizer.load(Some(&self.varmap), path.as_ref())
+    }
+}
+
+impl std::fmt::Debug for Fp8Model {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Fp8Model").field("report", &self.report).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,268 @@
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use candle_core::backprop::GradStore;
+use candle_core::{Device, Tensor, TensorId, Var};
+use candle_nn::Optimizer;
+
+use super::hyperparameters::Hyperparameters;
+use super::limits::LimitLog;
+use super::peers::Peers;
+use super::trained_var::TrainedVar;
+use super::{Options, ParamsFusedAdam, StepReport};
+use crate::autograd::backward::first_order_backward;
+use crate::backend::{self, Backend, HOST, Jobs, device, tensors};
+use crate::error::Result;
+use crate::level::OptLevel;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+pub(super) struct Counts {
+    pub applied: u64,
+    pub skipped: u64,
+    pub non_finite_in_a_row: u64,
+}
+
+/// A device that has some of the variables.
+pub(super) struct Site {
+    pub device: Device,
+    pub backend: &'static dyn Backend,
+    /// The number of values in those variables.
+    values: usize,
+}
+
+impl Site {
+    pub fn jobs<'a, J: ?Sized>(&'a self, list: Vec<&'a mut J>) -> Jobs<'a, J> {
+        Jobs { device: &self.device, values: self.values, list }
+    }
+}
+
+/// What every optimizer of this crate is made of, and the type that they all convert into, so
+/// that a program can pick its precision at run time.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
+/// # use msamp::{nn, OptLevel};
+/// # let varmap = nn::VarMap::new();
+/// # let layer = nn::linear(2, 2, nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu))?;
+/// # let use_fp8 = true;
+/// let mut adamw = AdamW::from_varmap(&varmap, ParamsAdamW::default())?;
+/// adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+/// adamw.configure(|options| {
+///     options.max_grad_norm = Some(1.0);
+///     options.schedule = Some(Schedule::cosine(100, 1_000));
+/// })?;
+/// let optimizer: AnyAdam = if use_fp8 {
+///     msamp::initialize(&varmap, adamw, OptLevel::O2)?.1.into()
+/// } else {
+///     adamw.into()
+/// };
+/// # Ok::<(), msamp::Error>(())
+/// ```
+pub struct AnyAdam {
+    /// Sorted by name, which fixes the order of sums.
+    pub(super) variables: Vec<TrainedVar>,
+    pub(super) positions: HashMap<TensorId, usize>,
+    /// The memory of the variables, which a step writes and so must not also read as a gradient.
+    pub(super) addresses: HashSet<usize>,
+    /// The queued devices come first, so that they work while the CPU does.
+    pub(super) sites: Vec<Site>,
+    pub(super) peers: Option<Arc<dyn Peers>>,
+    pub(super) level: OptLevel,
+    pub(super) hyperparameters: Hyperparameters,
+    pub(super) options: Options,
+    pub(super) counts: Counts,
+    pub(super) micro_batches: u64,
+    pub(super) warned_of_missing: bool,
+    pub(super) warned_of_f16_gradient: AtomicBool,
+    pub(super) limits: LimitLog,
+    pub(super) report: Option<StepReport>,
+}
+
+impl AnyAdam {
+    /// Integer variables are dropped, as in candle, and so are repeats.
+    pub(crate) fn build(vars: Vec<Var>, params: ParamsFusedAdam, level: OptLevel) -> Result<Self> {
+        params.validate()?;
+        // A wrong choice of kernels is reported even with no variable on the host.
+        backend::of(&HOST)?;
+        let floats = vars.into_iter().filter(|var| var.dtype().is_float()).enumerate();
+        let mut variables = floats
+            .map(|(position, var)| TrainedVar::new(var, position))
+            .collect::<Result<Vec<_>>>()?;
+        let mut seen = HashSet::new();
+        variables.retain(|variable| seen.insert(variable.id()));
+        let mut optimizer = Self {
+            variables,
+            positions: HashMap::new(),
+            addresses: HashSet::new(),
+            sites: Vec::new(),
+            peers: None,
+            level,
+            hyperparameters: params.into(),
+            options: Options::default(),
+            counts: Counts::default(),
+            micro_batches: 0,
+            warned_of_missing: false,
+            warned_of_f16_gradient: AtomicBool::new(false),
+            limits: LimitLog::default(),
+            report: None,
+        };
+        // Converted layers know their names, which clash if they come from different models.
+        let known =
+            optimizer.variables.iter().filter_map(|own| Some((own.var.id(), own.slot()?.name()?)));
+        if optimizer.assign_names(known.collect()).is_err() {
+            optimizer.reindex();
+        }
+        Ok(optimizer)
+    }
+
+    /// Must follow any change to the variables, the level or the options.
+    pub(super) fn reindex(&mut self) {
+        self.variables.sort_by(|a, b| a.name.cmp(&b.name));
+        self.variables
+            .iter_mut()
+            .for_each(|variable| variable.renew_claim(self.level, &self.options));
+        self.positions = self.variables.iter().map(TrainedVar::id).zip(0..).collect();
+        self.addresses =
+            self.variables.iter().map(|variable| tensors::storage_address(&variable.var)).collect();
+        self.find_sites();
+    }
+
+    fn find_sites(&mut self) {
+        self.sites.clear();
+        let (queued, others): (Vec<_>, Vec<_>) =
+            self.variables.iter_mut().partition(|own| device::is_queued(own.var.device()));
+        for variable in queued.into_iter().chain(others) {
+            let device = variable.var.device();
+            let known = self.sites.iter().position(|site| site.device.same_device(device));
+            variable.site = known.unwrap_or(self.sites.len());
+            if known.is_none() {
+                self.sites.push(Site {
+                    device: device.clone(),
+                    backend: variable.backend,
+                    values: 0,
+                });
+            }
+            self.sites[variable.site].values += variable.var.elem_count();
+        }
+    }
+
+    /// Sorted by name.
+    pub(crate) fn variables(&self) -> &[TrainedVar] {
+        &self.variables
+    }
+
+    /// Lets `edit` drop variables, or replace them by masters or shards.
+    pub(crate) fn edit_variables<R>(&mut self, edit: impl FnOnce(&mut Vec<TrainedVar>) -> R) -> R {
+        let result = edit(&mut self.variables);
+        self.reindex();
+        result
+    }
+
+    /// The next step converts the state.
+    pub(crate) fn change_level(&mut self, level: OptLevel) -> Result<()> {
+        self.options.validate(level)?;
+        self.level = level;
+        self.reindex();
+        Ok(())
+    }
+
+    /// The number of ranks whose gradients a step averages.
+    pub(super) fn world_size(&self) -> usize {
+        self.peers.as_ref().map_or(1, |peers| peers.world_size())
+    }
+
+    /// Changes the options, or leaves them as they were if the result is invalid. State that an
+    /// option stores differently is converted by the next step.
+    pub fn configure(&mut self, change: impl FnOnce(&mut Options)) -> Result<()> {
+        let mut options = self.options.clone();
+        change(&mut options);
+        options.validate(self.level)?;
+        self.options = options;
+        self.reindex();
+        Ok(())
+    }
+
+    /// The current options.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// O0 for a full-precision optimizer.
+    pub fn level(&self) -> OptLevel {
+        self.level
+    }
+
+    /// The names of the trained variables, sorted. One without a name shows as `#position`.
+    pub fn variable_names(&self) -> impl Iterator<Item = &str> {
+        self.variables.iter().map(|variable| variable.name.as_str())
+    }
+
+    /// The steps that updated the weights.
+    pub fn applied_steps(&self) -> u64 {
+        self.counts.applied
+    }
+
+    /// The steps that did not.
+    pub fn skipped_steps(&self) -> u64 {
+        self.counts.skipped
+    }
+
+    /// The report of the latest step.
+    pub fn last_report(&self) -> Option<&StepReport> {
+        self.report.as_ref()
+    }
+
+    /// The bytes now held in moments, master copies and accumulated gradients.
+    pub fn state_bytes(&self) -> usize {
+        self.variables.iter().map(TrainedVar::held_bytes).sum()
+    }
+
+    /// The hyperparameters.
+    pub fn params(&self) -> &ParamsFusedAdam {
+        &self.hyperparameters.fused
+    }
+
+    /// Replaces the hyperparameters. Invalid ones make the next step fail.
+    pub fn set_params(&mut self, params: ParamsFusedAdam) {
+        self.hyperparameters = params.into();
+    }
+}
+
+/// Built directly, it is at full precision.
+impl Optimizer for AnyAdam {
+    type Config = ParamsFusedAdam;
+
+    fn new(vars: Vec<Var>, config: ParamsFusedAdam) -> candle_core::Result<Self> {
+        Ok(Self::build(vars, config, OptLevel::O0)?)
+    }
+
+    fn step(&mut self, grads: &GradStore) -> candle_core::Result<()> {
+        Ok(self.step_with_report(grads).map(drop)?)
+    }
+
+    fn learning_rate(&self) -> f64 {
+        self.hyperparameters.fused.lr
+    }
+
+    fn set_learning_rate(&mut self, lr: f64) {
+        self.set_params(ParamsFusedAdam { lr, ..self.hyperparameters.fused });
+    }
+
+    fn backward_step(&mut self, loss: &Tensor) -> candle_core::Result<()> {
+        self.step(&first_order_backward(loss)?)
+    }
+}
+
+impl std::fmt::Debug for AnyAdam {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("AnyAdam")
+            .field("variables", &self.variables.len())
+            .field("level", &self.level)
+            .field("params", &self.hyperparameters.fused)
+            .field("options", &self.options)
+            .field("steps", &self.counts)
+            .finish()
+    }
+}

@@ -1,0 +1,228 @@
+//! A VarMap holds tensors, not layers. So each `nn` layer keeps its weight in a slot that can be
+//! found from the tensor's id, and `initialize` switches the slot.
+
+mod claims;
+
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+
+use candle_core::{DType, Device, Shape, Tensor, TensorId};
+use claims::Claims;
+pub(crate) use claims::{Claim, Wants};
+
+use super::weak_map::WeakMap;
+use super::{Measured, Operand, carrier};
+use crate::autograd::graph;
+use crate::autograd::modes::NO_GRAD;
+use crate::backend::{Factor, KeptCasts, Reading, Weight};
+use crate::error::Result;
+use crate::sync::lock;
+
+static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Role {
+    Linear,
+    Table,
+    /// Updated by the forward, and never given a gradient.
+    Statistic,
+}
+
+/// How a converted layer multiplies.
+#[derive(Clone, Copy)]
+pub(crate) struct Fp8Mode {
+    pub exact: bool,
+}
+
+struct State {
+    weight: Weight,
+    name: Option<String>,
+    fp8: Option<Fp8Mode>,
+    frozen: bool,
+    /// Trained although it is FP8: the ranks hold its master between them.
+    sharded: bool,
+    /// The latest cast of each [`Operand`].
+    health: [Option<Measured>; 3],
+    live_gradients: usize,
+    roles: [bool; 3],
+    claims: Claims,
+}
+
+pub(crate) struct Slot {
+    /// The id, shape and dtype of the tensor that the layer was built with.
+    pub id: TensorId,
+    pub shape: Shape,
+    pub dtype: DType,
+    pub device: Device,
+    pub kept_casts: KeptCasts,
+    state: Mutex<State>,
+}
+
+/// Where one forward sends its weight gradient.
+pub(crate) enum Route {
+    Nowhere,
+    /// To this tensor, as any candle op would.
+    Dense(Tensor),
+    /// Packed, to this carrier.
+    Carried(Tensor),
+}
+
+impl Route {
+    pub fn operand(&self) -> Option<&Tensor> {
+        match self {
+            Self::Nowhere => None,
+            Self::Dense(tensor) | Self::Carried(tensor) => Some(tensor),
+        }
+    }
+}
+
+impl Slot {
+    /// A slot that no other layer shares.
+    pub fn private(tensor: &Tensor) -> Arc<Self> {
+        let state = State {
+            weight: Weight::Tensor(tensor.clone()),
+            name: None,
+            fp8: None,
+            frozen: false,
+            sharded: false,
+            health: Default::default(),
+            live_gradients: 0,
+            roles: [false; 3],
+            claims: Claims::default(),
+        };
+        Arc::new(Self {
+            id: tensor.id(),
+            shape: tensor.shape().clone(),
+            dtype: tensor.dtype(),
+            device: tensor.device().clone(),
+            kept_casts: KeptCasts::default(),
+            state: Mutex::new(state),
+        })
+    }
+
+    /// A private slot that keeps only `codes` of `tensor`.
+    pub fn in_fp8(tensor: &Tensor, codes: Factor, mode: Fp8Mode) -> Arc<Self> {
+        let slot = Self::private(tensor);
+        slot.state().weight = Weight::Fp8(codes);
+        slot.convert(mode);
+        slot
+    }
+
+    /// The slot of `tensor`, made if no living layer has one.
+    pub fn join(tensor: &Tensor, role: Role) -> Arc<Self> {
+        let mut slots = lock(&SLOTS);
+        let slot = slots.get(tensor.id()).unwrap_or_else(|| Self::private(tensor));
+        slots.insert(tensor.id(), &slot);
+        slot.state().roles[role as usize] = true;
+        slot
+    }
+
+    /// Finds a slot by its first tensor, or by the master that replaced it.
+    pub fn find(tensor: &Tensor) -> Option<Arc<Self>> {
+        lock(&SLOTS).get(tensor.id())
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.state().roles[role as usize]
+    }
+
+    pub fn weight(&self) -> Weight {
+        self.state().weight.clone()
+    }
+
+    pub fn fp8(&self) -> Option<Fp8Mode> {
+        self.state().fp8
+    }
+
+    pub fn convert(&self, mode: Fp8Mode) {
+        self.state().fp8 = Some(mode);
+    }
+
+    /// Known once `initialize` has seen the slot.
+    pub fn name(&self) -> Option<String> {
+        self.state().name.clone()
+    }
+
+    pub fn set_name(&self, name: &str) {
+        self.state().name = Some(name.to_owned());
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.state().frozen
+    }
+
+    pub fn freeze(&self) {
+        self.state().frozen = true;
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.state().sharded
+    }
+
+    /// Replaces the weight by the FP8 copy of a master that the ranks hold between them.
+    pub fn set_gathered(&self, codes: Factor) {
+        let mut state = self.state();
+        (state.weight, state.sharded) = (Weight::Fp8(codes), true);
+    }
+
+    /// The packed gradients that stores now hold for it.
+    pub fn live_gradients(&self) -> usize {
+        self.state().live_gradients
+    }
+
+    pub(super) fn count_gradient(&self) {
+        self.state().live_gradients += 1;
+    }
+
+    pub(super) fn forget_gradient(&self) {
+        self.state().live_gradients -= 1;
+    }
+
+    pub fn replace_weight(self: &Arc<Self>, master: &Tensor) {
+        lock(&SLOTS).insert(master.id(), self);
+        self.state().weight = Weight::Tensor(master.clone());
+    }
+
+    pub fn record(&self, operand: Operand, health: Measured) {
+        self.state().health[operand as usize] = Some(health);
+    }
+
+    /// What [`Self::take_health`] needs fetched.
+    pub fn health_readings(&self) -> Vec<Reading> {
+        self.state().health.iter().flatten().map(|measured| measured.counts.clone()).collect()
+    }
+
+    /// The casts since the last call, by [`Operand`].
+    pub fn take_health(&self) -> [Option<Measured>; 3] {
+        std::mem::take(&mut self.state().health)
+    }
+
+    /// The route of a forward that can pack its gradient in the way that `want` names.
+    pub fn route(&self, want: impl Fn(&Wants) -> bool) -> Result<Route> {
+        let wanted = self.is_wanted(want);
+        let state = self.state();
+        Ok(match &state.weight {
+            Weight::Tensor(tensor) if graph::tracks(tensor) && !state.frozen => {
+                if wanted || state.fp8.is_some() {
+                    Route::Carried(carrier::new(&self.device)?)
+                } else {
+                    Route::Dense(tensor.clone())
+                }
+            }
+            Weight::Fp8(_) if state.sharded && !NO_GRAD.get() => {
+                Route::Carried(carrier::new(&self.device)?)
+            }
+            _ => Route::Nowhere,
+        })
+    }
+}
+
+impl std::fmt::Debug for Slot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mode = if self.fp8().is_some() { ", fp8" } else { "" };
+        write!(f, "Weight[{:?}; {}{mode}]", self.shape, self.dtype.as_str())
+    }
+}

@@ -1,0 +1,21 @@
+//! Settings from their names. It is apart from their types, which errors mention.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use crate::error::{Error, Result};
+use crate::level::OptLevel;
+
+/// The one of `choices` that is written as `text`, in any case.
+fn named<T: Copy + Display>(choices: &[T], text: &str) -> Option<T> {
+    choices.iter().copied().find(|choice| text.eq_ignore_ascii_case(&choice.to_string()))
+}
+
+impl FromStr for OptLevel {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        named(&[Self::O0, Self::O1, Self::O2], text)
+            .ok_or_else(|| Error::invalid("the level", format_args!("`{text}`"), "O0, O1 or O2"))
+    }
+}
