@@ -11,6 +11,7 @@ mod gradient_check;
 mod gradients;
 mod initialize;
 mod layer;
+mod layering;
 mod optimizers;
 mod precision;
 mod processes;
