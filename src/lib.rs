@@ -43,6 +43,7 @@ mod sync;
 pub use autograd::backward::backward;
 pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
+pub use fp8::Recipe;
 pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };

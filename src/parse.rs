@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
+use crate::fp8::Recipe;
 use crate::level::OptLevel;
 
 /// The one of `choices` that is written as `text`, in any case.
@@ -17,5 +18,15 @@ impl FromStr for OptLevel {
     fn from_str(text: &str) -> Result<Self> {
         named(&[Self::O0, Self::O1, Self::O2], text)
             .ok_or_else(|| Error::invalid("the level", format_args!("`{text}`"), "O0, O1 or O2"))
+    }
+}
+
+impl FromStr for Recipe {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let expected = Self::ALL.map(|recipe| recipe.to_string()).join(" or ");
+        named(&Self::ALL, text)
+            .ok_or_else(|| Error::invalid("the recipe", format_args!("`{text}`"), expected))
     }
 }

@@ -1,5 +1,5 @@
-// Casting matrices to FP8 under one scale. Codes are padded with zeros to multiples of 16 rows and
-// columns, as cuBLASLt needs.
+// Casting matrices to FP8 under one scale, or one for each row or column. Codes are padded with zeros
+// to multiples of 16 rows and columns, as cuBLASLt needs.
 #include "floats.cuh"
 
 constexpr int TILE = 64;
@@ -13,6 +13,42 @@ KERNEL find_largest(const void* values, u64 encoding, u64 count, u32* largest) {
     }
     own = across_group(own, Max());
     if (threadIdx.x == 0) atomicMax(largest, own);
+}
+
+// The same for each row. A warp takes one.
+KERNEL find_largest_of_rows(const void* values, u64 encoding, u64 rows, u64 cols, u32* largest) {
+    Row row(cols);
+    if (row.index >= rows) return;
+    u32 own = 0;
+    EACH_RUN(col, cols) {
+        Run x = row.load(values, encoding, col);
+        EACH(i) own = larger(own, magnitude(x[i]));
+    }
+    own = across<WARP>(own, Max());
+    if (threadIdx.x % WARP == 0) largest[row.index] = own;
+}
+
+// The same for each column. A thread takes a run of columns in a strip of rows.
+KERNEL find_largest_of_columns(const void* values, u64 encoding, u64 rows, u64 cols, u64 strip, u32* largest) {
+    u64 runs = divided_up(cols, RUN), top = thread_index() / runs * strip, col = thread_index() % runs * RUN;
+    if (top >= rows) return;
+    int count = run_length(col, cols);
+    u32 own[RUN] = {};
+    for (u64 row = top; row < rows && row < top + strip; row++) {
+        Run x = load_floats(values, encoding, row * cols + col, count);
+        EACH(i) own[i] = larger(own[i], magnitude(x[i]));
+    }
+    EACH(i) if (i < count) atomicMax(largest + col + i, own[i]);
+}
+
+DEVICE Scale fitting(u32 largest, u64 is_e5m2) { return Scale::fitting(with_bits(largest), is_e5m2 ? E5M2::MAX : E4M3::MAX); }
+
+// The factors of rows or columns. One of zeros decodes by zero, as on the CPU.
+KERNEL fit_scales(const u32* largest, u64 count, u64 is_e5m2, float* encode, float* decode) {
+    u64 at = thread_index();
+    if (at >= count) return;
+    Scale scale = fitting(largest[at], is_e5m2);
+    encode[at] = scale.encode, decode[at] = largest[at] ? scale.decode : 0;
 }
 
 // A group's tile of the padded matrix, and this thread's run in it.
@@ -41,20 +77,15 @@ struct Tile {
     }
 };
 
-// `codes`, `transposed` and `health` may be null. `health` starts at zero, and gets the bits of the
-// maximum, the number of values flushed to zero, and the number at the largest code.
-KERNEL cast_to_fp8(const void* values, u64 encoding, u64 rows, u64 cols, const u32* largest, u64 is_e5m2,
-                   u8* codes, u8* transposed, float* decode, u64* health) {
-    Tile tile(rows, cols);
-    Run x = load_floats(values, encoding, tile.row * cols + tile.col, tile.row < rows ? run_length(tile.col, cols) : 0);
-    Scale scale = Scale::fitting(with_bits(*largest), is_e5m2 ? E5M2::MAX : E4M3::MAX);
+// Stores `x * encode`. `codes`, `transposed` and `health` may be null. `health` starts at zero, and gets
+// the number of values flushed to zero at [1], and the number at the largest code at [2].
+DEVICE void write_cast(const Tile& tile, const Run& x, const Run& encode, u64 is_e5m2, u8* codes, u8* transposed, u64* health) {
     Stored<u8> run;
     if (is_e5m2) {
-        EACH(i) run.set(i, E5M2::nearest(x[i] * scale.encode));
+        EACH(i) run.set(i, E5M2::nearest(x[i] * encode[i]));
     } else {
-        EACH(i) run.set(i, E4M3::nearest(x[i] * scale.encode));
+        EACH(i) run.set(i, E4M3::nearest(x[i] * encode[i]));
     }
-    if (thread_index() == 0) *decode = scale.decode;
     if (codes) run.write<true>(codes, tile.row * tile.cols + tile.col, tile.count());
     if (transposed) tile.write_transposed(run, transposed);
     if (health) {
@@ -65,7 +96,36 @@ KERNEL cast_to_fp8(const void* values, u64 encoding, u64 rows, u64 cols, const u
         }
         flushed = across<WARP>(flushed, Add()), saturated = across<WARP>(saturated, Add());
         if (threadIdx.x % WARP == 0) atomicAdd(health + 1, (u64)flushed), atomicAdd(health + 2, (u64)saturated);
-        if (thread_index() == 0) health[0] = *largest;
+    }
+}
+
+// Under one scale. `health[0]` gets the bits of the maximum.
+KERNEL cast_to_fp8(const void* values, u64 encoding, u64 rows, u64 cols, const u32* largest, u64 is_e5m2,
+                   u8* codes, u8* transposed, float* decode, u64* health) {
+    Tile tile(rows, cols);
+    Run x = load_floats(values, encoding, tile.row * cols + tile.col, tile.row < rows ? run_length(tile.col, cols) : 0);
+    Scale scale = fitting(*largest, is_e5m2);
+    Run encode;
+    EACH(i) encode[i] = scale.encode;
+    write_cast(tile, x, encode, is_e5m2, codes, transposed, health);
+    if (thread_index() == 0) *decode = scale.decode;
+    if (thread_index() == 0 && health) health[0] = *largest;
+}
+
+// The same under a factor for each row, or for each column.
+KERNEL cast_lines_to_fp8(const void* values, u64 encoding, u64 rows, u64 cols, const float* factors, u64 by_columns,
+                         u64 is_e5m2, u8* codes, u8* transposed, u64* health) {
+    Tile tile(rows, cols);
+    int count = tile.row < rows ? run_length(tile.col, cols) : 0;
+    Run x = load_floats(values, encoding, tile.row * cols + tile.col, count), encode;
+    if (by_columns) encode = load_floats(factors, F32, tile.col, count);
+    else EACH(i) encode[i] = i < count ? factors[tile.row] : 0;
+    write_cast(tile, x, encode, is_e5m2, codes, transposed, health);
+    if (health) {
+        u32 own = 0;
+        EACH(i) own = larger(own, magnitude(x[i]));
+        own = across<WARP>(own, Max());
+        if (threadIdx.x % WARP == 0) atomicMax(health, (u64)own);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 
-use crate::fp8::NoiseKey;
+use crate::fp8::{NoiseKey, Recipe};
 use crate::sync::with;
 
 /// The dropout generator: every mask is a function of the seed and of how many came before.
@@ -23,11 +23,17 @@ impl Generator {
     }
 }
 
+/// Set while new layers keep their constant weights in FP8.
+#[derive(Clone, Copy)]
+pub(crate) struct Freezing {
+    pub chosen: Option<Recipe>,
+}
+
 thread_local! {
     pub(crate) static NO_GRAD: Cell<bool> = const { Cell::new(false) };
     /// Set while a recomputed block runs for the second time.
     pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
-    pub(crate) static FREEZE_AS_FP8: Cell<bool> = const { Cell::new(false) };
+    pub(crate) static FREEZING: Cell<Option<Freezing>> = const { Cell::new(None) };
     /// Set during a gradient check, in which nothing is rounded to FP8.
     pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
     /// Set during a backward pass whose gradients go straight to an optimizer.
@@ -39,7 +45,7 @@ thread_local! {
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
     let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
     let work = || with(&CHECKING, false, work);
-    with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZE_AS_FP8, false, work)))
+    with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZING, None, work)))
 }
 
 /// Runs `work`, which may wait on the caller's rayon pool. A waiting worker takes on other tasks,

@@ -8,8 +8,8 @@ use super::cpu::HostFactor;
 use super::cuda::DeviceCodes;
 use super::{Array, Held, Reading};
 use crate::error::Result;
-use crate::fp8::{Encoding, Format};
-use crate::kernels::cast::Fp8Tensor;
+use crate::fp8::{Encoding, Format, Recipe, Scaling};
+use crate::kernels::fp8_matrix::Fp8Matrix;
 
 /// The part of a back end that a linear layer needs. A tensor counts as the matrix of the rows of
 /// its last dimension.
@@ -28,7 +28,11 @@ pub(crate) trait Products {
         Err(super::unsupported_device("an operand that is not FP8", matrix.device()))
     }
 
+    /// The transpose of a factor, without the scales of its rows if it has those.
     fn transpose(&self, factor: &Factor) -> Result<Factor>;
+
+    /// The scales that [`Self::transpose`] leaves out, as an F32 vector.
+    fn row_scales(&self, factor: &Factor) -> Result<Option<Tensor>>;
 
     /// The values of an FP8 factor that a cast gave as `plain`.
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor>;
@@ -48,14 +52,15 @@ pub(crate) trait Products {
     /// The sum of the rows.
     fn column_sums(&self, matrix: &Tensor, dtype: DType) -> Result<Tensor>;
 
-    /// The bits of the largest magnitude, as one U32. Such bits order as the magnitudes do.
-    fn largest(&self, matrix: &Tensor) -> Result<Tensor>;
+    /// For each scale, the bits of the largest magnitude, as U32. They order as the magnitudes do.
+    fn largest(&self, matrix: &Tensor, scaling: Scaling) -> Result<Tensor>;
 
     /// Casts some rows of a matrix to E4M3, under the whole one's [`Self::largest`].
-    fn encode_under(&self, rows: &Tensor, largest: &Tensor) -> Result<Encoded>;
+    fn encode_under(&self, rows: &Tensor, scaling: Scaling, largest: &Tensor) -> Result<Encoded>;
 
-    /// The factor of a whole matrix, from what [`Self::encode_under`] gave for its rows.
-    fn assemble(&self, encoded: &Encoded) -> Result<Factor>;
+    /// The factor of a whole matrix, from what [`Self::encode_under`] gave for its rows. With scales
+    /// for its columns, it is that of the transpose.
+    fn assemble(&self, encoded: &Encoded, scaling: Scaling) -> Result<Factor>;
 }
 
 /// An operand of a product, which sums along its rows.
@@ -95,10 +100,11 @@ impl Factor {
     }
 }
 
-/// What one pass over a matrix should give.
+/// What a cast of a matrix should give.
 #[derive(Clone, Copy)]
 pub(crate) struct Cast<'a> {
     pub format: Format,
+    pub recipe: Recipe,
     pub plain: bool,
     pub transposed: bool,
     pub health: bool,
@@ -109,8 +115,8 @@ pub(crate) struct Cast<'a> {
 
 impl Cast<'_> {
     /// A request for the plain factor alone.
-    pub fn to(format: Format) -> Self {
-        Self { format, plain: true, transposed: false, health: false, kept: None }
+    pub fn to(format: Format, recipe: Recipe) -> Self {
+        Self { format, recipe, plain: true, transposed: false, health: false, kept: None }
     }
 }
 
@@ -135,7 +141,7 @@ impl Casts {
 #[derive(Default)]
 pub(crate) struct KeptCasts {
     /// The CPU shares equal casts.
-    pub(super) latest: Mutex<Weak<Fp8Tensor>>,
+    pub(super) latest: Mutex<Weak<Fp8Matrix>>,
     /// A GPU cannot compare them without waiting, so it keeps only a few. Each holds a clone.
     pub(super) tokens: Arc<()>,
 }
@@ -160,5 +166,12 @@ pub(crate) struct Output<'a> {
 pub(crate) enum Weight {
     Tensor(Tensor),
     /// A frozen or sharded weight, of which the layer keeps nothing else.
-    Fp8(Factor),
+    Fp8(Fp8Weight),
+}
+
+#[derive(Clone)]
+pub(crate) struct Fp8Weight {
+    pub plain: Factor,
+    /// Only for a sharded weight whose recipe casts that apart, so that it trains as a whole one does.
+    pub transposed: Option<Factor>,
 }

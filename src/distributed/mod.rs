@@ -11,6 +11,7 @@
 mod collective;
 mod files;
 mod fronts;
+mod gather;
 mod message;
 #[cfg(feature = "mpi")]
 mod mpi;

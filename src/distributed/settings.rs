@@ -26,8 +26,9 @@ pub(super) fn description(
         );
     }
     for own in optimizer.variables() {
-        let converted = own.converted_slot().is_some();
-        let kind = (own.is_precise(), converted, own.is_statistic());
+        let recipe =
+            own.slot().and_then(|slot| slot.fp8()).map(|mode| (mode.recipe, mode.is_chosen));
+        let kind = (own.is_precise(), recipe, own.is_statistic());
         lines += &format!("how they train `{}`\t{kind:?}\n", own.name().escape_debug());
     }
     lines + &optimizer.shared_settings()

@@ -1,14 +1,13 @@
-//! Keeping the ranks' weights the same: the first broadcast, sharding, and gathering as FP8.
+//! Keeping the ranks' weights the same: the first broadcast, and sharding.
 
-use candle_core::{DType, Tensor, Var};
+use candle_core::Var;
 use candle_nn::VarMap;
 
-use super::message::{self, stacked};
 use super::team::{Team, buckets};
-use crate::backend::{self, Cast, Encoded, Factor};
+use crate::backend::{self, Cast, Fp8Weight};
 use crate::error::Result;
-use crate::fp8::Format;
-use crate::optim::{AnyAdam, Shard, TrainedVar};
+use crate::fp8::{Format, Recipe};
+use crate::optim::{AnyAdam, Shard};
 use crate::param::placeholder;
 use crate::sync::lock;
 
@@ -17,7 +16,7 @@ struct Sharded {
     rows: Var,
     shard: Shard,
     /// For the layer.
-    codes: Factor,
+    codes: Fp8Weight,
     /// For the VarMap.
     stand_in: Var,
 }
@@ -41,8 +40,10 @@ impl Team {
             // Running out of memory must come before the first change.
             let mut planned = Vec::new();
             for variable in variables {
-                if let Some(slot) = variable.converted_slot().cloned() {
-                    planned.push((self.plan_shard(variable.var())?, slot, variable));
+                if let Some(slot) = variable.slot().cloned()
+                    && let Some(mode) = slot.fp8()
+                {
+                    planned.push((self.plan_shard(variable.var(), mode.recipe)?, slot, variable));
                 }
             }
             for (Sharded { rows, shard, codes, stand_in }, slot, variable) in planned {
@@ -57,54 +58,20 @@ impl Team {
         })
     }
 
-    fn plan_shard(&self, master: &Var) -> Result<Sharded> {
+    fn plan_shard(&self, master: &Var, recipe: Recipe) -> Result<Sharded> {
         let range = self.part(master.dim(0)?, self.rank);
         let rows = master.detach().narrow(0, range.start, range.len())?;
         let rows = match rows.elem_count() {
             0 => Var::zeros(rows.shape(), rows.dtype(), rows.device())?,
             _ => Var::from_tensor(&rows)?,
         };
-        let codes = backend::of(&self.device)?.cast(master, Cast::to(Format::E4M3))?.take_plain();
+        let transposed = recipe.transposed_scaling().is_some();
+        let request = Cast { transposed, ..Cast::to(Format::E4M3, recipe) };
+        let mut casts = backend::of(&self.device)?.cast(master, request)?;
+        let codes = Fp8Weight { plain: casts.take_plain(), transposed: casts.transposed };
         let stand_in = placeholder::new()?;
         let dims = master.dims().to_vec();
         let shard = Shard { rows: range, dims, master: master.id(), placeholder: stand_in.id() };
         Ok(Sharded { rows, shard, codes, stand_in })
-    }
-
-    /// Gives each sharded layer the FP8 weight that a cast of its whole master would.
-    pub(super) fn gather_weights(&self, optimizer: &AnyAdam) -> Result<()> {
-        let sharded: Vec<_> =
-            optimizer.variables().iter().filter(|own| own.shard().is_some()).collect();
-        if sharded.is_empty() {
-            return Ok(());
-        }
-        let backend = backend::of(&self.device)?;
-        let own = sharded.iter().map(|own| backend.largest(own.var()));
-        let mut incoming = self.all_gather(&own.collect::<Result<Vec<_>>>()?)?;
-        let all = incoming.iter_mut().map(|reader| reader.tensor(DType::U32, &[1, sharded.len()]));
-        let agreed = stacked(all.collect::<Result<_>>()?)?.max(0)?;
-        message::finish(incoming)?;
-
-        let numbered: Vec<_> = sharded.into_iter().enumerate().collect();
-        for bucket in buckets(&numbered, |(_, own)| own.whole_grid().len()) {
-            let cast = |&(index, own): &(usize, &TrainedVar)| {
-                backend.encode_under(own.var(), &agreed.narrow(0, index, 1)?)
-            };
-            let parts = bucket.iter().map(cast).collect::<Result<Vec<_>>>()?;
-            let codes: Vec<Tensor> = parts.iter().map(|part| part.codes.clone()).collect();
-            let mut incoming = self.all_gather(&codes)?;
-            for ((_, own), Encoded { scales, .. }) in bucket.iter().zip(parts) {
-                let grid = own.whole_grid();
-                let rows = incoming.iter_mut().enumerate().map(|(rank, reader)| {
-                    reader.tensor(DType::U8, &[self.part(grid.rows, rank).len(), grid.cols])
-                });
-                let codes = stacked(rows.collect::<Result<_>>()?)?;
-                if let Some(slot) = own.slot() {
-                    slot.set_gathered(backend.assemble(&Encoded { codes, scales })?);
-                }
-            }
-            message::finish(incoming)?;
-        }
-        Ok(())
     }
 }

@@ -1,13 +1,16 @@
-//! The number formats, their scales and blocks, and the noise for stochastic rounding.
+//! The number formats, their scales, blocks and recipes, and the noise for stochastic rounding.
 
 mod encoding;
 mod format;
 mod grid;
 mod noise;
+mod recipe;
 mod scale;
 
 pub(crate) use encoding::Encoding;
 pub(crate) use format::Format;
 pub(crate) use grid::{BLOCK, Grid, Place};
 pub(crate) use noise::NoiseKey;
+pub use recipe::Recipe;
+pub(crate) use recipe::Scaling;
 pub(crate) use scale::Scale;

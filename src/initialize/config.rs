@@ -1,3 +1,4 @@
+use crate::fp8::Recipe;
 use crate::level::OptLevel;
 
 pub(super) type Filter<'a> = Box<dyn Fn(&str) -> bool + 'a>;
@@ -19,6 +20,7 @@ pub struct Config<'a> {
     pub(super) level: OptLevel,
     pub(super) excluded: Vec<Filter<'a>>,
     pub(super) frozen: Vec<Filter<'a>>,
+    pub(super) recipe: Option<Recipe>,
     pub(super) seed: Option<u64>,
     pub(super) f32_master: bool,
     pub(super) exact_gemm: bool,
@@ -44,6 +46,12 @@ impl<'a> Config<'a> {
     pub fn freeze(mut self, filter: impl Fn(&str) -> bool + 'a) -> Self {
         self.frozen.push(Box::new(filter));
         self
+    }
+
+    /// Sets how the layers that this call converts scale their operands. Without it they scale
+    /// [per tensor](Recipe::PerTensor), until a checkpoint that is loaded names another recipe.
+    pub fn recipe(self, recipe: Recipe) -> Self {
+        Self { recipe: Some(recipe), ..self }
     }
 
     /// Seeds stochastic rounding.
@@ -79,6 +87,7 @@ impl std::fmt::Debug for Config<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Config")
             .field("level", &self.level)
+            .field("recipe", &self.recipe)
             .field("seed", &self.seed)
             .field("f32_master", &self.f32_master)
             .field("exact_gemm", &self.exact_gemm)

@@ -113,9 +113,10 @@ impl Plan {
         config: &Config,
     ) -> Result<Report> {
         optimizer.edit_variables(|trained| self.make_masters(varmap, trained, config))?;
-        let mode = Fp8Mode { exact: config.exact_gemm };
+        let mode = Fp8Mode::new(config.exact_gemm, config.recipe);
         let mut report = Report {
             level: config.level,
+            recipe: mode.recipe,
             gemm: self.gemm,
             warnings: self.warnings,
             ..Report::default()
@@ -136,6 +137,15 @@ impl Plan {
                 Some(Err(reason)) => report.left.push((name, reason)),
                 None => {}
             }
+        }
+        if config.recipe.is_some()
+            && let count @ 1.. = Slot::constants_without(mode.recipe)
+        {
+            report.warnings.push(format!(
+                "{count} layer(s) from `frozen_as_fp8` have no converted adapter, and do not scale {}. \
+                 If they are this model's, build them in `frozen_as_fp8_with`",
+                mode.recipe
+            ));
         }
         report.count_bytes(varmap, optimizer);
         report.warnings.iter().for_each(warn);

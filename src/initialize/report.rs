@@ -5,7 +5,7 @@ use candle_core::Var;
 use candle_nn::VarMap;
 
 use crate::error::list;
-use crate::fp8::Encoding;
+use crate::fp8::{Encoding, Recipe};
 use crate::level::OptLevel;
 use crate::optim::AnyAdam;
 use crate::param::{Role, Slot};
@@ -46,6 +46,8 @@ const REASONS: [(LeftReason, &str); 5] = [
 pub struct Report {
     /// The level asked for.
     pub level: OptLevel,
+    /// How the converted layers scale their operands.
+    pub recipe: Recipe,
     /// The kernel that multiplies the converted layers.
     pub gemm: &'static str,
     /// The layers that now multiply in FP8.
@@ -127,10 +129,11 @@ impl fmt::Display for Report {
         let (converted, all) = (self.converted.len(), self.converted.len() + self.left.len());
         writeln!(
             f,
-            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {}), {:.0}% of the model's values",
+            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {}), {:.0}% of the model's values, {} scales",
             self.level,
             self.gemm,
-            100.0 * self.fp8_values as f64 / self.model_values.max(1) as f64
+            100.0 * self.fp8_values as f64 / self.model_values.max(1) as f64,
+            self.recipe
         )?;
         for (reason, text) in REASONS {
             let names: Vec<_> = self

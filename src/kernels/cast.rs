@@ -1,11 +1,11 @@
-//! Casting whole tensors to FP8 under one scale.
+//! Reading floats of any format, and casting them to FP8 under one scale.
 
 use half::{bf16, f16};
 
 use super::parallel::{self, TASK_ELEMENTS};
 use super::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 use super::{memory, round};
-use crate::fp8::{Format, Scale};
+use crate::fp8::Format;
 
 /// A slice in any of the formats that a cast or a GEMM reads.
 #[derive(Clone, Copy)]
@@ -117,37 +117,25 @@ impl Elements<'_> {
 pub(crate) fn largest(isa: Isa, values: Elements) -> f32 {
     let parts = parallel::map((0..values.len()).step_by(4 * TASK_ELEMENTS), |start| {
         let part = values.part(start, 4 * TASK_ELEMENTS);
-        vectorised!(isa, |s| with_loader!(s, part, |load| {
-            let mut largest = s.splat_word(0);
-            each_vector!(part.len(), |at| {
-                largest = s.max_word(largest, s.magnitude(load(at)));
-            });
-            s.largest(largest).to_bits()
-        }))
+        vectorised!(isa, |s| largest_of_part(s, part)).to_bits()
     });
     f32::from_bits(parts.into_iter().max().unwrap_or(0))
 }
 
+/// [`largest`] on this thread.
+#[inline(always)]
+pub(super) fn largest_of_part<S: Simd>(s: S, part: Elements) -> f32 {
+    with_loader!(s, part, |load| {
+        let mut largest = s.splat_word(0);
+        each_vector!(part.len(), |at| {
+            largest = s.max_word(largest, s.magnitude(load(at)));
+        });
+        s.largest(largest)
+    })
+}
+
 /// Encodes `values * scale`, to nearest even and saturating.
 pub(crate) fn encode(isa: Isa, values: Elements, format: Format, scale: f32) -> Vec<u8> {
-    #[inline(always)]
-    fn encode_part<S: Simd>(s: S, part: Elements, format: Format, scale: f32, codes: &mut [u8]) {
-        let scale = s.splat(scale);
-        let (fours, rest) = codes.as_chunks_mut::<{ 4 * LANES }>();
-        for (index, codes) in fours.iter_mut().enumerate() {
-            let four = with_loader!(s, part.exact(index * 4 * LANES, 4 * LANES), |load| {
-                let at = |vector: usize| At { start: vector * LANES, len: LANES };
-                [load(at(0)), load(at(1)), load(at(2)), load(at(3))]
-            });
-            *codes = bytemuck::cast(round::encode_four(s, format, four, scale));
-        }
-        with_loader!(s, part.exact(part.len() - rest.len(), rest.len()), |load| each_vector!(
-            rest.len(),
-            |at| {
-                at.write(rest, round::encode(s, format, load(at) * scale, None));
-            }
-        ));
-    }
     let [codes] = memory::generate(values.len(), TASK_ELEMENTS, |range, [codes]| {
         let part = values.part(range.start, range.len());
         if let Elements::F16(master) = part
@@ -159,12 +147,45 @@ pub(crate) fn encode(isa: Isa, values: Elements, format: Format, scale: f32) -> 
         }
         // Naming the common format lets its constants fold into the loop.
         vectorised!(isa, |s| if format == Format::E4M3 {
-            encode_part(s, part, Format::E4M3, scale, codes)
+            encode_part(s, part, Format::E4M3, scale, &[], codes)
         } else {
-            encode_part(s, part, format, scale, codes)
+            encode_part(s, part, format, scale, &[], codes)
         });
     });
     codes
+}
+
+/// [`encode`] on this thread. `factors` is empty, or has a further factor for each value.
+#[inline(always)]
+pub(super) fn encode_part<S: Simd>(
+    s: S,
+    part: Elements,
+    format: Format,
+    scale: f32,
+    factors: &[f32],
+    codes: &mut [u8],
+) {
+    let scale = s.splat(scale);
+    let (fours, rest) = codes.as_chunks_mut::<{ 4 * LANES }>();
+    for (index, codes) in fours.iter_mut().enumerate() {
+        let start = index * 4 * LANES;
+        let at = |vector: usize| At { start: vector * LANES, len: LANES };
+        let mut four = with_loader!(s, part.exact(start, 4 * LANES), |load| {
+            [load(at(0)), load(at(1)), load(at(2)), load(at(3))]
+        });
+        if !factors.is_empty() {
+            let factors = &factors[start..][..4 * LANES];
+            for (vector, x) in four.iter_mut().enumerate() {
+                *x = *x * s.load(factors, at(vector));
+            }
+        }
+        *codes = bytemuck::cast(round::encode_four(s, format, four, scale));
+    }
+    let start = part.len() - rest.len();
+    with_loader!(s, part.exact(start, rest.len()), |load| each_vector!(rest.len(), |at| {
+        let factor = if factors.is_empty() { scale } else { s.load(&factors[start..], at) * scale };
+        at.write(rest, round::encode(s, format, load(at) * factor, None));
+    }));
 }
 
 /// [`encode`] for an F16 weight in whole groups of four vectors, which every forward casts.
@@ -174,48 +195,5 @@ fn encode_master<const N: usize, S: Vector<N>>(s: S, master: &[f16], scale: f32,
     for (codes, &[a, b, c, d]) in bytemuck::cast_slice_mut(codes).iter_mut().zip(fours) {
         let four = [s.widen_half(a), s.widen_half(b), s.widen_half(c), s.widen_half(d)];
         *codes = round::encode_four(s, Format::E4M3, four, s.splat(scale));
-    }
-}
-
-/// A tensor at one byte a value, under a scale taken from its own maximum.
-#[derive(PartialEq)]
-pub(crate) struct Fp8Tensor {
-    /// NaN if the source held NaN or infinity.
-    pub decode: f32,
-    pub format: Format,
-    pub codes: Vec<u8>,
-}
-
-impl Fp8Tensor {
-    pub fn quantize(isa: Isa, values: Elements, format: Format) -> Self {
-        let scale = Scale::fitting(largest(isa, values), format.max);
-        Self { codes: encode(isa, values, format, scale.encode), format, decode: scale.decode }
-    }
-
-    pub fn elements(&self) -> Elements<'_> {
-        Elements::Fp8(&self.codes, self.format, self.decode)
-    }
-
-    pub fn dequantize(&self, isa: Isa) -> Vec<f32> {
-        let mut values = vec![0.0; self.codes.len()];
-        vectorised!(isa, |s| each_vector!(values.len(), |at| {
-            let unscaled = round::decode(s, self.format, at.read(&self.codes));
-            s.store(&mut values, at, unscaled * s.splat(self.decode));
-        }));
-        values
-    }
-
-    /// How many non-zero values of `source` became zero, and how many took the largest code.
-    pub fn count_losses(&self, isa: Isa, source: Elements) -> (usize, usize) {
-        let counts =
-            parallel::map(self.codes.chunks(TASK_ELEMENTS).enumerate(), |(index, codes)| {
-                let mut values = vec![0.0; codes.len()];
-                source.part(index * TASK_ELEMENTS, TASK_ELEMENTS).widen(isa, &mut values);
-                let magnitudes = codes.iter().map(|code| code & 0x7F);
-                let pairs = magnitudes.clone().zip(values);
-                let flushed = pairs.filter(|&(code, value)| code == 0 && value != 0.0).count();
-                (flushed, magnitudes.filter(|&code| code == self.format.max_code).count())
-            });
-        counts.into_iter().fold((0, 0), |sum, part| (sum.0 + part.0, sum.1 + part.1))
     }
 }

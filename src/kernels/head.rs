@@ -40,6 +40,16 @@ pub(crate) struct Head<'a> {
 }
 
 impl Head<'_> {
+    /// This product sums across the weight's rows, so their scales are moved into `dy`.
+    fn input_gradient(&self, gemm: Gemm, dy: &mut [f32]) -> Vec<f32> {
+        let classes = self.weight.rows;
+        for row in dy.chunks_mut(classes) {
+            row.iter_mut().zip(self.weight.row_scales).for_each(|(x, scale)| *x *= scale);
+        }
+        let dy = Matrix::new(Elements::F32(dy), dy.len() / classes, classes);
+        gemm::multiply(gemm, dy, Matrix { row_scales: &[], ..self.weight }.t(), None)
+    }
+
     /// The mean loss of the rows of `x` that have a target, and its gradients.
     pub fn mean_loss(&self, x: &[f32], targets: &[Option<usize>], wanted: Wanted) -> Outcome {
         let (gemm, classes, width) = (Gemm::exact(self.isa), self.weight.rows, self.weight.depth);
@@ -65,15 +75,15 @@ impl Head<'_> {
             if let Some(dw) = &mut dw {
                 gemm::multiply_tall(gemm, dy.t(), input.t(), index == 0, dw);
             }
-            if let Some(dx) = &mut dx {
-                let chunk = gemm::multiply(gemm, dy, self.weight.t(), None);
-                for (row, values) in rows.iter().zip(chunk.chunks(width)) {
-                    dx[row * width..][..width].copy_from_slice(values);
-                }
-            }
             if let Some(db) = &mut db {
                 for row in logits.chunks(classes) {
                     db.iter_mut().zip(row).for_each(|(sum, x)| *sum += x);
+                }
+            }
+            if let Some(dx) = &mut dx {
+                let chunk = self.input_gradient(gemm, logits);
+                for (row, values) in rows.iter().zip(chunk.chunks(width)) {
+                    dx[row * width..][..width].copy_from_slice(values);
                 }
             }
         }

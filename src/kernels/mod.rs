@@ -7,6 +7,7 @@ pub(crate) mod blocks;
 pub(crate) mod cast;
 mod disjoint;
 pub(crate) mod dropout;
+pub(crate) mod fp8_matrix;
 pub(crate) mod gemm;
 pub(crate) mod gradient;
 pub(crate) mod head;

@@ -9,7 +9,7 @@ use super::derived::Sources;
 use super::precision::add_bias;
 use super::{fp8_linear, scopes};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, FREEZE_AS_FP8};
+use crate::autograd::modes::{self, FREEZING};
 use crate::backend::device::{apart, product_apart};
 use crate::backend::{Weight, tensors};
 use crate::error::warn;
@@ -31,9 +31,9 @@ impl Linear {
     /// forward. Backward through one from before a step is [`Error::DerivedWeight`](crate::Error).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let is_table = || Slot::find(&weight).is_some_and(|slot| slot.has(Role::Table));
-        let freeze = FREEZE_AS_FP8.get() && !weight.track_op() && !is_table();
-        let frozen =
-            freeze.then(|| fp8_linear::frozen_slot(&weight).map_err(scopes::fail_freezing));
+        let freezing = FREEZING.get().filter(|_| !weight.track_op() && !is_table());
+        let frozen = freezing
+            .map(|how| fp8_linear::frozen_slot(&weight, how.chosen).map_err(scopes::fail_freezing));
         let slot =
             frozen.and_then(|slot| slot.ok()).unwrap_or_else(|| Slot::join(&weight, Role::Linear));
         Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }

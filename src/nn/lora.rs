@@ -38,12 +38,10 @@ impl LoraLinear {
             Init::Uniform { lo: -bound, up: bound },
         )?;
         let up = vb.get_with_hints((outputs, rank), "lora_B.weight", Init::Const(0.0))?;
-        Ok(Self {
-            base,
-            down: Linear::new(down, None),
-            up: Linear::new(up, None),
-            scale: alpha / rank as f64,
-        })
+        let (down, up) = (Linear::new(down, None), Linear::new(up, None));
+        down.slot.set_base(&base.slot);
+        up.slot.set_base(&base.slot);
+        Ok(Self { base, down, up, scale: alpha / rank as f64 })
     }
 
     /// What the adapter adds to the base's weight, in F32 unless the adapter is F64. Add it to the original

@@ -1,8 +1,9 @@
 use std::cell::RefCell;
 
-use crate::autograd::modes::{self, FREEZE_AS_FP8, GENERATOR, Generator, NO_GRAD};
+use crate::autograd::modes::{self, FREEZING, Freezing, GENERATOR, Generator, NO_GRAD};
 use crate::backend::{self, HOST};
 use crate::error::Error;
+use crate::fp8::Recipe;
 use crate::sync;
 
 thread_local! {
@@ -50,14 +51,31 @@ pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
 ///
 /// With [`streaming_var_builder`](super::streaming_var_builder), one layer at a time exists in
 /// full precision. A head that is tied to an existing embedding is left as it is. These layers
-/// always use the fastest GEMM, as `initialize` and its options do not see them.
+/// always use the fastest GEMM, as `initialize` does not see them. One under a
+/// [`LoraLinear`](super::LoraLinear) follows its adapter's [`Recipe`], but its weight keeps one scale:
+/// [`frozen_as_fp8_with`] sets the recipe from the start.
 ///
 /// # Errors
 /// Those of `build`, and that of the first weight that could not be cast.
 pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Result<R> {
+    freezing(None, build)
+}
+
+/// [`frozen_as_fp8`] for layers that multiply by `recipe`.
+pub fn frozen_as_fp8_with<R>(
+    recipe: Recipe,
+    build: impl FnOnce() -> crate::Result<R>,
+) -> crate::Result<R> {
+    freezing(Some(recipe), build)
+}
+
+fn freezing<R>(
+    chosen: Option<Recipe>,
+    build: impl FnOnce() -> crate::Result<R>,
+) -> crate::Result<R> {
     backend::of(&HOST)?;
     let outer = FREEZING_ERROR.take();
-    let built = sync::with(&FREEZE_AS_FP8, true, build);
+    let built = sync::with(&FREEZING, Some(Freezing { chosen }), build);
     FREEZING_ERROR.replace(outer).map_or(built, Err)
 }
 

@@ -8,7 +8,7 @@ pub struct TensorHealth {
     pub maximum: f32,
     /// The share of all values that were not zero and became zero.
     pub flushed: f64,
-    /// The share of all values stored as the format's largest. The scale follows the current
+    /// The share of all values stored as the format's largest. Each scale follows the current
     /// maximum, so these are rounded but never clipped.
     pub saturated: f64,
 }
@@ -50,6 +50,6 @@ pub struct LayerHealth {
     pub input: Option<TensorHealth>,
     /// The weight, in E4M3.
     pub weight: Option<TensorHealth>,
-    /// The gradient of the output, in E5M2.
+    /// The gradient of the output, in E5M2 or, with scales per row, E4M3.
     pub output_gradient: Option<TensorHealth>,
 }

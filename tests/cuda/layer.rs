@@ -11,11 +11,12 @@ fn pass(
     outputs: usize,
     bias: bool,
     exact: bool,
+    recipe: Recipe,
 ) -> Result<Vec<Tensor>> {
     let varmap = VarMap::new();
     let vb = nn::seeded_var_builder(&varmap, 0, dtype, device);
     let layer = nn::linear_b(dims[dims.len() - 1], outputs, bias, vb)?;
-    let config = Config::new(OptLevel::O2).exact_gemm(exact || device.is_cpu());
+    let config = Config::new(OptLevel::O2).exact_gemm(exact || device.is_cpu()).recipe(recipe);
     let (_, optimizer) = initialize_with(&varmap, None, config)?;
     let x = Var::from_tensor(&normal_on(device, dtype, 1, dims)?)?;
     let y = layer.forward(&x)?;
@@ -31,9 +32,12 @@ fn all_three_products_agree_with_the_cpu() -> Result<()> {
         [(&[32, 64], 48), (&[2, 9, 33], 17), (&[5], 1), (&[67, 16], 530), (&[3, 270], 16)];
     for (index, (dims, outputs)) in shapes.into_iter().enumerate() {
         for dtype in [DType::F32, DType::F16, DType::BF16, DType::F64] {
-            for exact in [false, true] {
-                let (cpu, gpu) =
-                    on_both(|device| pass(device, dtype, dims, outputs, index % 2 == 1, exact))?;
+            for (exact, recipe) in
+                [false, true].into_iter().flat_map(|exact| RECIPES.map(|own| (exact, own)))
+            {
+                let (cpu, gpu) = on_both(|device| {
+                    pass(device, dtype, dims, outputs, index % 2 == 1, exact, recipe)
+                })?;
                 let tolerance = rounding(dtype) + if exact { 0.0 } else { TENSOR_CORES };
                 for (part, (found, expected)) in gpu.iter().zip(&cpu).enumerate() {
                     assert_eq!(found.dtype(), expected.dtype());
@@ -88,6 +92,34 @@ fn frozen_layers_and_tied_heads_agree_with_the_cpu() -> Result<()> {
     assert_eq!(values(&gpu[0]), values(&cpu[0]));
     assert_close(&gpu[1], &cpu[1], 0.04);
     assert_close(&gpu[2], &cpu[2], TENSOR_CORES);
+    Ok(())
+}
+
+#[test]
+fn a_frozen_layer_with_a_scale_for_each_row_agrees_with_the_cpu() -> Result<()> {
+    let (cpu, gpu) = on_both(|device| {
+        let weight = normal_on(device, DType::F32, 1, &[21, 70])?;
+        let frozen = nn::frozen_as_fp8_with(Recipe::PerRow, || Ok(nn::Linear::new(weight, None)))?;
+        let x = Var::from_tensor(&normal_on(device, DType::F32, 2, &[2, 3, 70])?)?;
+        let y = frozen.forward(&x)?;
+        Ok([frozen.weight(), probe(&y, 3)?.backward()?.get(&x).unwrap().clone(), y])
+    })?;
+    assert_eq!(values(&gpu[0]), values(&cpu[0]));
+    assert_close(&gpu[1], &cpu[1], TENSOR_CORES);
+    assert_close(&gpu[2], &cpu[2], TENSOR_CORES);
+    Ok(())
+}
+
+#[test]
+fn per_row_waits_for_nothing_and_takes_an_empty_batch() -> Result<()> {
+    let (varmap, device) = (VarMap::new(), gpu());
+    let layer = nn::linear(8, 4, nn::seeded_var_builder(&varmap, 0, DType::F32, &device))?;
+    let _kept = initialize_with(&varmap, None, Config::new(OptLevel::O2).recipe(Recipe::PerRow))?;
+    assert_eq!(layer.forward(&Tensor::zeros((0, 8), DType::F32, &device)?)?.dims(), [0, 4]);
+    let x = Var::from_tensor(&normal_on(&device, DType::F32, 1, &[7, 8])?)?;
+    if let Some(events) = events(|| Ok(probe(&layer.forward(&x)?, 2)?.backward().map(drop)?))? {
+        assert_eq!((count(&events, "gemm"), count(&events, "wait")), (3, 0));
+    }
     Ok(())
 }
 

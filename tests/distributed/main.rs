@@ -33,6 +33,7 @@ macro_rules! each_scenario {
             gradients_are_the_mean_and_weights_stay_identical
             a_gradient_on_some_ranks_or_a_sparse_one_reaches_all
             sharding_trains_as_replication_does
+            sharded_layers_scale_per_row_as_whole_ones_do
             one_ranks_bad_gradient_or_request_skips_the_step_on_all
             checkpoints_resume_exactly_and_load_in_one_process
             no_route_saves_partial_weights

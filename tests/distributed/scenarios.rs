@@ -28,8 +28,12 @@ impl Net {
     }
 
     pub fn low_bit(&self) -> Result<(Fp8Model, LbAdamW)> {
+        self.low_bit_with(Config::new(OptLevel::O2))
+    }
+
+    fn low_bit_with(&self, config: Config) -> Result<(Fp8Model, LbAdamW)> {
         let params = ParamsAdamW { lr: 1e-3, ..Default::default() };
-        Ok(initialize(&self.varmap, AdamW::from_varmap(&self.varmap, params)?, OptLevel::O2)?)
+        Ok(initialize_with(&self.varmap, AdamW::from_varmap(&self.varmap, params)?, config)?)
     }
 
     /// Batch `n` looks up the rows `n`, `n + 1` and 19.
@@ -62,8 +66,12 @@ impl Rank {
 
     /// Each rank starts from other weights.
     pub fn start(&self, sharded: bool) -> Result<(Net, Fp8Model, AnyAdam)> {
+        self.start_with(sharded, Config::new(OptLevel::O2))
+    }
+
+    fn start_with(&self, sharded: bool, config: Config) -> Result<(Net, Fp8Model, AnyAdam)> {
         let net = Net::new(self.number() as u64, &self.device)?;
-        let (model, optimizer) = net.low_bit()?;
+        let (model, optimizer) = net.low_bit_with(config)?;
         let optimizer = match sharded {
             true => FsdpAdamW::wrap(optimizer, &net.varmap, self.group.clone())?.into(),
             false => DataParallel::wrap(optimizer, &net.varmap, self.group.clone())?.into(),
@@ -190,6 +198,34 @@ pub(crate) fn a_gradient_on_some_ranks_or_a_sparse_one_reaches_all(rank: &Rank) 
         &nn::ModuleT::forward_t(&norm, &normal(rank.number() as u64, &[8, 3]), true)?.sum_all()?,
     )?;
     rank.assert_all_have(&snapshot(&varmap))
+}
+
+pub(crate) fn sharded_layers_scale_per_row_as_whole_ones_do(rank: &Rank) -> Result<()> {
+    let per_row = || Config::new(OptLevel::O2).recipe(Recipe::PerRow);
+    let (net, model, mut optimizer) = rank.start_with(true, per_row())?;
+    rank.train(&net, &mut optimizer, 0..2)?;
+    rank.checkpoint(&model, &optimizer, "per-row")?;
+    // The table's gradient has passed through every layer's transposed cast.
+    let observed = |net: &Net, optimizer: &AnyAdam| -> Result<_> {
+        nn::seed_dropout(0);
+        let loss = net.loss(rank.number())?;
+        Ok((
+            values(&loss),
+            values(&optimizer.gradient("table.weight", &loss.backward()?)?.unwrap()),
+        ))
+    };
+    let expected = observed(&net, &optimizer)?;
+    for (sharded, config) in [(false, per_row()), (true, Config::new(OptLevel::O2))] {
+        let (net, model, mut optimizer) = rank.start_with(sharded, config)?;
+        model.load_checkpoint(&mut optimizer, rank.folder.join("per-row"))?;
+        assert!(observed(&net, &optimizer)? == expected);
+    }
+    if rank.size() > 1 {
+        let own = Config::new(OptLevel::O2).recipe(RECIPES[rank.number() % 2]);
+        let error = rank.start_with(false, own).map(drop).unwrap_err();
+        assert!(matches!(error.downcast_ref(), Some(Error::RanksDiffer { .. })), "{error}");
+    }
+    Ok(())
 }
 
 pub(crate) fn sharding_trains_as_replication_does(rank: &Rank) -> Result<()> {

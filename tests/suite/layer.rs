@@ -18,18 +18,6 @@ fn converted(
     )?)
 }
 
-/// Rounds to `mantissa` bits under the scale that maps the tensor's maximum to `max`.
-fn quantized(x: &Tensor, max: f32, mantissa: i32, min_exponent: i32) -> Result<Tensor> {
-    let flat = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
-    let unit = flat.iter().fold(0f32, |max, x| max.max(x.abs())) / max;
-    let round = |x: f32| {
-        let scaled = f64::from(x * (1.0 / unit));
-        let step = 2f64.powi((scaled.abs().log2().floor() as i32).max(min_exponent) - mantissa);
-        (scaled / step).round_ties_even() * step * f64::from(unit)
-    };
-    Ok(Tensor::from_vec(flat.into_iter().map(round).collect(), x.shape(), CPU)?)
-}
-
 #[test]
 fn all_three_products_match_quantize_then_multiply() -> Result<()> {
     let leading: [&[usize]; 8] =

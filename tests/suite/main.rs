@@ -15,6 +15,7 @@ mod layering;
 mod optimizers;
 mod precision;
 mod processes;
+mod recipes;
 mod recompute;
 mod second_order;
 mod stand_ins;

@@ -3,10 +3,11 @@ pub use candle_core::backprop::GradStore;
 pub use candle_core::{D, DType, Device, Tensor, Var};
 pub use msamp::nn::{self, Module, Optimizer, VarMap};
 pub use msamp::optim::*;
-pub use msamp::{Config, Error, Fp8Model, OptLevel, initialize, initialize_with};
+pub use msamp::{Config, Error, Fp8Model, OptLevel, Recipe, initialize, initialize_with};
 
 pub const CPU: &Device = &Device::Cpu;
 pub const LEVELS: [OptLevel; 2] = [OptLevel::O1, OptLevel::O2];
+pub const RECIPES: [Recipe; 2] = [Recipe::PerTensor, Recipe::PerRow];
 pub const PRECISIONS: [OptLevel; 3] = [OptLevel::O0, OptLevel::O1, OptLevel::O2];
 
 /// Asserts that a call fails with one of our errors, whichever error type carries it.
@@ -66,6 +67,24 @@ pub fn assert_near(found: &Tensor, expected: &[f64], tolerance: f64) {
         .zip(expected.iter().cycle())
         .all(|(found, expected)| (found - expected).abs() <= tolerance);
     assert!(near && !found.is_empty(), "{found:?} is not within {tolerance} of {expected:?}");
+}
+
+/// Rounds to `mantissa` bits under the scale that maps the tensor's maximum to `max`.
+pub fn quantized(x: &Tensor, max: f32, mantissa: i32, min_exponent: i32) -> Result<Tensor> {
+    let flat = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
+    let unit = flat.iter().fold(0f32, |max, x| max.max(x.abs())) / max;
+    let round = |x: f32| {
+        let scaled = f64::from(x * (1.0 / unit));
+        let step = 2f64.powi((scaled.abs().log2().floor() as i32).max(min_exponent) - mantissa);
+        (scaled / step).round_ties_even() * step * f64::from(unit)
+    };
+    Ok(Tensor::from_vec(flat.into_iter().map(round).collect(), x.shape(), CPU)?)
+}
+
+/// A matrix in E4M3, with a scale for each row.
+pub fn quantized_rows(x: &Tensor) -> Result<Tensor> {
+    let rows = (0..x.dim(0)?).map(|row| quantized(&x.get(row)?, 448.0, 3, -6));
+    Ok(Tensor::stack(&rows.collect::<Result<Vec<_>>>()?, 0)?)
 }
 
 pub fn entry(varmap: &VarMap, name: &str) -> Var {

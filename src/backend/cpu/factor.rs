@@ -6,7 +6,8 @@ use crc32fast::Hasher;
 use super::slices;
 use crate::backend::tensors::matrix_dims;
 use crate::error::{Error, Result};
-use crate::kernels::cast::{Elements, Fp8Tensor};
+use crate::fp8::Scaling;
+use crate::kernels::fp8_matrix::Fp8Matrix;
 use crate::kernels::gemm::Matrix;
 
 /// A row-major matrix or its transpose, which the kernels read as it lies.
@@ -19,13 +20,13 @@ pub(in crate::backend) struct HostFactor {
 
 #[derive(Clone)]
 enum Values {
-    Fp8(Arc<Fp8Tensor>),
+    Fp8(Arc<Fp8Matrix>),
     Unrounded(Tensor),
 }
 
 impl HostFactor {
-    pub fn fp8(cast: Arc<Fp8Tensor>, dims: [usize; 2]) -> Self {
-        Self { values: Values::Fp8(cast), stored_dims: dims, transposed: false }
+    pub fn fp8(cast: Arc<Fp8Matrix>) -> Self {
+        Self { stored_dims: cast.dims, values: Values::Fp8(cast), transposed: false }
     }
 
     pub fn unrounded(matrix: &Tensor) -> Result<Self> {
@@ -33,6 +34,7 @@ impl HostFactor {
         Ok(Self { values, stored_dims: matrix_dims(matrix), transposed: false })
     }
 
+    /// The scales of rows stay behind.
     pub fn t(&self) -> Self {
         Self { transposed: !self.transposed, ..self.clone() }
     }
@@ -55,7 +57,7 @@ impl HostFactor {
     }
 
     /// The codes of a factor that is not transposed.
-    pub fn plain_codes(&self) -> Result<&Fp8Tensor> {
+    pub fn plain_codes(&self) -> Result<&Fp8Matrix> {
         match &self.values {
             Values::Fp8(cast) if !self.transposed => Ok(cast),
             _ => Err(Error::invalid("a factor", "transposed or unrounded", "plain FP8")),
@@ -71,7 +73,7 @@ impl HostFactor {
         match &self.values {
             Values::Fp8(cast) => {
                 hasher.update(&cast.codes);
-                hasher.update(&cast.decode.to_le_bytes());
+                hasher.update(bytemuck::cast_slice(&cast.scales));
                 Ok(())
             }
             Values::Unrounded(tensor) => slices::with_bytes(tensor, |bytes| hasher.update(bytes)),
@@ -79,13 +81,16 @@ impl HostFactor {
     }
 
     pub fn with_matrix<R>(&self, read: impl FnOnce(Matrix) -> R) -> Result<R> {
-        let read = |elements: Elements| {
-            let stored = Matrix::new(elements, self.stored_dims[0], self.stored_dims[1]);
-            read(if self.transposed { stored.t() } else { stored })
-        };
+        let read = |stored: Matrix| read(if self.transposed { stored.t() } else { stored });
+        let [rows, cols] = self.stored_dims;
         match &self.values {
-            Values::Fp8(cast) => Ok(read(cast.elements())),
-            Values::Unrounded(tensor) => slices::with_elements(tensor, read),
+            Values::Fp8(cast) if self.transposed && cast.scaling == Scaling::Rows => {
+                Ok(read(cast.unscaled()))
+            }
+            Values::Fp8(cast) => Ok(read(cast.matrix())),
+            Values::Unrounded(tensor) => {
+                slices::with_elements(tensor, |elements| read(Matrix::new(elements, rows, cols)))
+            }
         }
     }
 }

@@ -41,7 +41,7 @@ pub(super) fn cross_entropy(
 pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
     let (hidden, bias) = (call.hidden.detach(), call.bias.map(Tensor::detach));
     let (weight, master) = match call.weight {
-        Weight::Fp8(codes) => (codes.0.cpu()?.clone(), None),
+        Weight::Fp8(codes) => (codes.plain.0.cpu()?.clone(), None),
         Weight::Tensor(master) => (HostFactor::unrounded(&master)?, Some(master.detach())),
     };
     let leading = &hidden.dims()[..hidden.rank() - 1];

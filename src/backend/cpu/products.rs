@@ -8,9 +8,10 @@ use crate::backend::{
     Array, Cast, Casts, Encoded, Factor, HOST, Held, KeptCasts, Output, Products, Reading,
 };
 use crate::error::Result;
-use crate::fp8::{Encoding, Format, Grid, Scale};
+use crate::fp8::{Encoding, Format, Grid, Scaling};
 use crate::kernels::blocks::Blocks;
-use crate::kernels::cast::{self, Elements, Fp8Tensor};
+use crate::kernels::cast::{self, Elements};
+use crate::kernels::fp8_matrix::{self, Fp8Matrix};
 use crate::kernels::gemm::{self, Gemm, Matrix};
 use crate::sync::lock;
 
@@ -37,7 +38,7 @@ impl Cpu {
         b.with_matrix(|b| a.with_matrix(|a| multiply(gemm, a, b)))?
     }
 
-    fn health(&self, source: Elements, cast: &Fp8Tensor) -> Reading {
+    fn health(&self, source: Elements, cast: &Fp8Matrix) -> Reading {
         let (flushed, saturated) = cast.count_losses(self.isa, source);
         let largest = cast::largest(self.isa, source).to_bits();
         Reading::known(vec![largest.into(), flushed as f64, saturated as f64])
@@ -45,7 +46,7 @@ impl Cpu {
 }
 
 /// `cast`, or the equal one that an earlier forward still keeps.
-fn shared(kept: Option<&KeptCasts>, cast: Fp8Tensor) -> Arc<Fp8Tensor> {
+fn shared(kept: Option<&KeptCasts>, cast: Fp8Matrix) -> Arc<Fp8Matrix> {
     let Some(kept) = kept else { return Arc::new(cast) };
     let earlier = lock(&kept.latest).upgrade();
     let shared = earlier.filter(|earlier| **earlier == cast).unwrap_or_else(|| Arc::new(cast));
@@ -59,12 +60,25 @@ impl Products for Cpu {
     }
 
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts> {
+        let Cast { format, recipe, kept, .. } = request;
         slices::with_elements(matrix, |values| {
-            let cast = Fp8Tensor::quantize(self.isa, values, request.format);
-            let health = request.health.then(|| self.health(values, &cast));
-            let plain = HostFactor::fp8(shared(request.kept, cast), matrix_dims(matrix));
-            let transposed = request.transposed.then(|| plain.t().into());
-            Casts { plain: request.plain.then(|| plain.into()), transposed, health }
+            let cast =
+                |scaling| Fp8Matrix::cast(self.isa, values, matrix_dims(matrix), format, scaling);
+            let health = |cast: &Fp8Matrix| request.health.then(|| self.health(values, cast));
+            let Some(across) = recipe.transposed_scaling() else {
+                let both = cast(recipe.plain_scaling());
+                let (health, both) = (health(&both), HostFactor::fp8(shared(kept, both)));
+                let transposed = request.transposed.then(|| both.t().into());
+                return Casts { plain: request.plain.then(|| both.into()), transposed, health };
+            };
+            let plain = request.plain.then(|| cast(recipe.plain_scaling()));
+            // A second cast costs the same in backward, where nothing has to keep it.
+            let transposed = (request.transposed && kept.is_none()).then(|| cast(across));
+            Casts {
+                health: plain.as_ref().or(transposed.as_ref()).and_then(health),
+                plain: plain.map(|cast| HostFactor::fp8(Arc::new(cast)).into()),
+                transposed: transposed.map(|cast| HostFactor::fp8(Arc::new(cast)).t().into()),
+            }
         })
     }
 
@@ -78,6 +92,12 @@ impl Products for Cpu {
 
     fn transpose(&self, factor: &Factor) -> Result<Factor> {
         Ok(factor.0.cpu()?.t().into())
+    }
+
+    fn row_scales(&self, factor: &Factor) -> Result<Option<Tensor>> {
+        let cast = factor.0.cpu()?.plain_codes()?;
+        let scales = (cast.scaling == Scaling::Rows).then(|| Tensor::new(&cast.scales[..], &HOST));
+        Ok(scales.transpose()?)
     }
 
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
@@ -119,29 +139,30 @@ impl Products for Cpu {
         Ok(untracked(slices::storage(sums, dtype), &[cols]))
     }
 
-    fn largest(&self, matrix: &Tensor) -> Result<Tensor> {
-        let largest = slices::with_elements(matrix, |values| cast::largest(self.isa, values))?;
-        Ok(Tensor::new(&[largest.to_bits()], &HOST)?)
-    }
-
-    fn encode_under(&self, rows: &Tensor, largest: &Tensor) -> Result<Encoded> {
-        let format = Format::E4M3;
-        let scale = Scale::fitting(f32::from_bits(largest.reshape(())?.to_scalar()?), format.max);
-        let codes = slices::with_elements(rows, |values| {
-            cast::encode(self.isa, values, format, scale.encode)
+    fn largest(&self, matrix: &Tensor, scaling: Scaling) -> Result<Tensor> {
+        let largest = slices::with_elements(matrix, |values| {
+            fp8_matrix::largest(self.isa, values, matrix_dims(matrix), scaling)
         })?;
-        Ok(Encoded {
-            codes: Tensor::from_vec(codes, rows.shape(), &HOST)?,
-            scales: Tensor::new(&[scale.decode], &HOST)?,
-        })
+        Ok(Tensor::from_iter(largest.into_iter().map(f32::to_bits), &HOST)?)
     }
 
-    fn assemble(&self, encoded: &Encoded) -> Result<Factor> {
-        let cast = Fp8Tensor {
-            codes: slices::with_bytes(&encoded.codes, <[u8]>::to_vec)?,
+    fn encode_under(&self, rows: &Tensor, scaling: Scaling, largest: &Tensor) -> Result<Encoded> {
+        let (dims, largest) = (matrix_dims(rows), bytemuck::cast_vec(largest.to_vec1::<u32>()?));
+        let Fp8Matrix { codes, scales, .. } = slices::with_elements(rows, |values| {
+            Fp8Matrix::cast_under(self.isa, values, dims, Format::E4M3, scaling, &largest)
+        })?;
+        let codes = Tensor::from_vec(codes, &dims, &HOST)?;
+        Ok(Encoded { codes, scales: Tensor::new(scales, &HOST)? })
+    }
+
+    fn assemble(&self, encoded: &Encoded, scaling: Scaling) -> Result<Factor> {
+        let factor = HostFactor::fp8(Arc::new(Fp8Matrix {
+            dims: matrix_dims(&encoded.codes),
             format: Format::E4M3,
-            decode: encoded.scales.reshape(())?.to_scalar()?,
-        };
-        Ok(HostFactor::fp8(Arc::new(cast), matrix_dims(&encoded.codes)).into())
+            scaling,
+            scales: encoded.scales.to_vec1()?,
+            codes: slices::with_bytes(&encoded.codes, <[u8]>::to_vec)?,
+        }));
+        Ok(if scaling == Scaling::Columns { factor.t() } else { factor }.into())
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 
-use super::{Floats, RUN, THREADS, launch, output, vector};
+use super::{Argument, Floats, RUN, THREADS, WARP, launch, output, vector};
 use crate::backend::Encoded;
 use crate::error::Result;
-use crate::fp8::Format;
+use crate::fp8::{Format, Scaling};
 
 /// As in `cast.cu`.
 const TILE: usize = 64;
@@ -19,7 +19,8 @@ pub(in crate::backend) struct DeviceCodes {
     pub(super) cols: usize,
     pub(super) format: Format,
     pub(super) codes: Tensor,
-    /// One F32, in a buffer of its own because cuBLASLt wants it aligned.
+    pub(super) scaling: Scaling,
+    /// An F32 for each scale, in a buffer of its own because cuBLASLt wants it aligned.
     pub(super) decode: Tensor,
     /// Counts a transposed weight that a graph keeps.
     _token: Option<Arc<()>>,
@@ -33,15 +34,34 @@ fn tile_threads(rows: usize, cols: usize) -> usize {
     (rows.div_ceil(TILE) * cols.div_ceil(TILE)).max(1) * THREADS
 }
 
-/// The bits of the largest magnitude, as one U32.
-pub(super) fn largest(tensor: &Tensor) -> Result<Tensor> {
-    let x = Floats::new(tensor)?;
-    let (count, largest) = (tensor.elem_count(), Tensor::zeros(1, DType::U32, x.device())?);
-    // More groups would only queue at the one atomic.
-    let threads = count.div_ceil(RUN).min(2048 * THREADS);
-    // SAFETY: `x` has `count` values.
+/// For each scale, the bits of the largest magnitude, as U32.
+pub(super) fn largest(tensor: &Tensor, scaling: Scaling) -> Result<Tensor> {
+    /// The rows that one thread walks down.
+    const STRIP: usize = 32;
+    let Floats { values, encoding, rows, width } = Floats::new(tensor)?;
+    let (count, device) = (rows * width, values.device());
+    let largest = Tensor::zeros(scaling.count([rows, width]), DType::U32, device)?;
+    // SAFETY: there are `rows` rows of `width` values, and a place in `largest` for each scale.
     unsafe {
-        launch(x.device(), "find_largest", threads, &[&x.values, &x.encoding, &count, &largest])
+        match scaling {
+            Scaling::Whole => {
+                // More groups would only queue at the one atomic.
+                let threads = count.div_ceil(RUN).min(2048 * THREADS);
+                launch(device, "find_largest", threads, &[&values, &encoding, &count, &largest])
+            }
+            Scaling::Rows => launch(
+                device,
+                "find_largest_of_rows",
+                rows * WARP,
+                &[&values, &encoding, &rows, &width, &largest],
+            ),
+            Scaling::Columns => launch(
+                device,
+                "find_largest_of_columns",
+                rows.div_ceil(STRIP) * width.div_ceil(RUN),
+                &[&values, &encoding, &rows, &width, &STRIP, &largest],
+            ),
+        }
     }?;
     Ok(largest)
 }
@@ -50,6 +70,7 @@ pub(super) fn largest(tensor: &Tensor) -> Result<Tensor> {
 #[derive(Clone, Copy)]
 pub(super) struct Pass {
     pub format: Format,
+    pub scaling: Scaling,
     pub plain: bool,
     pub transposed: bool,
     pub health: bool,
@@ -63,53 +84,56 @@ pub(super) struct PassResult {
 }
 
 impl Pass {
-    /// Casts `tensor`, as rows of its last dimension, under the scale of its own maximum.
+    /// Casts `tensor`, as rows of its last dimension, under the scales of its own maxima.
     pub fn over(self, tensor: &Tensor) -> Result<PassResult> {
         let x = Floats::new(tensor)?;
-        self.under(&x.values, &largest(&x.values)?)
+        self.under(&x.values, &largest(&x.values, self.scaling)?)
     }
 
-    /// The same under the scale of a maximum in the form that [`largest`] gives.
+    /// The same under the scales of maxima in the form that [`largest`] gives.
     pub fn under(self, tensor: &Tensor, largest: &Tensor) -> Result<PassResult> {
-        let x = Floats::new(tensor)?;
+        let (x, Self { format, scaling, .. }) = (Floats::new(tensor)?, self);
         let (rows, cols, device) = (x.rows, x.width, x.device());
-        let largest = largest.to_dtype(DType::U32)?.reshape(1)?;
-        let decode = output(device, DType::F32, &[1])?;
-        let allocate = |wanted: bool, rows: usize, cols: usize| {
-            wanted.then(|| DeviceCodes::unset(rows, cols, self.format, &decode)).transpose()
+        let count = scaling.count([rows, cols]);
+        let (largest, decode) = (largest.reshape(count)?, output(device, DType::F32, &[count])?);
+        let allocate = |wanted: bool, dims, scaling| {
+            wanted.then(|| DeviceCodes::unset(dims, format, scaling, &decode)).transpose()
         };
-        let (plain, transposed) =
-            (allocate(self.plain, rows, cols)?, allocate(self.transposed, cols, rows)?);
+        let plain = allocate(self.plain, [rows, cols], scaling)?;
+        let transposed = allocate(self.transposed, [cols, rows], scaling.t())?;
         let health = self.health.then(|| Tensor::zeros(3, DType::I64, device)).transpose()?;
-        let codes = [&plain, &transposed].map(|matrix| Some(matrix.as_ref()?.codes.clone()));
-        // SAFETY: `x` has these rows and columns, and the codes have them padded.
-        unsafe {
-            launch(
-                device,
-                "cast_to_fp8",
-                tile_threads(rows, cols),
-                &[
-                    &x.values,
-                    &x.encoding,
-                    &rows,
-                    &cols,
-                    &largest,
-                    &(self.format == Format::E5M2),
-                    &codes[0],
-                    &codes[1],
-                    &decode,
-                    &health,
-                ],
-            )
-        }?;
+        let [codes, turned] = [&plain, &transposed].map(|own| Some(own.as_ref()?.codes.clone()));
+        let (threads, is_e5m2) = (tile_threads(rows, cols), format == Format::E5M2);
+        let matrix: [&dyn Argument; 4] = [&x.values, &x.encoding, &rows, &cols];
+        if scaling == Scaling::Whole {
+            let rest: [&dyn Argument; 6] = [&largest, &is_e5m2, &codes, &turned, &decode, &health];
+            // SAFETY: `x` has these rows and columns, and the codes have them padded.
+            unsafe { launch(device, "cast_to_fp8", threads, &[&matrix[..], &rest].concat()) }?;
+        } else {
+            let (encode, by_columns) =
+                (output(device, DType::F32, &[count])?, scaling == Scaling::Columns);
+            let rest: [&dyn Argument; 6] =
+                [&encode, &by_columns, &is_e5m2, &codes, &turned, &health];
+            // SAFETY: as above, and the three vectors have an entry for each row or each column.
+            unsafe {
+                launch(
+                    device,
+                    "fit_scales",
+                    count,
+                    &[&largest, &count, &is_e5m2, &encode, &decode],
+                )?;
+                launch(device, "cast_lines_to_fp8", threads, &[&matrix[..], &rest].concat())
+            }?;
+        }
         Ok(PassResult { plain, transposed, health })
     }
 }
 
 impl DeviceCodes {
-    fn unset(rows: usize, cols: usize, format: Format, decode: &Tensor) -> Result<Self> {
-        let codes = output(decode.device(), DType::U8, &[padded(rows), padded(cols)])?;
-        Ok(Self { rows, cols, format, codes, decode: decode.clone(), _token: None })
+    fn unset(dims: [usize; 2], format: Format, scaling: Scaling, decode: &Tensor) -> Result<Self> {
+        let codes = output(decode.device(), DType::U8, &dims.map(padded))?;
+        let [rows, cols] = dims;
+        Ok(Self { rows, cols, format, codes, scaling, decode: decode.clone(), _token: None })
     }
 
     pub(super) fn holding(self, token: Option<Arc<()>>) -> Self {
@@ -121,14 +145,17 @@ impl DeviceCodes {
     }
 
     /// The inverse of [`Self::encoded`], for E4M3.
-    pub fn assemble(Encoded { codes, scales }: &Encoded) -> Result<Self> {
+    pub fn assemble(Encoded { codes, scales }: &Encoded, scaling: Scaling) -> Result<Self> {
         let (rows, cols) = codes.dims2()?;
         let whole = Tensor::zeros((padded(rows), padded(cols)), DType::U8, codes.device())?;
         if codes.elem_count() > 0 {
             whole.narrow(0, 0, rows)?.slice_set(&codes.contiguous()?, 1, 0)?;
         }
-        let decode = vector(scales, 1)?.force_contiguous()?;
-        Ok(Self { rows, cols, format: Format::E4M3, codes: whole, decode, _token: None })
+        let decode = match vector(scales, scaling.count([rows, cols]))? {
+            none if none.elem_count() == 0 => none,
+            scales => scales.force_contiguous()?,
+        };
+        Ok(Self { rows, cols, format: Format::E4M3, codes: whole, scaling, decode, _token: None })
     }
 
     /// The codes without their padding, and the factor that decodes them.
@@ -144,9 +171,14 @@ impl DeviceCodes {
         self.codes.device()
     }
 
+    /// The scales of rows stay behind.
     pub fn transposed(&self) -> Result<Self> {
         let Self { rows, cols, codes, .. } = self;
-        let turned = Self::unset(*cols, *rows, self.format, &self.decode)?;
+        let (scaling, decode) = match self.scaling {
+            Scaling::Rows => (Scaling::Whole, Tensor::ones(1, DType::F32, self.device())?),
+            other => (other.t(), self.decode.clone()),
+        };
+        let turned = Self::unset([*cols, *rows], self.format, scaling, &decode)?;
         let threads = tile_threads(*rows, *cols);
         // SAFETY: both matrices are padded, and aligned as whole buffers are.
         unsafe {
@@ -168,6 +200,10 @@ impl DeviceCodes {
     }
 
     pub fn dequantize(&self) -> Result<Tensor> {
-        Ok(self.unpadded(&self.widened()?)?.to_dtype(DType::F32)?.broadcast_mul(&self.decode)?)
+        if self.rows * self.cols == 0 {
+            return Ok(Tensor::zeros((self.rows, self.cols), DType::F32, self.device())?);
+        }
+        let decode = self.decode.unsqueeze(usize::from(self.scaling == Scaling::Rows))?;
+        Ok(self.unpadded(&self.widened()?)?.to_dtype(DType::F32)?.broadcast_mul(&decode)?)
     }
 }

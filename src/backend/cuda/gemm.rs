@@ -7,7 +7,7 @@ use super::cast::padded;
 use super::{DeviceCodes, WARP, address, driver, launch, vector};
 use crate::backend::tensors;
 use crate::error::{Error, Result};
-use crate::fp8::Format;
+use crate::fp8::{Format, Scaling};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Element {
@@ -27,6 +27,8 @@ pub(super) struct Problem {
     pub k: usize,
     /// Of A, B and D.
     pub elements: [Element; 3],
+    /// Whether the library applies the scales. A plan keeps their addresses.
+    pub is_scaled: bool,
 }
 
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only the driver reads it"))]
@@ -78,15 +80,19 @@ impl Gemm {
             ));
         }
         let encoding = tensors::encoding(dtype)?;
-        if self == Self::TensorCores && bias.is_none() && cols == padded(cols) {
+        let is_scaled = self.applies_scales([left, right]);
+        if is_scaled && bias.is_none() && cols == padded(cols) {
             return self.padded_product([left, right], dtype);
         }
         let product = self.padded_product([left, right], DType::F32)?;
         let [left_scale, right_scale] =
-            [left, right].map(|side| (self == Self::Widened).then(|| side.decode.clone()));
+            [left, right].map(|side| (!is_scaled).then(|| side.decode.clone()));
+        let [left_has_rows, right_has_rows] =
+            [left, right].map(|side| side.scaling == Scaling::Rows);
         let bias = bias.map(|bias| vector(bias, cols)).transpose()?;
         let out = driver::allocate(device, dtype, rows * cols)?;
-        // SAFETY: the product has `rows` padded rows, and the bias and `out` have `cols` columns.
+        // SAFETY: the product has `rows` padded rows, the bias and `out` have `cols` columns, and
+        // each side has one scale or one for each of its rows.
         unsafe {
             launch(
                 device,
@@ -98,7 +104,9 @@ impl Gemm {
                     &cols,
                     &padded(cols),
                     &left_scale,
+                    &left_has_rows,
                     &right_scale,
+                    &right_has_rows,
                     &bias,
                     &out,
                     &encoding,
@@ -108,7 +116,12 @@ impl Gemm {
         Ok(out)
     }
 
-    /// With padded columns, and unscaled if the operands are widened.
+    /// cuBLASLt takes a vector of scales only on some cards, so those are applied afterwards.
+    fn applies_scales(self, operands: [&DeviceCodes; 2]) -> bool {
+        self == Self::TensorCores && operands.iter().all(|side| side.scaling == Scaling::Whole)
+    }
+
+    /// With padded columns, and unscaled unless [`Self::applies_scales`].
     fn padded_product(self, [left, right]: [&DeviceCodes; 2], dtype: DType) -> Result<Storage> {
         let (m, n, k, device) = (padded(right.rows), left.rows, padded(left.cols), left.device());
         if m * n * k == 0 {
@@ -129,10 +142,11 @@ impl Gemm {
             _ => Element::F32,
         };
         let scales = [address(&right.decode, device)?, address(&left.decode, device)?];
+        let is_scaled = self.applies_scales([left, right]);
         let call = Call {
-            problem: Problem { m, n, k, elements: [a.1, b.1, result] },
+            problem: Problem { m, n, k, elements: [a.1, b.1, result], is_scaled },
             matrices: [address(&a.0, device)?, address(&b.0, device)?, driver::address(&out)?],
-            scales: (self == Self::TensorCores).then_some(scales),
+            scales: is_scaled.then_some(scales),
         };
         // SAFETY: the operands have at least `m` and `n` rows of `k` values, and `out` has `m n`.
         unsafe { driver::multiply(device, &call) }?;

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Storage, Tensor};
 
-use super::cast::{self, Pass};
+use super::cast::{self, Pass, PassResult};
 use super::gemm::Gemm;
 use super::{Cuda, DeviceCodes, norm};
 use crate::backend::tensors::{converted, copied_storage, untracked};
@@ -10,7 +10,7 @@ use crate::backend::{
     Array, Arrays, Cast, Casts, Encoded, Factor, Held, Output, Products, Reading,
 };
 use crate::error::Result;
-use crate::fp8::{Encoding, Format};
+use crate::fp8::{Encoding, Format, Scaling};
 
 /// The transposes of one weight that graphs may hold at once.
 const KEPT_TRANSPOSES: usize = 2;
@@ -28,10 +28,19 @@ impl Products for Cuda {
 
     /// A transpose is a copy here, because cuBLASLt transposes no FP8 itself.
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts> {
-        let Cast { format, plain, health, kept, .. } = request;
+        let Cast { format, recipe, plain, health, kept, .. } = request;
         let is_crowded = kept.is_some_and(|kept| Arc::strong_count(&kept.tokens) > KEPT_TRANSPOSES);
         let transposed = request.transposed && !is_crowded;
-        let cast = Pass { format, plain, transposed, health }.over(matrix)?;
+        let pass = Pass { format, scaling: recipe.plain_scaling(), plain, transposed, health };
+        let cast = match recipe.transposed_scaling().filter(|_| transposed) {
+            None => pass.over(matrix)?,
+            Some(scaling) if !plain => Pass { scaling, ..pass }.over(matrix)?,
+            Some(scaling) => {
+                let across = Pass { scaling, plain: false, health: false, ..pass }.over(matrix)?;
+                let along = Pass { transposed: false, ..pass }.over(matrix)?;
+                PassResult { transposed: across.transposed, ..along }
+            }
+        };
         let token = kept.map(|kept| kept.tokens.clone());
         Ok(Casts {
             plain: cast.plain.map(Factor::from),
@@ -42,6 +51,11 @@ impl Products for Cuda {
 
     fn transpose(&self, factor: &Factor) -> Result<Factor> {
         factor.0.cuda()?.transposed().map(Factor::from)
+    }
+
+    fn row_scales(&self, factor: &Factor) -> Result<Option<Tensor>> {
+        let codes = factor.0.cuda()?;
+        Ok((codes.scaling == Scaling::Rows).then(|| codes.decode.clone()))
     }
 
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
@@ -73,16 +87,18 @@ impl Products for Cuda {
         converted(&norm::column_sums(matrix)?, dtype)
     }
 
-    fn largest(&self, matrix: &Tensor) -> Result<Tensor> {
-        cast::largest(matrix)
+    fn largest(&self, matrix: &Tensor, scaling: Scaling) -> Result<Tensor> {
+        cast::largest(matrix, scaling)
     }
 
-    fn encode_under(&self, rows: &Tensor, largest: &Tensor) -> Result<Encoded> {
-        let pass = Pass { format: Format::E4M3, plain: true, transposed: false, health: false };
+    fn encode_under(&self, rows: &Tensor, scaling: Scaling, largest: &Tensor) -> Result<Encoded> {
+        let format = Format::E4M3;
+        let pass = Pass { format, scaling, plain: true, transposed: false, health: false };
         pass.under(rows, largest)?.plain.expect("it was asked for").encoded()
     }
 
-    fn assemble(&self, encoded: &Encoded) -> Result<Factor> {
-        DeviceCodes::assemble(encoded).map(Factor::from)
+    fn assemble(&self, encoded: &Encoded, scaling: Scaling) -> Result<Factor> {
+        let codes = DeviceCodes::assemble(encoded, scaling)?;
+        Ok(if scaling == Scaling::Columns { codes.transposed()? } else { codes }.into())
     }
 }

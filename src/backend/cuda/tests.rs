@@ -6,18 +6,19 @@ use super::DeviceCodes;
 use super::cast::Pass;
 use crate::backend::cpu::slices;
 use crate::error::Result;
-use crate::fp8::{Format, NoiseKey};
-use crate::kernels::cast::Fp8Tensor;
+use crate::fp8::{Format, NoiseKey, Scaling};
+use crate::kernels::cast;
+use crate::kernels::fp8_matrix::Fp8Matrix;
 use crate::kernels::simd::Isa;
 
-fn assert_holds(found: &DeviceCodes, expected: &Tensor, decode: f32) -> Result<()> {
+fn assert_holds(found: &DeviceCodes, expected: &Tensor, decode: &[f32]) -> Result<()> {
     let (rows, cols) = expected.dims2()?;
     let mut padded = vec![vec![0; cols.next_multiple_of(16)]; rows.next_multiple_of(16)];
     for (padded, row) in padded.iter_mut().zip(expected.to_vec2::<u8>()?) {
         padded[..cols].copy_from_slice(&row);
     }
     assert!(found.codes.to_vec2::<u8>()? == padded, "the codes of {rows} x {cols} differ");
-    assert_eq!(found.decode.to_vec1::<f32>()?[0].to_bits(), decode.to_bits());
+    assert_eq!(found.decode.to_vec1::<f32>()?, decode);
     Ok(())
 }
 
@@ -26,23 +27,26 @@ fn compare(gpu: &Device, values: &Tensor) -> Result<()> {
     let flat = values.flatten_all()?;
     let shifted = Tensor::cat(&[&flat.narrow(0, 0, 1)?, &flat], 0)?.to_device(gpu)?;
     let shifted = shifted.narrow(0, 1, flat.elem_count())?.reshape(values.shape())?;
+    let dims = values.dims2()?.into();
     for format in [Format::E4M3, Format::E5M2] {
-        let (cpu, losses) = slices::with_elements(values, |values| {
-            let cast = Fp8Tensor::quantize(Isa::Portable, values, format);
-            let losses = cast.count_losses(Isa::Portable, values);
-            (cast, losses)
-        })?;
-        let codes = Tensor::from_vec(cpu.codes, values.shape(), &Device::Cpu)?;
-        for source in [&values.to_device(gpu)?, &shifted] {
-            let cast = Pass { format, plain: true, transposed: true, health: true }.over(source)?;
-            let plain = cast.plain.unwrap();
-            assert_holds(&plain, &codes, cpu.decode)?;
-            assert_holds(&cast.transposed.unwrap(), &codes.t()?, cpu.decode)?;
-            assert_holds(&plain.transposed()?, &codes.t()?, cpu.decode)?;
-            assert_eq!(
-                cast.health.unwrap().to_vec1::<i64>()?[1..],
-                [losses.0 as i64, losses.1 as i64]
-            );
+        for scaling in [Scaling::Whole, Scaling::Rows, Scaling::Columns] {
+            let (cpu, health) = slices::with_elements(values, |values| {
+                let cast = Fp8Matrix::cast(Isa::Portable, values, dims, format, scaling);
+                let (flushed, saturated) = cast.count_losses(Isa::Portable, values);
+                let largest = cast::largest(Isa::Portable, values).to_bits();
+                (cast, [largest.into(), flushed as i64, saturated as i64])
+            })?;
+            let codes = Tensor::from_vec(cpu.codes, values.shape(), &Device::Cpu)?;
+            for source in [&values.to_device(gpu)?, &shifted] {
+                let pass = Pass { format, scaling, plain: true, transposed: true, health: true };
+                let cast = pass.over(source)?;
+                let plain = cast.plain.unwrap();
+                assert_holds(&plain, &codes, &cpu.scales)?;
+                assert_holds(&cast.transposed.unwrap(), &codes.t()?, &cpu.scales)?;
+                let kept = if scaling == Scaling::Rows { &[1.0] } else { &cpu.scales[..] };
+                assert_holds(&plain.transposed()?, &codes.t()?, kept)?;
+                assert_eq!(cast.health.unwrap().to_vec1::<i64>()?, health);
+            }
         }
     }
     Ok(())
@@ -81,8 +85,14 @@ fn a_non_finite_value_makes_the_scale_nan() -> Result<()> {
     for bad in [f32::NAN, -f32::NAN, f32::NEG_INFINITY] {
         let values =
             Tensor::from_iter((0..9000).map(|at| if at == 8191 { bad } else { 1.0 }), &gpu)?;
-        let cast = Pass { format: Format::E5M2, plain: true, transposed: false, health: false };
-        assert!(cast.over(&values)?.plain.unwrap().decode.to_vec1::<f32>()?[0].is_nan());
+        for (scaling, spoilt) in [(Scaling::Whole, 0), (Scaling::Rows, 81), (Scaling::Columns, 91)]
+        {
+            let format = Format::E5M2;
+            let pass = Pass { format, scaling, plain: true, transposed: false, health: false };
+            let scales = pass.over(&values.reshape((90, 100))?)?.plain.unwrap().decode;
+            let scales = scales.to_vec1::<f32>()?;
+            assert!(scales.iter().enumerate().all(|(at, scale)| scale.is_nan() == (at == spoilt)));
+        }
     }
     Ok(())
 }

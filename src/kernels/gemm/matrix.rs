@@ -13,6 +13,10 @@ pub(crate) struct Matrix<'a> {
     pub stride: usize,
     /// Whether the columns are stored one after another, instead of the rows.
     pub transposed: bool,
+    /// Empty, or a factor on each row, which a product applies to its finished sums.
+    pub row_scales: &'a [f32],
+    /// The same for each depth. Such a matrix must be transposed before it is multiplied.
+    pub depth_scales: &'a [f32],
 }
 
 impl<'a> Matrix<'a> {
@@ -22,18 +26,39 @@ impl<'a> Matrix<'a> {
     }
 
     pub fn strided(elements: Elements<'a>, rows: usize, cols: usize, stride: usize) -> Self {
-        Self { elements, rows, depth: cols, stride, transposed: false }
+        Self {
+            elements,
+            rows,
+            depth: cols,
+            stride,
+            transposed: false,
+            row_scales: &[],
+            depth_scales: &[],
+        }
     }
 
     pub fn t(self) -> Self {
-        Self { rows: self.depth, depth: self.rows, transposed: !self.transposed, ..self }
+        Self {
+            rows: self.depth,
+            depth: self.rows,
+            transposed: !self.transposed,
+            row_scales: self.depth_scales,
+            depth_scales: self.row_scales,
+            ..self
+        }
     }
 
     /// The rows in `range`, which may reach past the last.
     pub fn rows(self, range: Range<usize>) -> Self {
         let start = if self.transposed { range.start } else { range.start * self.stride };
         let elements = self.elements.part(start.min(self.elements.len()), usize::MAX);
-        Self { elements, rows: range.end.min(self.rows) - range.start, ..self }
+        let range = range.start..range.end.min(self.rows);
+        let row_scales = self.row_scales.get(range.clone()).unwrap_or_default();
+        Self { elements, rows: range.len(), row_scales, ..self }
+    }
+
+    pub fn scale_of_row(self, row: usize) -> f32 {
+        self.row_scales.get(row).copied().unwrap_or(1.0)
     }
 
     /// The depths in `range`, which may reach past the last.

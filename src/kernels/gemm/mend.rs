@@ -44,9 +44,16 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// Mends `tile`, the product of `a` and `b`. An output stands if the rounding that it may have is
-/// small beside the largest output of both its row and its column, in its block of 16 by 16.
-pub(super) fn mend(isa: Isa, a: Rounded, b: Rounded, tile: &mut Tile) {
+/// What an output's rounding must be small beside: the largest outputs in its block of 16 by 16.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Beside {
+    RowAndColumn,
+    /// A row of the product then has the same bits whatever the other rows are.
+    Row,
+}
+
+/// Mends `tile`, the product of `a` and `b`.
+pub(super) fn mend(isa: Isa, a: Rounded, b: Rounded, beside: Beside, tile: &mut Tile) {
     vectorised!(isa, |s| {
         let mut b_panels = Vec::with_capacity(b.steps.len());
         for steps in b.steps {
@@ -56,10 +63,10 @@ pub(super) fn mend(isa: Isa, a: Rounded, b: Rounded, tile: &mut Tile) {
             let (a_steps, rows) = (Steps::new(s, a_steps), (a.matrix.rows - i * PANEL).min(PANEL));
             for (j, &b_steps) in b_panels.iter().enumerate() {
                 let corner = tile.corner(i, j);
-                if !is_sound(s, &corner, rows, a_steps, b_steps) {
+                if !is_sound(s, &corner, rows, a_steps, b_steps, beside) {
                     let a = a.matrix.rows(i * PANEL..(i + 1) * PANEL);
                     let b = b.matrix.rows(j * PANEL..(j + 1) * PANEL);
-                    mend_block(isa, [a, b], [a_steps, b_steps], corner);
+                    mend_block(isa, [a, b], [a_steps, b_steps], beside, corner);
                 }
             }
         }
@@ -76,7 +83,7 @@ fn halves<S: Simd>(s: S, line: &[f32]) -> [S::U; 2] {
 /// Whether every row and column reaches its step times the other operand's largest, times [`TRUSTED`].
 /// NaN does.
 #[inline(always)]
-fn is_sound<S: Simd>(s: S, corner: &Tile, rows: usize, a: Steps, b: Steps) -> bool {
+fn is_sound<S: Simd>(s: S, corner: &Tile, rows: usize, a: Steps, b: Steps, beside: Beside) -> bool {
     let (mut columns, mut has_small_row) = ([s.splat_word(0); 2], false);
     let row_factor = s.splat(b.largest * TRUSTED);
     for (row, &step) in a.each[..rows].iter().enumerate() {
@@ -89,11 +96,17 @@ fn is_sound<S: Simd>(s: S, corner: &Tile, rows: usize, a: Steps, b: Steps) -> bo
     for (sizes, steps) in columns.into_iter().zip(halves(s, b.each)) {
         small_columns |= s.less_mask(s.with_bits(sizes), s.with_bits(steps) * column_factor);
     }
-    !has_small_row && small_columns == 0
+    !has_small_row && (small_columns == 0 || beside == Beside::Row)
 }
 
 #[cold]
-fn mend_block(isa: Isa, [a, b]: [Matrix; 2], [a_steps, b_steps]: [Steps; 2], corner: Tile) {
+fn mend_block(
+    isa: Isa,
+    [a, b]: [Matrix; 2],
+    [a_steps, b_steps]: [Steps; 2],
+    beside: Beside,
+    corner: Tile,
+) {
     let Tile { values, stride } = corner;
     let (mut rows, mut columns) = ([0f32; PANEL], [0f32; PANEL]);
     let cells = || (0..a.rows).flat_map(|i| (0..b.rows).map(move |j| (i, j)));
@@ -102,20 +115,28 @@ fn mend_block(isa: Isa, [a, b]: [Matrix; 2], [a_steps, b_steps]: [Steps; 2], cor
         (rows[i], columns[j]) = (rows[i].max(size), columns[j].max(size));
     }
     let is_doubtful = |&(i, j): &(usize, usize)| {
-        rows[i].min(columns[j]) < a_steps.each[i] * TRUSTED * b_steps.each[j]
+        let largest = if beside == Beside::Row { rows[i] } else { rows[i].min(columns[j]) };
+        largest < a_steps.each[i] * TRUSTED * b_steps.each[j]
     };
-    let doubtful: Vec<_> = cells().filter(is_doubtful).collect();
-    if doubtful.len() <= FEW {
-        for (i, j) in doubtful {
-            values[i * stride + j] = dot(isa, a.rows(i..i + 1), b.rows(j..j + 1));
+    let mut redone: Vec<_> = cells().filter(is_doubtful).collect();
+    let scaled = |sum: f32, i: usize, j: usize| sum * b.scale_of_row(j) * a.scale_of_row(i);
+    // How an output is summed may follow the number of doubtful ones only if rows may meet.
+    if beside == Beside::RowAndColumn || redone.is_empty() {
+        if redone.len() <= FEW {
+            for (i, j) in redone {
+                values[i * stride + j] = scaled(dot(isa, a.rows(i..i + 1), b.rows(j..j + 1)), i, j);
+            }
+            return;
         }
-        return;
+        redone = cells().collect();
     }
     let block = exact_block(isa, a, b);
-    cells().for_each(|(i, j)| values[i * stride + j] = block[i * PANEL + j]);
+    for (i, j) in redone {
+        values[i * stride + j] = scaled(block[i * PANEL + j], i, j);
+    }
 }
 
-/// The product of two panels.
+/// The product of two panels, without their rows' scales.
 fn exact_block(isa: Isa, a: Matrix, b: Matrix) -> [f32; PANEL * PANEL] {
     let (gemm, mut block) = (Gemm::exact(isa), [0.0; PANEL * PANEL]);
     let mut tile = Tile { values: &mut block, stride: PANEL };
@@ -130,7 +151,7 @@ fn exact_block(isa: Isa, a: Matrix, b: Matrix) -> [f32; PANEL * PANEL] {
     block
 }
 
-/// The product of two single rows.
+/// The same for two single rows.
 fn dot(isa: Isa, a: Matrix, b: Matrix) -> f32 {
     let (Elements::Fp8(a_codes, a_format, a_decode), Elements::Fp8(b_codes, b_format, b_decode)) =
         (a.elements, b.elements)

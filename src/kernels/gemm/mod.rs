@@ -19,7 +19,7 @@ use std::ops::Range;
 
 pub(crate) use buffer::Buffer;
 pub(crate) use matrix::Matrix;
-use mend::{Rounded, mend};
+use mend::{Beside, Rounded, mend};
 pub(crate) use micro::Gemm;
 use micro::PANEL;
 use packed::Packed;
@@ -125,8 +125,11 @@ fn multiply_strip<'a>(
         let a = a.panels(index, slab.depth, 0..a.matrix.rows);
         gemm.kernel.multiply(a, panels, slab.depth, &mut tile, index > 0);
     }
-    let b = Rounded { matrix: b, steps: &steps.finish() };
-    mend(gemm.isa, a.rounded(0..a.matrix.rows), b, &mut tile);
+    tile.apply_scales(gemm.isa, a.matrix, b);
+    let b = Rounded { matrix: b, steps: &steps.finish(b) };
+    // Rows that were scaled apart must not meet here.
+    let beside = if a.matrix.row_scales.is_empty() { Beside::RowAndColumn } else { Beside::Row };
+    mend(gemm.isa, a.rounded(0..a.matrix.rows), b, beside, &mut tile);
     tile
 }
 
@@ -172,7 +175,9 @@ fn multiply_by_rows<T>(
                     let b = packed.panels(index, slab.depth, cols.clone());
                     gemm.kernel.multiply(a, b, slab.depth, &mut tile, index > 0);
                 }
-                mend(gemm.isa, own.rounded(0..rows.len()), packed.rounded(cols.clone()), &mut tile);
+                let (a, b) = (own.rounded(0..rows.len()), packed.rounded(cols.clone()));
+                tile.apply_scales(gemm.isa, a.matrix, b.matrix);
+                mend(gemm.isa, a, b, Beside::RowAndColumn, &mut tile);
                 sink(&mut output, &tile, rows.clone(), cols);
             }
         },

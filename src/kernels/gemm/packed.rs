@@ -39,7 +39,7 @@ impl<'a> Packed<'a> {
         for (index, slab) in gemm.slabs(matrix).enumerate() {
             steps.add(packed.panels(index, slab.depth, 0..matrix.rows), slab.depth);
         }
-        packed.steps = steps.finish();
+        packed.steps = steps.finish(matrix);
         packed
     }
 

@@ -1,3 +1,4 @@
+use super::matrix::Matrix;
 use super::micro::{Gemm, PANEL};
 
 /// Combines the integer steps that each row has in its slabs into one, such that the product of two
@@ -26,7 +27,13 @@ impl StepSums {
         }
     }
 
-    pub fn finish(self) -> Vec<[f32; PANEL]> {
-        self.powers.iter().map(|powers| powers.map(|power| power.sqrt().sqrt() as f32)).collect()
+    /// The steps of `matrix`, whose slabs were added.
+    pub fn finish(self, matrix: Matrix) -> Vec<[f32; PANEL]> {
+        let root = |power: f64| power.sqrt().sqrt() as f32;
+        let mut steps: Vec<_> = self.powers.iter().map(|powers| powers.map(root)).collect();
+        for (step, scale) in steps.as_flattened_mut().iter_mut().zip(matrix.row_scales) {
+            *step *= scale;
+        }
+        steps
     }
 }

@@ -1,5 +1,7 @@
 use super::buffer::Buffer;
+use super::matrix::Matrix;
 use super::micro::PANEL;
+use crate::kernels::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 /// A row-major product in a thread's scratch space, padded to whole panels.
 pub(super) struct Tile<'a> {
@@ -20,6 +22,23 @@ impl<'a> Tile<'a> {
 
     pub fn row(&self, index: usize) -> &[f32] {
         &self.values[index * self.stride..][..self.stride]
+    }
+
+    /// Turns the product of the elements of `a` and `b` into that of their scaled rows.
+    pub fn apply_scales(&mut self, isa: Isa, a: Matrix, b: Matrix) {
+        assert!(a.depth_scales.is_empty() && b.depth_scales.is_empty());
+        if a.row_scales.is_empty() && b.row_scales.is_empty() {
+            return;
+        }
+        vectorised!(isa, |s| for row in 0..a.rows {
+            let (values, a_scale) =
+                (&mut self.values[row * self.stride..], s.splat(a.scale_of_row(row)));
+            each_vector!(b.rows, |at| {
+                let b_scale =
+                    if b.row_scales.is_empty() { s.splat(1.0) } else { s.load(b.row_scales, at) };
+                s.store(values, at, s.load(values, at) * b_scale * a_scale);
+            });
+        });
     }
 
     /// The part from the block that panel `i` of one operand makes with panel `j` of the other.

@@ -1,8 +1,9 @@
 use half::{bf16, f16};
 
-use super::{on_threads, wide};
-use crate::fp8::{Format, NoiseKey, Scale};
-use crate::kernels::cast::{Elements, Fp8Tensor, encode, largest};
+use super::{on_threads, quantized, wide};
+use crate::fp8::{Format, NoiseKey, Scale, Scaling};
+use crate::kernels::cast::{Elements, encode, largest};
+use crate::kernels::fp8_matrix::Fp8Matrix;
 use crate::kernels::round;
 use crate::kernels::simd::{Isa, Vector, vectorised};
 
@@ -32,8 +33,13 @@ fn assert_rounds_to_nearest(values: &[f32], source: Elements) {
     }
 }
 
+fn decoded(isa: Isa, codes: Vec<u8>, format: Format) -> Vec<f32> {
+    let (dims, scaling) = ([1, codes.len()], Scaling::Whole);
+    Fp8Matrix { dims, format, scaling, scales: vec![1.0], codes }.dequantize(isa)
+}
+
 fn round_trip(isa: Isa, values: Elements, format: Format) -> Vec<f32> {
-    Fp8Tensor::quantize(isa, values, format).dequantize(isa)
+    quantized(isa, values, format).dequantize(isa)
 }
 
 #[test]
@@ -41,8 +47,7 @@ fn all_256_codes_decode_by_the_standard_and_encode_to_themselves() {
     let nans: [&[u8]; 2] = [&[0x7F, 0xFF], &[0x7D, 0x7E, 0x7F, 0xFD, 0xFE, 0xFF]];
     for ((format, nans), maximum) in FORMATS.into_iter().zip(nans).zip([448.0, 57344.0]) {
         for isa in Isa::available() {
-            let values =
-                Fp8Tensor { codes: (0..=255).collect(), format, decode: 1.0 }.dequantize(isa);
+            let values = decoded(isa, (0..=255).collect(), format);
             let again = encode(isa, Elements::F32(&values), format, 1.0);
             for (code, &value) in (0..=255).zip(&values) {
                 assert_eq!(value.is_nan(), nans.contains(&code));
@@ -59,7 +64,7 @@ fn ties_go_to_even_and_overflow_saturates() {
     let values = [17.0, 19.0, 500.0, 2f32.powi(-9), 2f32.powi(-10)];
     for isa in Isa::available() {
         let codes = encode(isa, Elements::F32(&values), Format::E4M3, 1.0);
-        let rounded = Fp8Tensor { codes, format: Format::E4M3, decode: 1.0 }.dequantize(isa);
+        let rounded = decoded(isa, codes, Format::E4M3);
         assert_eq!(rounded, [16.0, 20.0, 448.0, 2f32.powi(-9), 0.0]);
     }
 }
@@ -147,20 +152,18 @@ fn casts_keep_their_error_bound_and_agree_on_every_path_and_thread_count() {
     for (seed, len) in (0..).zip([0, 1, 7, 8, 9, 31, 32, 33, 1000, 150_001]) {
         let values = wide(seed, len);
         for format in FORMATS {
-            let reference = on_threads(1, || {
-                Fp8Tensor::quantize(Isa::Portable, Elements::F32(&values), format)
-            });
+            let reference =
+                on_threads(1, || quantized(Isa::Portable, Elements::F32(&values), format));
             let (relative, absolute) = (
                 0.5001 / (1 << format.mantissa_bits) as f32,
-                format.min_subnormal() * reference.decode,
+                format.min_subnormal() * reference.scales[0],
             );
             for (x, cast) in values.iter().zip(reference.dequantize(Isa::Portable)) {
                 assert!((x - cast).abs() <= (x.abs() * relative).max(absolute * 0.5001));
             }
             for isa in Isa::available() {
-                let other =
-                    on_threads(3, || Fp8Tensor::quantize(isa, Elements::F32(&values), format));
-                assert!(other.codes == reference.codes && other.decode == reference.decode);
+                let other = on_threads(3, || quantized(isa, Elements::F32(&values), format));
+                assert!(other == reference);
             }
         }
     }

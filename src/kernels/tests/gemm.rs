@@ -1,10 +1,11 @@
-use super::{normal, on_threads, read, relative_error, wide, widened};
+use super::{normal, on_threads, quantized, read, relative_error, wide, widened};
 use crate::fp8::Format;
-use crate::kernels::cast::{Elements, Fp8Tensor};
+use crate::kernels::cast::Elements;
+use crate::kernels::fp8_matrix::Fp8Matrix;
 use crate::kernels::gemm::{self, Gemm, Matrix};
 use crate::kernels::simd::Isa;
 
-fn gemms() -> impl Iterator<Item = Gemm> {
+pub(super) fn gemms() -> impl Iterator<Item = Gemm> {
     Isa::available()
         .into_iter()
         .map(Gemm::exact)
@@ -13,7 +14,7 @@ fn gemms() -> impl Iterator<Item = Gemm> {
 
 /// An operand stored either way round.
 struct Operand {
-    codes: Fp8Tensor,
+    codes: Fp8Matrix,
     values: Vec<f32>,
     rows: usize,
     depth: usize,
@@ -27,7 +28,7 @@ impl Operand {
         (rows, depth): (usize, usize),
         transposed: bool,
     ) -> Self {
-        let codes = Fp8Tensor::quantize(Isa::Portable, Elements::F32(values), format);
+        let codes = quantized(Isa::Portable, Elements::F32(values), format);
         Self { values: codes.dequantize(Isa::Portable), codes, rows, depth, transposed }
     }
 
@@ -40,7 +41,7 @@ impl Operand {
     }
 
     fn matrix(&self) -> Matrix<'_> {
-        self.view(self.codes.elements())
+        self.view(self.codes.matrix().elements)
     }
 
     fn row(&self, row: usize) -> impl Iterator<Item = f64> {

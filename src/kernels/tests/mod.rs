@@ -3,9 +3,18 @@
 mod adam;
 mod cast;
 mod gemm;
+mod recipes;
 mod rows;
 
-use crate::fp8::NoiseKey;
+use super::cast::Elements;
+use super::fp8_matrix::Fp8Matrix;
+use super::simd::Isa;
+use crate::fp8::{Format, NoiseKey, Scaling};
+
+/// `values` as one row, under one scale.
+fn quantized(isa: Isa, values: Elements, format: Format) -> Fp8Matrix {
+    Fp8Matrix::cast(isa, values, [1, values.len()], format, Scaling::Whole)
+}
 
 fn normal(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64).map(|index| NoiseKey::new(seed).child(index).normal() as f32).collect()
@@ -40,7 +49,6 @@ fn widened(values: &[f32]) -> Vec<f64> {
 
 fn read(blocks: &super::blocks::Blocks) -> Vec<f32> {
     use super::blocks::{Blocks, Encoding};
-    let dense =
-        Blocks::transcoded(super::simd::Isa::Portable, blocks.as_ref(), blocks.grid, Encoding::F32);
+    let dense = Blocks::transcoded(Isa::Portable, blocks.as_ref(), blocks.grid, Encoding::F32);
     bytemuck::cast_slice(dense.as_ref().bytes).to_vec()
 }

@@ -10,15 +10,15 @@ use super::precision::add_bias;
 use super::{Linear, linear, require_float};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
-use crate::backend::{self, Array, Cast, Weight, device, tensors};
+use crate::backend::{self, Array, Cast, Fp8Weight, Weight, device, tensors};
 use crate::error::{Error, Result};
-use crate::fp8::Format;
+use crate::fp8::{Format, Recipe};
 use crate::param::carrier::{self, Piece};
 use crate::param::{Fp8Mode, Route, Slot};
 use product::Product;
 
-/// A linear layer whose three GEMMs take FP8 operands: E4M3 for the input and the weight, E5M2
-/// for the output's gradient, each scaled by its own current maximum.
+/// A linear layer whose three GEMMs take FP8 operands, scaled by their current maxima as its
+/// [`Recipe`] says.
 ///
 /// [`initialize`](crate::initialize) returns one for a single layer. It owns the weight from then
 /// on: a VarMap behind the original layer no longer follows it.
@@ -59,7 +59,7 @@ impl Module for Fp8Linear {
     }
 }
 
-pub(super) fn frozen_slot(weight: &Tensor) -> Result<Arc<Slot>> {
+pub(super) fn frozen_slot(weight: &Tensor, chosen: Option<Recipe>) -> Result<Arc<Slot>> {
     if weight.rank() != 2 || require_float(weight).is_err() {
         return Err(Error::invalid(
             "a weight to freeze as FP8",
@@ -68,14 +68,15 @@ pub(super) fn frozen_slot(weight: &Tensor) -> Result<Arc<Slot>> {
         ));
     }
     let backend = backend::named("a weight to freeze as FP8", weight.device())?;
-    let codes = backend.cast(weight, Cast::to(Format::E4M3))?.take_plain();
-    Ok(Slot::in_fp8(weight, codes, Fp8Mode { exact: false }))
+    let mode = Fp8Mode::new(false, chosen);
+    let plain = backend.cast(weight, Cast::to(Format::E4M3, mode.recipe))?.take_plain();
+    Ok(Slot::in_fp8(weight, Fp8Weight { plain, transposed: None }, mode))
 }
 
 fn current_value(slot: &Slot) -> Result<Tensor> {
     match slot.weight() {
         Weight::Tensor(master) => tensors::converted(&master, slot.dtype),
-        Weight::Fp8(codes) => backend::of(&slot.device)?.dequantize(&codes, slot.dtype),
+        Weight::Fp8(codes) => backend::of(&slot.device)?.dequantize(&codes.plain, slot.dtype),
     }
 }
 

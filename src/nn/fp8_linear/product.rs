@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use crate::autograd::graph::{self, Backward};
-use crate::backend::tensors::untracked;
+use crate::backend::tensors::{converted, untracked};
 use crate::backend::{self, Backend, Cast, Casts, Factor, Output, Weight};
 use crate::error::Result;
 use crate::fp8::{Encoding, Format};
@@ -52,7 +52,7 @@ impl Product {
         let mut input = self.cast(x, Operand::Input, needs)?;
         let weight = self.slot.weight();
         let (w, weight_t) = match &weight {
-            Weight::Fp8(codes) => (codes.clone(), None),
+            Weight::Fp8(codes) => (codes.plain.clone(), codes.transposed.clone()),
             Weight::Tensor(master) => {
                 let needs = Needs { plain: true, transposed: tracks_input };
                 let mut casts = self.cast(master, Operand::Weight, needs)?;
@@ -72,11 +72,13 @@ impl Product {
         let bias_dtype = bias.filter(|bias| graph::tracks(bias)).map(Tensor::dtype);
         let backward = move |Backward { dy, .. }: Backward| {
             let mut gradients = vec![None, None, None];
-            let needs =
-                Needs { plain: for_input.is_some(), transposed: input.transposed.is_some() };
+            let rescaled =
+                for_input.as_ref().map(|saved| self.rescaled(saved, dy)).transpose()?.flatten();
+            let plain = for_input.is_some() && rescaled.is_none();
+            let needs = Needs { plain, transposed: input.transposed.is_some() };
             let casts = self.cast(dy, Operand::OutputGradient, needs)?;
-            if let (Some(saved), Some(dy)) = (&for_input, &casts.plain) {
-                gradients[0] = Some(self.input_gradient(saved, dy)?);
+            if let (Some(saved), Some(dy)) = (&for_input, rescaled.or(casts.plain)) {
+                gradients[0] = Some(self.input_gradient(saved, &dy)?);
             }
             if let (Some(dy_t), Some(x_t)) = (&casts.transposed, &input.transposed) {
                 gradients[1] = self.weight_gradient(&route, dy_t, x_t)?;
@@ -95,31 +97,42 @@ impl Product {
 
     fn cast(&self, matrix: &Tensor, operand: Operand, needs: Needs) -> Result<Casts> {
         let Needs { plain, transposed } = needs;
-        if self.mode.is_none() {
+        let Some(Fp8Mode { recipe, .. }) = self.mode else {
             let factor = self.backend.unrounded(matrix)?;
             let transposed = transposed.then(|| self.backend.transpose(&factor)).transpose()?;
             return Ok(Casts { plain: plain.then_some(factor), transposed, health: None });
-        }
+        };
         let format = match operand {
             Operand::Input | Operand::Weight => Format::E4M3,
-            Operand::OutputGradient => Format::E5M2,
+            Operand::OutputGradient => recipe.gradient_format(),
         };
         let is_forwards_weight = matches!(operand, Operand::Weight) && plain;
         let kept = is_forwards_weight.then_some(&self.slot.kept_casts);
         let health = self.slot.is_wanted(|wants| wants.health);
         let mut casts =
-            self.backend.cast(matrix, Cast { format, plain, transposed, health, kept })?;
+            self.backend.cast(matrix, Cast { format, recipe, plain, transposed, health, kept })?;
         if let Some(counts) = casts.health.take() {
             self.slot.record(operand, Measured { counts, len: matrix.elem_count() });
         }
         Ok(casts)
     }
 
+    /// A frozen weight has scales only for its rows, across which the input's gradient sums. So they
+    /// go into `dy` before that is cast, and the weight stays at one byte a value.
+    fn rescaled(&self, saved: &ForInput, dy: &Tensor) -> Result<Option<Factor>> {
+        let (Weight::Fp8(codes), None) = (&saved.weight, &saved.weight_t) else { return Ok(None) };
+        let scales = self.backend.row_scales(&codes.plain)?;
+        let Some(scales) = scales.filter(|_| dy.elem_count() > 0) else { return Ok(None) };
+        let scaled = converted(dy, DType::F32)?.broadcast_mul(&scales)?;
+        let needs = Needs { plain: true, transposed: false };
+        Ok(self.cast(&scaled, Operand::OutputGradient, needs)?.plain)
+    }
+
     fn input_gradient(&self, saved: &ForInput, dy: &Factor) -> Result<Tensor> {
         let weight_t = match (&saved.weight_t, &saved.weight) {
             (Some(kept), _) => kept.clone(),
             // Keeping its transpose might have doubled a weight that exists only in FP8.
-            (None, Weight::Fp8(codes)) => self.backend.transpose(codes)?,
+            (None, Weight::Fp8(codes)) => self.backend.transpose(&codes.plain)?,
             (None, Weight::Tensor(master)) => {
                 let needs = Needs { plain: false, transposed: true };
                 self.cast(master, Operand::Weight, needs)?.take_transposed()

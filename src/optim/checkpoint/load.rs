@@ -5,7 +5,7 @@ use candle_core::Tensor;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
+use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -46,6 +46,7 @@ impl AnyAdam {
         self.check_settings(&manifest)?;
         check_weights(&file, &variables)?;
         self.check_state(&file, &manifest)?;
+        recipes::differences(&variables, &manifest.recipes)?;
         Ok((file, manifest, checksum))
     }
 
@@ -55,7 +56,9 @@ impl AnyAdam {
         file: &TensorFile,
         manifest: Manifest,
     ) -> Result<()> {
-        for (name, Saved { var, shard }) in self.saved_variables(varmap)? {
+        let variables = self.saved_variables(varmap)?;
+        recipes::restore(recipes::differences(&variables, &manifest.recipes)?);
+        for (name, Saved { var, shard }) in variables {
             if var.elem_count() > 0 {
                 assign(&name, &var, &most_precise_value(file, &name, shard)?)?;
             }

@@ -1,10 +1,12 @@
 //! Checkpoints. `docs/checkpoints.md` gives the format.
 
 mod load;
+mod recipes;
 mod save;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::{DType, Var};
 use candle_nn::VarMap;
@@ -20,7 +22,7 @@ use crate::autograd::modes::Generator;
 use crate::error::{Error, Result};
 use crate::file::Entry;
 use crate::fp8::Encoding;
-use crate::param::{Stream, placeholder};
+use crate::param::{Slot, Stream, placeholder};
 use crate::sync::lock;
 
 const FORMAT: &str = "msamp-checkpoint";
@@ -38,6 +40,9 @@ struct Manifest {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     other_dropout: Vec<Generator>,
     variables: BTreeMap<String, Trained>,
+    /// By the name of each converted weight whose recipe is not the default.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    recipes: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +68,15 @@ impl Saved<'_> {
 
     fn dims(&self) -> &[usize] {
         self.shard.map_or(self.var.dims(), |shard| &shard.dims)
+    }
+
+    /// The slot, if its layer multiplies in FP8.
+    fn converted_slot(&self) -> Option<Arc<Slot>> {
+        let slot = match self.shard {
+            Some(shard) => Slot::find_by_id(shard.master),
+            None => Slot::find(&self.var),
+        };
+        slot.filter(|slot| slot.fp8().is_some())
     }
 
     pub fn entry(&self, name: String, dtype: DType) -> Entry<'static> {
@@ -99,7 +113,8 @@ impl AnyAdam {
     ///
     /// The hyperparameters, options and groups become the file's. The precision (the level,
     /// `f32_master` and `second_moment_8bit`) stays this optimizer's, and the state is converted
-    /// to it.
+    /// to it. The layers take the file's recipe, unless [`Config::recipe`](crate::Config::recipe) gave
+    /// them one. Either way, a difference draws a warning.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.load(None, path.as_ref())
     }

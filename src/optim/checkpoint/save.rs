@@ -1,9 +1,10 @@
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
+use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -65,8 +66,9 @@ impl AnyAdam {
                 expected,
             ));
         }
-        let weights = self.saved_variables(varmap)?.into_iter();
+        let weights = self.saved_variables(varmap)?;
         let mut entries: Vec<_> = weights
+            .iter()
             .map(|(name, saved)| saved.entry(format!("{WEIGHT}{name}"), saved.var.dtype()))
             .collect();
         for variable in &self.variables {
@@ -77,7 +79,7 @@ impl AnyAdam {
                     .flat_map(|(name, array)| array_entries(variable, name, array)),
             );
         }
-        let manifest = serde_json::to_string(&self.manifest(generators))
+        let manifest = serde_json::to_string(&self.manifest(generators, &weights))
             .map_err(|error| Error::io(path)(error.into()))?;
         let metadata = vec![
             ("format", FORMAT.to_owned()),
@@ -87,7 +89,7 @@ impl AnyAdam {
         Ok(NewFile { metadata, entries, checksum: true })
     }
 
-    fn manifest(&self, generators: &[Generator]) -> Manifest {
+    fn manifest(&self, generators: &[Generator], weights: &BTreeMap<String, Saved>) -> Manifest {
         let trained = |variable: &TrainedVar| Trained {
             steps: variable.steps,
             stream: variable.stream.saved(variable.id()),
@@ -103,6 +105,7 @@ impl AnyAdam {
             options: self.options.clone(),
             counts: self.counts,
             dropout: generators[0],
+            recipes: recipes::of(weights),
             other_dropout: generators[1..].to_vec(),
             variables: self
                 .variables

@@ -3,7 +3,8 @@
 
 mod claims;
 
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+use std::cell::RefCell;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use claims::Claims;
@@ -13,11 +14,16 @@ use super::weak_map::WeakMap;
 use super::{Measured, Operand, carrier};
 use crate::autograd::graph;
 use crate::autograd::modes::NO_GRAD;
-use crate::backend::{Factor, KeptCasts, Reading, Weight};
+use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
 use crate::error::Result;
+use crate::fp8::Recipe;
 use crate::sync::lock;
 
 static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
+
+thread_local! {
+    static FP8_CONSTANTS: RefCell<Vec<Weak<Slot>>> = const { RefCell::new(Vec::new()) };
+}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -31,12 +37,23 @@ pub(crate) enum Role {
 #[derive(Clone, Copy)]
 pub(crate) struct Fp8Mode {
     pub exact: bool,
+    pub recipe: Recipe,
+    /// Whether the user named the recipe. If not, it may follow a checkpoint or an adapter.
+    pub is_chosen: bool,
+}
+
+impl Fp8Mode {
+    pub fn new(exact: bool, chosen: Option<Recipe>) -> Self {
+        Self { exact, recipe: chosen.unwrap_or_default(), is_chosen: chosen.is_some() }
+    }
 }
 
 struct State {
     weight: Weight,
     name: Option<String>,
     fp8: Option<Fp8Mode>,
+    /// For an adapter, the layer that it adapts.
+    base: Weak<Slot>,
     frozen: bool,
     /// Trained although it is FP8: the ranks hold its master between them.
     sharded: bool,
@@ -82,6 +99,7 @@ impl Slot {
             weight: Weight::Tensor(tensor.clone()),
             name: None,
             fp8: None,
+            base: Weak::new(),
             frozen: false,
             sharded: false,
             health: Default::default(),
@@ -100,11 +118,23 @@ impl Slot {
     }
 
     /// A private slot that keeps only `codes` of `tensor`.
-    pub fn in_fp8(tensor: &Tensor, codes: Factor, mode: Fp8Mode) -> Arc<Self> {
+    pub fn in_fp8(tensor: &Tensor, codes: Fp8Weight, mode: Fp8Mode) -> Arc<Self> {
         let slot = Self::private(tensor);
         slot.state().weight = Weight::Fp8(codes);
         slot.convert(mode);
+        FP8_CONSTANTS.with_borrow_mut(|known| {
+            known.retain(|slot| slot.strong_count() > 0);
+            known.push(Arc::downgrade(&slot));
+        });
         slot
+    }
+
+    /// How many living slots that this thread made with [`Self::in_fp8`] lack `recipe` by default.
+    pub fn constants_without(recipe: Recipe) -> usize {
+        FP8_CONSTANTS.with_borrow(|known| {
+            let modes = known.iter().filter_map(|slot| slot.upgrade()?.fp8());
+            modes.filter(|mode| !mode.is_chosen && mode.recipe != recipe).count()
+        })
     }
 
     /// The slot of `tensor`, made if no living layer has one.
@@ -118,7 +148,11 @@ impl Slot {
 
     /// Finds a slot by its first tensor, or by the master that replaced it.
     pub fn find(tensor: &Tensor) -> Option<Arc<Self>> {
-        lock(&SLOTS).get(tensor.id())
+        Self::find_by_id(tensor.id())
+    }
+
+    pub fn find_by_id(id: TensorId) -> Option<Arc<Self>> {
+        lock(&SLOTS).get(id)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -139,6 +173,30 @@ impl Slot {
 
     pub fn convert(&self, mode: Fp8Mode) {
         self.state().fp8 = Some(mode);
+        self.pass_on_recipe(mode.recipe);
+    }
+
+    /// Takes `recipe`, if the slot is converted and the user chose none for it.
+    pub fn suggest_recipe(&self, recipe: Recipe) {
+        if let Some(mode) = self.fp8().filter(|mode| !mode.is_chosen) {
+            self.convert(Fp8Mode { recipe, ..mode });
+        }
+    }
+
+    pub fn set_base(&self, base: &Arc<Self>) {
+        self.state().base = Arc::downgrade(base);
+    }
+
+    /// A base that is stored in FP8 is in no VarMap, so only its adapter can tell it the recipe.
+    fn pass_on_recipe(&self, recipe: Recipe) {
+        let base = self.state().base.upgrade();
+        if let Some(base) = base.filter(|base| base.is_fp8_constant()) {
+            base.suggest_recipe(recipe);
+        }
+    }
+
+    fn is_fp8_constant(&self) -> bool {
+        matches!(self.weight(), Weight::Fp8(_)) && !self.is_sharded()
     }
 
     /// Known once `initialize` has seen the slot.
@@ -163,7 +221,7 @@ impl Slot {
     }
 
     /// Replaces the weight by the FP8 copy of a master that the ranks hold between them.
-    pub fn set_gathered(&self, codes: Factor) {
+    pub fn set_gathered(&self, codes: Fp8Weight) {
         let mut state = self.state();
         (state.weight, state.sharded) = (Weight::Fp8(codes), true);
     }

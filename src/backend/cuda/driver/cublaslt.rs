@@ -76,7 +76,7 @@ fn set_scales(
 
 impl Plan {
     fn new(handle: sys::cublasLtHandle_t, call: &Call) -> Result<Self, CublasError> {
-        let Problem { m, n, k, elements } = call.problem;
+        let Problem { m, n, k, elements, .. } = call.problem;
         let layout = |element: Element, rows: usize, cols: usize| {
             let data_type = match element {
                 Element::E4m3 => Type::CUDA_R_8F_E4M3,
