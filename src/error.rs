@@ -94,6 +94,12 @@ pub enum Error {
     Sharded { name: String },
 
     #[error(
+        "`{name}` is sharded, so no rank has its whole master for `full_precision`: evaluate in FP8, \
+         or load what `export_gathered` writes"
+    )]
+    ShardedInFullPrecision { name: String },
+
+    #[error(
         "the ranks differ in {what}: run one program, with one model and the same settings, on all"
     )]
     RanksDiffer { what: String },

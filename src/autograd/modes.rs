@@ -36,6 +36,8 @@ thread_local! {
     pub(crate) static FREEZING: Cell<Option<Freezing>> = const { Cell::new(None) };
     /// Set during a gradient check, in which nothing is rounded to FP8.
     pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
+    /// Set while layers multiply by their masters, and round no operand.
+    pub(crate) static FULL_PRECISION: Cell<bool> = const { Cell::new(false) };
     /// Set during a backward pass whose gradients go straight to an optimizer.
     pub(crate) static FIRST_ORDER: Cell<bool> = const { Cell::new(false) };
     pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
@@ -44,7 +46,7 @@ thread_local! {
 /// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
     let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
-    let work = || with(&CHECKING, false, work);
+    let work = || with(&CHECKING, false, || with(&FULL_PRECISION, false, work));
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZING, None, work)))
 }
 
@@ -52,6 +54,11 @@ pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
 /// which must neither see this one's settings nor change them.
 pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
     isolated(Generator::random(), work)
+}
+
+/// Whether a layer's operands are cast to FP8 now.
+pub(crate) fn rounds_operands() -> bool {
+    !CHECKING.get() && !FULL_PRECISION.get()
 }
 
 /// Whether candle keeps the graph of its backward pass, as second derivatives need. It reads the

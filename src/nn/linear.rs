@@ -9,10 +9,10 @@ use super::derived::Sources;
 use super::precision::add_bias;
 use super::{fp8_linear, scopes};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, FREEZING};
+use crate::autograd::modes::{self, FREEZING, FULL_PRECISION};
 use crate::backend::device::{apart, product_apart};
 use crate::backend::{Weight, tensors};
-use crate::error::warn;
+use crate::error::{Error, warn};
 use crate::param::{Role, Route, Slot, placeholder};
 
 /// `y = x W^T + b`. It computes exactly as candle's does until `initialize` converts it, and as
@@ -68,6 +68,11 @@ impl Linear {
 
     /// Where the next forward sends its weight gradient.
     pub(super) fn route(&self) -> crate::Result<Route> {
+        if FULL_PRECISION.get() && self.slot.is_sharded() {
+            return Err(Error::ShardedInFullPrecision {
+                name: self.slot.name().unwrap_or_default(),
+            });
+        }
         self.slot.route(|wants| wants.packed)
     }
 

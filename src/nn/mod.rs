@@ -46,7 +46,9 @@ pub use lora::LoraLinear;
 pub use ops::Dropout;
 pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
-pub use scopes::{frozen_as_fp8, frozen_as_fp8_with, isolated, no_grad, seed_dropout};
+pub use scopes::{
+    frozen_as_fp8, frozen_as_fp8_with, full_precision, isolated, no_grad, seed_dropout,
+};
 
 use candle_core::{DType, Tensor};
 

@@ -8,7 +8,7 @@ use candle_core::{DType, Result, Tensor, Var};
 
 use crate::autograd::backward::{first_order_backward, with_deep_stack};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, CHECKING, GENERATOR, NO_GRAD, REPLAYING};
+use crate::autograd::modes::{self, CHECKING, FULL_PRECISION, GENERATOR, NO_GRAD, REPLAYING};
 use crate::backend::tensors;
 use crate::error::Error;
 use crate::param::{WeakMap, carrier};
@@ -54,10 +54,13 @@ pub fn recompute(
         return block(x);
     }
     let (generator, tracked) = (GENERATOR.get(), graph::tracks(x));
-    let (saved, checking) = (x.detach(), CHECKING.get());
+    let (saved, checking, is_precise) = (x.detach(), CHECKING.get(), FULL_PRECISION.get());
     let run = move || -> Result<(Tensor, Tensor)> {
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
-        Ok((sync::with(&CHECKING, checking, || block(&input))?, input))
+        let output = sync::with(&CHECKING, checking, || {
+            sync::with(&FULL_PRECISION, is_precise, || block(&input))
+        })?;
+        Ok((output, input))
     };
     let finished_before = FINISHED.load(Ordering::Relaxed);
     let (output, input) = run()?;

@@ -1,6 +1,8 @@
 use std::cell::RefCell;
 
-use crate::autograd::modes::{self, FREEZING, Freezing, GENERATOR, Generator, NO_GRAD};
+use crate::autograd::modes::{
+    self, FREEZING, FULL_PRECISION, Freezing, GENERATOR, Generator, NO_GRAD,
+};
 use crate::backend::{self, HOST};
 use crate::error::Error;
 use crate::fp8::Recipe;
@@ -30,13 +32,34 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
     sync::with(&NO_GRAD, true, work)
 }
 
+/// Runs `work` on this thread with converted layers multiplying by their master weights, and no
+/// operand rounded to FP8. The results are those of the exported model.
+///
+/// It does not stop gradients, so evaluate inside [`no_grad`] as well. A layer from
+/// [`frozen_as_fp8`] has no master, and uses its FP8 weight. A sharded one fails with
+/// [`Error::ShardedInFullPrecision`].
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use msamp::nn::{self, Module};
+/// # let varmap = nn::VarMap::new();
+/// # let layer = nn::linear(2, 2, nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu))?;
+/// # let x = Tensor::ones((1, 2), DType::F32, &Device::Cpu)?;
+/// let (_, optimizer) = msamp::initialize(&varmap, None, msamp::OptLevel::O2)?;
+/// let y = nn::no_grad(|| nn::full_precision(|| layer.forward(&x)))?;
+/// # Ok::<(), msamp::Error>(())
+/// ```
+pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
+    sync::with(&FULL_PRECISION, true, work)
+}
+
 /// Seeds this thread's dropout masks. Checkpoints save and restore the generator.
 pub fn seed_dropout(seed: u64) {
     GENERATOR.set(Generator::seeded(seed));
 }
 
-/// Runs `task` as if on a thread of its own: outside any [`no_grad`], and with dropout seeded by
-/// `seed`. The thread's own mode and generator come back afterwards.
+/// Runs `task` as if on a thread of its own: outside any [`no_grad`] or [`full_precision`], and with
+/// dropout seeded by `seed`. The thread's own modes and generator come back afterwards.
 ///
 /// A rayon worker that waits runs other tasks meanwhile, on the same thread. The layers of `nn`, the
 /// optimizers and [`backward`](crate::backward) keep those tasks apart. Your own `par_iter`, and

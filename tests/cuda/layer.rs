@@ -124,6 +124,19 @@ fn per_row_waits_for_nothing_and_takes_an_empty_batch() -> Result<()> {
 }
 
 #[test]
+fn full_precision_agrees_with_the_cpu() -> Result<()> {
+    let (cpu, gpu) = on_both(|device| {
+        let varmap = VarMap::new();
+        let layer = nn::linear(33, 21, nn::seeded_var_builder(&varmap, 0, DType::F32, device))?;
+        let _kept = initialize(&varmap, None, OptLevel::O2)?;
+        let x = normal_on(device, DType::F32, 1, &[2, 5, 33])?;
+        Ok(nn::no_grad(|| nn::full_precision(|| layer.forward(&x)))?)
+    })?;
+    assert_close(&gpu, &cpu, 1e-5);
+    Ok(())
+}
+
+#[test]
 fn an_empty_batch_works_and_another_devices_input_is_refused() -> Result<()> {
     let (varmap, device) = (VarMap::new(), gpu());
     let layer = nn::linear(8, 4, nn::seeded_var_builder(&varmap, 0, DType::F32, &device))?;

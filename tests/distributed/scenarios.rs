@@ -215,6 +215,8 @@ pub(crate) fn sharded_layers_scale_per_row_as_whole_ones_do(rank: &Rank) -> Resu
         ))
     };
     let expected = observed(&net, &optimizer)?;
+    let precise = nn::full_precision(|| net.wide.forward(net.table.embeddings()));
+    assert_fails!(precise, Error::ShardedInFullPrecision { name } if name == "wide.weight");
     for (sharded, config) in [(false, per_row()), (true, Config::new(OptLevel::O2))] {
         let (net, model, mut optimizer) = rank.start_with(sharded, config)?;
         model.load_checkpoint(&mut optimizer, rank.folder.join("per-row"))?;

@@ -6,6 +6,7 @@ mod compatibility;
 mod concurrency;
 mod decoder;
 mod embedding;
+mod full_precision;
 mod fused_ops;
 mod gradient_check;
 mod gradients;

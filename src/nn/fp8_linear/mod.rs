@@ -135,7 +135,7 @@ pub(super) fn forward(
         let (lhs, rhs) = (x.device().location(), slot.device.location());
         return Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "linear" }.into());
     }
-    let mode = slot.fp8().filter(|_| !modes::CHECKING.get());
+    let mode = slot.fp8().filter(|_| modes::rounds_operands());
     match Product::new(slot, mode)? {
         Some(product) if !modes::second_order() => product.forward(route, x, bias),
         _ => through_candle(slot, route, x, bias),
