@@ -38,6 +38,7 @@ pub mod nn;
 pub mod optim;
 mod param;
 mod parse;
+mod scaled;
 mod sync;
 
 pub use autograd::backward::backward;
@@ -48,3 +49,4 @@ pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };
 pub use level::OptLevel;
+pub use scaled::{Fp8Format, ScaledTensor};

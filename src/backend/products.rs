@@ -37,6 +37,9 @@ pub(crate) trait Products {
     /// The values of an FP8 factor that a cast gave as `plain`.
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor>;
 
+    /// A copy of the codes and scales of such a factor.
+    fn disassemble(&self, factor: &Factor) -> Result<Encoded>;
+
     /// `a b^T`, row-major.
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage>;
 

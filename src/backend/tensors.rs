@@ -42,6 +42,14 @@ pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     })
 }
 
+pub(crate) fn require_same_device(op: &'static str, a: &Device, b: &Device) -> Result<()> {
+    if a.same_device(b) {
+        return Ok(());
+    }
+    Err(candle_core::Error::DeviceMismatchBinaryOp { lhs: a.location(), rhs: b.location(), op }
+        .into())
+}
+
 /// The shape of the matrix whose rows are a tensor's last dimension.
 pub(crate) fn matrix_dims(tensor: &Tensor) -> [usize; 2] {
     let (&cols, leading) = tensor.dims().split_last().unwrap_or((&1, &[]));

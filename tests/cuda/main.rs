@@ -3,6 +3,7 @@
 
 mod adam;
 mod layer;
+mod low_level;
 mod ops;
 #[path = "../suite/support.rs"]
 #[allow(dead_code, unused_imports, reason = "it is shared with the main suite")]

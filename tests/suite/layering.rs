@@ -9,7 +9,7 @@ const LAYERS: [&[&str]; 9] = [
     &["error", "fp8"],
     &["kernels", "parse"],
     &["backend"],
-    &["autograd", "file"],
+    &["autograd", "file", "scaled"],
     &["param"],
     &["nn", "optim"],
     &["check", "distributed", "initialize", "models"],

@@ -13,6 +13,7 @@ mod gradients;
 mod initialize;
 mod layer;
 mod layering;
+mod low_level;
 mod optimizers;
 mod precision;
 mod processes;

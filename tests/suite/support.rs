@@ -3,7 +3,9 @@ pub use candle_core::backprop::GradStore;
 pub use candle_core::{D, DType, Device, Tensor, Var};
 pub use msamp::nn::{self, Module, Optimizer, VarMap};
 pub use msamp::optim::*;
-pub use msamp::{Config, Error, Fp8Model, OptLevel, Recipe, initialize, initialize_with};
+pub use msamp::{
+    Config, Error, Fp8Format, Fp8Model, OptLevel, Recipe, ScaledTensor, initialize, initialize_with,
+};
 
 pub const CPU: &Device = &Device::Cpu;
 pub const LEVELS: [OptLevel; 2] = [OptLevel::O1, OptLevel::O2];

@@ -105,6 +105,12 @@ impl Products for Cpu {
         Ok(untracked(slices::storage(values, dtype), &factor.dims()))
     }
 
+    fn disassemble(&self, factor: &Factor) -> Result<Encoded> {
+        let Fp8Matrix { codes, scales, dims, .. } = factor.0.cpu()?.plain_codes()?;
+        let codes = Tensor::from_slice(codes, dims, &HOST)?;
+        Ok(Encoded { codes, scales: Tensor::new(&scales[..], &HOST)? })
+    }
+
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage> {
         let bias = output.bias.map(slices::to_f32).transpose()?;
         let product = self.with_operands([a, b], output.exact, |gemm, a, b| {

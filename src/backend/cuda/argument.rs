@@ -3,6 +3,7 @@
 use candle_core::{Device, Storage, Tensor};
 
 use super::driver;
+use crate::backend::tensors::require_same_device;
 use crate::error::{Error, Result};
 use crate::fp8::Encoding;
 
@@ -31,10 +32,7 @@ pub(super) fn encode(device: &Device, arguments: &[&dyn Argument]) -> Result<Vec
 
 /// Where a contiguous tensor's values start. It stays valid while the tensor lives.
 pub(super) fn address(tensor: &Tensor, device: &Device) -> Result<u64> {
-    if !tensor.device().same_device(device) {
-        let (lhs, rhs) = (device.location(), tensor.device().location());
-        return Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "msamp" }.into());
-    }
+    require_same_device("msamp", device, tensor.device())?;
     if !tensor.is_contiguous() {
         return Err(Error::Candle(candle_core::Error::RequiresContiguous { op: "msamp" }));
     }

@@ -63,7 +63,7 @@ impl Gemm {
         }
     }
 
-    /// `left right^T + bias` in F32, F16 or BF16. `right` must be E4M3.
+    /// `left right^T + bias` in F32, F16 or BF16. On tensor cores, one side must be E4M3.
     pub fn multiply(
         self,
         [left, right]: [&DeviceCodes; 2],

@@ -9,7 +9,7 @@ use crate::backend::tensors::{converted, copied_storage, untracked};
 use crate::backend::{
     Array, Arrays, Cast, Casts, Encoded, Factor, Held, Output, Products, Reading,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fp8::{Encoding, Format, Scaling};
 
 /// The transposes of one weight that graphs may hold at once.
@@ -62,6 +62,12 @@ impl Products for Cuda {
         converted(&factor.0.cuda()?.dequantize()?, dtype)
     }
 
+    fn disassemble(&self, factor: &Factor) -> Result<Encoded> {
+        let Encoded { codes, scales } = factor.0.cuda()?.encoded()?;
+        let copy = |part: &Tensor| Ok::<_, Error>(untracked(copied_storage(part)?, part.dims()));
+        Ok(Encoded { codes: copy(&codes)?, scales: copy(&scales)? })
+    }
+
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage> {
         if output.dtype == DType::F64 {
             let product = self.multiply(a, b, Output { dtype: DType::F32, ..output })?;
@@ -69,7 +75,9 @@ impl Products for Cuda {
             return copied_storage(&converted(&product, DType::F64)?);
         }
         let (a, b) = (a.0.cuda()?, b.0.cuda()?);
-        Gemm::on(a.device(), output.exact)?.multiply([a, b], output.bias, output.dtype)
+        // Tensor cores do not take E5M2 on both sides.
+        let is_widened = output.exact || (a.format == Format::E5M2 && b.format == Format::E5M2);
+        Gemm::on(a.device(), is_widened)?.multiply([a, b], output.bias, output.dtype)
     }
 
     fn multiply_packed(

@@ -131,10 +131,7 @@ pub(super) fn forward(
         let expected = format!("[.., {inputs}] for a weight of {:?}", slot.shape);
         return Err(Error::invalid("the input's shape", format!("{:?}", x.shape()), expected));
     }
-    if !x.device().same_device(&slot.device) {
-        let (lhs, rhs) = (x.device().location(), slot.device.location());
-        return Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "linear" }.into());
-    }
+    tensors::require_same_device("linear", x.device(), &slot.device)?;
     let mode = slot.fp8().filter(|_| modes::rounds_operands());
     match Product::new(slot, mode)? {
         Some(product) if !modes::second_order() => product.forward(route, x, bias),
@@ -142,14 +139,18 @@ pub(super) fn forward(
     }
 }
 
-/// candle's own product, in the dtype of `x`. Only the weight's gradient is FP8.
+/// candle's own product, in the dtype of `x`. No operand is rounded to FP8.
 fn through_candle(
     slot: &Arc<Slot>,
     route: Route,
     x: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let weight = packing_weight(slot, route)?.to_dtype(x.dtype())?;
+    let weight = match route {
+        Route::Dense(weight) => weight,
+        route => packing_weight(slot, route)?,
+    };
+    let weight = weight.to_dtype(x.dtype())?;
     let bias = bias.map(|bias| bias.to_dtype(x.dtype())).transpose()?;
     Ok(add_bias(linear::product(x, &weight)?, bias.as_ref())?)
 }

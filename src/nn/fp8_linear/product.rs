@@ -149,7 +149,14 @@ impl Product {
         dy_t: &Factor,
         x_t: &Factor,
     ) -> Result<Option<Tensor>> {
-        let Route::Carried(carrier) = route else { return Ok(None) };
+        let carrier = match route {
+            Route::Nowhere => return Ok(None),
+            Route::Dense(weight) => {
+                let dense = self.backend.multiply(dy_t, x_t, self.output(weight.dtype()))?;
+                return Ok(Some(untracked(dense, weight.dims())));
+            }
+            Route::Carried(carrier) => carrier,
+        };
         let (backend, encoding) = (self.backend, self.gradient_encoding);
         let exact = self.output(DType::F32).exact;
         let product = move |a: &Factor, b: &Factor| backend.multiply_packed(a, b, encoding, exact);

@@ -7,6 +7,7 @@
 mod activation;
 mod dropout;
 mod image;
+mod linear;
 mod norm;
 mod select;
 mod softmax;
@@ -20,6 +21,7 @@ pub use image::{
     avg_pool2d, max_pool2d, upsample_bilinear2d, upsample_bilinear2d_with_scale,
     upsample_nearest1d, upsample_nearest2d,
 };
+pub use linear::fp8_linear;
 pub(super) use norm::normalize;
 pub use norm::{layer_norm, layer_norm_slow, rms_norm, rms_norm_slow};
 pub use select::{max, min, scatter, scatter_add, unfold};
