@@ -75,8 +75,8 @@ class Sections:
 
     def step(self) -> None:
         jobs = {"PyTorch f32": [*self.peer, "finetune"], "Peak": self.speed("peak")}
-        modes = {"O2": "o2", "O2, recompute": "o2 --recompute", "O2, exact GEMM": "o2 --exact", "O1": "o1",
-                 "msamp, f32": "f32", "Plain candle": "candle"}
+        modes = {"O2": "o2", "O2, recompute": "o2 --recompute", "O2, exact GEMM": "o2 --exact",
+                 "O2, per-row": "o2 --recipe per-row", "O1": "o1", "msamp, f32": "f32", "Plain candle": "candle"}
         jobs |= {name: self.speed(f"finetune {mode} --runs 3") for name, mode in modes.items()}
         found = measure(jobs | {"O2, AVX2 only": ["env", "MSAMP_KERNELS=avx2", *jobs["O2"]]}, self.rounds)
         peak = found.pop("Peak")["gflops"]

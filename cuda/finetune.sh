@@ -24,6 +24,7 @@ compare() {
 compare 0.002 --f32
 compare 0.04 --dtype f32
 compare 0.04 --dtype bf16 --recompute --grad-accum 2
+compare 0.04 --dtype bf16 --recompute --recipe per-row
 compare 0.15 --dtype bf16 --lora-rank 4 --merge
 expected=$(losses --overwrite --steps 20)
 losses --overwrite --steps 10 --save-every 10 --device cuda > /dev/null

@@ -5,7 +5,7 @@ use candle_core::{DType, Device, Tensor};
 use msamp::models::{Decoder, DecoderConfig};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamsAdamW};
-use msamp::{Config, Fp8Model, OptLevel};
+use msamp::{Config, Fp8Model, OptLevel, Recipe};
 use serde_json::{Value, json};
 
 use crate::hub::ModelFiles;
@@ -37,6 +37,8 @@ pub struct Args {
     recompute: bool,
     #[arg(long)]
     exact: bool,
+    #[arg(long, default_value_t)]
+    recipe: Recipe,
     #[arg(long, default_value_t = 5)]
     runs: usize,
 }
@@ -71,9 +73,13 @@ pub fn run(args: &Args) -> Result<Value> {
         let level = if args.mode == Mode::O1 { OptLevel::O1 } else { OptLevel::O2 };
         let mut optimizer: AnyAdam = match args.mode {
             Mode::F32 => adamw.into(),
-            _ => msamp::initialize_with(&varmap, adamw, Config::new(level).exact_gemm(args.exact))?
-                .1
-                .into(),
+            _ => msamp::initialize_with(
+                &varmap,
+                adamw,
+                Config::new(level).exact_gemm(args.exact).recipe(args.recipe),
+            )?
+            .1
+            .into(),
         };
         let seconds = median_seconds(args.runs, || {
             Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?)

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Parser};
-use msamp::OptLevel;
+use msamp::{OptLevel, Recipe};
 use serde::{Deserialize, Serialize};
 
 /// Fine-tunes a Llama or Qwen2 model in FP8, and writes a folder that transformers loads.
@@ -39,8 +39,12 @@ pub struct Settings {
     /// O1 or O2
     #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level)]
     pub opt_level: String,
+    /// per-tensor, or per-row for FP8 scales that tie no token to another
+    #[arg(long, value_name = "RECIPE", default_value_t = default_recipe(), value_parser = recipe)]
+    #[serde(default = "default_recipe")]
+    pub recipe: String,
     /// Train in full precision, without `initialize`
-    #[arg(long, conflicts_with_all = ["opt_level", "second_moment_8bit", "exact_gemm", "dtype", "shard"])]
+    #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "exact_gemm", "dtype", "shard"])]
     pub f32: bool,
     /// Store Adam's second moment in one byte (O2 only)
     #[arg(long)]
@@ -106,6 +110,15 @@ fn level(text: &str) -> Result<String> {
         OptLevel::O0 => bail!("O0 does not use FP8: pass --f32 for full precision"),
         level => Ok(level.to_string()),
     }
+}
+
+/// Also that of a saved run that names none.
+fn default_recipe() -> String {
+    Recipe::PerTensor.to_string()
+}
+
+fn recipe(text: &str) -> Result<String> {
+    Ok(text.parse::<Recipe>()?.to_string())
 }
 
 fn device(text: &str) -> Result<String> {

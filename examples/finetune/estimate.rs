@@ -1,5 +1,6 @@
 //! The memory that a run will need, from the model's shape alone.
 
+use msamp::Recipe;
 use msamp::models::DecoderConfig;
 
 use crate::args::Settings;
@@ -42,12 +43,16 @@ pub fn peak_bytes(config: &DecoderConfig, settings: &Settings, tokens: usize, ra
         _ => 3.0,
     };
     let (weight, gradient, sum) = if settings.f32 { (4.0, 4.0, 4.0) } else { (2.0, 1.0, 2.0) };
+    // Per row, a sharded weight is gathered in two casts, and the graph keeps none of a whole one.
+    let is_per_row = settings.recipe == Recipe::PerRow.to_string();
     let received = if ranks > 1 && !settings.shard { gradient } else { 0.0 };
     let state = moments + gradient + received + if settings.grad_accum > 1 { sum } else { 0.0 };
     let parameters = match settings.lora_rank {
         None if settings.shard => {
             let sharded = weight + moments + gradient;
-            linear * (state - moments + sharded / ranks as f64) + table * (4.0 + state)
+            let second_cast = if is_per_row { 1.0 } else { 0.0 };
+            linear * (state - moments + second_cast + sharded / ranks as f64)
+                + table * (4.0 + state)
         }
         None => linear * (weight + state) + table * (4.0 + state),
         Some(rank) => {
@@ -65,7 +70,11 @@ pub fn peak_bytes(config: &DecoderConfig, settings: &Settings, tokens: usize, ra
         true => tokens * (4.0 * hidden * layers + 3.0 * block),
         false => {
             tokens * layers * block
-                + if settings.f32 || settings.lora_rank.is_some() { 0.0 } else { linear }
+                + if settings.f32 || settings.lora_rank.is_some() || is_per_row {
+                    0.0
+                } else {
+                    linear
+                }
         }
     };
     let logits = (4.0 * tokens * config.vocab_size() as f64).min(64e6);

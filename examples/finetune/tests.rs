@@ -108,7 +108,7 @@ fn finished(flags: &str) -> Result<[Vec<u8>; 2]> {
 #[test]
 fn the_output_folder_is_a_model_that_has_learned() -> Result<()> {
     let reference = ModelFiles::open(&tiny("llama3"))?.json("reference.json")?;
-    for flags in ["", "--f32", "--opt-level o1", "--lora-rank 4 --merge"] {
+    for flags in ["", "--f32", "--opt-level o1", "--recipe per-row", "--lora-rank 4 --merge"] {
         let folder = tempfile::tempdir()?;
         run(folder.path(), &format!("--steps 40 --seq-len 64 {flags}"), 0)?;
         let files = ModelFiles::open(&folder.path().to_string_lossy())?;
@@ -134,6 +134,7 @@ fn the_same_flags_give_the_same_bytes_and_each_flag_takes_effect() -> Result<()>
         "--opt-level O1",
         "--f32",
         "--second-moment-8bit",
+        "--recipe per-row",
         "--batch-size 2",
         "--grad-accum 2",
         "--clip 0",
@@ -150,7 +151,13 @@ fn the_same_flags_give_the_same_bytes_and_each_flag_takes_effect() -> Result<()>
 
 #[test]
 fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
-    for flags in ["--grad-accum 2 --warmup 8 --weight-decay 0.1", "--f32", "--lora-rank 2"] {
+    for flags in [
+        "--grad-accum 2 --warmup 8 --weight-decay 0.1",
+        "--f32",
+        "--lora-rank 2",
+        "--recipe per-row",
+        "--recipe per-row --lora-rank 2 --recompute",
+    ] {
         let folder = tempfile::tempdir()?;
         let (checkpoint, older) =
             (folder.path().join("checkpoint.safetensors"), folder.path().join("older"));
@@ -167,6 +174,25 @@ fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
         );
         run(folder.path(), "--resume", 0)?;
         assert!(results(folder.path())? == finished(flags)?, "{flags}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_run_that_names_no_recipe_resumes_per_tensor_and_cannot_change() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    run(folder.path(), "", 3)?;
+    let path = folder.path().join("run.json");
+    let mut saved: Value = serde_json::from_slice(&std::fs::read(&path)?)?;
+    saved["settings"].as_object_mut().unwrap().remove("recipe").unwrap();
+    std::fs::write(path, saved.to_string())?;
+    let error = run(folder.path(), "--resume --recipe per-row", 0).unwrap_err().to_string();
+    assert!(error.contains("--recipe \"per-tensor\""), "{error}");
+    run(folder.path(), "--resume", 0)?;
+    assert!(results(folder.path())? == finished("--recipe per-tensor")?);
+    for refused in ["--recipe rowwise", "--recipe per-row --f32"] {
+        let error = run(folder.path(), refused, 0).unwrap_err().to_string();
+        assert!(error.contains("--recipe"), "{error}");
     }
     Ok(())
 }

@@ -35,7 +35,11 @@ fn load(
     let build =
         |varmap| Decoder::new(config, nn::streaming_var_builder(&paths, varmap, dtype, device)?);
     let Some(rank) = settings.lora_rank else { return Ok(build(Some(varmap))?) };
-    let base = if settings.f32 { build(None)? } else { nn::frozen_as_fp8(|| build(None))? };
+    let base = if settings.f32 {
+        build(None)?
+    } else {
+        nn::frozen_as_fp8_with(settings.recipe.parse()?, || build(None))?
+    };
     let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, device);
     Ok(base.with_lora(Lora::new(rank, lora_alpha(rank) as f64), vb)?)
 }
@@ -70,6 +74,7 @@ impl Trainer {
             (Fp8Model::new(&varmap), replicated(adamw.into())?)
         } else {
             let config = msamp::Config::new(settings.opt_level.parse()?)
+                .recipe(settings.recipe.parse()?)
                 .second_moment_8bit(settings.second_moment_8bit)
                 .exact_gemm(settings.exact_gemm);
             let (weights, optimizer) = msamp::initialize_with(&varmap, adamw, config)?;
