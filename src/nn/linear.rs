@@ -117,7 +117,7 @@ pub(super) fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
 }
 
 /// candle would compute the gradient of a constant weight, and then hold it in the store.
-fn product_with_constant(x: &Tensor, weight: Tensor) -> Result<Tensor> {
+pub(super) fn product_with_constant(x: &Tensor, weight: Tensor) -> Result<Tensor> {
     if !graph::tracks(x) || modes::second_order() {
         return product(x, &weight);
     }

@@ -33,7 +33,7 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
 }
 
 /// Runs `work` on this thread with converted layers multiplying by their master weights, and no
-/// operand rounded to FP8. The results are those of the exported model.
+/// operand rounded to FP8. The results are those of the model exported in F32.
 ///
 /// It does not stop gradients, so evaluate inside [`no_grad`] as well. A layer from
 /// [`frozen_as_fp8`] has no master, and uses its FP8 weight. A sharded one fails with

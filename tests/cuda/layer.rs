@@ -124,11 +124,12 @@ fn per_row_waits_for_nothing_and_takes_an_empty_batch() -> Result<()> {
 }
 
 #[test]
-fn full_precision_agrees_with_the_cpu() -> Result<()> {
+fn full_precision_takes_the_master_of_a_bf16_layer_as_the_cpu_does() -> Result<()> {
     let (cpu, gpu) = on_both(|device| {
         let varmap = VarMap::new();
-        let layer = nn::linear(33, 21, nn::seeded_var_builder(&varmap, 0, DType::F32, device))?;
-        let _kept = initialize(&varmap, None, OptLevel::O2)?;
+        let layer = nn::linear(33, 21, nn::seeded_var_builder(&varmap, 0, DType::BF16, device))?;
+        let (model, _optimizer) = initialize(&varmap, None, OptLevel::O2)?;
+        model.set([("weight", normal(2, &[21, 33]))])?;
         let x = normal_on(device, DType::F32, 1, &[2, 5, 33])?;
         Ok(nn::no_grad(|| nn::full_precision(|| layer.forward(&x)))?)
     })?;

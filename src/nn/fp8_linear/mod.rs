@@ -4,9 +4,10 @@ mod product;
 
 use std::sync::Arc;
 
-use candle_core::{Module, Tensor, Var};
+use candle_core::{DType, Module, Tensor, Var};
 
 use super::precision::add_bias;
+use super::working_dtype;
 use super::{Linear, linear, require_float};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
@@ -73,10 +74,10 @@ pub(super) fn frozen_slot(weight: &Tensor, chosen: Option<Recipe>) -> Result<Arc
     Ok(Slot::in_fp8(weight, Fp8Weight { plain, transposed: None }, mode))
 }
 
-fn current_value(slot: &Slot) -> Result<Tensor> {
+fn current_value(slot: &Slot, dtype: DType) -> Result<Tensor> {
     match slot.weight() {
-        Weight::Tensor(master) => tensors::converted(&master, slot.dtype),
-        Weight::Fp8(codes) => backend::of(&slot.device)?.dequantize(&codes.plain, slot.dtype),
+        Weight::Tensor(master) => tensors::converted(&master, dtype),
+        Weight::Fp8(codes) => backend::of(&slot.device)?.dequantize(&codes.plain, dtype),
     }
 }
 
@@ -91,13 +92,13 @@ fn nan_where_stale(dy: &Tensor, used: &Tensor, current: &Tensor) -> Result<Tenso
 }
 
 /// The weight as a tensor, whose gradient is packed if the optimizer wants that.
-pub(super) fn packing_weight(slot: &Arc<Slot>, route: Route) -> Result<Tensor> {
-    let value = current_value(slot)?;
+fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor> {
+    let value = current_value(slot, dtype)?;
     let Route::Carried(carrier) = route else { return Ok(value) };
     let (slot, operand, encoding) = (slot.clone(), carrier.clone(), carrier::encoding());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
-        let current = current_value(&slot)?;
+        let current = current_value(&slot, dtype)?;
         if !tensors::same_values(output, &current)? {
             let name = slot.name().unwrap_or_default();
             return Err(Error::StaleVariable { name });
@@ -113,7 +114,7 @@ pub(super) fn packing_weight(slot: &Arc<Slot>, route: Route) -> Result<Tensor> {
 pub(super) fn weight(slot: &Arc<Slot>) -> Result<Tensor> {
     match (slot.fp8(), slot.weight()) {
         (None, Weight::Tensor(weight)) => Ok(graph::finish(weight)),
-        _ => packing_weight(slot, slot.route(|_| true)?),
+        _ => packing_weight(slot, slot.route(|_| true)?, slot.dtype),
     }
 }
 
@@ -139,18 +140,29 @@ pub(super) fn forward(
     }
 }
 
-/// candle's own product, in the dtype of `x`. No operand is rounded to FP8.
+/// candle's own product, with no operand rounded to FP8.
 fn through_candle(
     slot: &Arc<Slot>,
     route: Route,
     x: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
+    // A 16-bit layer's own dtype may hold less of its master than F32 does.
+    let (weight_dtype, dtype) = if modes::FULL_PRECISION.get() {
+        (working_dtype(x), working_dtype(x))
+    } else {
+        (slot.dtype, x.dtype())
+    };
     let weight = match route {
         Route::Dense(weight) => weight,
-        route => packing_weight(slot, route)?,
+        route => packing_weight(slot, route, weight_dtype)?,
     };
-    let weight = weight.to_dtype(x.dtype())?;
-    let bias = bias.map(|bias| bias.to_dtype(x.dtype())).transpose()?;
-    Ok(add_bias(linear::product(x, &weight)?, bias.as_ref())?)
+    let (input, weight) = (x.to_dtype(dtype)?, weight.to_dtype(dtype)?);
+    let y = if weight.track_op() {
+        linear::product(&input, &weight)?
+    } else {
+        linear::product_with_constant(&input, weight)?
+    };
+    let bias = bias.map(|bias| bias.to_dtype(dtype)).transpose()?;
+    Ok(add_bias(y, bias.as_ref())?.to_dtype(x.dtype())?)
 }

@@ -14,6 +14,9 @@ use crate::param::{Fp8Mode, Route, Slot};
 /// gradient in its own dtype, so this needs no `initialize` and works with any optimizer. It saves
 /// none of the memory that a converted [`Linear`](crate::nn::Linear) does.
 ///
+/// As in such a layer, nothing is rounded under [`full_precision`](crate::nn::full_precision), in a
+/// gradient check, or when candle is asked for second derivatives.
+///
 /// ```
 /// use candle_core::{Device, Tensor, Var};
 /// use msamp::{Recipe, nn};
