@@ -118,18 +118,17 @@ fn mend_block(
         let largest = if beside == Beside::Row { rows[i] } else { rows[i].min(columns[j]) };
         largest < a_steps.each[i] * TRUSTED * b_steps.each[j]
     };
-    let mut redone: Vec<_> = cells().filter(is_doubtful).collect();
+    let doubtful: Vec<_> = cells().filter(is_doubtful).collect();
     let scaled = |sum: f32, i: usize, j: usize| sum * b.scale_of_row(j) * a.scale_of_row(i);
     // How an output is summed may follow the number of doubtful ones only if rows may meet.
-    if beside == Beside::RowAndColumn || redone.is_empty() {
-        if redone.len() <= FEW {
-            for (i, j) in redone {
-                values[i * stride + j] = scaled(dot(isa, a.rows(i..i + 1), b.rows(j..j + 1)), i, j);
-            }
-            return;
+    let few = if beside == Beside::Row { 0 } else { FEW };
+    if doubtful.len() <= few {
+        for (i, j) in doubtful {
+            values[i * stride + j] = scaled(dot(isa, a.rows(i..i + 1), b.rows(j..j + 1)), i, j);
         }
-        redone = cells().collect();
+        return;
     }
+    let redone = if beside == Beside::Row { doubtful } else { cells().collect() };
     let block = exact_block(isa, a, b);
     for (i, j) in redone {
         values[i * stride + j] = scaled(block[i * PANEL + j], i, j);

@@ -72,13 +72,11 @@ impl Product {
         let bias_dtype = bias.filter(|bias| graph::tracks(bias)).map(Tensor::dtype);
         let backward = move |Backward { dy, .. }: Backward| {
             let mut gradients = vec![None, None, None];
-            let rescaled =
-                for_input.as_ref().map(|saved| self.rescaled(saved, dy)).transpose()?.flatten();
-            let plain = for_input.is_some() && rescaled.is_none();
-            let needs = Needs { plain, transposed: input.transposed.is_some() };
-            let casts = self.cast(dy, Operand::OutputGradient, needs)?;
-            if let (Some(saved), Some(dy)) = (&for_input, rescaled.or(casts.plain)) {
-                gradients[0] = Some(self.input_gradient(saved, &dy)?);
+            let needs =
+                Needs { plain: for_input.is_some(), transposed: input.transposed.is_some() };
+            let casts = self.cast_output_gradient(dy, for_input.as_ref(), needs)?;
+            if let (Some(saved), Some(dy)) = (&for_input, &casts.plain) {
+                gradients[0] = Some(self.input_gradient(saved, dy)?);
             }
             if let (Some(dy_t), Some(x_t)) = (&casts.transposed, &input.transposed) {
                 gradients[1] = self.weight_gradient(&route, dy_t, x_t)?;
@@ -119,13 +117,24 @@ impl Product {
 
     /// A frozen weight has scales only for its rows, across which the input's gradient sums. So they
     /// go into `dy` before that is cast, and the weight stays at one byte a value.
-    fn rescaled(&self, saved: &ForInput, dy: &Tensor) -> Result<Option<Factor>> {
-        let (Weight::Fp8(codes), None) = (&saved.weight, &saved.weight_t) else { return Ok(None) };
-        let scales = self.backend.row_scales(&codes.plain)?;
-        let Some(scales) = scales.filter(|_| dy.elem_count() > 0) else { return Ok(None) };
+    fn cast_output_gradient(
+        &self,
+        dy: &Tensor,
+        saved: Option<&ForInput>,
+        needs: Needs,
+    ) -> Result<Casts> {
+        let scales = match saved {
+            Some(ForInput { weight: Weight::Fp8(codes), weight_t: None, .. }) => {
+                self.backend.row_scales(&codes.plain)?
+            }
+            _ => None,
+        };
+        let Some(scales) = scales.filter(|_| dy.elem_count() > 0) else {
+            return self.cast(dy, Operand::OutputGradient, needs);
+        };
+        assert!(!needs.transposed, "such a weight has no gradient");
         let scaled = converted(dy, DType::F32)?.broadcast_mul(&scales)?;
-        let needs = Needs { plain: true, transposed: false };
-        Ok(self.cast(&scaled, Operand::OutputGradient, needs)?.plain)
+        self.cast(&scaled, Operand::OutputGradient, needs)
     }
 
     fn input_gradient(&self, saved: &ForInput, dy: &Factor) -> Result<Tensor> {
