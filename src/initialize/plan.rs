@@ -129,6 +129,9 @@ impl Plan {
                 }
                 if conversion == Some(Ok(())) {
                     slot.convert(mode);
+                    if frozen {
+                        optimizer.note_frozen_layer(slot);
+                    }
                 }
             }
             report.frozen.extend(frozen.then(|| name.clone()));
@@ -138,15 +141,7 @@ impl Plan {
                 None => {}
             }
         }
-        if config.recipe.is_some()
-            && let count @ 1.. = Slot::constants_without(mode.recipe)
-        {
-            report.warnings.push(format!(
-                "{count} layer(s) from `frozen_as_fp8` have no converted adapter, and do not scale {}. \
-                 If they are this model's, build them in `frozen_as_fp8_with`",
-                mode.recipe
-            ));
-        }
+        report.warnings.extend(config.recipe.and_then(Slot::constants_without));
         report.count_bytes(varmap, optimizer);
         report.warnings.iter().for_each(warn);
         Ok(report)

@@ -1,6 +1,6 @@
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
 
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, TensorId, Var};
@@ -15,6 +15,7 @@ use crate::autograd::backward::first_order_backward;
 use crate::backend::{self, Backend, HOST, Jobs, device, tensors};
 use crate::error::Result;
 use crate::level::OptLevel;
+use crate::param::Slot;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Counts {
@@ -68,6 +69,8 @@ pub struct AnyAdam {
     pub(super) addresses: HashSet<usize>,
     /// The queued devices come first, so that they work while the CPU does.
     pub(super) sites: Vec<Site>,
+    /// The layers that were converted along with its own, but do not train.
+    pub(super) frozen_layers: Vec<Weak<Slot>>,
     pub(super) peers: Option<Arc<dyn Peers>>,
     pub(super) level: OptLevel,
     pub(super) hyperparameters: Hyperparameters,
@@ -97,6 +100,7 @@ impl AnyAdam {
             positions: HashMap::new(),
             addresses: HashSet::new(),
             sites: Vec::new(),
+            frozen_layers: Vec::new(),
             peers: None,
             level,
             hyperparameters: params.into(),

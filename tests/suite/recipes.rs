@@ -204,6 +204,39 @@ fn a_resumed_run_keeps_its_recipe_unless_another_is_chosen() -> Result<()> {
 }
 
 #[test]
+fn the_optimizers_own_checkpoint_restores_the_recipe_of_frozen_layers_too() -> Result<()> {
+    assert_warns(&["now have the checkpoint's per-row", "1 layer(s) from `frozen_as_fp8`"], || {
+        let folder = tempfile::tempdir()?;
+        let start = |config: Config<'static>| -> Result<_> {
+            let varmap = VarMap::new();
+            let model = Decoder::load(LLAMA, Some(&varmap), DType::F32, CPU)?;
+            let config = config.freeze(|name| name.contains("layers.0."));
+            Ok((model, initialize_with(&varmap, None, config)?.1))
+        };
+        start(config(Recipe::PerRow))?.1.save_checkpoint(folder.path().join("run"))?;
+        let _unreachable = nn::frozen_as_fp8(|| Ok(nn::Linear::new(normal(0, &[4, 4]), None)))?;
+        let (model, mut optimizer) = start(Config::new(OptLevel::O2))?;
+        optimizer.load_checkpoint(folder.path().join("run"))?;
+        assert!(tokens_are_independent(&model)?);
+        Ok(())
+    })
+}
+
+#[test]
+fn an_adapter_without_a_chosen_recipe_leaves_a_shared_base_as_it_is() -> Result<()> {
+    let base = nn::frozen_as_fp8(|| Ok(nn::Linear::new(normal(0, &[4, 8]), None)))?;
+    let mut outputs = vec![values(&base.forward(&uneven(1, [3, 8])?)?)];
+    for config in [config(Recipe::PerRow), Config::new(OptLevel::O2)] {
+        let varmap = VarMap::new();
+        let _adapted = nn::LoraLinear::new(base.clone(), 2, 4.0, seeded(&varmap, 0))?;
+        initialize_with(&varmap, None, config)?;
+        outputs.push(values(&base.forward(&uneven(1, [3, 8])?)?));
+    }
+    assert!(outputs[0] != outputs[1] && outputs[1] == outputs[2]);
+    Ok(())
+}
+
+#[test]
 fn the_default_is_per_tensor_and_names_parse() -> Result<()> {
     assert!(trained(Config::new(OptLevel::O2), None)? == trained(config(Recipe::PerTensor), None)?);
     assert_eq!(["per-tensor".parse::<Recipe>()?, "Per-Row".parse()?], RECIPES);

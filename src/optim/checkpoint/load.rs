@@ -46,7 +46,7 @@ impl AnyAdam {
         self.check_settings(&manifest)?;
         check_weights(&file, &variables)?;
         self.check_state(&file, &manifest)?;
-        recipes::differences(&variables, &manifest.recipes)?;
+        self.layers_of(&variables).differences(&manifest.recipes)?;
         Ok((file, manifest, checksum))
     }
 
@@ -57,7 +57,7 @@ impl AnyAdam {
         manifest: Manifest,
     ) -> Result<()> {
         let variables = self.saved_variables(varmap)?;
-        recipes::restore(recipes::differences(&variables, &manifest.recipes)?);
+        recipes::restore(self.layers_of(&variables).differences(&manifest.recipes)?);
         for (name, Saved { var, shard }) in variables {
             if var.elem_count() > 0 {
                 assign(&name, &var, &most_precise_value(file, &name, shard)?)?;

@@ -4,7 +4,7 @@ use std::path::Path;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype};
+use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -105,7 +105,7 @@ impl AnyAdam {
             options: self.options.clone(),
             counts: self.counts,
             dropout: generators[0],
-            recipes: recipes::of(weights),
+            recipes: self.layers_of(weights).recipes(),
             other_dropout: generators[1..].to_vec(),
             variables: self
                 .variables

@@ -2,13 +2,14 @@
 //! found from the tensor's id, and `initialize` switches the slot.
 
 mod claims;
+mod mode;
 
-use std::cell::RefCell;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 use claims::Claims;
 pub(crate) use claims::{Claim, Wants};
+pub(crate) use mode::Fp8Mode;
 
 use super::weak_map::WeakMap;
 use super::{Measured, Operand, carrier};
@@ -16,14 +17,9 @@ use crate::autograd::graph;
 use crate::autograd::modes::NO_GRAD;
 use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
 use crate::error::Result;
-use crate::fp8::Recipe;
 use crate::sync::lock;
 
 static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
-
-thread_local! {
-    static FP8_CONSTANTS: RefCell<Vec<Weak<Slot>>> = const { RefCell::new(Vec::new()) };
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -31,21 +27,6 @@ pub(crate) enum Role {
     Table,
     /// Updated by the forward, and never given a gradient.
     Statistic,
-}
-
-/// How a converted layer multiplies.
-#[derive(Clone, Copy)]
-pub(crate) struct Fp8Mode {
-    pub exact: bool,
-    pub recipe: Recipe,
-    /// Whether the user named the recipe. If not, it may follow a checkpoint or an adapter.
-    pub is_chosen: bool,
-}
-
-impl Fp8Mode {
-    pub fn new(exact: bool, chosen: Option<Recipe>) -> Self {
-        Self { exact, recipe: chosen.unwrap_or_default(), is_chosen: chosen.is_some() }
-    }
 }
 
 struct State {
@@ -117,26 +98,6 @@ impl Slot {
         })
     }
 
-    /// A private slot that keeps only `codes` of `tensor`.
-    pub fn in_fp8(tensor: &Tensor, codes: Fp8Weight, mode: Fp8Mode) -> Arc<Self> {
-        let slot = Self::private(tensor);
-        slot.state().weight = Weight::Fp8(codes);
-        slot.convert(mode);
-        FP8_CONSTANTS.with_borrow_mut(|known| {
-            known.retain(|slot| slot.strong_count() > 0);
-            known.push(Arc::downgrade(&slot));
-        });
-        slot
-    }
-
-    /// How many living slots that this thread made with [`Self::in_fp8`] lack `recipe` by default.
-    pub fn constants_without(recipe: Recipe) -> usize {
-        FP8_CONSTANTS.with_borrow(|known| {
-            let modes = known.iter().filter_map(|slot| slot.upgrade()?.fp8());
-            modes.filter(|mode| !mode.is_chosen && mode.recipe != recipe).count()
-        })
-    }
-
     /// The slot of `tensor`, made if no living layer has one.
     pub fn join(tensor: &Tensor, role: Role) -> Arc<Self> {
         let mut slots = lock(&SLOTS);
@@ -169,34 +130,6 @@ impl Slot {
 
     pub fn fp8(&self) -> Option<Fp8Mode> {
         self.state().fp8
-    }
-
-    pub fn convert(&self, mode: Fp8Mode) {
-        self.state().fp8 = Some(mode);
-        self.pass_on_recipe(mode.recipe);
-    }
-
-    /// Takes `recipe`, if the slot is converted and the user chose none for it.
-    pub fn suggest_recipe(&self, recipe: Recipe) {
-        if let Some(mode) = self.fp8().filter(|mode| !mode.is_chosen) {
-            self.convert(Fp8Mode { recipe, ..mode });
-        }
-    }
-
-    pub fn set_base(&self, base: &Arc<Self>) {
-        self.state().base = Arc::downgrade(base);
-    }
-
-    /// A base that is stored in FP8 is in no VarMap, so only its adapter can tell it the recipe.
-    fn pass_on_recipe(&self, recipe: Recipe) {
-        let base = self.state().base.upgrade();
-        if let Some(base) = base.filter(|base| base.is_fp8_constant()) {
-            base.suggest_recipe(recipe);
-        }
-    }
-
-    fn is_fp8_constant(&self) -> bool {
-        matches!(self.weight(), Weight::Fp8(_)) && !self.is_sharded()
     }
 
     /// Known once `initialize` has seen the slot.
