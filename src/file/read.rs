@@ -185,6 +185,10 @@ impl WeightFiles {
         paths.iter().map(|path| TensorFile::open(path.as_ref())).collect::<Result<_>>().map(Self)
     }
 
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.0.iter().flat_map(TensorFile::names)
+    }
+
     pub fn holding(&self, name: &str) -> Result<&TensorFile> {
         let file = self.0.iter().find(|file| file.header.info(name).is_some());
         file.ok_or_else(|| {

@@ -1,21 +1,28 @@
 //! Reading a folder as transformers saves it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device};
 
 use super::{Decoder, DecoderConfig, fields};
+use crate::backend::tensors;
+use crate::error::{list, warn};
+use crate::file::WeightFiles;
 use crate::nn::{self, VarMap};
 use crate::sync::lock;
 use crate::{Error, Result};
+
+const TABLE: &str = "model.embed_tokens.weight";
 
 impl Decoder {
     /// Reads `config.json`, and `model.safetensors` or else the shards that
     /// `model.safetensors.index.json` lists, one tensor at a time.
     ///
     /// With a `varmap` the weights become its variables; without one they are constants. The map
-    /// must not hold their names already, and a call that fails adds nothing to it.
+    /// must not hold their names already, and a call that fails adds nothing to it. Tensors that the
+    /// config has no place for draw a warning.
     pub fn load(
         folder: impl AsRef<Path>,
         varmap: Option<&VarMap>,
@@ -27,7 +34,14 @@ impl Decoder {
         let loaded = VarMap::new();
         let files = weight_files(folder)?;
         let vb = nn::streaming_var_builder(&files, varmap.map(|_| &loaded), dtype, device)?;
-        let model = Self::new(&config, vb)?;
+        let used = Arc::new(Mutex::new(HashSet::new()));
+        let noted = used.clone();
+        let noting = move |name: &str| {
+            lock(&noted).insert(name.to_owned());
+            name.to_owned()
+        };
+        let model = Self::new(&config, vb.rename_f(noting))?;
+        warn_of_unused(&WeightFiles::open(&files)?, &lock(&used))?;
         if let Some(varmap) = varmap {
             move_variables(&loaded, varmap)?;
         }
@@ -60,6 +74,30 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
         }
     }
     Ok(shards.into_iter().collect())
+}
+
+/// They mean that the config describes another model than the files hold.
+fn warn_of_unused(files: &WeightFiles, used: &HashSet<String>) -> Result<()> {
+    let mut unused = Vec::new();
+    for name in files.names().filter(|name| !used.contains(name)) {
+        // Some writers store the rotary frequencies, or a tied head twice.
+        let is_redundant = name.ends_with("rotary_emb.inv_freq")
+            || (name == "lm_head.weight" && checksum(files, &name)? == checksum(files, TABLE)?);
+        if !is_redundant {
+            unused.push(name);
+        }
+    }
+    if !unused.is_empty() {
+        warn(format_args!(
+            "the weight files hold {}, for which config.json has no place: check that they are of one model",
+            list(&unused)
+        ));
+    }
+    Ok(())
+}
+
+fn checksum(files: &WeightFiles, name: &str) -> Result<u32> {
+    tensors::with_bytes(&files.holding(name)?.stored(name)?, crc32fast::hash)
 }
 
 fn move_variables(from: &VarMap, to: &VarMap) -> Result<()> {

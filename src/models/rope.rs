@@ -54,6 +54,12 @@ pub(super) fn frequencies(json: &Value, head_dim: usize) -> Result<Vec<f32>> {
     let field = if json["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
     let rope = &Value::Object(optional::<Map<_, _>>(json, field)?.unwrap_or_default());
     refuse_unsupported(rope)?;
+    if let Some((kind, _)) = rope.as_object().into_iter().flatten().find(|(_, own)| own.is_object())
+    {
+        return Err(refusal(format!(
+            "config.json: `{field}` must be one for all layers, not for {kind}"
+        )));
+    }
     let theta: f64 =
         optional(rope, "rope_theta")?.or(optional(json, "rope_theta")?).unwrap_or(10_000.0);
     let scaling = Scaling::read(rope, field)?;

@@ -350,6 +350,7 @@ fn an_unsupported_config_is_refused_by_name() -> Result<()> {
         (json!({ "rope_scaling": { "type": "linear" } }), "factor"),
         (json!({ "rope_scaling": { "type": "linear", "factor": 0 } }), "rope_scaling"),
         (json!({ "rope_scaling": "linear" }), "rope_scaling"),
+        (json!({ "rope_parameters": { "full_attention": { "rope_theta": 9 } } }), "full_attention"),
         (json!({ "use_sliding_window": true }), "use_sliding_window"),
         (json!({ "layer_types": ["sliding_attention"] }), "sliding_attention"),
         (json!({ "attention_dropout": 0.1 }), "attention_dropout"),
@@ -396,6 +397,25 @@ fn a_bad_folder_is_refused_and_adds_no_variable() -> Result<()> {
     assert_fails!(integers, Error::InvalidArgument { .. });
     assert!(varmap.all_vars().is_empty());
     Ok(())
+}
+
+#[test]
+fn weights_that_the_config_has_no_place_for_draw_a_warning() -> Result<()> {
+    assert_warns(&["hold lm_head.weight, for", "hold model.layers.1."], || {
+        let folder = tempfile::tempdir()?;
+        let mut weights =
+            candle_core::safetensors::load(tiny("qwen2").join("model.safetensors"), CPU)?;
+        let load = |weights: &HashMap<String, Tensor>, changes| -> Result<_> {
+            candle_core::safetensors::save(weights, folder.path().join("model.safetensors"))?;
+            fs::write(folder.path().join("config.json"), config_with(changes)?)?;
+            Ok(Decoder::load(folder.path(), None, DType::F32, CPU).map(drop)?)
+        };
+        load(&weights, json!({ "tie_word_embeddings": true }))?;
+        load(&weights, json!({ "num_hidden_layers": 1 }))?;
+        weights.insert("lm_head.weight".into(), weights["model.embed_tokens.weight"].clone());
+        weights.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), normal(0, &[2]));
+        load(&weights, json!({ "tie_word_embeddings": true }))
+    })
 }
 
 #[test]
