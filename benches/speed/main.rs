@@ -2,12 +2,12 @@
 
 mod finetune;
 #[path = "../../examples/common/hub.rs"]
-#[expect(dead_code, reason = "only part of the example is timed")]
 mod hub;
 mod layers;
 mod ops;
 mod peak;
 mod plain_llama;
+mod recipes;
 #[path = "../../examples/common/text.rs"]
 #[allow(unused_imports, reason = "its tests are compiled without a harness")]
 mod text;
@@ -32,6 +32,8 @@ enum Job {
     Finetune(finetune::Args),
     /// Seconds for a gradient check of a real model
     Check(finetune::CheckArgs),
+    /// Nats by which each recipe moves a real model's predictions
+    Recipes(recipes::Args),
     /// Milliseconds for Fp8Linear's forward and backward (the default)
     Linear {
         #[arg(long)]
@@ -66,6 +68,7 @@ fn main() -> Result<()> {
     let figures = match Args::parse().job.unwrap_or(Job::Linear { exact: false }) {
         Job::Finetune(args) => finetune::run(&args),
         Job::Check(args) => finetune::check(&args),
+        Job::Recipes(args) => recipes::run(&args),
         Job::Linear { exact } => layers::linear(exact),
         Job::Optimizer => layers::optimizer(),
         Job::Tensors => layers::tensors(),
