@@ -35,14 +35,13 @@ impl AnyAdam {
         }
         let position = [self.options.seed, u64::MAX, self.counts.applied, self.micro_batches - 1];
         let mut jobs: Vec<_> = self.sites.iter().map(|_| Vec::new()).collect();
-        for ((variable, gradient), adds_to_target) in
-            self.variables.iter_mut().zip(&all).zip(started)
-        {
+        for (at, variable) in self.variables.iter_mut().enumerate() {
+            let (gradient, adds_to_target) = (&all[at], started[at]);
             let Some(sum) = variable.accumulated.dense.as_mut() else { continue };
             let target = Arc::get_mut(sum).expect("only a step in progress shares the sum");
             if gradient.has_dense() {
                 let noise = position.into_iter().fold(variable.noise, NoiseKey::child);
-                jobs[variable.site].push(SumJob { gradient, target, adds_to_target, noise });
+                jobs[self.site_of[at]].push(SumJob { gradient, target, adds_to_target, noise });
             }
         }
         self.sites

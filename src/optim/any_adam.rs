@@ -69,6 +69,8 @@ pub struct AnyAdam {
     pub(super) addresses: HashSet<usize>,
     /// The queued devices come first, so that they work while the CPU does.
     pub(super) sites: Vec<Site>,
+    /// For each variable, its place among the sites. Thousands are quicker to scan here than in theirs.
+    pub(super) site_of: Vec<usize>,
     /// The layers that were converted along with its own, but do not train.
     pub(super) frozen_layers: Vec<Weak<Slot>>,
     pub(super) peers: Option<Arc<dyn Peers>>,
@@ -100,6 +102,7 @@ impl AnyAdam {
             positions: HashMap::new(),
             addresses: HashSet::new(),
             sites: Vec::new(),
+            site_of: Vec::new(),
             frozen_layers: Vec::new(),
             peers: None,
             level,
@@ -135,12 +138,14 @@ impl AnyAdam {
 
     fn find_sites(&mut self) {
         self.sites.clear();
+        self.site_of = vec![0; self.variables.len()];
+        let all = self.variables.iter().zip(&mut self.site_of);
         let (queued, others): (Vec<_>, Vec<_>) =
-            self.variables.iter_mut().partition(|own| device::is_queued(own.var.device()));
-        for variable in queued.into_iter().chain(others) {
+            all.partition(|(own, _)| device::is_queued(own.var.device()));
+        for (variable, site) in queued.into_iter().chain(others) {
             let device = variable.var.device();
             let known = self.sites.iter().position(|site| site.device.same_device(device));
-            variable.site = known.unwrap_or(self.sites.len());
+            *site = known.unwrap_or(self.sites.len());
             if known.is_none() {
                 self.sites.push(Site {
                     device: device.clone(),
@@ -148,7 +153,7 @@ impl AnyAdam {
                     values: 0,
                 });
             }
-            self.sites[variable.site].values += variable.var.elem_count();
+            self.sites[*site].values += variable.var.elem_count();
         }
     }
 

@@ -133,8 +133,8 @@ impl AnyAdam {
         let mut readings = Vec::new();
         for (index, site) in self.sites.iter().enumerate() {
             let mut jobs = Vec::with_capacity(all.len());
-            for (variable, sum) in self.variables.iter().zip(&mut *all) {
-                if variable.site == index {
+            for (at, (variable, sum)) in self.variables.iter().zip(&mut *all).enumerate() {
+                if self.site_of[at] == index {
                     jobs.push(Job { optimizer: self, variable, sum, grads });
                 }
             }
@@ -144,7 +144,7 @@ impl AnyAdam {
         self.fetch_with_counts(&readings)?;
         let mut of_site: Vec<_> =
             readings.iter().map(|reading| reading.values().unwrap_or_default().iter()).collect();
-        Ok(self.variables.iter().filter_map(|own| of_site[own.site].next().copied()).collect())
+        Ok(self.site_of.iter().filter_map(|&site| of_site[site].next().copied()).collect())
     }
 
     /// The one place where a step waits for a device. The counts for its report come in the same

@@ -15,14 +15,14 @@ pub(super) struct LimitLog {
 }
 
 impl LimitLog {
-    /// Notes the `counts` that an update gave for the variables `names`.
-    pub fn add<'a>(&mut self, names: impl Iterator<Item = &'a str>, counts: Reading) {
+    /// Notes the `counts` that an update gave for `len` variables.
+    pub fn add(&mut self, len: usize, name_of: impl Fn(usize) -> String, counts: Reading) {
         let Some(values) = counts.values() else {
-            return self.waiting.push((names.map(str::to_owned).collect(), counts));
+            return self.waiting.push(((0..len).map(name_of).collect(), counts));
         };
-        for (name, limited) in names.zip(Limited::each_of(values)) {
+        for (at, limited) in Limited::each_of(values).enumerate() {
             if limited != Limited::default() {
-                self.known.push((name.to_owned(), limited));
+                self.known.push((name_of(at), limited));
             }
         }
     }
@@ -34,7 +34,7 @@ impl LimitLog {
     /// The counts that have reached the host, sorted by name.
     fn take_known(&mut self) -> Vec<(String, Limited)> {
         for (names, counts) in std::mem::take(&mut self.waiting) {
-            self.add(names.iter().map(String::as_str), counts);
+            self.add(names.len(), |at| names[at].clone(), counts);
         }
         self.known.sort_by(|a, b| a.0.cmp(&b.0));
         std::mem::take(&mut self.known)

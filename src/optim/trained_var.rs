@@ -35,8 +35,6 @@ pub(crate) struct TrainedVar {
     /// For a sharded weight, this rank's rows.
     pub(super) var: Var,
     pub(super) backend: &'static dyn Backend,
-    /// The position of its device among the optimizer's.
-    pub(super) site: usize,
     pub(super) shard: Option<Shard>,
     /// The variable's name, or its position as `#n`.
     pub(super) name: String,
@@ -68,7 +66,6 @@ impl TrainedVar {
         tensors::encoding(var.dtype())?;
         let mut variable = Self {
             backend: backend::named(&name, var.device())?,
-            site: 0,
             var,
             shard: None,
             name,

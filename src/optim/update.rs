@@ -59,14 +59,14 @@ impl AnyAdam {
         }
         for (index, site) in self.sites.iter().enumerate() {
             let mut jobs = Vec::with_capacity(all.len());
-            for (variable, gradient) in self.variables.iter_mut().zip(all) {
-                if variable.site == index && !gradient.is_empty() {
+            for (at, (variable, gradient)) in self.variables.iter_mut().zip(all).enumerate() {
+                if self.site_of[at] == index && !gradient.is_empty() {
                     jobs.push(Job { rule: &rule, level: self.level, variable, gradient });
                 }
             }
             let list = jobs.iter_mut().map(|job| job as &mut dyn UpdateJob).collect();
             let counts = site.backend.update(site.jobs(list))?;
-            self.limits.add(jobs.iter().map(|job| job.variable.name()), counts);
+            self.limits.add(jobs.len(), |at| jobs[at].variable.name.clone(), counts);
         }
         Ok(())
     }
