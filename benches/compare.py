@@ -75,8 +75,8 @@ class Sections:
 
     def step(self) -> None:
         jobs = {"PyTorch f32": [*self.peer, "finetune"], "Peak": self.speed("peak")}
-        modes = {"O2": "o2", "O2, recompute": "o2 --recompute", "O2, exact GEMM": "o2 --exact",
-                 "O2, per-row": "o2 --recipe per-row", "O1": "o1", "msamp, f32": "f32", "Plain candle": "candle"}
+        modes = {"O2": "o2", "O2, recompute": "o2 --recompute", "O2, exact GEMM": "o2 --exact", "O1": "o1",
+                 "msamp, f32": "f32", "Plain candle": "candle"}
         jobs |= {name: self.speed(f"finetune {mode} --runs 3") for name, mode in modes.items()}
         found = measure(jobs | {"O2, AVX2 only": ["env", "MSAMP_KERNELS=avx2", *jobs["O2"]]}, self.rounds)
         peak = found.pop("Peak")["gflops"]
@@ -87,6 +87,13 @@ class Sections:
             for name, row in found.items()])
         if self.chart:
             draw(self.chart, found)
+
+    def recipes(self) -> None:
+        jobs = {recipe: self.speed(f"finetune o2 --runs 3 --recipe {recipe}") for recipe in ("per-tensor", "per-row")}
+        found = measure(jobs, 2 * self.rounds - 1)
+        table(["Recipe", "Step time, per-tensor = 1", "Peak MiB"], [
+            [recipe, f"{row['seconds_per_step'] / found['per-tensor']['seconds_per_step']:.2f}", f"{row['mib']:.0f}"]
+            for recipe, row in found.items()])
 
     def example(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -148,7 +155,7 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
+    names = ["step", "recipes", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)
