@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::backend::tensors::{self, untracked};
+use crate::backend::tensors::{self, copied_storage, untracked};
 use crate::backend::{self, Backend, Cast, Factor, Output};
 use crate::error::{Error, Result};
-use crate::fp8::{Format, Recipe, Scaling};
+use crate::fp8::{Format, Recipe};
 
 /// One of the two 8-bit formats of the OCP standard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,19 +70,19 @@ impl ScaledTensor {
 
     /// A copy of the codes, as U8.
     pub fn codes(&self) -> Result<Tensor> {
-        Ok(self.backend()?.disassemble(&self.factor)?.codes.reshape(self.dims())?)
+        Ok(self.backend()?.codes(&self.factor)?.reshape(self.dims())?)
     }
 
     /// A copy of the F32 factors that turn the codes' values into true ones: a scalar, or `[.., 1]`
     /// with one for each row. That of a row of zeros is zero.
     pub fn scale(&self) -> Result<Tensor> {
-        let scales = self.backend()?.disassemble(&self.factor)?.scales;
+        let scales = copied_storage(&self.backend()?.scales(&self.factor)?)?;
         let mut dims = self.dims.clone();
         match dims.last_mut() {
-            Some(width) if self.recipe.plain_scaling() == Scaling::Rows => *width = 1,
+            Some(width) if self.factor.has_row_scales() => *width = 1,
             _ => dims.clear(),
         }
-        Ok(scales.reshape(dims)?)
+        Ok(untracked(scales, &dims))
     }
 
     /// The values, in a float `dtype`.

@@ -31,14 +31,14 @@ pub(crate) trait Products {
     /// The transpose of a factor, without the scales of its rows if it has those.
     fn transpose(&self, factor: &Factor) -> Result<Factor>;
 
-    /// The scales that [`Self::transpose`] leaves out, as an F32 vector.
-    fn row_scales(&self, factor: &Factor) -> Result<Option<Tensor>>;
-
     /// The values of an FP8 factor that a cast gave as `plain`.
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor>;
 
-    /// A copy of the codes and scales of such a factor.
-    fn disassemble(&self, factor: &Factor) -> Result<Encoded>;
+    /// A copy of the codes of such a factor, as a U8 matrix.
+    fn codes(&self, factor: &Factor) -> Result<Tensor>;
+
+    /// Its scales, as an F32 vector that may share its memory.
+    fn scales(&self, factor: &Factor) -> Result<Tensor>;
 
     /// `a b^T`, row-major.
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage>;
@@ -76,6 +76,14 @@ impl Factor {
         match &self.0 {
             Held::Cpu(own) => own.dims(),
             Held::Cuda(own) => own.dims(),
+        }
+    }
+
+    /// Whether a cast gave it as `plain`, with a scale for each row.
+    pub fn has_row_scales(&self) -> bool {
+        match &self.0 {
+            Held::Cpu(own) => own.plain_codes().is_ok_and(|cast| cast.scaling == Scaling::Rows),
+            Held::Cuda(own) => own.scaling() == Scaling::Rows,
         }
     }
 

@@ -94,21 +94,18 @@ impl Products for Cpu {
         Ok(factor.0.cpu()?.t().into())
     }
 
-    fn row_scales(&self, factor: &Factor) -> Result<Option<Tensor>> {
-        let cast = factor.0.cpu()?.plain_codes()?;
-        let scales = (cast.scaling == Scaling::Rows).then(|| Tensor::new(&cast.scales[..], &HOST));
-        Ok(scales.transpose()?)
-    }
-
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
         let values = factor.0.cpu()?.plain_codes()?.dequantize(self.isa);
         Ok(untracked(slices::storage(values, dtype), &factor.dims()))
     }
 
-    fn disassemble(&self, factor: &Factor) -> Result<Encoded> {
-        let Fp8Matrix { codes, scales, dims, .. } = factor.0.cpu()?.plain_codes()?;
-        let codes = Tensor::from_slice(codes, dims, &HOST)?;
-        Ok(Encoded { codes, scales: Tensor::new(&scales[..], &HOST)? })
+    fn codes(&self, factor: &Factor) -> Result<Tensor> {
+        let cast = factor.0.cpu()?.plain_codes()?;
+        Ok(Tensor::from_slice(&cast.codes, &cast.dims, &HOST)?)
+    }
+
+    fn scales(&self, factor: &Factor) -> Result<Tensor> {
+        Ok(Tensor::new(&factor.0.cpu()?.plain_codes()?.scales[..], &HOST)?)
     }
 
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage> {

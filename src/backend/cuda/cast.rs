@@ -140,6 +140,10 @@ impl DeviceCodes {
         Self { _token: token, ..self }
     }
 
+    pub fn scaling(&self) -> Scaling {
+        self.scaling
+    }
+
     pub fn dims(&self) -> [usize; 2] {
         [self.rows, self.cols]
     }

@@ -9,7 +9,7 @@ use crate::backend::tensors::{converted, copied_storage, untracked};
 use crate::backend::{
     Array, Arrays, Cast, Casts, Encoded, Factor, Held, Output, Products, Reading,
 };
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fp8::{Encoding, Format, Scaling};
 
 /// The transposes of one weight that graphs may hold at once.
@@ -53,19 +53,17 @@ impl Products for Cuda {
         factor.0.cuda()?.transposed().map(Factor::from)
     }
 
-    fn row_scales(&self, factor: &Factor) -> Result<Option<Tensor>> {
-        let codes = factor.0.cuda()?;
-        Ok((codes.scaling == Scaling::Rows).then(|| codes.decode.clone()))
-    }
-
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
         converted(&factor.0.cuda()?.dequantize()?, dtype)
     }
 
-    fn disassemble(&self, factor: &Factor) -> Result<Encoded> {
-        let Encoded { codes, scales } = factor.0.cuda()?.encoded()?;
-        let copy = |part: &Tensor| Ok::<_, Error>(untracked(copied_storage(part)?, part.dims()));
-        Ok(Encoded { codes: copy(&codes)?, scales: copy(&scales)? })
+    fn codes(&self, factor: &Factor) -> Result<Tensor> {
+        let codes = factor.0.cuda()?.encoded()?.codes;
+        Ok(untracked(copied_storage(&codes)?, codes.dims()))
+    }
+
+    fn scales(&self, factor: &Factor) -> Result<Tensor> {
+        Ok(factor.0.cuda()?.decode.clone())
     }
 
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage> {

@@ -124,13 +124,12 @@ impl Product {
         needs: Needs,
     ) -> Result<Casts> {
         let scales = match saved {
-            Some(ForInput { weight: Weight::Fp8(codes), weight_t: None, .. }) => {
-                self.backend.row_scales(&codes.plain)?
+            Some(ForInput { weight: Weight::Fp8(codes), weight_t: None, .. })
+                if codes.plain.has_row_scales() && dy.elem_count() > 0 =>
+            {
+                self.backend.scales(&codes.plain)?
             }
-            _ => None,
-        };
-        let Some(scales) = scales.filter(|_| dy.elem_count() > 0) else {
-            return self.cast(dy, Operand::OutputGradient, needs);
+            _ => return self.cast(dy, Operand::OutputGradient, needs),
         };
         assert!(!needs.transposed, "such a weight has no gradient");
         let scaled = converted(dy, DType::F32)?.broadcast_mul(&scales)?;
