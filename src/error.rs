@@ -27,6 +27,11 @@ pub enum Error {
     UnsupportedDevice { name: String, device: String },
 
     #[error(
+        "the {recipe} recipe has no kernels on {device}: choose another recipe, or use the CPU"
+    )]
+    UnsupportedRecipe { recipe: String, device: String },
+
+    #[error(
         "found no Linear layer to convert. Build the model with `use msamp::nn as candle_nn;` \
          (for a model from candle-transformers, run `msamp-vendor`), and give the optimizer its \
          weights. For low-bit optimizer state alone, set `Config::allow_no_layers`"

@@ -14,6 +14,7 @@ pub use optimizers::IntoLowBit;
 pub use report::{LeftReason, Report};
 
 use crate::error::{Error, Result};
+use crate::fp8::Recipe;
 use crate::level::OptLevel;
 use plan::Plan;
 
@@ -53,6 +54,10 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
 ) -> Result<(M::Output, O::Output)> {
     if config.level == OptLevel::O0 {
         return Err(Error::UnsupportedOptLevel { level: config.level });
+    }
+    if config.exact_gemm && config.recipe == Some(Recipe::Int8) {
+        let expected = "unset with the int8 recipe, whose sums are exact integers";
+        return Err(Error::invalid("`exact_gemm`", "set", expected));
     }
     let (varmap, layer) = model.open()?;
     let mut optimizer = optimizer.into_engine(&varmap)?;

@@ -25,7 +25,8 @@ impl FromStr for Recipe {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let expected = Self::ALL.map(|recipe| recipe.to_string()).join(" or ");
+        let [others @ .., last] = Self::ALL.map(|recipe| recipe.to_string());
+        let expected = format!("{} or {last}", others.join(", "));
         named(&Self::ALL, text)
             .ok_or_else(|| Error::invalid("the recipe", format_args!("`{text}`"), expected))
     }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use crate::backend::tensors::{self, copied_storage, untracked};
-use crate::backend::{self, Backend, Cast, Factor, Output};
+use crate::backend::{self, Arithmetic, Backend, Cast, Factor, Output};
 use crate::error::{Error, Result};
 use crate::fp8::{Format, Recipe};
 
@@ -47,7 +47,15 @@ impl ScaledTensor {
     /// magnitudes onto the format's. A row of [`Recipe::PerRow`] is the last dimension.
     ///
     /// NaN or infinity makes its scale NaN, and so all the values that share it.
+    /// [`Recipe::Int8`] has no FP8 form, and is refused.
     pub fn cast(tensor: &Tensor, format: Fp8Format, recipe: Recipe) -> Result<Self> {
+        if recipe == Recipe::Int8 {
+            return Err(Error::invalid(
+                "a scaled tensor's recipe",
+                recipe,
+                "per-tensor or per-row",
+            ));
+        }
         tensors::encoding(tensor.dtype())?;
         let stored = match format {
             Fp8Format::E4M3 => Format::E4M3,
@@ -107,7 +115,7 @@ impl ScaledTensor {
             }
         };
         tensors::require_same_device("matmul_t", &self.device, &matrix.device)?;
-        let output = Output { dtype, bias: None, exact: false };
+        let output = Output { dtype, bias: None, arithmetic: Arithmetic::Fastest };
         Ok(untracked(self.backend()?.multiply(&self.factor, &matrix.factor, output)?, &dims))
     }
 

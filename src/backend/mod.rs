@@ -31,6 +31,7 @@ pub(crate) use steps::*;
 pub(crate) use targets::Targets;
 
 use crate::error::{Error, Result};
+pub(crate) use crate::kernels::scratch::Reuse;
 
 /// Where files, messages and checked indexes are.
 pub(crate) const HOST: Device = Device::Cpu;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use candle_core::{DType, Storage, Tensor};
 
-use super::{Array, Weight};
+use super::{Arithmetic, Array, Weight};
 use crate::error::Result;
 use crate::fp8::NoiseKey;
 pub(crate) use crate::kernels::activation::{Curve, GELU_CUBE, GELU_GAIN, LINEAR_FROM};
-pub(crate) use crate::kernels::attention::Heads;
+pub(crate) use crate::kernels::attention::{Heads, Reach};
 pub(crate) use crate::kernels::head::Wanted;
 pub(crate) use crate::kernels::image::{Resampling, Taps};
 pub(crate) use crate::kernels::rope::Rope;
@@ -17,6 +17,13 @@ pub(crate) use crate::kernels::rope::Rope;
 /// BF16, and have been checked against each other. Gradients come in the order of the operands.
 #[expect(unused_variables, reason = "each op is declined by default")]
 pub(crate) trait Ops {
+    /// Whether it has all that a whole block is made of: [`Self::norm`], [`Self::rope`],
+    /// [`Self::attention`] and [`Self::silu_mul`], whose backwards do not read their outputs, and
+    /// unrounded factors and sums of products.
+    fn serves_blocks(&self) -> bool {
+        false
+    }
+
     fn activation(&self, x: &Tensor, curve: Curve) -> Offer {
         Ok(None)
     }
@@ -77,7 +84,7 @@ pub(crate) trait Ops {
         Ok(None)
     }
 
-    /// [`Self::cross_entropy`] of a linear head in f32, whose logits never exist whole.
+    /// [`Self::cross_entropy`] of a linear head, whose logits never exist whole.
     fn head_loss(&self, call: HeadCall) -> Offer<HeadLoss> {
         Ok(None)
     }
@@ -126,6 +133,8 @@ pub(crate) struct NormCall<'a> {
     pub bias: Option<&'a Tensor>,
     pub eps: f32,
     pub remove_mean: bool,
+    /// Of the result.
+    pub dtype: DType,
     /// Whether each vector's gradient is needed.
     pub trains_weight: bool,
     pub trains_bias: bool,
@@ -137,7 +146,9 @@ pub(crate) struct AttentionCall {
     /// Of the queries, keys and values.
     pub shapes: [Heads; 3],
     pub scale: f64,
-    pub causal_offset: Option<isize>,
+    pub reach: Reach,
+    /// The sequences of each batch entry, if it has several. They add up to its queries and its keys.
+    pub lengths: Option<Arc<[usize]>>,
     /// Of rank 4, with every key present. It gets no gradient.
     pub bias: Option<Tensor>,
 }
@@ -150,6 +161,7 @@ pub(crate) struct HeadCall<'a> {
     pub target: &'a Tensor,
     pub ignored: Option<i64>,
     pub wanted: Wanted,
+    pub arithmetic: Arithmetic,
 }
 
 /// An F32 loss, and the gradients that follow from its own.

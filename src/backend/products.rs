@@ -14,8 +14,8 @@ use crate::kernels::fp8_matrix::Fp8Matrix;
 /// The part of a back end that a linear layer needs. A tensor counts as the matrix of the rows of
 /// its last dimension.
 pub(crate) trait Products {
-    /// The kernel that multiplies two FP8 factors.
-    fn gemm_name(&self, device: &Device, exact: bool) -> Result<&'static str>;
+    /// The kernel that multiplies a converted layer's factors. It fails if `device` has none.
+    fn gemm_name(&self, device: &Device, arithmetic: Arithmetic) -> Result<&'static str>;
 
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts>;
 
@@ -43,13 +43,18 @@ pub(crate) trait Products {
     /// `a b^T`, row-major.
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage>;
 
+    /// Each of `sums`, which have one number of rows. Only whole blocks ask for them.
+    fn multiply_sums(&self, _sums: &[Sum]) -> Result<Vec<Storage>> {
+        unreachable!("a back end that serves blocks has this")
+    }
+
     /// `a b^T` as a gradient for the optimizer.
     fn multiply_packed(
         &self,
         a: &Factor,
         b: &Factor,
         encoding: Encoding,
-        exact: bool,
+        arithmetic: Arithmetic,
     ) -> Result<Array>;
 
     /// The sum of the rows.
@@ -142,10 +147,6 @@ impl Casts {
     pub fn take_plain(&mut self) -> Factor {
         self.plain.take().expect("a back end gives the plain factor if it is asked for")
     }
-
-    pub fn take_transposed(&mut self) -> Factor {
-        self.transposed.take().expect("a back end leaves out only a transpose that is to be kept")
-    }
 }
 
 /// What keeps a layer that is applied many times from holding a cast of its weight for each.
@@ -168,8 +169,33 @@ pub(crate) struct Output<'a> {
     pub dtype: DType,
     /// Added to every row.
     pub bias: Option<&'a Tensor>,
-    /// Whether the sums are true f32, instead of the fastest.
-    pub exact: bool,
+    pub arithmetic: Arithmetic,
+}
+
+/// How a product multiplies and sums.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Arithmetic {
+    /// In true f32.
+    Exact,
+    /// On the fastest path whose error is small beside FP8's.
+    Fastest,
+    /// As [`Recipe::Int8`] says.
+    Int8,
+}
+
+/// `a b^T`.
+pub(crate) struct Term {
+    pub a: Factor,
+    pub b: Factor,
+    pub arithmetic: Arithmetic,
+}
+
+/// At least one term, plus a bias in every row, plus a tensor of the result's shape.
+pub(crate) struct Sum<'a> {
+    pub terms: Vec<Term>,
+    pub bias: Option<&'a Tensor>,
+    pub addend: Option<&'a Tensor>,
+    pub dtype: DType,
 }
 
 /// A layer's weight.

@@ -2,25 +2,29 @@ use std::fmt;
 
 use super::Format;
 
-/// Which values of a matrix share a scale when it is cast to FP8.
+/// How the operands of a layer's products are rounded to eight bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Recipe {
-    /// One scale for each operand: E4M3 for inputs and weights, and E5M2 for gradients. It is the
-    /// fastest, but a token's rounding depends on the largest value of its batch.
+    /// One scale for each operand: E4M3 for inputs and weights, and E5M2 for gradients. A
+    /// token's rounding depends on the largest value of its batch.
     #[default]
     PerTensor,
     /// E4M3 throughout, with one scale for each run of values that a product sums over. A token's
     /// output depends on no other token.
     PerRow,
+    /// int8 in place of FP8, after a Hadamard transform, with a scale for each 256 values that a
+    /// product sums over. It is closer to f32, and the fastest on a CPU; a GPU refuses it. Weights,
+    /// gradients and moments are stored as under [`Self::PerTensor`].
+    Int8,
 }
 
 impl Recipe {
-    pub(crate) const ALL: [Self; 2] = [Self::PerTensor, Self::PerRow];
+    pub(crate) const ALL: [Self; 3] = [Self::PerTensor, Self::PerRow, Self::Int8];
 
     pub(crate) fn gradient_format(self) -> Format {
         match self {
-            Self::PerTensor => Format::E5M2,
+            Self::PerTensor | Self::Int8 => Format::E5M2,
             Self::PerRow => Format::E4M3,
         }
     }
@@ -28,7 +32,7 @@ impl Recipe {
     /// For a matrix whose product sums along its rows.
     pub(crate) fn plain_scaling(self) -> Scaling {
         match self {
-            Self::PerTensor => Scaling::Whole,
+            Self::PerTensor | Self::Int8 => Scaling::Whole,
             Self::PerRow => Scaling::Rows,
         }
     }
@@ -36,7 +40,7 @@ impl Recipe {
     /// For one whose product sums down its columns, if that needs a cast of its own.
     pub(crate) fn transposed_scaling(self) -> Option<Scaling> {
         match self {
-            Self::PerTensor => None,
+            Self::PerTensor | Self::Int8 => None,
             Self::PerRow => Some(Scaling::Columns),
         }
     }
@@ -47,6 +51,7 @@ impl fmt::Display for Recipe {
         f.pad(match self {
             Self::PerTensor => "per-tensor",
             Self::PerRow => "per-row",
+            Self::Int8 => "int8",
         })
     }
 }

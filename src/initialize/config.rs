@@ -48,7 +48,7 @@ impl<'a> Config<'a> {
         self
     }
 
-    /// Sets how the layers that this call converts scale their operands. Without it they scale
+    /// Sets how the layers that this call converts round their operands. Without it they scale
     /// [per tensor](Recipe::PerTensor), until a checkpoint that is loaded names another recipe.
     pub fn recipe(self, recipe: Recipe) -> Self {
         Self { recipe: Some(recipe), ..self }
@@ -67,7 +67,8 @@ impl<'a> Config<'a> {
     }
 
     /// Has the layers that this call converts sum their FP8 products in true f32, instead of on the
-    /// faster path: 16-bit integers on a CPU, and FP8 tensor cores on a GPU.
+    /// faster path: 16-bit integers on a CPU, and FP8 tensor cores on a GPU. A head then
+    /// multiplies in f32 too. With [`Recipe::Int8`] it is an error.
     pub fn exact_gemm(self, exact_gemm: bool) -> Self {
         Self { exact_gemm, ..self }
     }

@@ -98,11 +98,9 @@ impl Plan {
         let converted = decisions.iter().find(|decision| decision.conversion == Some(Ok(())));
         let device =
             converted.and_then(|own| own.slot.as_ref()).map_or(HOST, |slot| slot.device.clone());
-        let gemm = if modes::second_order() {
-            "candle's, for second derivatives"
-        } else {
-            backend::of(&device)?.gemm_name(&device, config.exact_gemm)?
-        };
+        let arithmetic = Fp8Mode::new(config.exact_gemm, config.recipe).arithmetic();
+        let gemm = backend::of(&device)?.gemm_name(&device, arithmetic)?;
+        let gemm = if modes::second_order() { "candle's, for second derivatives" } else { gemm };
         Ok(Self { decisions, warnings, gemm })
     }
 
@@ -121,7 +119,7 @@ impl Plan {
             warnings: self.warnings,
             ..Report::default()
         };
-        for Decision { name, slot, frozen, conversion, .. } in self.decisions {
+        for Decision { name, slot, excluded, frozen, conversion, .. } in self.decisions {
             if let Some(slot) = &slot {
                 slot.set_name(&name);
                 if frozen {
@@ -132,6 +130,11 @@ impl Plan {
                     if frozen {
                         optimizer.note_frozen_layer(slot);
                     }
+                } else if conversion == Some(Err(LeftReason::TiedToEmbedding))
+                    && !excluded
+                    && slot.mode().is_none()
+                {
+                    slot.speed_up_tied_head(mode);
                 }
             }
             report.frozen.extend(frozen.then(|| name.clone()));

@@ -66,7 +66,7 @@ pub(crate) fn inlined<R, F: Fn(At) -> R>(load: F) -> F {
     load
 }
 
-impl Elements<'_> {
+impl<'a> Elements<'a> {
     pub fn len(self) -> usize {
         match self {
             Self::F32(values) => values.len(),
@@ -93,23 +93,30 @@ impl Elements<'_> {
         }
     }
 
-    /// Hints that `len` elements from `start` on will be read soon. They need not exist.
-    #[inline(always)]
-    pub fn prefetch(self, s: impl Simd, start: usize, len: usize) {
-        let (bytes, width): (&[u8], usize) = match self {
-            Self::F32(values) => (bytemuck::cast_slice(values), 4),
-            Self::F16(values) => (bytemuck::cast_slice(values), 2),
-            Self::BF16(values) => (bytemuck::cast_slice(values), 2),
-            Self::Fp8(codes, ..) => (codes, 1),
-        };
-        s.prefetch_after(&bytes[..bytes.len().min(len * width)], start * width);
-    }
-
     /// Widens the first `out.len()` elements.
     pub fn widen(self, isa: Isa, out: &mut [f32]) {
         vectorised!(isa, |s| with_loader!(s, self, |load| each_vector!(out.len(), |at| {
             s.store(out, at, load(at));
         })));
+    }
+
+    /// The elements themselves, or else their widened copy in `space`, which is as long.
+    pub fn as_f32(self, isa: Isa, space: &'a mut [f32]) -> &'a [f32] {
+        if let Self::F32(values) = self {
+            return values;
+        }
+        self.widen(isa, space);
+        space
+    }
+
+    /// Identifies the memory.
+    pub fn address(self) -> usize {
+        match self {
+            Self::F32(values) => values.as_ptr().addr(),
+            Self::F16(values) => values.as_ptr().addr(),
+            Self::BF16(values) => values.as_ptr().addr(),
+            Self::Fp8(codes, ..) => codes.as_ptr().addr(),
+        }
     }
 }
 

@@ -1,14 +1,17 @@
 //! A linear head and its cross-entropy, a chunk of rows at a time.
 
 use super::blocks::{Blocks, Encoding, Grid};
-use super::cast::Elements;
+use super::cast::{Elements, with_loader};
 use super::gemm::{self, Gemm, Matrix};
-use super::memory;
-use super::simd::Isa;
-use super::softmax::cross_entropy_gradient;
+use super::parallel::{self, rows_per_task};
+use super::simd::{Isa, Simd, each_vector, vectorised};
+use super::{memory, softmax};
 
 /// The most logits held at once: 64 MiB.
 const CHUNK_ELEMENTS: usize = if cfg!(test) { 1 << 10 } else { 1 << 24 };
+
+/// After an int8 product, the logits of classes that are likelier than this are summed again in f32.
+const LIKELY: f32 = 1.0 / 1024.0;
 
 /// The gradients to compute.
 #[derive(Clone, Copy)]
@@ -35,11 +38,79 @@ pub(crate) struct Outcome {
 /// A head with at least one class and one input.
 pub(crate) struct Head<'a> {
     pub isa: Isa,
+    pub gemm: Gemm,
     pub weight: Matrix<'a>,
     pub bias: Option<&'a [f32]>,
 }
 
 impl Head<'_> {
+    /// One logit, in f32.
+    #[inline(always)]
+    fn logit<S: Simd>(&self, s: S, x: &[f32], class: usize) -> f32 {
+        let (row, mut sum) = (self.weight.rows(class..class + 1), s.splat(0.0));
+        with_loader!(s, row.elements, |load| each_vector!(x.len(), |at| {
+            sum = s.mul_add(load(at), s.load(x, at), sum);
+        }));
+        s.sum(sum) * row.scale_of_row(0) + self.bias.map_or(0.0, |bias| bias[class])
+    }
+
+    /// Turns the int8 logits of `x` into `factor` times their loss's gradient, and returns the loss.
+    /// The few likely classes make up most of a prediction, so they and the target get f32 logits.
+    #[inline(always)]
+    fn refined_row<S: Simd>(
+        &self,
+        s: S,
+        x: &[f32],
+        row: &mut [f32],
+        target: usize,
+        factor: f32,
+    ) -> f64 {
+        let chosen = self.logit(s, x, target);
+        row[target] = chosen;
+        let max = softmax::row_max(s, row);
+        let mut sum = softmax::exponentiate(s, row, max);
+        let least = s.splat(sum * LIKELY);
+        each_vector!(row.len(), |at| {
+            let mut likely = s.less_mask(least, s.load(row, at));
+            while likely != 0 {
+                let class = at.start + likely.trailing_zeros() as usize;
+                let power = s.to_floats(s.exp(s.splat(self.logit(s, x, class) - max)))[0];
+                sum += power - std::mem::replace(&mut row[class], power);
+                likely &= likely - 1;
+            }
+        });
+        softmax::scale(s, row, factor / sum);
+        row[target] -= factor;
+        f64::from(sum).ln() + f64::from(max) - f64::from(chosen)
+    }
+
+    /// The sum of the losses of the rows of `x`, and `factor` times its gradient by their logits.
+    pub(super) fn logit_gradients(
+        &self,
+        x: &[f32],
+        targets: &[Option<usize>],
+        factor: f32,
+    ) -> (f64, Vec<f32>) {
+        let Matrix { rows: classes, depth: width, .. } = self.weight;
+        let input = Matrix::new(Elements::F32(x), targets.len(), width);
+        let mut logits = gemm::multiply(self.gemm.by_row(), input, self.weight, self.bias);
+        if !self.gemm.is_int8() {
+            let loss =
+                softmax::cross_entropy_gradient(self.isa, None, &mut logits, targets, factor);
+            return (loss, logits);
+        }
+        let count = rows_per_task(classes);
+        let tasks = logits.chunks_mut(count * classes).zip(x.chunks(count * width));
+        let losses = parallel::map(tasks.zip(targets.chunks(count)), |((rows, x), targets)| {
+            let (rows, mut total) = (rows.chunks_mut(classes).zip(x.chunks(width)), 0.0);
+            vectorised!(self.isa, |s| for ((row, x), target) in rows.zip(targets) {
+                total += self.refined_row(s, x, row, target.expect("the row is counted"), factor);
+            });
+            total
+        });
+        (losses.into_iter().sum(), logits)
+    }
+
     /// This product sums across the weight's rows, so their scales are moved into `dy`.
     fn input_gradient(&self, gemm: Gemm, dy: &mut [f32]) -> Vec<f32> {
         let classes = self.weight.rows;
@@ -52,28 +123,36 @@ impl Head<'_> {
 
     /// The mean loss of the rows of `x` that have a target, and its gradients.
     pub fn mean_loss(&self, x: &[f32], targets: &[Option<usize>], wanted: Wanted) -> Outcome {
-        let (gemm, classes, width) = (Gemm::exact(self.isa), self.weight.rows, self.weight.depth);
+        let (gemm, classes, width) = (self.gemm.by_row(), self.weight.rows, self.weight.depth);
         let counted: Vec<usize> =
             (0..targets.len()).filter(|&row| targets[row].is_some()).collect();
-        let chunks = counted.len().div_ceil((CHUNK_ELEMENTS / classes).max(1)).max(1);
+        let grid = Grid { rows: classes, cols: width };
+        // One chunk needs no weight gradient in f32, whose room its logits can have.
+        let is_direct = wanted.packed == Some(Encoding::ScaledE4m3)
+            && (1..=width + CHUNK_ELEMENTS / classes).contains(&counted.len());
+        let most = if is_direct { counted.len() } else { (CHUNK_ELEMENTS / classes).max(1) };
+        let chunks = counted.len().div_ceil(most).max(1);
         let (height, share) =
             (counted.len().div_ceil(chunks).max(1), 1.0 / counted.len().max(1) as f64);
 
         let mut dx = wanted.input.then(|| vec![0.0; x.len()]);
         let mut db = wanted.bias.then(|| vec![0.0; classes]);
-        let mut dw = wanted.weight.then(|| memory::zeroed(classes * width));
-        let mut loss = 0.0;
+        let mut dw = (wanted.weight && !is_direct).then(|| memory::zeroed(classes * width));
+        let (mut loss, mut packed) = (0.0, None);
         for (index, rows) in counted.chunks(height).enumerate() {
             let chunk: Vec<f32> =
                 rows.iter().flat_map(|row| &x[row * width..][..width]).copied().collect();
             let targets: Vec<_> = rows.iter().map(|&row| targets[row]).collect();
             let input = Matrix::new(Elements::F32(&chunk), rows.len(), width);
-            let logits = &mut gemm::multiply(gemm, input, self.weight, self.bias);
-            loss += cross_entropy_gradient(self.isa, None, logits, &targets, share as f32);
+            let (sum, mut logits) = self.logit_gradients(&chunk, &targets, share as f32);
+            loss += sum;
 
-            let dy = Matrix::new(Elements::F32(logits), rows.len(), classes);
+            let dy = Matrix::new(Elements::F32(&logits), rows.len(), classes);
             if let Some(dw) = &mut dw {
                 gemm::multiply_tall(gemm, dy.t(), input.t(), index == 0, dw);
+            } else if wanted.weight {
+                packed =
+                    Some(WeightGradient::Packed(gemm::multiply_to_fp8(gemm, dy.t(), input.t())));
             }
             if let Some(db) = &mut db {
                 for row in logits.chunks(classes) {
@@ -81,20 +160,19 @@ impl Head<'_> {
                 }
             }
             if let Some(dx) = &mut dx {
-                let chunk = self.input_gradient(gemm, logits);
+                let chunk = self.input_gradient(gemm, &mut logits);
                 for (row, values) in rows.iter().zip(chunk.chunks(width)) {
                     dx[row * width..][..width].copy_from_slice(values);
                 }
             }
         }
 
-        let grid = Grid { rows: classes, cols: width };
         let weight = dw.map(|dw| match wanted.packed {
             Some(encoding) => {
                 WeightGradient::Packed(Blocks::encoded(self.isa, &dw, grid, encoding))
             }
             None => WeightGradient::Dense(dw),
         });
-        Outcome { loss: (loss * share) as f32, input: dx, weight, bias: db }
+        Outcome { loss: (loss * share) as f32, input: dx, weight: weight.or(packed), bias: db }
     }
 }

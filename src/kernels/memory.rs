@@ -8,6 +8,7 @@ use bytemuck::Pod;
 
 use super::parallel;
 
+const LINE: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// glibc maps each large buffer afresh, and returns it to the system when it is freed, until it has
@@ -69,20 +70,15 @@ pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
     buffer
 }
 
-/// # Safety
-/// `fill` must write every element.
-pub(super) unsafe fn filled<T>(len: usize, fill: impl FnOnce(&mut [MaybeUninit<T>])) -> Vec<T> {
+/// An empty buffer with room for `len` elements.
+pub(super) fn reserved<T>(len: usize) -> Vec<T> {
     prime_allocator();
     let mut buffer = Vec::with_capacity(len);
-    let spare = &mut buffer.spare_capacity_mut()[..len];
-    advise_huge_pages(spare);
-    fill(spare);
-    // SAFETY: the caller's `fill` has written all `len` elements.
-    unsafe { buffer.set_len(len) };
+    advise_huge_pages(buffer.spare_capacity_mut());
     buffer
 }
 
-pub(super) fn cleared<T: Pod>(part: &mut [MaybeUninit<T>]) -> &mut [T] {
+fn cleared<T: Pod>(part: &mut [MaybeUninit<T>]) -> &mut [T] {
     part.fill(MaybeUninit::new(T::zeroed()));
     // SAFETY: every element has just been written.
     unsafe { part.assume_init_mut() }
@@ -95,10 +91,8 @@ pub(crate) fn generate<T: Pod + Send, const N: usize>(
     part_len: usize,
     work: impl Fn(std::ops::Range<usize>, [&mut [T]; N]) + Sync,
 ) -> [Vec<T>; N] {
-    prime_allocator();
-    let mut buffers: [Vec<T>; N] = std::array::from_fn(|_| Vec::with_capacity(len));
+    let mut buffers: [Vec<T>; N] = std::array::from_fn(|_| reserved(len));
     let mut rest = buffers.each_mut().map(|buffer| &mut buffer.spare_capacity_mut()[..len]);
-    rest.iter_mut().for_each(|spare| advise_huge_pages(spare));
     let tasks = (0..len).step_by(part_len).map(|start| {
         let range = start..len.min(start + part_len);
         let parts = rest.each_mut().map(|rest| {
@@ -119,14 +113,34 @@ pub(crate) fn generate<T: Pod + Send, const N: usize>(
 /// Hints that `value`, or the start of a large one, will be read soon.
 #[inline]
 pub(crate) fn prefetch<T: ?Sized>(value: &T) {
-    let start = std::ptr::from_ref(value).cast::<i8>();
-    for line in (0..size_of_val(value).min(256)).step_by(64).map(|at| start.wrapping_add(at)) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch reads nothing and never faults, and every x86-64 processor has it.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(line)
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = line;
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    (0..size_of_val(value).min(256))
+        .step_by(LINE)
+        .for_each(|at| prefetch_line::<true>(start.wrapping_add(at)));
+}
+
+/// Hints that `len` bytes from `start` on will be used in a while. They need not exist. They go to the
+/// second-level cache, which can wait for more lines at once than the first.
+#[inline(always)]
+pub(super) fn prefetch_ahead(start: *const u8, len: usize) {
+    let (mut line, end) = (start.wrapping_sub(start.addr() % LINE), start.wrapping_add(len));
+    while line < end {
+        prefetch_line::<false>(line);
+        line = line.wrapping_add(LINE);
+    }
+}
+
+/// Hints at one cache line, for the first level if it is needed `SOON`.
+#[inline(always)]
+pub(super) fn prefetch_line<const SOON: bool>(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing and never faults, and every x86-64 processor has it.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if SOON {
+            _mm_prefetch::<_MM_HINT_T0>(_line.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(_line.cast())
+        }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use super::cast::Elements;
+use super::floats::{Floats, Width, map_rows};
 use super::memory;
 use super::parallel::rows_per_task;
 use super::simd::{At, Isa, LANES, Simd, each_vector, vectorised};
@@ -45,11 +47,9 @@ impl Norm<'_> {
         (mean, s.splat(1.0 / (s.sum(squares) / row.len() as f32 + self.eps).sqrt()))
     }
 
-    pub fn forward(&self, x: &[f32], bias: Option<&[f32]>) -> Vec<f32> {
+    pub fn forward(&self, x: Elements, bias: Option<&[f32]>, output: Width) -> Floats {
         let width = self.weight.len();
-        let chunk = rows_per_task(width) * width;
-        let [y] = memory::generate(x.len(), chunk, |range, [y]| {
-            let x = &x[range];
+        let [y] = map_rows(self.isa, [x], width, output, |_, [x], [y]| {
             vectorised!(self.isa, |s| for (x, y) in x.chunks(width).zip(y.chunks_mut(width)) {
                 let (mean, gain) = self.statistics(s, x);
                 each_vector!(width, |at| {

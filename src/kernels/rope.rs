@@ -1,7 +1,7 @@
 //! Rotary position embedding.
 
-use super::memory;
-use super::parallel::rows_per_task;
+use super::cast::Elements;
+use super::floats::{Floats, Width, map_rows};
 use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 /// A table of cosines or sines: half a head's width for each position.
@@ -26,10 +26,17 @@ pub(crate) struct Rope {
 impl Rope {
     /// Rotates each pair by `direction` (1 or -1) times its angle. The gradient is the rotation
     /// back.
-    pub fn rotate(self, isa: Isa, x: &[f32], [cos, sin]: [Angles; 2], direction: f32) -> Vec<f32> {
-        let (half, rows) = (self.width / 2, rows_per_task(self.width));
-        let [y] = memory::generate(x.len(), rows * self.width, |range, [y]| {
-            let (first, x) = (range.start / self.width, &x[range]);
+    pub fn rotate(
+        self,
+        isa: Isa,
+        x: Elements,
+        [cos, sin]: [Angles; 2],
+        direction: f32,
+        output: Width,
+    ) -> Floats {
+        let half = self.width / 2;
+        let [y] = map_rows(isa, [x], self.width, output, |start, [x], [y]| {
+            let first = start / self.width;
             let own = x.chunks(self.width).zip(y.chunks_mut(self.width));
             vectorised!(isa, |s| for (row, (x, y)) in (first..).zip(own) {
                 let batch = row / (self.heads * self.tokens);

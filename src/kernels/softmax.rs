@@ -33,7 +33,7 @@ pub(super) fn scale<S: Simd>(s: S, row: &mut [f32], factor: f32) {
 }
 
 #[inline(always)]
-pub(super) fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+fn dot<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
     let mut sum = s.splat(0.0);
     each_vector!(a.len(), |at| {
         sum = sum + s.load(a, at) * s.load(b, at);

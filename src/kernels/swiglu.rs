@@ -1,8 +1,10 @@
 //! SwiGLU: `silu(gate) * up`.
 
 use super::activation::sigmoid;
+use super::cast::Elements;
+use super::floats::{Floats, Width, map_rows};
 use super::memory::generate;
-use super::parallel::{TASK_ELEMENTS, rows_per_task};
+use super::parallel::rows_per_task;
 use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 fn forward_run(isa: Isa, gate: &[f32], up: &[f32], y: &mut [f32]) {
@@ -22,17 +24,15 @@ fn backward_run(isa: Isa, [gate, up, dy]: [&[f32]; 3], d_gate: &mut [f32], d_up:
     }));
 }
 
-pub(crate) fn forward(isa: Isa, gate: &[f32], up: &[f32]) -> Vec<f32> {
-    let [y] = generate(gate.len(), TASK_ELEMENTS, |range, [y]| {
-        forward_run(isa, &gate[range.clone()], &up[range], y)
-    });
+pub(crate) fn forward(isa: Isa, operands: [Elements; 2], width: Width) -> Floats {
+    let [y] = map_rows(isa, operands, 1, width, |_, [gate, up], [y]| forward_run(isa, gate, up, y));
     y
 }
 
-/// The gradients of `gate` and `up`.
-pub(crate) fn backward(isa: Isa, gate: &[f32], up: &[f32], dy: &[f32]) -> [Vec<f32>; 2] {
-    generate(dy.len(), TASK_ELEMENTS, |range, [d_gate, d_up]| {
-        backward_run(isa, [gate, up, dy].map(|x| &x[range.clone()]), d_gate, d_up);
+/// The gradients of the gate and the up, from those two and the output's.
+pub(crate) fn backward(isa: Isa, operands: [Elements; 3], width: Width) -> [Floats; 2] {
+    map_rows(isa, operands, 1, width, |_, operands, [d_gate, d_up]| {
+        backward_run(isa, operands, d_gate, d_up);
     })
 }
 

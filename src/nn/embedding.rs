@@ -18,7 +18,7 @@ use crate::param::{Role, Route, Slot};
 ///
 /// Under a low-bit optimizer, or one in lazy mode, a lookup's gradient holds only the rows that it
 /// touched. A [`Linear`](super::Linear) built from [`Self::embeddings`] is a tied head: it
-/// multiplies in f32, and a low-bit optimizer has its gradient stored as block-scaled FP8.
+/// casts no operand to FP8, and a low-bit optimizer has its gradient stored as block-scaled FP8.
 #[derive(Clone, Debug)]
 pub struct Embedding {
     table: candle_nn::Embedding,

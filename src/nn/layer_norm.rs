@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::layer_norm::LayerNormConfig;
 
+use super::derived::Sources;
 use super::ops::normalize;
 use super::wrap::wrap_layer;
 
@@ -24,6 +25,12 @@ pub fn layer_norm<C: Into<LayerNormConfig>>(
     vb: VarBuilder,
 ) -> Result<LayerNorm> {
     candle_nn::layer_norm(size, config, vb).map(LayerNorm::from)
+}
+
+impl LayerNorm {
+    pub(super) fn sources(&self) -> &Sources {
+        &self.1
+    }
 }
 
 impl Module for LayerNorm {
@@ -50,6 +57,12 @@ impl RmsNorm {
     /// The same as `forward`, which has a gradient here.
     pub fn forward_diff(&self, xs: &Tensor) -> Result<Tensor> {
         self.forward(xs)
+    }
+}
+
+impl From<RmsNorm> for LayerNorm {
+    fn from(norm: RmsNorm) -> Self {
+        norm.into_inner()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::autograd::modes::{self, FREEZING, FULL_PRECISION};
 use crate::backend::device::{apart, product_apart};
 use crate::backend::{Weight, tensors};
 use crate::error::{Error, warn};
-use crate::param::{Role, Route, Slot, placeholder};
+use crate::param::{Fp8Mode, Role, Route, Slot, placeholder};
 
 /// `y = x W^T + b`. It computes exactly as candle's does until `initialize` converts it, and as
 /// an [`Fp8Linear`](super::Fp8Linear) from then on. Clones switch together.
@@ -36,6 +36,9 @@ impl Linear {
             .map(|how| fp8_linear::frozen_slot(&weight, how.chosen).map_err(scopes::fail_freezing));
         let slot =
             frozen.and_then(|slot| slot.ok()).unwrap_or_else(|| Slot::join(&weight, Role::Linear));
+        if let Some(how) = FREEZING.get().filter(|_| !weight.track_op() && is_table()) {
+            slot.speed_up_tied_head(Fp8Mode::new(false, how.chosen));
+        }
         Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }
     }
 

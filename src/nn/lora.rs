@@ -12,10 +12,10 @@ use crate::error::Error;
 /// PEFT, so the layer starts out equal to its base.
 #[derive(Clone, Debug)]
 pub struct LoraLinear {
-    base: Linear,
-    down: Linear,
-    up: Linear,
-    scale: f64,
+    pub(super) base: Linear,
+    pub(super) down: Linear,
+    pub(super) up: Linear,
+    pub(super) scale: f64,
 }
 
 impl LoraLinear {

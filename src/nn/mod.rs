@@ -18,6 +18,7 @@ pub mod linear;
 mod lora;
 pub mod loss;
 pub mod moe;
+mod node;
 pub mod ops;
 mod precision;
 mod recompute;

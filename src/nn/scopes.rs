@@ -73,7 +73,7 @@ pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
 /// keeps that weight in FP8 alone, at one byte a value.
 ///
 /// With [`streaming_var_builder`](super::streaming_var_builder), one layer at a time exists in
-/// full precision. A head that is tied to an existing embedding is left as it is. These layers
+/// full precision. A head that is tied to an existing embedding keeps its weight as it is. These layers
 /// always use the fastest GEMM, as `initialize` does not see them. One under a
 /// [`LoraLinear`](super::LoraLinear) follows its adapter's [`Recipe`], but its weight keeps one scale:
 /// [`frozen_as_fp8_with`] sets the recipe from the start.

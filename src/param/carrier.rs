@@ -44,6 +44,14 @@ pub(crate) struct Contribution {
 }
 
 impl Contribution {
+    fn new(slot: &Arc<Slot>, piece: Piece, factors_checksum: Option<u32>) -> Arc<Self> {
+        static SENT: AtomicU64 = AtomicU64::new(0);
+        slot.warn_if_unclaimed();
+        slot.count_gradient();
+        let (order, seen) = (SENT.fetch_add(1, Ordering::Relaxed), AtomicBool::new(false));
+        Arc::new(Self { slot: slot.clone(), piece, factors_checksum, order, seen })
+    }
+
     /// An order that does not depend on the threads. `None` where it would make the host wait.
     pub fn checksum(&self) -> Option<u32> {
         self.factors_checksum.or_else(|| match &self.piece {
@@ -87,19 +95,18 @@ pub(crate) fn encoding() -> Encoding {
 
 /// The gradient to return for `carrier`, so that `piece` reaches the optimizer of `slot`.
 pub(crate) fn send(carrier: &Tensor, slot: &Arc<Slot>, piece: Piece) -> Result<Tensor> {
-    send_with_checksum(carrier, slot, piece, None)
+    forward(carrier, vec![Contribution::new(slot, piece, None)])
 }
 
-/// [`send`] for the gradient that `product` makes of two factors.
+/// The gradient that `product` makes of two factors.
 ///
 /// A layer that is applied many times would hold a packed gradient for each. So once it has a few,
 /// small factors are kept in their place. The optimizer gets the same bits either way.
-pub(crate) fn send_product(
-    carrier: &Tensor,
+pub(crate) fn contribution_of_product(
     slot: &Arc<Slot>,
     [dy, x]: [&Factor; 2],
     product: impl Fn(&Factor, &Factor) -> Result<Array> + Send + Sync + 'static,
-) -> Result<Tensor> {
+) -> Result<Arc<Contribution>> {
     let is_small = 2 * (dy.size_in_bytes() + x.size_in_bytes()) < slot.shape.elem_count();
     let piece = if is_small && slot.live_gradients() >= 2 {
         // The caller's input may be written again before the step.
@@ -109,29 +116,10 @@ pub(crate) fn send_product(
         Piece::Packed(Arc::new(product(dy, x)?))
     };
     let checksum = if is_small { Factor::checksum([dy, x])? } else { None };
-    send_with_checksum(carrier, slot, piece, checksum)
+    Ok(Contribution::new(slot, piece, checksum))
 }
 
-fn send_with_checksum(
-    carrier: &Tensor,
-    slot: &Arc<Slot>,
-    piece: Piece,
-    factors_checksum: Option<u32>,
-) -> Result<Tensor> {
-    static SENT: AtomicU64 = AtomicU64::new(0);
-    slot.warn_if_unclaimed();
-    slot.count_gradient();
-    let contribution = Contribution {
-        slot: slot.clone(),
-        piece,
-        factors_checksum,
-        order: SENT.fetch_add(1, Ordering::Relaxed),
-        seen: AtomicBool::new(false),
-    };
-    forward(carrier, vec![Arc::new(contribution)])
-}
-
-/// The gradient to return for `carrier`, so that it carries what another store received.
+/// The gradient to return for `carrier`, so that it carries `parcel`.
 pub(crate) fn forward(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
     let parcel = Arc::new(parcel);
     let owned = parcel.clone();

@@ -40,7 +40,8 @@ impl Measured {
     }
 }
 
-/// One layer's latest casts. A tensor that was not cast since the last step is `None`.
+/// One layer's latest casts. A tensor that was not cast since the last step is `None`, as all
+/// are under [`Recipe::Int8`](crate::Recipe::Int8), which casts nothing to FP8.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct LayerHealth {

@@ -80,6 +80,19 @@ impl HostFactor {
         }
     }
 
+    /// [`Self::with_matrix`] of several factors at once.
+    pub fn with_matrices<R>(factors: &[Self], read: impl FnOnce(&[Matrix]) -> R) -> Result<R> {
+        fn lock_rest<R>(
+            rest: &[HostFactor],
+            held: &[Matrix],
+            read: impl FnOnce(&[Matrix]) -> R,
+        ) -> Result<R> {
+            let Some((next, rest)) = rest.split_first() else { return Ok(read(held)) };
+            next.with_matrix(|matrix| lock_rest(rest, &[held, &[matrix]].concat(), read))?
+        }
+        lock_rest(factors, &[], read)
+    }
+
     pub fn with_matrix<R>(&self, read: impl FnOnce(Matrix) -> R) -> Result<R> {
         let read = |stored: Matrix| read(if self.transposed { stored.t() } else { stored });
         let [rows, cols] = self.stored_dims;

@@ -9,10 +9,11 @@ use super::HostFactor;
 use super::slices::{storage, tensor_like, to_f32, with_f32};
 use crate::backend::ops::offer;
 use crate::backend::{
-    Array, Backward, HeadCall, HeadGradients, HeadLoss, Held, Offer, Targets, Weight,
+    Arithmetic, Array, Backward, HeadCall, HeadGradients, HeadLoss, Held, Offer, Targets, Weight,
     WeightGradient,
 };
 use crate::error::Result;
+use crate::kernels::gemm::Gemm;
 use crate::kernels::head::{self, Head};
 use crate::kernels::simd::Isa;
 use crate::kernels::{memory, softmax};
@@ -37,6 +38,16 @@ pub(super) fn cross_entropy(
     })
 }
 
+/// A small head costs little in f32.
+fn head_gemm(isa: Isa, arithmetic: Arithmetic, [classes, width]: [usize; 2]) -> Gemm {
+    const LARGE: usize = 1 << 20;
+    match arithmetic {
+        Arithmetic::Int8 => Gemm::int8(isa),
+        Arithmetic::Fastest if Gemm::int8_pays(isa) && classes * width >= LARGE => Gemm::int8(isa),
+        _ => Gemm::exact(isa),
+    }
+}
+
 /// The gradients are computed now, and backward only scales them.
 pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
     let (hidden, bias) = (call.hidden.detach(), call.bias.map(Tensor::detach));
@@ -47,8 +58,9 @@ pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
     let leading = &hidden.dims()[..hidden.rank() - 1];
     let targets = Targets::read(call.target, leading, weight.dims()[0], call.ignored)?;
     let shifts = call.bias.map(to_f32).transpose()?;
+    let gemm = head_gemm(isa, call.arithmetic, weight.dims());
     let mut outcome = weight.with_matrix(|weight| {
-        let head = Head { isa, weight, bias: shifts.as_deref() };
+        let head = Head { isa, gemm, weight, bias: shifts.as_deref() };
         with_f32([&hidden], |[x]| head.mean_loss(x, &targets.classes, call.wanted))
     })??;
     let (dense, packed) = match outcome.weight.take() {

@@ -1,16 +1,20 @@
 use candle_core::{DType, Storage, Tensor, WithDType};
 
 use super::Cpu;
-use super::slices::{storage, tensor_like, with_f32};
+use super::slices::{
+    floats_of, storage, stored, tensor_like, widened, width, with_all_elements, with_elements,
+    with_f32,
+};
 use crate::backend::ops::offer;
 use crate::backend::tensors::{matrix_dims, untracked};
 use crate::backend::{
-    AttentionCall, Backward, Curve, HeadCall, HeadLoss, NormCall, Offer, Ops, Resampling, Rope,
-    on_another_device,
+    AttentionCall, Backward, Curve, Gradients, HeadCall, HeadLoss, NormCall, Offer, Ops,
+    Resampling, Rope, on_another_device,
 };
 use crate::error::Result;
 use crate::fp8::NoiseKey;
 use crate::kernels::attention::{Attention, ScoreBias};
+use crate::kernels::floats::Floats;
 use crate::kernels::norm::Norm;
 use crate::kernels::rope::Angles;
 use crate::kernels::simd::Isa;
@@ -23,6 +27,10 @@ impl Cpu {
 }
 
 impl Ops for Cpu {
+    fn serves_blocks(&self) -> bool {
+        true
+    }
+
     fn activation(&self, x: &Tensor, curve: Curve) -> Offer {
         let (isa, x) = (self.isa, x.detach());
         let y = with_f32([&x], |[x]| curve.forward(isa, x))?;
@@ -34,11 +42,12 @@ impl Ops for Cpu {
 
     fn silu_mul(&self, gate: &Tensor, up: &Tensor) -> Offer {
         let (isa, gate, up) = (self.isa, gate.detach(), up.detach());
-        let y = with_f32([&gate, &up], |[gate, up]| swiglu::forward(isa, gate, up))?;
-        offer(storage(y, gate.dtype()), move |Backward { dy, .. }| {
-            let [d_gate, d_up] =
-                with_f32([&gate, &up, dy], |[gate, up, dy]| swiglu::backward(isa, gate, up, dy))?;
-            Ok(vec![Some(tensor_like(d_gate, &gate)), Some(tensor_like(d_up, &up))])
+        let output = width(gate.dtype());
+        let y = with_all_elements([&gate, &up], |operands| swiglu::forward(isa, operands, output))?;
+        offer(stored(y, gate.dtype()), move |Backward { dy, .. }| {
+            let gradients =
+                with_all_elements([&gate, &up, dy], |all| swiglu::backward(isa, all, output))?;
+            Ok(shaped_like(gradients, [&gate, &up]))
         })
     }
 
@@ -68,13 +77,14 @@ impl Ops for Cpu {
         })
     }
 
-    fn norm(&self, NormCall { x, weight, bias, eps, remove_mean, .. }: NormCall) -> Offer {
+    fn norm(&self, NormCall { x, weight, bias, eps, remove_mean, dtype, .. }: NormCall) -> Offer {
         let isa = self.isa;
-        let y = with_f32([x, weight, bias.unwrap_or(weight)], |[x, weight, shift]| {
-            Norm { isa, weight, eps, remove_mean }.forward(x, bias.map(|_| shift))
-        })?;
+        let y = with_f32([weight, bias.unwrap_or(weight)], |[weight, shift]| {
+            let norm = Norm { isa, weight, eps, remove_mean };
+            with_elements(x, |x| norm.forward(x, bias.map(|_| shift), width(dtype)))
+        })??;
         let (x, weight, bias) = (x.detach(), weight.detach(), bias.map(Tensor::detach));
-        offer(storage(y, x.dtype()), move |Backward { dy, .. }| {
+        offer(stored(y, dtype), move |Backward { dy, .. }| {
             let gradients = with_f32([&x, &weight, dy], |[x, weight, dy]| {
                 Norm { isa, weight, eps, remove_mean }.backward(x, dy)
             })?;
@@ -89,14 +99,16 @@ impl Ops for Cpu {
     fn rope(&self, rope: Rope, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Offer {
         let (isa, cos, sin) = (self.isa, cos.clone(), sin.clone());
         let turn = move |x: &Tensor, direction: f32| {
-            with_f32([x, &cos, &sin], |[values, cos, sin]| {
+            with_f32([&cos, &sin], |[cos, sin]| {
                 let one = rope.tokens * rope.width / 2;
                 let tables = [cos, sin].map(|values| Angles {
                     values,
                     batch_stride: if values.len() > one { one } else { 0 },
                 });
-                storage(rope.rotate(isa, values, tables, direction), x.dtype())
-            })
+                with_elements(x, |values| {
+                    stored(rope.rotate(isa, values, tables, direction, width(x.dtype())), x.dtype())
+                })
+            })?
         };
         offer(turn(x, 1.0)?, move |Backward { dy, .. }| {
             Ok(vec![Some(untracked(turn(dy, -1.0)?, dy.dims()))])
@@ -105,12 +117,13 @@ impl Ops for Cpu {
 
     fn attention(&self, call: &AttentionCall, operands: [&Tensor; 3]) -> Offer {
         let (isa, call, saved) = (self.isa, call.clone(), operands.map(Tensor::detach));
-        let (y, statistics) = with_attention(isa, &call, &saved, |kernel| kernel.forward())?;
-        offer(storage(y, operands[0].dtype()), move |Backward { dy, .. }| {
-            let gradients = with_f32([dy], |[dy]| {
-                with_attention(isa, &call, &saved, |kernel| kernel.backward(dy, &statistics))
+        let (dtype, output) = (saved[0].dtype(), width(saved[0].dtype()));
+        let y = with_attention(isa, &call, &saved, |kernel| kernel.forward(output))?;
+        offer(stored(y, dtype), move |Backward { dy, .. }| {
+            let gradients = with_elements(dy, |dy| {
+                with_attention(isa, &call, &saved, |kernel| kernel.backward(dy, output))
             })??;
-            Ok(gradients.into_iter().zip(&saved).map(|(dx, x)| Some(tensor_like(dx, x))).collect())
+            Ok(shaped_like(gradients, saved.each_ref()))
         })
     }
 
@@ -159,6 +172,11 @@ impl Ops for Cpu {
     }
 }
 
+fn shaped_like<const N: usize>(gradients: [Floats; N], operands: [&Tensor; N]) -> Gradients {
+    let pairs = gradients.into_iter().zip(operands);
+    pairs.map(|(dx, x)| Some(untracked(stored(dx, x.dtype()), x.dims()))).collect()
+}
+
 fn with_attention<R>(
     isa: Isa,
     call: &AttentionCall,
@@ -169,15 +187,17 @@ fn with_attention<R>(
         let dims = bias.dims();
         [0, 1, 2].map(|dim| if dims[dim] == 1 { 0 } else { dims[dim + 1..].iter().product() })
     });
-    with_f32([q, k, v, call.bias.as_ref().unwrap_or(q)], |[q, k, v, values]| {
+    let bias = call.bias.as_ref().map(widened).transpose()?;
+    with_all_elements([q, k, v, bias.as_ref().unwrap_or(q)], |[q, k, v, bias]| {
         run(Attention {
             isa,
             q: (q, call.shapes[0]),
             k: (k, call.shapes[1]),
             v: (v, call.shapes[2]),
             scale: call.scale as f32,
-            causal_offset: call.causal_offset,
-            bias: strides.map(|strides| ScoreBias { values, strides }),
+            reach: call.reach,
+            lengths: call.lengths.as_deref(),
+            bias: strides.map(|strides| ScoreBias { values: floats_of(bias), strides }),
         })
     })
 }

@@ -5,7 +5,8 @@ use candle_core::{DType, Device, Storage, Tensor};
 use super::{Cpu, HostFactor, slices};
 use crate::backend::tensors::{matrix_dims, untracked};
 use crate::backend::{
-    Array, Cast, Casts, Encoded, Factor, HOST, Held, KeptCasts, Output, Products, Reading,
+    Arithmetic, Array, Cast, Casts, Encoded, Factor, HOST, Held, KeptCasts, Output, Products,
+    Reading, Sum,
 };
 use crate::error::Result;
 use crate::fp8::{Encoding, Format, Grid, Scaling};
@@ -22,18 +23,31 @@ impl From<HostFactor> for Factor {
 }
 
 impl Cpu {
-    fn gemm(&self, exact: bool) -> Gemm {
-        if exact { Gemm::exact(self.isa) } else { Gemm::for_fp8(self.isa) }
+    fn gemm(&self, arithmetic: Arithmetic) -> Gemm {
+        match arithmetic {
+            Arithmetic::Exact => Gemm::exact(self.isa),
+            Arithmetic::Fastest => Gemm::for_fp8(self.isa),
+            Arithmetic::Int8 => Gemm::int8(self.isa),
+        }
+    }
+
+    fn gemm_for(&self, [a, b]: [&HostFactor; 2], arithmetic: Arithmetic) -> Gemm {
+        let is_served = match arithmetic {
+            // So few rows do not repay rotating `b`.
+            Arithmetic::Int8 => a.dims()[0] > 4,
+            _ => a.is_fp8() && b.is_fp8(),
+        };
+        self.gemm(if is_served { arithmetic } else { Arithmetic::Exact })
     }
 
     fn with_operands<R>(
         &self,
         [a, b]: [&Factor; 2],
-        exact: bool,
+        arithmetic: Arithmetic,
         multiply: impl FnOnce(Gemm, Matrix, Matrix) -> R,
     ) -> Result<R> {
         let (a, b) = (a.0.cpu()?, b.0.cpu()?);
-        let gemm = self.gemm(exact || !a.is_fp8() || !b.is_fp8());
+        let gemm = self.gemm_for([a, b], arithmetic);
         // A weight is `b`. Its lock comes first, so that it queues behind a step.
         b.with_matrix(|b| a.with_matrix(|a| multiply(gemm, a, b)))?
     }
@@ -55,8 +69,8 @@ fn shared(kept: Option<&KeptCasts>, cast: Fp8Matrix) -> Arc<Fp8Matrix> {
 }
 
 impl Products for Cpu {
-    fn gemm_name(&self, _: &Device, exact: bool) -> Result<&'static str> {
-        Ok(self.gemm(exact).name())
+    fn gemm_name(&self, _: &Device, arithmetic: Arithmetic) -> Result<&'static str> {
+        Ok(self.gemm(arithmetic).name())
     }
 
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts> {
@@ -110,10 +124,49 @@ impl Products for Cpu {
 
     fn multiply(&self, a: &Factor, b: &Factor, output: Output) -> Result<Storage> {
         let bias = output.bias.map(slices::to_f32).transpose()?;
-        let product = self.with_operands([a, b], output.exact, |gemm, a, b| {
+        let product = self.with_operands([a, b], output.arithmetic, |gemm, a, b| {
             gemm::multiply(gemm, a, b, bias.as_deref())
         })?;
         Ok(slices::storage(product, output.dtype))
+    }
+
+    fn multiply_sums(&self, sums: &[Sum]) -> Result<Vec<Storage>> {
+        // An adapter's term is added in f32, which at this depth is faster than rounding it.
+        const SHALLOW: usize = 32;
+        let (mut factors, mut gemms, mut addends) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, term) in sums.iter().flat_map(|sum| sum.terms.iter().enumerate()) {
+            let (a, b) = (term.a.0.cpu()?, term.b.0.cpu()?);
+            let is_shallow = index > 0 && a.dims()[1] <= SHALLOW;
+            gemms.push(
+                self.gemm_for([a, b], if is_shallow { Arithmetic::Exact } else { term.arithmetic }),
+            );
+            factors.extend([b.clone(), a.clone()]);
+        }
+        for addend in sums.iter().flat_map(|sum| [sum.bias, sum.addend]).flatten() {
+            addends.push(HostFactor::unrounded(&slices::widened(addend)?)?);
+        }
+        let results = HostFactor::with_matrices(&[factors, addends].concat(), |matrices| {
+            let (pairs, addends) = matrices.split_at(2 * gemms.len());
+            let mut terms = pairs
+                .as_chunks()
+                .0
+                .iter()
+                .zip(&gemms)
+                .map(|(&[b, a], &gemm)| gemm::Term { gemm, a, b });
+            let mut addends = addends.iter().map(|addend| slices::floats_of(addend.elements));
+            let sums = sums.iter().map(|sum| gemm::Sum {
+                terms: terms.by_ref().take(sum.terms.len()).collect(),
+                bias: sum.bias.and_then(|_| addends.next()),
+                addend: sum.addend.and_then(|_| addends.next()),
+                width: slices::width(sum.dtype),
+            });
+            gemm::multiply_sums(&sums.collect::<Vec<_>>())
+        })?;
+        Ok(results
+            .into_iter()
+            .zip(sums)
+            .map(|(result, sum)| slices::stored(result, sum.dtype))
+            .collect())
     }
 
     fn multiply_packed(
@@ -121,9 +174,9 @@ impl Products for Cpu {
         a: &Factor,
         b: &Factor,
         encoding: Encoding,
-        exact: bool,
+        arithmetic: Arithmetic,
     ) -> Result<Array> {
-        let blocks = self.with_operands([a, b], exact, |gemm, a, b| {
+        let blocks = self.with_operands([a, b], arithmetic, |gemm, a, b| {
             if encoding == Encoding::ScaledE4m3 {
                 return gemm::multiply_to_fp8(gemm, a, b);
             }

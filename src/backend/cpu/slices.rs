@@ -11,12 +11,14 @@ use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
+use super::HostFactor;
 use crate::backend::tensors::{encoding, untracked};
 use crate::backend::{HOST, unsupported_device};
 use crate::error::{Error, Result};
 use crate::fp8::Encoding;
 use crate::kernels::blocks::{BlocksMut, BlocksRef, Span};
 use crate::kernels::cast::Elements;
+use crate::kernels::floats::{Floats, Width};
 use crate::kernels::{memory, pool};
 use crate::sync;
 
@@ -153,8 +155,19 @@ pub(in crate::backend) fn with_elements<R>(
     })
 }
 
+/// [`with_elements`] of several tensors.
+pub(super) fn with_all_elements<const N: usize, R>(
+    tensors: [&Tensor; N],
+    read: impl FnOnce([Elements; N]) -> R,
+) -> Result<R> {
+    let factors = tensors.into_iter().map(HostFactor::unrounded).collect::<Result<Vec<_>>>()?;
+    HostFactor::with_matrices(&factors, |all| {
+        read(std::array::from_fn(|index| all[index].elements))
+    })
+}
+
 /// A detached, contiguous F32 tensor with the same values.
-fn widened(tensor: &Tensor) -> Result<Tensor> {
+pub(super) fn widened(tensor: &Tensor) -> Result<Tensor> {
     let copy = with_16_bits(tensor)?;
     match copy {
         Some(values) => Ok(Tensor::from_vec(values, tensor.shape(), tensor.device())?),
@@ -179,18 +192,14 @@ pub(in crate::backend) fn with_f32<const N: usize, R>(
     tensors: [&Tensor; N],
     read: impl FnOnce([&[f32]; N]) -> R,
 ) -> Result<R> {
-    fn lock_rest<R>(
-        rest: &[Tensor],
-        held: &[&[f32]],
-        read: impl FnOnce(&[&[f32]]) -> R,
-    ) -> Result<R> {
-        let Some((next, rest)) = rest.split_first() else { return Ok(read(held)) };
-        with_blocks(next, |blocks| {
-            lock_rest(rest, &[held, &[cast_slice(blocks.bytes)]].concat(), read)
-        })?
-    }
     let tensors = tensors.into_iter().map(widened).collect::<Result<Vec<_>>>()?;
-    lock_rest(&tensors, &[], |all| read(std::array::from_fn(|index| all[index])))
+    with_all_elements(std::array::from_fn(|index| &tensors[index]), |all| read(all.map(floats_of)))
+}
+
+/// The values of a tensor that has been [`widened`].
+pub(super) fn floats_of(elements: Elements<'_>) -> &[f32] {
+    let Elements::F32(values) = elements else { unreachable!("the tensor has been widened") };
+    values
 }
 
 /// A copy of a tensor's values as f32.
@@ -235,6 +244,19 @@ pub(in crate::backend) fn storage(values: Vec<f32>, dtype: DType) -> Storage {
         Storage::Cpu(CpuStorage::F32(values))
     } else {
         narrowed(&values, dtype)
+    }
+}
+
+/// What a kernel should write for a result of `dtype`.
+pub(super) fn width(dtype: DType) -> Width {
+    if dtype == DType::BF16 { Width::Bf16 } else { Width::F32 }
+}
+
+/// [`storage`] of what a kernel wrote.
+pub(super) fn stored(values: Floats, dtype: DType) -> Storage {
+    match values {
+        Floats::Bf16(values) if dtype == DType::BF16 => Storage::Cpu(CpuStorage::BF16(values)),
+        values => storage(values.into_f32(), dtype),
     }
 }
 

@@ -23,6 +23,9 @@ impl Ops for Cuda {
 
     fn norm(&self, call: NormCall) -> Offer {
         let NormCall { x, weight, bias, eps, remove_mean, .. } = call;
+        if call.dtype != x.dtype() {
+            return Ok(None);
+        }
         let (y, norm) = DeviceNorm::forward(x, weight, bias, eps, remove_mean)?;
         let weight_dtype = call.trains_weight.then(|| weight.dtype());
         let bias_dtype = bias.filter(|_| call.trains_bias).map(Tensor::dtype);

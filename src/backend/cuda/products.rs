@@ -7,10 +7,10 @@ use super::gemm::Gemm;
 use super::{Cuda, DeviceCodes, norm};
 use crate::backend::tensors::{converted, copied_storage, untracked};
 use crate::backend::{
-    Array, Arrays, Cast, Casts, Encoded, Factor, Held, Output, Products, Reading,
+    Arithmetic, Array, Arrays, Cast, Casts, Encoded, Factor, Held, Output, Products, Reading,
 };
-use crate::error::Result;
-use crate::fp8::{Encoding, Format, Scaling};
+use crate::error::{Error, Result};
+use crate::fp8::{Encoding, Format, Recipe, Scaling};
 
 /// The transposes of one weight that graphs may hold at once.
 const KEPT_TRANSPOSES: usize = 2;
@@ -21,9 +21,17 @@ impl From<DeviceCodes> for Factor {
     }
 }
 
+fn is_exact(device: &Device, arithmetic: Arithmetic) -> Result<bool> {
+    if arithmetic == Arithmetic::Int8 {
+        let device = format!("{:?}", device.location());
+        return Err(Error::UnsupportedRecipe { recipe: Recipe::Int8.to_string(), device });
+    }
+    Ok(arithmetic == Arithmetic::Exact)
+}
+
 impl Products for Cuda {
-    fn gemm_name(&self, device: &Device, exact: bool) -> Result<&'static str> {
-        Ok(Gemm::on(device, exact)?.name())
+    fn gemm_name(&self, device: &Device, arithmetic: Arithmetic) -> Result<&'static str> {
+        Ok(Gemm::on(device, is_exact(device, arithmetic)?)?.name())
     }
 
     /// A transpose is a copy here, because cuBLASLt transposes no FP8 itself.
@@ -74,7 +82,8 @@ impl Products for Cuda {
         }
         let (a, b) = (a.0.cuda()?, b.0.cuda()?);
         // Tensor cores do not take E5M2 on both sides.
-        let is_widened = output.exact || (a.format == Format::E5M2 && b.format == Format::E5M2);
+        let is_widened = is_exact(a.device(), output.arithmetic)?
+            || (a.format == Format::E5M2 && b.format == Format::E5M2);
         Gemm::on(a.device(), is_widened)?.multiply([a, b], output.bias, output.dtype)
     }
 
@@ -83,9 +92,9 @@ impl Products for Cuda {
         a: &Factor,
         b: &Factor,
         encoding: Encoding,
-        exact: bool,
+        arithmetic: Arithmetic,
     ) -> Result<Array> {
-        let product = self.multiply(a, b, Output { dtype: DType::F32, bias: None, exact })?;
+        let product = self.multiply(a, b, Output { dtype: DType::F32, bias: None, arithmetic })?;
         self.encode(&untracked(product, &[a.dims()[0], b.dims()[0]]), encoding)
     }
 

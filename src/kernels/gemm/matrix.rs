@@ -57,6 +57,15 @@ impl<'a> Matrix<'a> {
         Self { elements, rows: range.len(), row_scales, ..self }
     }
 
+    /// Whether both are the same view of the same memory.
+    pub fn is(self, other: Self) -> bool {
+        let view = |matrix: Self| {
+            let Self { elements, rows, depth, stride, transposed, row_scales, .. } = matrix;
+            (elements.address(), [rows, depth, stride, row_scales.len()], transposed)
+        };
+        view(self) == view(other)
+    }
+
     pub fn scale_of_row(self, row: usize) -> f32 {
         self.row_scales.get(row).copied().unwrap_or(1.0)
     }

@@ -1,11 +1,11 @@
 use std::ops::Range;
 
-use super::buffer::Buffer;
 use super::matrix::Matrix;
 use super::mend::Rounded;
-use super::micro::{Gemm, PANEL};
+use super::micro::{Gemm, PANEL, Side};
 use super::steps::StepSums;
-use crate::kernels::{memory, parallel};
+use crate::kernels::parallel;
+use crate::kernels::scratch::Buffer;
 
 /// A whole operand, packed.
 pub(super) struct Packed<'a> {
@@ -17,23 +17,22 @@ pub(super) struct Packed<'a> {
 }
 
 impl<'a> Packed<'a> {
-    pub fn new(gemm: Gemm, matrix: Matrix<'a>, buffer: &'a mut Buffer, threaded: bool) -> Self {
+    pub fn new(
+        gemm: Gemm,
+        matrix: Matrix<'a>,
+        side: Side,
+        buffer: &'a mut Buffer,
+        threaded: bool,
+    ) -> Self {
         let len = gemm.slabs(matrix).map(|slab| gemm.slab_len(slab.rows, slab.depth)).sum();
-        let words = if threaded && len > parallel::TASK_ELEMENTS {
-            // Each task clears its own part, in its own cache, while the other threads do theirs.
-            let words = buffer.take_unwritten(len);
-            parallel::for_each(parts(gemm, matrix, words).into_iter(), |(part, panels)| {
-                gemm.kernel.pack(part, memory::cleared(panels));
-            });
-            // SAFETY: the parts cover the words, and each has been cleared.
-            unsafe { words.assume_init_mut() }
+        let words = buffer.take(len);
+        let parts = parts(gemm, matrix, words).into_iter();
+        let pack = |(part, panels)| gemm.kernel.pack(part, side, panels);
+        if threaded && len > parallel::TASK_ELEMENTS {
+            parallel::for_each(parts, pack);
         } else {
-            let words = buffer.take(len);
-            for (part, panels) in parts(gemm, matrix, words) {
-                gemm.kernel.pack(part, panels);
-            }
-            words
-        };
+            parts.for_each(pack);
+        }
         let mut packed = Self { gemm, words, matrix, steps: Vec::new() };
         let mut steps = StepSums::new(gemm, matrix.rows);
         for (index, slab) in gemm.slabs(matrix).enumerate() {
@@ -58,12 +57,12 @@ impl<'a> Packed<'a> {
 }
 
 /// An operand in pieces of a few panels, each with its share of the packed `words`.
-fn parts<'a, T>(
+fn parts<'a>(
     gemm: Gemm,
     matrix: Matrix<'a>,
-    mut words: &'a mut [T],
-) -> Vec<(Matrix<'a>, &'a mut [T])> {
-    const GROUP: usize = 4 * PANEL;
+    mut words: &'a mut [f32],
+) -> Vec<(Matrix<'a>, &'a mut [f32])> {
+    const GROUP: usize = 6 * PANEL;
     let mut parts = Vec::new();
     for slab in gemm.slabs(matrix) {
         for first in (0..slab.rows).step_by(GROUP) {

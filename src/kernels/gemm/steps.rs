@@ -11,7 +11,7 @@ pub(super) struct StepSums {
 
 impl StepSums {
     pub fn new(gemm: Gemm, rows: usize) -> Self {
-        let panels = if gemm.kernel.rounds() { rows.div_ceil(PANEL) } else { 0 };
+        let panels = if gemm.kernel.rounding().is_some() { rows.div_ceil(PANEL) } else { 0 };
         Self { gemm, powers: vec![[0.0; PANEL]; panels] }
     }
 

@@ -1,6 +1,6 @@
-use super::buffer::Buffer;
 use super::matrix::Matrix;
 use super::micro::PANEL;
+use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::{Isa, Simd, Vector, each_vector, vectorised};
 
 /// A row-major product in a thread's scratch space, padded to whole panels.

@@ -103,6 +103,26 @@ impl Vector<LANES> for Avx2 {
             let bytes = _mm256_or_si256(_mm256_packs_epi16(low, high), signs);
             cast(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
+        fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
+            let rows: [__m256; LANES] = cast(square);
+            let mut quads = rows;
+            for half in [0, 4] {
+                let [a, b, c, d] = [rows[half], rows[half + 1], rows[half + 2], rows[half + 3]];
+                let (low_ac, low_bd) = (_mm256_unpacklo_ps(a, c), _mm256_unpacklo_ps(b, d));
+                let (high_ac, high_bd) = (_mm256_unpackhi_ps(a, c), _mm256_unpackhi_ps(b, d));
+                quads[half] = _mm256_unpacklo_ps(low_ac, low_bd);
+                quads[half + 1] = _mm256_unpackhi_ps(low_ac, low_bd);
+                quads[half + 2] = _mm256_unpacklo_ps(high_ac, high_bd);
+                quads[half + 3] = _mm256_unpackhi_ps(high_ac, high_bd);
+            }
+            let mut columns = quads;
+            for k in 0..4 {
+                columns[k] = _mm256_permute2f128_ps::<0x20>(quads[k], quads[k + 4]);
+                columns[k + 4] = _mm256_permute2f128_ps::<0x31>(quads[k], quads[k + 4]);
+            }
+            cast(columns)
+        }
+        fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
         fn widen_half(self, bits: [u16; LANES]) -> Floats { Floats(_mm256_cvtph_ps(cast(bits))) }
         fn widen_bytes_as_half(self, bytes: [u8; LANES], shift: i32, mask: u16) -> Floats {
             let extended = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(i64::from_le_bytes(bytes)));
@@ -122,6 +142,9 @@ impl Vector<LANES> for Avx2 {
         fn sqrt(self, x: Floats) -> Floats { Floats(_mm256_sqrt_ps(x.0)) }
         fn min(self, a: Floats, b: Floats) -> Floats { Floats(_mm256_min_ps(a.0, b.0)) }
         fn max(self, a: Floats, b: Floats) -> Floats { Floats(_mm256_max_ps(a.0, b.0)) }
+        fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+            Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
+        }
         fn max_word(self, a: Words, b: Words) -> Words { Words(_mm256_max_epu32(a.0, b.0)) }
         fn max_signed(self, a: Words, b: Words) -> Words { Words(_mm256_max_epi32(a.0, b.0)) }
         fn largest_word(self, x: Words) -> u32 {
@@ -134,7 +157,6 @@ impl Vector<LANES> for Avx2 {
 
 impl Simd for Avx2 {
     intrinsics! {
-        fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
         fn to_u16(self, x: Words) -> [u16; LANES] {
             cast(_mm_packus_epi32(_mm256_castsi256_si128(x.0), _mm256_extracti128_si256::<1>(x.0)))
         }
@@ -145,30 +167,8 @@ impl Simd for Avx2 {
         fn to_half_nearest(self, x: Floats) -> [u16; LANES] {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
         }
-        fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
-            Floats(_mm256_blendv_ps(otherwise.0, then.0, _mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)))
-        }
         fn less_mask(self, a: Floats, b: Floats) -> u8 {
             _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) as u8
-        }
-        fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
-            let rows: [__m256; LANES] = cast(square);
-            let mut quads = rows;
-            for half in [0, 4] {
-                let [a, b, c, d] = [rows[half], rows[half + 1], rows[half + 2], rows[half + 3]];
-                let (low_ac, low_bd) = (_mm256_unpacklo_ps(a, c), _mm256_unpacklo_ps(b, d));
-                let (high_ac, high_bd) = (_mm256_unpackhi_ps(a, c), _mm256_unpackhi_ps(b, d));
-                quads[half] = _mm256_unpacklo_ps(low_ac, low_bd);
-                quads[half + 1] = _mm256_unpackhi_ps(low_ac, low_bd);
-                quads[half + 2] = _mm256_unpacklo_ps(high_ac, high_bd);
-                quads[half + 3] = _mm256_unpackhi_ps(high_ac, high_bd);
-            }
-            let mut columns = quads;
-            for k in 0..4 {
-                columns[k] = _mm256_permute2f128_ps::<0x20>(quads[k], quads[k + 4]);
-                columns[k + 4] = _mm256_permute2f128_ps::<0x31>(quads[k], quads[k + 4]);
-            }
-            cast(columns)
         }
         fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
             // Interleaving row `i` with row `i + 8` rotates the bits of each byte's position by

@@ -104,6 +104,22 @@ impl Vector<N> for Avx512 {
             let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
             cast(_mm512_permutexvar_epi32(order, bytes))
         }
+        fn transpose_floats(self, square: [[f32; N]; N]) -> [[f32; N]; N] {
+            // Interleaving row `i` with row `i + 8` rotates the bits of each value's position by one,
+            // so four rounds swap its row and column.
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            let mut rows: [__m512; N] = cast(square);
+            for _ in 0..4 {
+                let before = rows;
+                for i in 0..8 {
+                    rows[2 * i] = _mm512_permutex2var_ps(before[i], low, before[i + 8]);
+                    rows[2 * i + 1] = _mm512_permutex2var_ps(before[i], high, before[i + 8]);
+                }
+            }
+            cast(rows)
+        }
+        fn widen_u16(self, lanes: [u16; N]) -> Words { Words(_mm512_cvtepu16_epi32(cast(lanes))) }
         fn widen_half(self, bits: [u16; N]) -> Floats { Floats(_mm512_cvtph_ps(cast(bits))) }
         fn widen_bytes_as_half(self, bytes: [u8; N], shift: i32, mask: u16) -> Floats {
             let shifted = _mm256_sll_epi16(_mm256_cvtepi8_epi16(cast(bytes)), _mm_cvtsi32_si128(shift));
@@ -122,6 +138,9 @@ impl Vector<N> for Avx512 {
         fn sqrt(self, x: Floats) -> Floats { Floats(_mm512_sqrt_ps(x.0)) }
         fn min(self, a: Floats, b: Floats) -> Floats { Floats(_mm512_min_ps(a.0, b.0)) }
         fn max(self, a: Floats, b: Floats) -> Floats { Floats(_mm512_max_ps(a.0, b.0)) }
+        fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+            Floats(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a.0, b.0), otherwise.0, then.0))
+        }
         fn max_word(self, a: Words, b: Words) -> Words { Words(_mm512_max_epu32(a.0, b.0)) }
         fn max_signed(self, a: Words, b: Words) -> Words { Words(_mm512_max_epi32(a.0, b.0)) }
         fn largest_word(self, x: Words) -> u32 { _mm512_reduce_max_epu32(x.0) }

@@ -86,6 +86,14 @@ impl Vector<LANES> for Portable {
         from_fn(|v| from_fn(|i| x[v].0[i] as u8 | u8::from(signs[v].0[i].is_sign_negative()) << 7))
     }
     #[inline(always)]
+    fn widen_u16(self, lanes: [u16; LANES]) -> Self::U {
+        Lanes(lanes.map(u32::from))
+    }
+    #[inline(always)]
+    fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
+        from_fn(|row| from_fn(|col| square[col][row]))
+    }
+    #[inline(always)]
     fn widen_half(self, bits: [u16; LANES]) -> Self::F {
         Lanes(bits.map(|bits| f16::from_bits(bits).to_f32()))
     }
@@ -126,6 +134,10 @@ impl Vector<LANES> for Portable {
         self.if_less(b, a, a, b)
     }
     #[inline(always)]
+    fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {
+        Lanes(from_fn(|i| if a.0[i] < b.0[i] { then.0[i] } else { otherwise.0[i] }))
+    }
+    #[inline(always)]
     fn max_word(self, a: Self::U, b: Self::U) -> Self::U {
         Lanes(from_fn(|i| a.0[i].max(b.0[i])))
     }
@@ -141,10 +153,6 @@ impl Vector<LANES> for Portable {
 
 impl Simd for Portable {
     #[inline(always)]
-    fn widen_u16(self, lanes: [u16; LANES]) -> Self::U {
-        Lanes(lanes.map(u32::from))
-    }
-    #[inline(always)]
     fn to_u16(self, x: Self::U) -> [u16; LANES] {
         x.0.map(|x| x as u16)
     }
@@ -157,16 +165,8 @@ impl Simd for Portable {
         x.0.map(|x| f16::from_f32(x).to_bits())
     }
     #[inline(always)]
-    fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F {
-        Lanes(from_fn(|i| if a.0[i] < b.0[i] { then.0[i] } else { otherwise.0[i] }))
-    }
-    #[inline(always)]
     fn less_mask(self, a: Self::F, b: Self::F) -> u8 {
         (0..LANES).map(|i| u8::from(a.0[i] < b.0[i]) << i).sum()
-    }
-    #[inline(always)]
-    fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
-        from_fn(|row| from_fn(|col| square[col][row]))
     }
     #[inline(always)]
     fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {

@@ -4,7 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use super::{At, LANES};
 
-/// What vectors of any width have: enough for a cast, the integer packing and the O2 step.
+/// What vectors of any width have: enough for a cast, packing, attention and the O2 step.
 pub(crate) trait Vector<const N: usize>: Copy {
     type F: Copy
         + Add<Output = Self::F>
@@ -43,6 +43,9 @@ pub(crate) trait Vector<const N: usize>: Copy {
     /// Four vectors of values below 2^7 as bytes, each with the sign bit of its lane of `signs`.
     fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [[u8; N]; 4];
 
+    fn transpose_floats(self, square: [[f32; N]; N]) -> [[f32; N]; N];
+
+    fn widen_u16(self, lanes: [u16; N]) -> Self::U;
     fn widen_half(self, bits: [u16; N]) -> Self::F;
     /// Reads `(sign_extend(byte) << shift) & mask` as a half.
     fn widen_bytes_as_half(self, bytes: [u8; N], shift: i32, mask: u16) -> Self::F;
@@ -65,6 +68,8 @@ pub(crate) trait Vector<const N: usize>: Copy {
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
     /// `b` where either is NaN.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `if a < b { then } else { otherwise }`.
+    fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
     fn max_word(self, a: Self::U, b: Self::U) -> Self::U;
     /// Reads the lanes as `i32`.
     fn max_signed(self, a: Self::U, b: Self::U) -> Self::U;
@@ -91,22 +96,46 @@ pub(crate) trait Vector<const N: usize>: Copy {
     fn largest(self, magnitudes: Self::U) -> f32 {
         f32::from_bits(self.largest_word(magnitudes))
     }
+
+    /// `e^x` within 2e-7 relative, for `x` up to 88; zero below -87. NaN stays NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::F) -> Self::F {
+        self.exp_above(x, -87.0)
+    }
+
+    /// [`Self::exp`], with zero below a `floor` of at least -87.
+    #[inline(always)]
+    fn exp_above(self, x: Self::F, floor: f32) -> Self::F {
+        // Adding 1.5 * 2^23 leaves the nearest integer in the low mantissa bits.
+        const SHIFTER: f32 = 12_582_912.0;
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+        let floor = self.splat(floor);
+        let clamped = self.min(self.splat(88.0), self.max(floor, x));
+        let shifted =
+            self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(SHIFTER));
+        let n = shifted - self.splat(SHIFTER);
+        let r = self.mul_add(n, self.splat(-LN_2_HIGH), clamped);
+        let r = self.mul_add(n, self.splat(-LN_2_LOW), r);
+        let mut series = self.splat(1.0 / 5040.0);
+        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+            series = self.mul_add(series, r, self.splat(1.0 / factorial));
+        }
+        let power = self.with_bits((self.bits(shifted) + self.splat_word(127)) << 23);
+        self.if_less(x, floor, self.splat(0.0), series * power)
+    }
 }
 
 /// What the other kernels need too. Their sums run over eight lanes on every processor.
 pub(crate) trait Simd: Vector<LANES> {
-    fn widen_u16(self, lanes: [u16; LANES]) -> Self::U;
     /// Lanes must be below 2^16.
     fn to_u16(self, x: Self::U) -> [u16; LANES];
     /// Lanes must be below 2^8.
     fn to_u8(self, x: Self::U) -> [u8; LANES];
     fn to_half_nearest(self, x: Self::F) -> [u16; LANES];
-    /// `if a < b { then } else { otherwise }`.
-    fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
     /// One bit for each lane in which `a < b`, the first lane's lowest.
     fn less_mask(self, a: Self::F, b: Self::F) -> u8;
 
-    fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES];
     fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16];
 
     /// Lanes past the end read as zero.
@@ -124,27 +153,5 @@ pub(crate) trait Simd: Vector<LANES> {
     fn sum(self, x: Self::F) -> f32 {
         let [a, b, c, d, e, f, g, h] = self.to_floats(x);
         ((a + e) + (c + g)) + ((b + f) + (d + h))
-    }
-
-    /// `e^x` within 2e-7 relative, for `x` up to 88; zero below -87. NaN stays NaN.
-    #[inline(always)]
-    fn exp(self, x: Self::F) -> Self::F {
-        // Adding 1.5 * 2^23 leaves the nearest integer in the low mantissa bits.
-        const SHIFTER: f32 = 12_582_912.0;
-        const LN_2_HIGH: f32 = 355.0 / 512.0;
-        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-        let floor = self.splat(-87.0);
-        let clamped = self.min(self.splat(88.0), self.max(floor, x));
-        let shifted =
-            self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(SHIFTER));
-        let n = shifted - self.splat(SHIFTER);
-        let r = self.mul_add(n, self.splat(-LN_2_HIGH), clamped);
-        let r = self.mul_add(n, self.splat(-LN_2_LOW), r);
-        let mut series = self.splat(1.0 / 5040.0);
-        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-            series = self.mul_add(series, r, self.splat(1.0 / factorial));
-        }
-        let power = self.with_bits((self.bits(shifted) + self.splat_word(127)) << 23);
-        self.if_less(x, floor, self.splat(0.0), series * power)
     }
 }

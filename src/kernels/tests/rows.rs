@@ -2,13 +2,14 @@
 
 use super::{normal, relative_error, widened};
 use crate::fp8::NoiseKey;
-use crate::kernels::attention::{Attention, Heads};
+use crate::kernels::attention::{Attention, Heads, Reach};
 use crate::kernels::cast::Elements;
-use crate::kernels::gemm::Matrix;
+use crate::kernels::floats::{Floats, Width};
+use crate::kernels::gemm::{Gemm, Matrix};
 use crate::kernels::head::{Head, Wanted, WeightGradient};
 use crate::kernels::norm::Norm;
 use crate::kernels::rope::{Angles, Rope};
-use crate::kernels::simd::{Isa, Simd, Vector, vectorised};
+use crate::kernels::simd::{Isa, Vector, vectorised};
 use crate::kernels::{dropout, softmax, swiglu};
 
 fn all_outputs(isa: Isa, width: usize) -> Vec<Vec<f32>> {
@@ -18,29 +19,31 @@ fn all_outputs(isa: Isa, width: usize) -> Vec<Vec<f32>> {
     let rope =
         Rope { heads: 1, tokens: 3, width: 2 * width, tokens_first: false, interleaved: false };
     let heads = Heads { batch: 1, heads: 2, tokens: 3, width, tokens_first: true };
+    let [xs, dys] = [Elements::F32(&x), Elements::F32(&dy)];
     let attention = Attention {
         isa,
-        q: (&x, heads),
-        k: (&dy, heads),
-        v: (&x, heads),
+        q: (xs, heads),
+        k: (dys, heads),
+        v: (xs, heads),
         scale: 0.1,
-        causal_offset: Some(0),
+        reach: Reach { causal: true, ..Reach::default() },
+        lengths: None,
         bias: None,
     };
-    let (attended, statistics) = attention.forward();
     let mut outputs = vec![
-        norm.forward(&x, Some(&weight)),
+        norm.forward(xs, Some(&weight), Width::F32).into_f32(),
         gradients.input,
         gradients.weight,
         softmax::forward(isa, &x, width),
         softmax::backward(isa, &x, &dy, width),
-        swiglu::forward(isa, &x, &dy),
+        swiglu::forward(isa, [xs, dys], Width::Bf16).into_f32(),
         swiglu::backward_joined(isa, &x, &dy[..3 * width], width),
         dropout::masked(isa, &x, 0.3, NoiseKey::new(1)),
-        rope.rotate(isa, &x, [Angles { values: &dy, batch_stride: 0 }; 2], 1.0),
-        attended,
+        rope.rotate(isa, xs, [Angles { values: &dy, batch_stride: 0 }; 2], 1.0, Width::F32)
+            .into_f32(),
+        attention.forward(Width::F32).into_f32(),
     ];
-    outputs.extend(attention.backward(&dy, &statistics));
+    outputs.extend(attention.backward(dys, Width::F32).map(Floats::into_f32));
     outputs
 }
 
@@ -74,8 +77,10 @@ fn a_chunked_head_equals_the_mean_of_its_rows() {
     let (rows, classes, width) = (23, 300, 9);
     let (x, weight) = (normal(1, rows * width), normal(2, classes * width));
     let targets: Vec<_> = (0..rows).map(|row| Some(row * 13)).collect();
+    let isa = Isa::available().pop().unwrap();
     let head = Head {
-        isa: Isa::available().pop().unwrap(),
+        isa,
+        gemm: Gemm::exact(isa),
         weight: Matrix::new(Elements::F32(&weight), classes, width),
         bias: None,
     };

@@ -1,8 +1,11 @@
-use candle_core::{D, Tensor};
+use std::iter::repeat_n;
+use std::sync::Arc;
+
+use candle_core::{D, Device, Tensor};
 
 use crate::autograd::graph;
 use crate::backend::device::apart;
-use crate::backend::{AttentionCall, Heads};
+use crate::backend::{AttentionCall, Heads, Reach};
 use crate::error::{Error, Result};
 use crate::nn::precision::widened;
 use crate::nn::{attach_fused, ops_for, require_float, working_dtype};
@@ -27,6 +30,8 @@ use crate::nn::{attach_fused, ops_for, require_float, working_dtype};
 pub struct ScaledDotProduct {
     scale: Option<f64>,
     causal: bool,
+    window: Option<usize>,
+    lengths: Option<Arc<[usize]>>,
     tokens_first: bool,
     padding: Option<Tensor>,
     bias: Option<Tensor>,
@@ -50,6 +55,18 @@ impl ScaledDotProduct {
     /// Hides later keys. The last query lines up with the last key, as a key-value cache needs.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Hides the keys that are `window` or more places from a query's own. With [`Self::causal`] a
+    /// query sees `window` keys, its own among them, as under transformers' `sliding_window`.
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Divides the tokens of each batch entry into sequences of these lengths, which attend only to
+    /// themselves. They must add up to the number of queries, and of keys.
+    pub fn lengths(self, lengths: &[usize]) -> Self {
+        Self { lengths: Some(lengths.into()), ..self }
     }
 
     /// Takes and returns `[batch, tokens, heads, width]`, which saves transposing a projection.
@@ -84,7 +101,7 @@ impl ScaledDotProduct {
 }
 
 impl AttentionCall {
-    fn new(options: &ScaledDotProduct, operands: [&Tensor; 3]) -> Result<Self> {
+    pub(in crate::nn) fn new(options: &ScaledDotProduct, operands: [&Tensor; 3]) -> Result<Self> {
         let tokens_first = options.tokens_first;
         let heads_of = |x: &Tensor| -> Result<Heads> {
             require_float(x)?;
@@ -100,6 +117,13 @@ impl AttentionCall {
             let found = format!("{:?}", operands.map(Tensor::shape));
             let expected = "one batch, one width for q and k, and the same heads (dividing q's) and tokens for k and v";
             return Err(Error::invalid("the shape of q, k and v", found, expected));
+        }
+        if options.window == Some(0) {
+            return Err(Error::invalid("the attention window", 0, "at least 1"));
+        }
+        if let Some(lengths) = &options.lengths {
+            require_total(lengths, q.tokens)?;
+            require_total(lengths, k.tokens)?;
         }
         let dtype = working_dtype(operands[0]);
         let mut bias = match &options.bias {
@@ -133,9 +157,35 @@ impl AttentionCall {
         Ok(Self {
             shapes: [q, k, v],
             scale: options.scale.unwrap_or(1.0 / (q.width as f64).sqrt()),
-            causal_offset: options.causal.then_some(offset),
+            reach: Reach { offset, causal: options.causal, window: options.window },
+            lengths: options.lengths.clone(),
             bias,
         })
+    }
+
+    /// 1 where a query sees a key, as `[queries, keys]`. `None` if all see all.
+    fn visible(&self, device: &Device) -> candle_core::Result<Option<Tensor>> {
+        let ([queries, keys, _], mut visible) = (self.shapes, None::<Tensor>);
+        let mut restrict = |seen: Tensor| -> candle_core::Result<()> {
+            visible = Some(visible.as_ref().map_or(Ok(seen.clone()), |known| known * &seen)?);
+            Ok(())
+        };
+        let from =
+            |first: i64| Tensor::arange(first, first + queries.tokens as i64, device)?.unsqueeze(1);
+        let places = || Tensor::arange(0, keys.tokens as i64, device)?.unsqueeze(0);
+        let [least, greatest] = self.reach.distances();
+        if self.reach.causal || self.reach.window.is_some() {
+            restrict(places()?.broadcast_le(&from(greatest)?)?)?;
+        }
+        if self.reach.window.is_some() {
+            restrict(places()?.broadcast_ge(&from(least)?)?)?;
+        }
+        if let Some(lengths) = &self.lengths {
+            let owners = lengths.iter().zip(0i64..).flat_map(|(&count, own)| repeat_n(own, count));
+            let owners = Tensor::from_iter(owners, device)?;
+            restrict(owners.unsqueeze(0)?.broadcast_eq(&owners.unsqueeze(1)?)?)?;
+        }
+        Ok(visible)
     }
 
     fn composed(
@@ -143,7 +193,7 @@ impl AttentionCall {
         operands: [&Tensor; 3],
         softcap: Option<f64>,
     ) -> candle_core::Result<Tensor> {
-        let [queries, keys, values] = self.shapes;
+        let [queries, _, values] = self.shapes;
         let (dtype, device) = (working_dtype(operands[0]), operands[0].device());
         if operands.iter().any(|x| x.elem_count() == 0) {
             let dims = [&operands[0].dims()[..3], &[values.width]].concat();
@@ -163,12 +213,7 @@ impl AttentionCall {
         if let Some(bias) = &self.bias {
             scores = scores.broadcast_add(bias)?;
         }
-        if let Some(offset) = self.causal_offset {
-            let last =
-                Tensor::arange(offset as i64, offset as i64 + queries.tokens as i64, device)?
-                    .unsqueeze(1)?;
-            let visible =
-                Tensor::arange(0, keys.tokens as i64, device)?.unsqueeze(0)?.broadcast_le(&last)?;
+        if let Some(visible) = self.visible(device)? {
             scores = scores.broadcast_add(&visible.to_dtype(dtype)?.log()?)?;
         }
         let shift = scores.detach().max_keepdim(D::Minus1)?.maximum(f64::from(f32::MIN))?;
@@ -179,6 +224,19 @@ impl AttentionCall {
         let y = if queries.tokens_first { y.transpose(1, 2)?.contiguous()? } else { y };
         y.to_dtype(operands[0].dtype())
     }
+}
+
+/// Fails unless `lengths` add up to `tokens`.
+pub(in crate::nn) fn require_total(lengths: &[usize], tokens: usize) -> Result<()> {
+    let total: u128 = lengths.iter().map(|&length| length as u128).sum();
+    if total == tokens as u128 {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "the sum of the sequences' lengths",
+        total,
+        format!("{tokens}, the number of tokens"),
+    ))
 }
 
 /// `bias` at rank 4 with every key present, and one entry along each other dimension that it is

@@ -1,5 +1,6 @@
 //! The forward and backward of a converted layer.
 
+mod casts;
 mod product;
 
 use std::sync::Arc;
@@ -16,7 +17,8 @@ use crate::error::{Error, Result};
 use crate::fp8::{Format, Recipe};
 use crate::param::carrier::{self, Piece};
 use crate::param::{Fp8Mode, Route, Slot};
-use product::Product;
+pub(super) use casts::Shared;
+pub(super) use product::Product;
 
 /// A linear layer whose three GEMMs take FP8 operands, scaled by their current maxima as its
 /// [`Recipe`] says.
@@ -70,6 +72,7 @@ pub(super) fn frozen_slot(weight: &Tensor, chosen: Option<Recipe>) -> Result<Arc
     }
     let backend = backend::named("a weight to freeze as FP8", weight.device())?;
     let mode = Fp8Mode::new(false, chosen);
+    backend.gemm_name(weight.device(), mode.arithmetic())?;
     let plain = backend.cast(weight, Cast::to(Format::E4M3, mode.recipe))?.take_plain();
     Ok(Slot::in_fp8(weight, Fp8Weight { plain, transposed: None }, mode))
 }
@@ -118,8 +121,8 @@ pub(super) fn weight(slot: &Arc<Slot>) -> Result<Tensor> {
     }
 }
 
-/// The forward of a converted layer, or of a tied head, which multiplies in high precision and only
-/// stores its weight gradient in FP8.
+/// The forward of a converted layer, or of a tied head, which casts no operand to FP8 and only
+/// stores its weight gradient so.
 pub(super) fn forward(
     slot: &Arc<Slot>,
     route: Route,
@@ -133,8 +136,7 @@ pub(super) fn forward(
         return Err(Error::invalid("the input's shape", format!("{:?}", x.shape()), expected));
     }
     tensors::require_same_device("linear", x.device(), &slot.device)?;
-    let mode = slot.fp8().filter(|_| modes::rounds_operands());
-    match Product::new(slot, mode)? {
+    match Product::new(slot)? {
         Some(product) if !modes::second_order() => product.forward(route, x, bias),
         _ => through_candle(slot, route, x, bias),
     }

@@ -1,173 +1,203 @@
-//! The three products of a layer, on any back end.
+//! The three products of a layer, on any back end: `y = x W^T`, `dx = dy W` and `dW = dy^T x`.
 
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
 
-use crate::autograd::graph::{self, Backward};
+use super::casts::{Needs, Shared};
+use crate::autograd::modes;
 use crate::backend::tensors::{converted, untracked};
-use crate::backend::{self, Backend, Cast, Casts, Factor, Output, Weight};
+use crate::backend::{self, Arithmetic, Backend, Factor, Output, Term, Weight};
 use crate::error::Result;
-use crate::fp8::{Encoding, Format};
-use crate::param::{Fp8Mode, Measured, Operand, Route, Slot, carrier};
+use crate::fp8::{Encoding, Recipe};
+use crate::nn::node::{Collected, Operands, Place};
+use crate::param::{Fp8Mode, Operand, Route, Slot, carrier};
 
-/// Which factors of a matrix are needed.
-#[derive(Clone, Copy)]
-struct Needs {
-    plain: bool,
-    transposed: bool,
-}
+const GIVEN: &str = "a back end leaves out only the transpose of a weight";
 
-/// What one forward and its backward share.
-pub(super) struct Product {
+/// One use of a layer, and what its backward needs.
+pub(in crate::nn) struct Product {
     slot: Arc<Slot>,
     backend: &'static dyn Backend,
-    /// `None` if nothing is rounded, as for a head that is tied to an embedding.
+    /// `None` if nothing is rounded.
     mode: Option<Fp8Mode>,
     gradient_encoding: Encoding,
+    for_input: Option<ForInput>,
+    for_weight: Option<ForWeight>,
+    bias: Option<(Place, DType)>,
 }
 
-/// What backward needs for the input's gradient.
 struct ForInput {
-    dims: Vec<usize>,
-    dtype: DType,
     weight: Weight,
     /// `None` if it is to be made from `weight`.
     weight_t: Option<Factor>,
 }
 
+struct ForWeight {
+    input_t: Factor,
+    /// The weight and its place, unless the gradient is packed.
+    dense: Option<(Tensor, Place)>,
+}
+
 impl Product {
     /// `None` if the back end leaves such a product to candle.
-    pub fn new(slot: &Arc<Slot>, mode: Option<Fp8Mode>) -> Result<Option<Self>> {
+    pub fn new(slot: &Arc<Slot>) -> Result<Option<Self>> {
         let backend = backend::of(&slot.device)?;
-        let is_served = mode.is_some() || backend.multiplies_unrounded();
-        let gradient_encoding = carrier::encoding();
-        Ok(is_served.then(|| Self { slot: slot.clone(), backend, mode, gradient_encoding }))
+        // A tied head is rounded only to int8.
+        let mode = slot.fp8().or(slot.mode().filter(|mode| mode.recipe == Recipe::Int8));
+        let mode = mode.filter(|_| modes::rounds_operands());
+        if mode.is_some_and(|mode| mode.recipe == Recipe::Int8) {
+            backend.gemm_name(&slot.device, Arithmetic::Int8)?;
+        }
+        Ok((mode.is_some() || backend.multiplies_unrounded()).then(|| Self {
+            slot: slot.clone(),
+            backend,
+            mode,
+            gradient_encoding: carrier::encoding(),
+            for_input: None,
+            for_weight: None,
+            bias: None,
+        }))
     }
 
-    /// `y = x W^T + b`, `dx = dy W` and `dW = dy^T x`.
-    pub fn forward(self, route: Route, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let (tracks_input, operand) = (graph::tracks(x), route.operand().cloned());
-        let needs = Needs { plain: true, transposed: operand.is_some() };
-        let mut input = self.cast(x, Operand::Input, needs)?;
+    /// The layer's output, as a graph node of its own.
+    pub fn forward(mut self, route: Route, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+        let mut operands = Operands::default();
+        let input = operands.add(x);
+        let mut shared = Shared::new(x, Operand::Input);
+        let term = self.term(&mut shared, input.is_some(), route, bias, &mut operands)?;
+        let output = Output { bias, ..self.output(x.dtype()) };
+        let y = self.backend.multiply(&term.a, &term.b, output)?;
+        let dims = [&x.dims()[..x.rank() - 1], &term.b.dims()[..1]].concat();
+        let (input_dims, dtype) = (x.dims().to_vec(), x.dtype());
+        operands.attach("fp8-linear", (y, &dims), move |dy, gradients| {
+            let mut dy = Shared::new(dy, Operand::OutputGradient);
+            if let Some(Term { a, b, .. }) = self.backward(&mut dy, gradients)? {
+                let dx = self.backend.multiply(&a, &b, self.output(dtype))?;
+                gradients.set(input, untracked(dx, &input_dims));
+            }
+            Ok(())
+        })
+    }
+
+    /// The factors of the output. It adds the layer's tensors to `operands`, and keeps what their
+    /// gradients need, and with `tracks_input` what the input's does.
+    pub fn term(
+        &mut self,
+        input: &mut Shared,
+        tracks_input: bool,
+        route: Route,
+        bias: Option<&Tensor>,
+        operands: &mut Operands,
+    ) -> Result<Term> {
+        let needs = Needs { plain: true, transposed: route.operand().is_some() };
+        let [a, input_t] = self.factors(input, needs)?;
         let weight = self.slot.weight();
-        let (w, weight_t) = match &weight {
-            Weight::Fp8(codes) => (codes.plain.clone(), codes.transposed.clone()),
+        let [b, weight_t] = match &weight {
+            Weight::Fp8(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
             Weight::Tensor(master) => {
                 let needs = Needs { plain: true, transposed: tracks_input };
-                let mut casts = self.cast(master, Operand::Weight, needs)?;
-                (casts.take_plain(), casts.transposed)
+                self.factors(&mut Shared::new(master, Operand::Weight), needs)?
             }
         };
-        let output = Output { bias, ..self.output(x.dtype()) };
-        let y = self.backend.multiply(&input.take_plain(), &w, output)?;
-        let dims = [&x.dims()[..x.rank() - 1], &w.dims()[..1]].concat();
+        self.for_input = tracks_input.then_some(ForInput { weight, weight_t });
+        let dense = match route {
+            Route::Nowhere => None,
+            Route::Dense(weight) => operands.add(&weight).map(|place| (weight, place)),
+            Route::Carried(carrier) => {
+                operands.add_carrier(carrier);
+                None
+            }
+        };
+        self.for_weight = input_t.map(|input_t| ForWeight { input_t, dense });
+        self.bias = bias.and_then(|bias| Some((operands.add(bias)?, bias.dtype())));
+        Ok(Term { a: a.expect(GIVEN), b: b.expect(GIVEN), arithmetic: self.arithmetic() })
+    }
 
-        let for_input = tracks_input.then(|| ForInput {
-            dims: x.dims().to_vec(),
-            dtype: x.dtype(),
-            weight,
-            weight_t,
-        });
-        let bias_dtype = bias.filter(|bias| graph::tracks(bias)).map(Tensor::dtype);
-        let backward = move |Backward { dy, .. }: Backward| {
-            let mut gradients = vec![None, None, None];
-            let needs =
-                Needs { plain: for_input.is_some(), transposed: input.transposed.is_some() };
-            let casts = self.cast_output_gradient(dy, for_input.as_ref(), needs)?;
-            if let (Some(saved), Some(dy)) = (&for_input, &casts.plain) {
-                gradients[0] = Some(self.input_gradient(saved, dy)?);
-            }
-            if let (Some(dy_t), Some(x_t)) = (&casts.transposed, &input.transposed) {
-                gradients[1] = self.weight_gradient(&route, dy_t, x_t)?;
-            }
-            if let Some(dtype) = bias_dtype {
-                gradients[2] = Some(self.backend.column_sums(dy, dtype)?);
-            }
-            Ok(gradients)
-        };
-        graph::attach("fp8-linear", &[Some(x), operand.as_ref(), bias], (y, &dims), backward)
+    /// Whether the output that [`Self::term`] gave needs a gradient.
+    pub fn is_tracked(&self) -> bool {
+        self.for_input.is_some() || self.for_weight.is_some() || self.bias.is_some()
+    }
+
+    /// Hands in the layer's own gradients, and returns the factors of the input's if that is tracked.
+    pub fn backward(&self, dy: &mut Shared, gradients: &mut Collected) -> Result<Option<Term>> {
+        let [plain, transposed] = self.output_gradient_factors(dy)?;
+        if let (Some(dy_t), Some(saved)) = (&transposed, &self.for_weight) {
+            self.weight_gradient(dy_t, saved, gradients)?;
+        }
+        if let Some((place, dtype)) = self.bias {
+            gradients.set(Some(place), self.backend.column_sums(&dy.matrix, dtype)?);
+        }
+        let (Some(a), Some(saved)) = (plain, &self.for_input) else { return Ok(None) };
+        Ok(Some(Term { a, b: self.transposed_weight(saved)?, arithmetic: self.arithmetic() }))
+    }
+
+    fn arithmetic(&self) -> Arithmetic {
+        self.mode.map_or(Arithmetic::Exact, Fp8Mode::arithmetic)
     }
 
     fn output(&self, dtype: DType) -> Output<'static> {
-        Output { dtype, bias: None, exact: self.mode.is_none_or(|mode| mode.exact) }
+        Output { dtype, bias: None, arithmetic: self.arithmetic() }
     }
 
-    fn cast(&self, matrix: &Tensor, operand: Operand, needs: Needs) -> Result<Casts> {
-        let Needs { plain, transposed } = needs;
-        let Some(Fp8Mode { recipe, .. }) = self.mode else {
-            let factor = self.backend.unrounded(matrix)?;
-            let transposed = transposed.then(|| self.backend.transpose(&factor)).transpose()?;
-            return Ok(Casts { plain: plain.then_some(factor), transposed, health: None });
-        };
-        let format = match operand {
-            Operand::Input | Operand::Weight => Format::E4M3,
-            Operand::OutputGradient => recipe.gradient_format(),
-        };
-        let is_forwards_weight = matches!(operand, Operand::Weight) && plain;
-        let kept = is_forwards_weight.then_some(&self.slot.kept_casts);
-        let health = self.slot.is_wanted(|wants| wants.health);
-        let mut casts =
-            self.backend.cast(matrix, Cast { format, recipe, plain, transposed, health, kept })?;
-        if let Some(counts) = casts.health.take() {
-            self.slot.record(operand, Measured { counts, len: matrix.elem_count() });
-        }
-        Ok(casts)
+    /// An int8 product rounds its factors itself.
+    fn factors(&self, matrix: &mut Shared, needs: Needs) -> Result<[Option<Factor>; 2]> {
+        let recipe = self.mode.map(|mode| mode.recipe).filter(|&recipe| recipe != Recipe::Int8);
+        matrix.factors(self.backend, &self.slot, recipe, needs)
     }
 
     /// A frozen weight has scales only for its rows, across which the input's gradient sums. So they
     /// go into `dy` before that is cast, and the weight stays at one byte a value.
-    fn cast_output_gradient(
-        &self,
-        dy: &Tensor,
-        saved: Option<&ForInput>,
-        needs: Needs,
-    ) -> Result<Casts> {
-        let scales = match saved {
-            Some(ForInput { weight: Weight::Fp8(codes), weight_t: None, .. })
-                if codes.plain.has_row_scales() && dy.elem_count() > 0 =>
+    fn output_gradient_factors(&self, dy: &mut Shared) -> Result<[Option<Factor>; 2]> {
+        let needs =
+            Needs { plain: self.for_input.is_some(), transposed: self.for_weight.is_some() };
+        let scales = match &self.for_input {
+            Some(ForInput { weight: Weight::Fp8(codes), weight_t: None })
+                if codes.plain.has_row_scales() && dy.matrix.elem_count() > 0 =>
             {
                 self.backend.scales(&codes.plain)?
             }
-            _ => return self.cast(dy, Operand::OutputGradient, needs),
+            _ => return self.factors(dy, needs),
         };
         assert!(!needs.transposed, "such a weight has no gradient");
-        let scaled = converted(dy, DType::F32)?.broadcast_mul(&scales)?;
-        self.cast(&scaled, Operand::OutputGradient, needs)
+        let scaled = converted(&dy.matrix, DType::F32)?.broadcast_mul(&scales)?;
+        self.factors(&mut Shared::new(&scaled, Operand::OutputGradient), needs)
     }
 
-    fn input_gradient(&self, saved: &ForInput, dy: &Factor) -> Result<Tensor> {
-        let weight_t = match (&saved.weight_t, &saved.weight) {
-            (Some(kept), _) => kept.clone(),
+    fn transposed_weight(&self, saved: &ForInput) -> Result<Factor> {
+        match (&saved.weight_t, &saved.weight) {
+            (Some(kept), _) => Ok(kept.clone()),
             // Keeping its transpose might have doubled a weight that exists only in FP8.
-            (None, Weight::Fp8(codes)) => self.backend.transpose(&codes.plain)?,
+            (None, Weight::Fp8(codes)) => self.backend.transpose(&codes.plain),
             (None, Weight::Tensor(master)) => {
                 let needs = Needs { plain: false, transposed: true };
-                self.cast(master, Operand::Weight, needs)?.take_transposed()
+                let [_, weight_t] =
+                    self.factors(&mut Shared::new(master, Operand::Weight), needs)?;
+                Ok(weight_t.expect("only a transpose that is to be kept is left out"))
             }
-        };
-        let dx = self.backend.multiply(dy, &weight_t, self.output(saved.dtype))?;
-        Ok(untracked(dx, &saved.dims))
+        }
     }
 
-    /// The gradient to return for the operand of `route`.
     fn weight_gradient(
         &self,
-        route: &Route,
         dy_t: &Factor,
-        x_t: &Factor,
-    ) -> Result<Option<Tensor>> {
-        let carrier = match route {
-            Route::Nowhere => return Ok(None),
-            Route::Dense(weight) => {
-                let dense = self.backend.multiply(dy_t, x_t, self.output(weight.dtype()))?;
-                return Ok(Some(untracked(dense, weight.dims())));
-            }
-            Route::Carried(carrier) => carrier,
-        };
-        let (backend, encoding) = (self.backend, self.gradient_encoding);
-        let exact = self.output(DType::F32).exact;
-        let product = move |a: &Factor, b: &Factor| backend.multiply_packed(a, b, encoding, exact);
-        carrier::send_product(carrier, &self.slot, [dy_t, x_t], product).map(Some)
+        saved: &ForWeight,
+        gradients: &mut Collected,
+    ) -> Result<()> {
+        if let Some((weight, place)) = &saved.dense {
+            let dense = self.backend.multiply(dy_t, &saved.input_t, self.output(weight.dtype()))?;
+            gradients.set(Some(*place), untracked(dense, weight.dims()));
+            return Ok(());
+        }
+        let (backend, encoding, arithmetic) =
+            (self.backend, self.gradient_encoding, self.arithmetic());
+        let product =
+            move |a: &Factor, b: &Factor| backend.multiply_packed(a, b, encoding, arithmetic);
+        gradients.carry(carrier::contribution_of_product(
+            &self.slot,
+            [dy_t, &saved.input_t],
+            product,
+        )?);
+        Ok(())
     }
 }

@@ -4,17 +4,22 @@ use candle_core::Tensor;
 
 use super::cross_entropy::of_logits;
 use crate::autograd::graph::{self, Backward};
-use crate::backend::{HeadCall, HeadLoss, Targets, Wanted, WeightGradient};
+use crate::autograd::modes;
+use crate::backend::{Arithmetic, HeadCall, HeadLoss, Targets, Wanted, WeightGradient};
 use crate::error::{Error, Result};
 use crate::nn::{Linear, ops_for, working_dtype};
 use crate::param::carrier::{self, Piece};
-use crate::param::{Route, Slot};
+use crate::param::{Fp8Mode, Route, Slot};
 
 /// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits.
 ///
 /// `hidden` is `[.., width]` and `target` is `[..]`. Rows whose target is `ignore_index` are not
-/// computed at all. The head multiplies in f32 even when it is converted, and the gradients are
-/// computed during this call, so evaluate under [`no_grad`](crate::nn::no_grad).
+/// computed at all. The gradients are computed during this call, so evaluate under
+/// [`no_grad`](crate::nn::no_grad).
+///
+/// No operand is cast to FP8. After `initialize`, a head of a million weights or more multiplies in
+/// int8 where that is faster, as any head does under [`Recipe::Int8`](crate::Recipe::Int8). The logits
+/// of the target and the likely classes are then summed again in f32.
 ///
 /// The loss of a 16-bit `hidden` is F32. On a GPU this is `head.forward` and then the fused loss,
 /// so the logits exist whole.
@@ -46,7 +51,10 @@ pub fn linear_cross_entropy(
             bias: bias.is_some_and(graph::tracks),
         };
         let weight = head.slot.weight();
-        let call = HeadCall { hidden, weight, bias, target, ignored: ignore_index, wanted };
+        let mode = head.slot.mode().filter(|_| modes::rounds_operands());
+        let arithmetic = mode.map_or(Arithmetic::Exact, Fp8Mode::arithmetic);
+        let call =
+            HeadCall { hidden, weight, bias, target, ignored: ignore_index, wanted, arithmetic };
         if let Some(loss) = ops_for(&[hidden])?.head_loss(call)? {
             let loss = attach_loss(&head.slot, &[Some(hidden), route.operand(), bias], loss)?;
             return head.sources.guard("Linear", loss);

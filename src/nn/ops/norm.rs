@@ -56,6 +56,7 @@ pub(in crate::nn) fn normalize(
             bias,
             eps: eps as f32,
             remove_mean,
+            dtype: xs.dtype(),
             trains_weight: graph::tracks(weight),
             trains_bias: bias.is_some_and(graph::tracks),
         };

@@ -76,7 +76,7 @@ impl Saved<'_> {
             Some(shard) => Slot::find_by_id(shard.master),
             None => Slot::find(&self.var),
         };
-        slot.filter(|slot| slot.fp8().is_some())
+        slot.filter(|slot| slot.mode().is_some())
     }
 
     pub fn entry(&self, name: String, dtype: DType) -> Entry<'static> {

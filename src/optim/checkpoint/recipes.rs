@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use super::Saved;
+use crate::backend;
 use crate::error::{Result, list, warn};
 use crate::fp8::Recipe;
 use crate::optim::AnyAdam;
-use crate::param::Slot;
+use crate::param::{Fp8Mode, Slot};
 
 /// The converted layers of a checkpoint, by the names of their weights.
 pub(super) struct Layers(BTreeMap<String, Arc<Slot>>);
@@ -38,18 +39,20 @@ impl Layers {
     /// What a manifest holds.
     pub fn recipes(self) -> BTreeMap<String, String> {
         let named = |(name, slot): (String, Arc<Slot>)| {
-            let recipe = slot.fp8()?.recipe;
+            let recipe = slot.mode()?.recipe;
             (recipe != Recipe::default()).then(|| (name, recipe.to_string()))
         };
         self.0.into_iter().filter_map(named).collect()
     }
 
-    /// It fails on a recipe that this release does not know.
+    /// It fails on a recipe that this release does not know, or that a layer's device lacks.
     pub fn differences(self, recipes: &BTreeMap<String, String>) -> Result<Vec<Difference>> {
         let mut differences = Vec::new();
         for (name, slot) in self.0 {
             let saved = recipes.get(&name).map_or(Ok(Recipe::default()), |text| text.parse())?;
-            if slot.fp8().is_some_and(|mode| mode.recipe != saved) {
+            if slot.mode().is_some_and(|mode| mode.recipe != saved) {
+                let arithmetic = Fp8Mode::new(false, Some(saved)).arithmetic();
+                backend::of(&slot.device)?.gemm_name(&slot.device, arithmetic)?;
                 differences.push(Difference { name, slot, saved });
             }
         }
@@ -62,13 +65,13 @@ pub(super) fn restore(differences: Vec<Difference>) {
     let mut taken = HashSet::new();
     for Difference { name, slot, saved } in differences {
         slot.suggest_recipe(saved);
-        let outcome = match slot.fp8() {
+        let outcome = match slot.mode() {
             Some(mode) if mode.recipe != saved => {
-                format!("keep the {} scales that `Config::recipe` chose", mode.recipe)
+                format!("keep the {} recipe that `Config::recipe` chose", mode.recipe)
             }
             _ => {
                 taken.insert(saved);
-                format!("now have the checkpoint's {saved} scales")
+                format!("now have the checkpoint's {saved} recipe")
             }
         };
         names_by_outcome.entry(outcome).or_default().push(name);

@@ -33,6 +33,7 @@ struct State {
     weight: Weight,
     name: Option<String>,
     fp8: Option<Fp8Mode>,
+    tied_head: Option<Fp8Mode>,
     /// For an adapter, the layer that it adapts.
     base: Weak<Slot>,
     frozen: bool,
@@ -80,6 +81,7 @@ impl Slot {
             weight: Weight::Tensor(tensor.clone()),
             name: None,
             fp8: None,
+            tied_head: None,
             base: Weak::new(),
             frozen: false,
             sharded: false,

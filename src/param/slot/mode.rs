@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use candle_core::Tensor;
 
 use super::Slot;
-use crate::backend::{Fp8Weight, Weight};
+use crate::backend::{Arithmetic, Fp8Weight, Weight};
 use crate::fp8::Recipe;
 
 thread_local! {
@@ -24,6 +24,14 @@ pub(crate) struct Fp8Mode {
 impl Fp8Mode {
     pub fn new(exact: bool, chosen: Option<Recipe>) -> Self {
         Self { exact, recipe: chosen.unwrap_or_default(), is_chosen: chosen.is_some() }
+    }
+
+    pub fn arithmetic(self) -> Arithmetic {
+        match self.recipe {
+            Recipe::Int8 => Arithmetic::Int8,
+            _ if self.exact => Arithmetic::Exact,
+            _ => Arithmetic::Fastest,
+        }
     }
 }
 
@@ -47,8 +55,25 @@ impl Slot {
         }
     }
 
-    /// Takes `recipe`, if the slot is converted and the user chose none for it.
+    /// Gives the head that is tied to this table a mode, without converting its weight. It casts
+    /// nothing to FP8, so the FP8 recipes are all one to it.
+    pub fn speed_up_tied_head(&self, mode: Fp8Mode) {
+        let recipe = if mode.recipe == Recipe::Int8 { mode.recipe } else { Recipe::default() };
+        self.state().tied_head = Some(Fp8Mode { recipe, ..mode });
+    }
+
+    /// That of a converted layer, or of a tied head.
+    pub fn mode(&self) -> Option<Fp8Mode> {
+        let state = self.state();
+        state.fp8.or(state.tied_head)
+    }
+
+    /// Takes `recipe`, if the slot has a mode and the user chose no recipe for it.
     pub fn suggest_recipe(&self, recipe: Recipe) {
+        let tied_head = self.state().tied_head;
+        if let Some(mode) = tied_head.filter(|mode| !mode.is_chosen) {
+            self.speed_up_tied_head(Fp8Mode { recipe, ..mode });
+        }
         if let Some(mode) = self.fp8().filter(|mode| !mode.is_chosen) {
             self.state().fp8 = Some(Fp8Mode { recipe, ..mode });
             self.pass_on_recipe(recipe);
@@ -76,8 +101,8 @@ impl Slot {
         });
         (count > 0).then(|| {
             format!(
-                "{count} layer(s) from `frozen_as_fp8` have no converted adapter, and lack {recipe} \
-                 scales. If they are this model's, build them in `frozen_as_fp8_with`"
+                "{count} layer(s) from `frozen_as_fp8` have no converted adapter, and lack the \
+                 {recipe} recipe. If they are this model's, build them in `frozen_as_fp8_with`"
             )
         })
     }

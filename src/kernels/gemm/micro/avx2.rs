@@ -4,14 +4,20 @@ use std::arch::x86_64::{__m256i, _mm256_madd_epi16};
 
 use bytemuck::cast;
 
-use super::{Kernels, MicroKernel, PANEL, forever};
+use super::{Kernels, MicroKernel, PANEL, Rounding, Side, forever};
 use crate::kernels::gemm::matrix::Matrix;
+use crate::kernels::gemm::panels::rotated::{self, Codes};
 use crate::kernels::gemm::panels::{Line, each_pair, floats, integers};
 use crate::kernels::gemm::tile::Tile;
 use crate::kernels::simd::{Avx2, LANES, Vector};
 
 pub(super) fn kernels(s: Avx2) -> Kernels {
-    Kernels { exact: forever(Fma(s)), for_fp8: forever(Int16(s)) }
+    Kernels {
+        exact: forever(Fma(s)),
+        for_fp8: forever(Int16(s)),
+        int8: forever(Int8(s)),
+        int8_pays: true,
+    }
 }
 
 struct Fma(Avx2);
@@ -25,8 +31,8 @@ impl MicroKernel for Fma {
         floats::SLAB
     }
 
-    fn pack(&self, slab: Matrix, panels: &mut [f32]) {
-        floats::pack(self.0, slab, panels);
+    fn pack(&self, slab: Matrix, _: Side, panels: &mut [f32]) {
+        floats::pack(self.0, slab, slab.depth, panels);
     }
 
     fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {
@@ -59,27 +65,63 @@ impl MicroKernel for Int16 {
         integers::panel_len(depth)
     }
 
-    fn rounds(&self) -> bool {
-        true
+    fn rounding(&self) -> Option<Rounding> {
+        Some(Rounding::Int16)
     }
 
-    fn pack(&self, slab: Matrix, panels: &mut [f32]) {
+    fn pack(&self, slab: Matrix, _: Side, panels: &mut [f32]) {
         integers::pack::<LANES, 2>(self.0, self.0, slab, panels);
     }
 
     fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {
-        let s = self.0;
-        each_pair::<1>(a, b, self.panel_len(depth), tile, |a, b, mut corner| {
-            s.enable(
-                #[inline(always)]
-                || {
-                    integer_rows::<0, 6>(s, a, b, &mut corner, add);
-                    integer_rows::<6, 5>(s, a, b, &mut corner, add);
-                    integer_rows::<11, 5>(s, a, b, &mut corner, add);
-                },
-            );
+        each_pair::<1>(a, b, self.panel_len(depth), tile, |a, b, corner| {
+            multiply_pairs(self.0, a, b, corner, add);
         });
     }
+}
+
+/// `vpmaddubsw` saturates on eight bits, and the way round that costs what it gains. So this
+/// multiplies the same codes as int16.
+struct Int8(Avx2);
+
+impl MicroKernel for Int8 {
+    fn name(&self) -> &'static str {
+        "int8, AVX2"
+    }
+
+    fn slab(&self) -> usize {
+        rotated::SLAB
+    }
+
+    fn panel_len(&self, depth: usize) -> usize {
+        Codes::Widened.panel_len(depth)
+    }
+
+    fn rounding(&self) -> Option<Rounding> {
+        Some(Rounding::Int8)
+    }
+
+    fn pack(&self, slab: Matrix, _: Side, panels: &mut [f32]) {
+        rotated::pack::<LANES, 2>(self.0, slab, Codes::Widened, panels);
+    }
+
+    fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {
+        each_pair::<1>(a, b, self.panel_len(depth), tile, |a, b, corner| {
+            multiply_pairs(self.0, &a[rotated::FACTORS..], &b[rotated::FACTORS..], corner, add);
+        });
+    }
+}
+
+/// Multiplies two panels of a line of factors, and then lines of int16 pairs.
+fn multiply_pairs(s: Avx2, a: &[Line], b: &[Line], mut corner: Tile, add: bool) {
+    s.enable(
+        #[inline(always)]
+        || {
+            integer_rows::<0, 6>(s, a, b, &mut corner, add);
+            integer_rows::<6, 5>(s, a, b, &mut corner, add);
+            integer_rows::<11, 5>(s, a, b, &mut corner, add);
+        },
+    );
 }
 
 #[inline(always)]

@@ -10,10 +10,27 @@ mod avx512;
 mod portable;
 
 use super::matrix::Matrix;
+use super::mend::Beside;
 use super::tile::Tile;
+use crate::kernels::parallel;
 use crate::kernels::simd::Isa;
 
 pub(super) const PANEL: usize = 16;
+
+/// The first operand of a product, or the second.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    A,
+    B,
+}
+
+/// What packing rounds the operands to.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Rounding {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "it gains nothing there"))]
+    Int16,
+    Int8,
+}
 
 /// One way to multiply, on one instruction set.
 pub(super) trait MicroKernel: Sync {
@@ -27,9 +44,9 @@ pub(super) trait MicroKernel: Sync {
         PANEL * depth
     }
 
-    /// Whether packing rounds the operands. A panel then starts with a step for each row.
-    fn rounds(&self) -> bool {
-        false
+    /// If there is any, a panel starts with a step for each row.
+    fn rounding(&self) -> Option<Rounding> {
+        None
     }
 
     /// Whether the order of a sum depends on the tile's shape.
@@ -38,7 +55,7 @@ pub(super) trait MicroKernel: Sync {
     }
 
     /// Packs one slab, with zeros in the rows that fill up the last panel.
-    fn pack(&self, slab: Matrix, panels: &mut [f32]);
+    fn pack(&self, slab: Matrix, side: Side, panels: &mut [f32]);
 
     /// Writes the product of two packed slabs to `tile`, or adds it. The tile has 16 rows for each
     /// panel of `a`, and 16 columns for each panel of `b`.
@@ -49,6 +66,9 @@ pub(super) trait MicroKernel: Sync {
 struct Kernels {
     exact: &'static dyn MicroKernel,
     for_fp8: &'static dyn MicroKernel,
+    int8: &'static dyn MicroKernel,
+    /// Whether `int8` is faster than `exact`.
+    int8_pays: bool,
 }
 
 fn kernels_of(isa: Isa) -> Kernels {
@@ -72,17 +92,63 @@ fn forever<K: MicroKernel + 'static>(kernel: K) -> &'static dyn MicroKernel {
 pub(crate) struct Gemm {
     pub(super) isa: Isa,
     pub(super) kernel: &'static dyn MicroKernel,
+    pub(super) beside: Beside,
 }
 
 impl Gemm {
+    fn new(isa: Isa, kernel: &'static dyn MicroKernel) -> Self {
+        Self { isa, kernel, beside: Beside::RowAndColumn }
+    }
+
     /// The one whose only error is that of summing in f32.
     pub fn exact(isa: Isa) -> Self {
-        Self { isa, kernel: kernels_of(isa).exact }
+        Self::new(isa, kernels_of(isa).exact)
     }
 
     /// The fastest for two FP8 operands.
     pub fn for_fp8(isa: Isa) -> Self {
-        Self { isa, kernel: kernels_of(isa).for_fp8 }
+        Self::new(isa, kernels_of(isa).for_fp8)
+    }
+
+    /// The one that rotates operands of any format, and rounds them to int8.
+    pub fn int8(isa: Isa) -> Self {
+        Self::new(isa, kernels_of(isa).int8)
+    }
+
+    /// Whether [`Self::int8`] is faster than [`Self::exact`].
+    pub fn int8_pays(isa: Isa) -> bool {
+        kernels_of(isa).int8_pays
+    }
+
+    /// For a product whose errors matter only beside the other outputs of their row.
+    pub fn by_row(self) -> Self {
+        Self { beside: Beside::Row, ..self }
+    }
+
+    /// Whether it rounds to int8.
+    pub fn is_int8(self) -> bool {
+        self.kernel.rounding() == Some(Rounding::Int8)
+    }
+
+    /// The widest strip, from 16 to `widest` rows, that leaves each thread several of `rows`.
+    pub(super) fn strip_width(self, rows: usize, widest: usize) -> usize {
+        Self::common_strip_width([self].into_iter(), rows, widest)
+    }
+
+    /// The same for the terms of one sum. Where the result follows the strip's shape, that must not
+    /// follow the thread count.
+    pub(super) fn common_strip_width(
+        mut gemms: impl Iterator<Item = Self> + Clone,
+        rows: usize,
+        widest: usize,
+    ) -> usize {
+        if gemms.clone().any(Self::is_int8) {
+            if rows >= 96 * PANEL { 6 * PANEL } else { 3 * PANEL }
+        } else if gemms.any(|gemm| gemm.kernel.follows_shape()) {
+            8 * PANEL
+        } else {
+            (rows / (6 * parallel::threads()) / PANEL * PANEL).clamp(PANEL, widest)
+        }
     }
 
     pub fn name(self) -> &'static str {

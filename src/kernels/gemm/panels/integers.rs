@@ -13,6 +13,7 @@ use crate::fp8::Format;
 use crate::kernels::cast::Elements;
 use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
+use crate::kernels::memory::prefetch_ahead;
 use crate::kernels::round::decode_finite;
 use crate::kernels::simd::{Simd, Vector};
 
@@ -36,7 +37,7 @@ pub(crate) fn pack<const N: usize, const SIDES: usize>(
     panels: &mut [f32],
 ) {
     let Elements::Fp8(codes, format, decode) = slab.elements else {
-        unreachable!("an integer micro-kernel is only chosen for FP8 operands");
+        unreachable!("an int16 micro-kernel is only chosen for FP8 operands");
     };
     let len = panel_len(slab.depth);
     let mut gathered = [[[0; PANEL]; SLAB]; GROUP];
@@ -47,7 +48,7 @@ pub(crate) fn pack<const N: usize, const SIDES: usize>(
                 let first = group * GROUP * PANEL;
                 let rows = (slab.rows - first).min(GROUP * PANEL);
                 if slab.transposed {
-                    gather_across(s, &codes[first..], slab, rows, &mut gathered);
+                    gather_across(&codes[first..], slab, rows, &mut gathered);
                 } else {
                     gather_along(s, &codes[first * slab.stride..], slab, rows, &mut gathered);
                 }
@@ -76,16 +77,10 @@ fn padded(codes: &[u8], len: usize) -> [u8; PANEL] {
 }
 
 #[inline(always)]
-fn gather_across(
-    s: impl Simd,
-    codes: &[u8],
-    slab: Matrix,
-    rows: usize,
-    gathered: &mut [Codes; GROUP],
-) {
+fn gather_across(codes: &[u8], slab: Matrix, rows: usize, gathered: &mut [Codes; GROUP]) {
     for k in 0..slab.depth {
         let stored = &codes[k * slab.stride..][..rows];
-        s.prefetch_after(stored, 16 * slab.stride);
+        prefetch_ahead(stored.as_ptr().wrapping_add(32 * slab.stride), rows);
         if let Some(stored) = stored.first_chunk::<{ GROUP * PANEL }>() {
             for (panel, &line) in gathered.iter_mut().zip(stored.as_chunks().0) {
                 panel[k] = line;

@@ -1,7 +1,9 @@
 //! The layouts of a panel that vector micro-kernels share, and the walk over pairs of panels.
 
 pub(super) mod floats;
+#[cfg(target_arch = "x86_64")]
 pub(super) mod integers;
+pub(super) mod rotated;
 
 use super::micro::PANEL;
 use super::tile::Tile;

@@ -1,4 +1,4 @@
-//! Summing again, in f32, the outputs that an integer micro-kernel's rounding may have spoilt.
+//! Summing again, in f32, the outputs that rounding FP8 to int16 may have spoilt.
 //!
 //! That rounding is relative to a row's norm. It is far below FP8's own unless an outlier makes up
 //! the norm and its partner is about zero, and then the output is small beside the norms. So the
@@ -6,12 +6,13 @@
 
 use bytemuck::cast;
 
-use super::buffer::Buffer;
-use super::matrix::Matrix;
-use super::micro::{Gemm, PANEL};
-use super::tile::Tile;
+use super::{Beside, Rounded};
 use crate::kernels::cast::Elements;
+use crate::kernels::gemm::matrix::Matrix;
+use crate::kernels::gemm::micro::{Gemm, PANEL, Side};
+use crate::kernels::gemm::tile::Tile;
 use crate::kernels::round::decode_finite;
+use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 
 /// Rounding adds about 2^13 to an integer sum, so one of this size is within 2%.
@@ -19,15 +20,6 @@ const TRUSTED: f32 = (1 << 19) as f32;
 
 /// Up to this many outputs of a block are summed one by one.
 const FEW: usize = 8;
-
-/// An operand, and how it was rounded.
-#[derive(Clone, Copy)]
-pub(super) struct Rounded<'a> {
-    pub matrix: Matrix<'a>,
-    /// For each panel, what one integer step of each row is worth over the whole depth. Empty if
-    /// nothing was rounded.
-    pub steps: &'a [[f32; PANEL]],
-}
 
 /// The steps of one panel.
 #[derive(Clone, Copy)]
@@ -44,15 +36,7 @@ impl<'a> Steps<'a> {
     }
 }
 
-/// What an output's rounding must be small beside: the largest outputs in its block of 16 by 16.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Beside {
-    RowAndColumn,
-    /// A row of the product then has the same bits whatever the other rows are.
-    Row,
-}
-
-/// Mends `tile`, the product of `a` and `b`.
+/// An output's rounding must be small beside the largest outputs in its block of 16 by 16.
 pub(super) fn mend(isa: Isa, a: Rounded, b: Rounded, beside: Beside, tile: &mut Tile) {
     vectorised!(isa, |s| {
         let mut b_panels = Vec::with_capacity(b.steps.len());
@@ -143,8 +127,8 @@ fn exact_block(isa: Isa, a: Matrix, b: Matrix) -> [f32; PANEL * PANEL] {
     for (a, b) in gemm.slabs(a).zip(gemm.slabs(b)) {
         let len = gemm.kernel.panel_len(a.depth);
         let [left, right] = buffers.each_mut().map(|buffer| buffer.take(len));
-        gemm.kernel.pack(a, left);
-        gemm.kernel.pack(b, right);
+        gemm.kernel.pack(a, Side::A, left);
+        gemm.kernel.pack(b, Side::B, right);
         gemm.kernel.multiply(left, right, a.depth, &mut tile, true);
     }
     block
@@ -155,7 +139,7 @@ fn dot(isa: Isa, a: Matrix, b: Matrix) -> f32 {
     let (Elements::Fp8(a_codes, a_format, a_decode), Elements::Fp8(b_codes, b_format, b_decode)) =
         (a.elements, b.elements)
     else {
-        unreachable!("an integer micro-kernel is only chosen for FP8 operands");
+        unreachable!("an int16 micro-kernel is only chosen for FP8 operands");
     };
     let sum = vectorised!(isa, |s| {
         let mut sum = s.splat(0.0);

@@ -1,0 +1,74 @@
+//! One graph node over any number of layers, whose packed gradients share a carrier.
+
+use std::sync::Arc;
+
+use candle_core::{Storage, Tensor};
+
+use crate::autograd::graph::{self, Backward};
+use crate::backend::Gradients;
+use crate::error::Result;
+use crate::param::carrier::{self, Contribution};
+
+/// Where the gradient of one of the [`Operands`] goes.
+#[derive(Clone, Copy)]
+pub(super) struct Place(usize);
+
+/// The tensors that a node gives gradients.
+#[derive(Default)]
+pub(super) struct Operands {
+    tensors: Vec<Tensor>,
+    carrier: Option<Tensor>,
+}
+
+/// What one backward has computed.
+pub(super) struct Collected {
+    dense: Gradients,
+    packed: Vec<Arc<Contribution>>,
+}
+
+impl Operands {
+    /// `None` if `tensor` needs no gradient.
+    pub fn add(&mut self, tensor: &Tensor) -> Option<Place> {
+        graph::tracks(tensor).then(|| {
+            self.tensors.push(tensor.clone());
+            Place(self.tensors.len() - 1)
+        })
+    }
+
+    /// The first one serves all layers.
+    pub fn add_carrier(&mut self, carrier: Tensor) {
+        self.carrier.get_or_insert(carrier);
+    }
+
+    /// A tensor of `value`. `backward` is given its gradient.
+    pub fn attach(
+        self,
+        name: &'static str,
+        value: (Storage, &[usize]),
+        backward: impl Fn(&Tensor, &mut Collected) -> Result<()> + Send + Sync + 'static,
+    ) -> Result<Tensor> {
+        let inputs: Vec<_> = self.tensors.iter().chain(&self.carrier).map(Some).collect();
+        let (count, carrier) = (self.tensors.len(), self.carrier.clone());
+        graph::attach(name, &inputs, value, move |Backward { dy, .. }| {
+            let mut collected = Collected { dense: vec![None; count], packed: Vec::new() };
+            backward(dy, &mut collected)?;
+            let Collected { mut dense, packed } = collected;
+            if let Some(carrier) = &carrier {
+                dense.push(Some(carrier::forward(carrier, packed)?));
+            }
+            Ok(dense)
+        })
+    }
+}
+
+impl Collected {
+    pub fn set(&mut self, place: Option<Place>, gradient: Tensor) {
+        if let Some(Place(index)) = place {
+            self.dense[index] = Some(gradient);
+        }
+    }
+
+    pub fn carry(&mut self, contribution: Arc<Contribution>) {
+        self.packed.push(contribution);
+    }
+}
