@@ -6,6 +6,7 @@
 pub mod activation;
 pub mod attention;
 pub mod batch_norm;
+mod blocks;
 mod builders;
 pub mod conv;
 mod derived;
@@ -32,6 +33,7 @@ pub use activation::{PReLU, prelu};
 pub use attention::cpu_flash::standard as cpu_flash_attention;
 pub use attention::varlen as varlen_attention;
 pub use batch_norm::{BatchNorm, batch_norm};
+pub use blocks::{AttentionBlock, GatedMlp, Positions, Projection};
 pub use builders::{seeded_var_builder, streaming_var_builder};
 pub use candle_nn::*;
 pub use conv::{

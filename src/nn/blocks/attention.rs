@@ -1,0 +1,185 @@
+use candle_core::Tensor;
+
+use super::frame::{CoreBackward, Frame, Step};
+use super::{Positions, Projection};
+use crate::autograd::graph;
+use crate::backend::{AttentionCall, Backend, Rope};
+use crate::error::{Error, Result};
+use crate::nn::LayerNorm;
+use crate::nn::attention::ScaledDotProduct;
+use crate::nn::rotary_emb::rope_thd;
+
+/// `x + output(attention(query(n), key(n), value(n)))` with `n = norm(x)`, as one graph node.
+///
+/// It is causal unless told otherwise. If `key` and `value` have fewer heads than `query`, consecutive
+/// query heads share one. What [`GatedMlp`](super::GatedMlp) says of layers and devices holds here too.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// use msamp::nn::{self, AttentionBlock, Positions};
+/// # let varmap = nn::VarMap::new();
+/// # let vb = nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu);
+/// let block = AttentionBlock::new(
+///     nn::rms_norm(16, 1e-5, vb.pp("norm"))?,
+///     nn::linear_no_bias(16, 16, vb.pp("query"))?,
+///     nn::linear_no_bias(16, 8, vb.pp("key"))?,
+///     nn::linear_no_bias(16, 8, vb.pp("value"))?,
+///     nn::linear_no_bias(16, 16, vb.pp("output"))?,
+///     4,
+/// )?
+/// .window(4);
+/// // Three sequences side by side, with no padding.
+/// let x = Tensor::ones((12, 16), DType::F32, &Device::Cpu)?;
+/// let y = block.forward(&x, &Positions::new().lengths(&[3, 7, 2]))?;
+/// assert_eq!(y.dims(), [12, 16]);
+/// # Ok::<(), msamp::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct AttentionBlock {
+    frame: Frame,
+    head_dim: usize,
+    attention: ScaledDotProduct,
+}
+
+/// The checked positions of one forward.
+struct Plan {
+    /// Batch entries, and the tokens of each.
+    layout: [usize; 2],
+    head_dim: usize,
+    tables: Option<[Tensor; 2]>,
+    attention: ScaledDotProduct,
+}
+
+impl AttentionBlock {
+    /// `norm` is an [`RmsNorm`](crate::nn::RmsNorm) or a [`LayerNorm`], and `head_dim` is the width of
+    /// a head. It fails unless the shapes fit.
+    pub fn new(
+        norm: impl Into<LayerNorm>,
+        query: impl Into<Projection>,
+        key: impl Into<Projection>,
+        value: impl Into<Projection>,
+        output: impl Into<Projection>,
+        head_dim: usize,
+    ) -> Result<Self> {
+        let frame =
+            Frame::new(norm.into(), vec![query.into(), key.into(), value.into(), output.into()])?;
+        let (layers, width) = (&frame.projections, frame.width());
+        let queries = layers[0].require("query", width, None)?;
+        let keys = layers[1].require("key", width, None)?;
+        layers[2].require("value", width, Some(keys))?;
+        layers[3].require("output", queries, Some(width))?;
+        if !keys.is_multiple_of(head_dim) || !queries.is_multiple_of(keys) {
+            let found = format!("{queries} and {keys}");
+            let expected =
+                format!("whole heads of {head_dim}, with the keys' dividing the queries'");
+            return Err(Error::invalid("the width of the queries and keys", found, expected));
+        }
+        let attention = ScaledDotProduct::new().causal(true).tokens_first(true);
+        Ok(Self { frame, head_dim, attention })
+    }
+
+    /// Whether a token sees only itself and earlier ones.
+    pub fn causal(self, causal: bool) -> Self {
+        Self { attention: self.attention.causal(causal), ..self }
+    }
+
+    /// A sliding window: see [`ScaledDotProduct::window`].
+    pub fn window(self, window: usize) -> Self {
+        Self { attention: self.attention.window(window), ..self }
+    }
+
+    /// Sets the factor on the dot products, in place of `1 / sqrt(head_dim)`.
+    pub fn scale(self, scale: f64) -> Self {
+        Self { attention: self.attention.scale(scale), ..self }
+    }
+
+    /// `x` is `[batch, tokens, width]` or `[tokens, width]`, and so is the result.
+    pub fn forward(&self, x: &Tensor, positions: &Positions) -> candle_core::Result<Tensor> {
+        let plan = self.plan(x, positions)?;
+        let tables: Vec<_> = plan.tables.iter().flatten().collect();
+        if tables.iter().any(|table| graph::tracks(table)) || !self.frame.can_fuse(x, &tables)? {
+            return self.frame.composed(x, |operands| plan.composed(operands, |k, v| Ok((k, v))));
+        }
+        self.frame.fused("attention-block", x, |backend, operands| plan.fused(backend, operands))
+    }
+
+    /// [`Self::forward`] against all the keys and values that `extend` returns for the new ones.
+    pub(crate) fn forward_cached(
+        &self,
+        x: &Tensor,
+        positions: &Positions,
+        extend: impl FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>,
+    ) -> candle_core::Result<Tensor> {
+        let plan = self.plan(x, positions)?;
+        self.frame.composed(x, |operands| plan.composed(operands, extend))
+    }
+
+    /// Query, key, value and output. A replacement must have the same shape.
+    pub(crate) fn projections_mut(&mut self) -> &mut [Projection] {
+        &mut self.frame.projections
+    }
+
+    pub(crate) fn projections(&self) -> &[Projection] {
+        &self.frame.projections
+    }
+
+    fn plan(&self, x: &Tensor, positions: &Positions) -> Result<Plan> {
+        self.frame.check(x)?;
+        let (layout, head_dim) = (positions.layout(x)?, self.head_dim);
+        let attention = match &positions.lengths {
+            Some(lengths) => self.attention.clone().lengths(lengths),
+            None => self.attention.clone(),
+        };
+        Ok(Plan { layout, head_dim, tables: positions.tables(layout[1], head_dim)?, attention })
+    }
+}
+
+impl Plan {
+    /// `[batch, tokens, heads, head_dim]`.
+    fn heads(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        let ([batch, tokens], width) = (self.layout, x.dim(x.rank() - 1)?);
+        x.reshape((batch, tokens, width / self.head_dim, self.head_dim))
+    }
+
+    fn composed(
+        &self,
+        operands: &[Tensor],
+        extend: impl FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>,
+    ) -> candle_core::Result<Tensor> {
+        let rotated = |x: &Tensor| match &self.tables {
+            Some([cos, sin]) => rope_thd(&self.heads(x)?, cos, sin),
+            None => self.heads(x),
+        };
+        let (keys, values) = extend(rotated(&operands[1])?, self.heads(&operands[2])?)?;
+        self.attention
+            .forward(&rotated(&operands[0])?, &keys, &values)?
+            .reshape(operands[0].shape())
+    }
+
+    fn fused(&self, backend: &dyn Backend, operands: &[Tensor]) -> Result<(Tensor, CoreBackward)> {
+        let mut heads =
+            [self.heads(&operands[0])?, self.heads(&operands[1])?, self.heads(&operands[2])?];
+        let mut rotations = Vec::new();
+        if let Some([cos, sin]) = &self.tables {
+            for x in &mut heads[..2] {
+                let (_, tokens, heads, width) = x.dims4()?;
+                let rope = Rope { heads, tokens, width, tokens_first: true, interleaved: false };
+                let offer = backend.rope(rope, x, &cos.unsqueeze(0)?, &sin.unsqueeze(0)?);
+                let (rotated, step) = Step::of(offer, x.dims())?;
+                *x = rotated;
+                rotations.push(step);
+            }
+        }
+        let call = AttentionCall::new(&self.attention, heads.each_ref())?;
+        let (mixed, attention) =
+            Step::of(backend.attention(&call, heads.each_ref()), heads[0].dims())?;
+        let backward = move |dy: &Tensor| {
+            let mut gradients = attention.back(dy)?;
+            for (gradient, rotation) in gradients.iter_mut().zip(&rotations) {
+                *gradient = rotation.back(gradient)?.remove(0);
+            }
+            gradients.iter().map(|gradient| Ok(gradient.flatten_from(2)?)).collect()
+        };
+        Ok((mixed.flatten_from(2)?, Box::new(backward)))
+    }
+}

@@ -1,0 +1,183 @@
+//! What both blocks are: `x + output(core(inputs(norm(x))))`.
+
+use candle_core::{DType, Module, Tensor};
+
+use super::projection::{Group, Input, Projection};
+use crate::autograd::{graph, modes};
+use crate::backend::tensors::{converted, matrix_dims, untracked};
+use crate::backend::{self, Backend, Backward, BackwardFn, Fused, NormCall, Offer, Reuse};
+use crate::error::{Error, Result};
+use crate::nn::node::Operands;
+use crate::nn::{LayerNorm, Linear, ops_for, require_float};
+
+#[derive(Clone, Debug)]
+pub(super) struct Frame {
+    norm: LayerNorm,
+    /// The layers that read the norm, and then the output layer.
+    pub projections: Vec<Projection>,
+}
+
+/// The backward of a core: the gradients of its operands, from that of its result.
+pub(super) type CoreBackward = Box<dyn Fn(&Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
+
+/// The backward of a fused op that ran outside the graph.
+pub(super) struct Step {
+    backward: BackwardFn,
+    dims: Vec<usize>,
+}
+
+impl Step {
+    /// The op's result as a tensor of `dims`, and its backward.
+    pub fn of(offer: Offer, dims: &[usize]) -> Result<(Tensor, Self)> {
+        let Fused { value, backward } = offer?.expect("a back end that serves blocks has this op");
+        Ok((untracked(value, dims), Self { backward, dims: dims.to_vec() }))
+    }
+
+    /// The gradients of the op's operands.
+    pub fn back(&self, dy: &Tensor) -> Result<Vec<Tensor>> {
+        let dy = &dy.reshape(&self.dims[..])?;
+        // These ops do not read their outputs, so the block need not keep them.
+        Ok((self.backward)(Backward { output: dy, dy })?.into_iter().flatten().collect())
+    }
+}
+
+impl Frame {
+    pub fn new(norm: LayerNorm, projections: Vec<Projection>) -> Result<Self> {
+        let shape = norm.weight().shape();
+        if shape.rank() != 1
+            || shape.elem_count() == 0
+            || norm.bias().is_some_and(|own| own.shape() != shape)
+        {
+            let found = format!(
+                "{:?}",
+                [Some(shape), norm.bias().map(Tensor::shape)]
+                    .into_iter()
+                    .flatten()
+                    .collect::<Vec<_>>()
+            );
+            return Err(Error::invalid(
+                "the shape of the norm's weight and bias",
+                found,
+                "[width]",
+            ));
+        }
+        Ok(Self { norm, projections })
+    }
+
+    pub fn width(&self) -> usize {
+        self.norm.weight().elem_count()
+    }
+
+    fn parts(&self) -> (&[Projection], &[Projection]) {
+        self.projections.split_at(self.projections.len() - 1)
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &Linear> {
+        self.projections.iter().flat_map(Projection::layers)
+    }
+
+    pub fn check(&self, x: &Tensor) -> Result<()> {
+        require_float(x)?;
+        if x.dims().last() == Some(&self.width()) {
+            return Ok(());
+        }
+        let (found, expected) = (format!("{:?}", x.shape()), format!("[.., {}]", self.width()));
+        Err(Error::invalid("the shape of a block's input", found, expected))
+    }
+
+    /// The block from the layers and ops of `nn`, each a graph node.
+    pub fn composed(
+        &self,
+        x: &Tensor,
+        core: impl FnOnce(&[Tensor]) -> candle_core::Result<Tensor>,
+    ) -> candle_core::Result<Tensor> {
+        let ((inputs, output), normed) = (self.parts(), self.norm.forward(x)?);
+        let operands = inputs.iter().map(|layer| layer.forward(&normed));
+        let mixed = core(&operands.collect::<candle_core::Result<Vec<_>>>()?)?;
+        Ok(graph::finish((x + output[0].forward(&mixed)?)?))
+    }
+
+    /// Whether [`Self::fused`] can serve `x`, beside the core's `constants`.
+    pub fn can_fuse(&self, x: &Tensor, constants: &[&Tensor]) -> Result<bool> {
+        let biases = self.layers().filter_map(Linear::bias).chain(self.norm.bias());
+        let tensors: Vec<_> = [x, self.norm.weight()]
+            .into_iter()
+            .chain(biases)
+            .chain(constants.iter().copied())
+            .collect();
+        let is_served = |layer: &Linear| {
+            layer.slot.device.same_device(x.device())
+                && matches!(layer.slot.dtype, DType::F32 | DType::F16 | DType::BF16)
+        };
+        Ok(self.layers().all(is_served) && ops_for(&tensors)?.serves_blocks())
+    }
+
+    /// The dtype between a block's products. Its rounding is small beside that of their operands.
+    fn inner_dtype(&self) -> DType {
+        let is_converted = self.projections.iter().all(|own| own.base().slot.fp8().is_some());
+        if is_converted && modes::rounds_operands() { DType::BF16 } else { DType::F32 }
+    }
+
+    /// The block as one graph node. `core` is given a matrix from each input layer.
+    pub fn fused(
+        &self,
+        name: &'static str,
+        x: &Tensor,
+        core: impl FnOnce(&dyn Backend, &[Tensor]) -> Result<(Tensor, CoreBackward)>,
+    ) -> candle_core::Result<Tensor> {
+        let (backend, reuse) = (backend::of(x.device())?, Reuse::begin());
+        let ((inputs, output), dtype) = (self.parts(), self.inner_dtype());
+        let (mut operands, weight, bias) =
+            (Operands::default(), self.norm.weight(), self.norm.bias());
+        let places =
+            [operands.add(x), operands.add(weight), bias.and_then(|own| operands.add(own))];
+        let call = NormCall {
+            x,
+            weight,
+            bias,
+            eps: self.norm.eps() as f32,
+            remove_mean: self.norm.remove_mean(),
+            dtype,
+            trains_weight: places[1].is_some(),
+            trains_bias: places[2].is_some(),
+        };
+        let (normed, norm) = Step::of(backend.norm(call), x.dims())?;
+
+        let is_tracked = places.iter().any(Option::is_some);
+        let input = Input { x: &normed, is_tracked, residual: None, dtype };
+        let (values, first) = Group::forward(backend, inputs, input, &mut operands)?;
+        let as_matrix = |(values, layer): (_, &Projection)| {
+            untracked(values, &[matrix_dims(x)[0], layer.base().slot.shape.dims()[0]])
+        };
+        let (mixed, core) =
+            core(backend, &values.into_iter().zip(inputs).map(as_matrix).collect::<Vec<_>>())?;
+        let input = Input {
+            x: &mixed,
+            is_tracked: first.is_tracked(),
+            residual: Some(x),
+            dtype: x.dtype(),
+        };
+        let (mut y, last) = Group::forward(backend, output, input, &mut operands)?;
+
+        let y = operands.attach(name, (y.remove(0), x.dims()), move |dy, gradients| {
+            let _ = &reuse;
+            let Some(d_mixed) = last.backward(std::slice::from_ref(dy), dtype, gradients)? else {
+                return Ok(());
+            };
+            let Some(d_normed) = first.backward(&core(&d_mixed)?, DType::F32, gradients)? else {
+                return Ok(());
+            };
+            let mut own = norm.back(&d_normed)?;
+            if places[0].is_some() {
+                own[0] = (&own[0] + converted(dy, dy.dtype())?)?;
+            }
+            places
+                .into_iter()
+                .zip(own)
+                .for_each(|(place, gradient)| gradients.set(place, gradient));
+            Ok(())
+        })?;
+        let y = self.norm.sources().guard("LayerNorm", y)?;
+        self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))
+    }
+}

@@ -1,0 +1,15 @@
+//! Half a transformer layer as one graph node, with its norm and its residual.
+//!
+//! candle's graph keeps every op's output, and gives each edge a zeroed buffer and an add. A block runs
+//! the back end's ops on tensors outside the graph, and chains their backwards itself.
+
+mod attention;
+mod frame;
+mod mlp;
+mod positions;
+mod projection;
+
+pub use attention::AttentionBlock;
+pub use mlp::GatedMlp;
+pub use positions::Positions;
+pub use projection::Projection;

@@ -1,0 +1,77 @@
+use std::sync::Arc;
+
+use candle_core::Tensor;
+
+use crate::error::{Error, Result};
+use crate::nn::attention::require_total;
+use crate::nn::require_float;
+
+/// Where the tokens of one forward of an [`AttentionBlock`](super::AttentionBlock) are.
+#[derive(Clone, Debug, Default)]
+pub struct Positions {
+    pub(super) lengths: Option<Arc<[usize]>>,
+    tables: Option<[Tensor; 2]>,
+}
+
+impl Positions {
+    /// Each row of the batch is one sequence, and nothing is rotated.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Divides all the tokens, in row-major order, into sequences of these lengths. Each attends only
+    /// to itself, and starts at position 0.
+    pub fn lengths(self, lengths: &[usize]) -> Self {
+        Self { lengths: Some(lengths.into()), ..self }
+    }
+
+    /// Rotates queries and keys, pairing the two halves of each head as Llama does. The tables are
+    /// `[positions, head_dim / 2]`, with a row for each position of the longest sequence.
+    pub fn rotary(self, cos: &Tensor, sin: &Tensor) -> Self {
+        Self { tables: Some([cos.clone(), sin.clone()]), ..self }
+    }
+
+    /// The batch entries and the tokens of each, as attention takes `x`.
+    pub(super) fn layout(&self, x: &Tensor) -> Result<[usize; 2]> {
+        let (batch, tokens) = match *x.dims() {
+            [tokens, _] => (1, tokens),
+            [batch, tokens, _] => (batch, tokens),
+            _ => {
+                let expected = "[batch, tokens, width] or [tokens, width]";
+                let found = format!("{:?}", x.shape());
+                return Err(Error::invalid("the shape of a block's input", found, expected));
+            }
+        };
+        let Some(lengths) = &self.lengths else { return Ok([batch, tokens]) };
+        require_total(lengths, batch * tokens)?;
+        Ok([1, batch * tokens])
+    }
+
+    /// The cosines and sines for each of the `tokens` of a batch entry.
+    pub(super) fn tables(&self, tokens: usize, head_dim: usize) -> Result<Option<[Tensor; 2]>> {
+        let Some([cos, sin]) = &self.tables else { return Ok(None) };
+        let longest =
+            self.lengths.iter().flat_map(|all| all.iter().copied()).max().unwrap_or(tokens);
+        let rows_of = |table: &Tensor| -> Result<Tensor> {
+            require_float(table)?;
+            if !matches!(*table.dims(), [rows, half] if rows >= longest && 2 * half == head_dim) {
+                let expected = format!("[at least {longest}, half of a head's {head_dim}]");
+                return Err(Error::invalid(
+                    "a rotary table's shape",
+                    format!("{:?}", table.shape()),
+                    expected,
+                ));
+            }
+            Ok(match &self.lengths {
+                Some(lengths) if tokens > 0 => {
+                    let places = lengths.iter().flat_map(|&length| 0..length as i64);
+                    table
+                        .contiguous()?
+                        .index_select(&Tensor::from_iter(places, table.device())?, 0)?
+                }
+                _ => table.narrow(0, 0, tokens)?,
+            })
+        };
+        Ok(Some([rows_of(cos)?, rows_of(sin)?]))
+    }
+}

@@ -1,0 +1,209 @@
+//! A block's linear layers, and the products of those that read one input.
+
+use candle_core::{DType, Module, Storage, Tensor};
+
+use crate::backend::tensors::{matrix_dims, untracked};
+use crate::backend::{Backend, Sum, Term};
+use crate::error::{Error, Result};
+use crate::nn::fp8_linear::{Product, Shared};
+use crate::nn::node::{Collected, Operands};
+use crate::nn::{Fp8Linear, Linear, LoraLinear};
+use crate::param::Operand;
+
+/// A layer of a block: a [`Linear`], an [`Fp8Linear`] or a [`LoraLinear`].
+#[derive(Clone, Debug)]
+pub struct Projection(Kind);
+
+#[derive(Clone, Debug)]
+enum Kind {
+    Plain(Linear),
+    Adapted(LoraLinear),
+}
+
+impl From<Linear> for Projection {
+    fn from(layer: Linear) -> Self {
+        Self(Kind::Plain(layer))
+    }
+}
+
+impl From<Fp8Linear> for Projection {
+    fn from(layer: Fp8Linear) -> Self {
+        layer.layer.into()
+    }
+}
+
+impl From<LoraLinear> for Projection {
+    fn from(layer: LoraLinear) -> Self {
+        Self(Kind::Adapted(layer))
+    }
+}
+
+impl Module for Projection {
+    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
+        match &self.0 {
+            Kind::Plain(layer) => layer.forward(x),
+            Kind::Adapted(layer) => layer.forward(x),
+        }
+    }
+}
+
+impl Projection {
+    pub(crate) fn base(&self) -> &Linear {
+        self.adapter().map_or_else(|plain| plain, |adapted| &adapted.base)
+    }
+
+    /// The layer itself if it has none.
+    pub(crate) fn adapter(&self) -> Result<&LoraLinear, &Linear> {
+        match &self.0 {
+            Kind::Plain(layer) => Err(layer),
+            Kind::Adapted(layer) => Ok(layer),
+        }
+    }
+
+    pub(super) fn layers(&self) -> impl Iterator<Item = &Linear> {
+        let adapter = self.adapter().into_iter().flat_map(|own| [&own.down, &own.up]);
+        [self.base()].into_iter().chain(adapter)
+    }
+
+    /// Its number of outputs. It fails unless it has `inputs`, and `outputs` if those are given.
+    pub(super) fn require(
+        &self,
+        name: &str,
+        inputs: usize,
+        outputs: Option<usize>,
+    ) -> Result<usize> {
+        let base = self.base();
+        match *base.slot.shape.dims() {
+            [rows, cols] if cols == inputs && rows > 0 && outputs.is_none_or(|own| own == rows) => {
+                if let Some(bias) = base.bias().filter(|bias| bias.dims() != [rows]) {
+                    let found = format!("{:?}", bias.shape());
+                    return Err(Error::invalid(
+                        format!("the {name} bias's shape"),
+                        found,
+                        format!("[{rows}]"),
+                    ));
+                }
+                Ok(rows)
+            }
+            _ => {
+                let outputs = outputs.map_or("at least 1".to_owned(), |own| own.to_string());
+                let (found, expected) =
+                    (format!("{:?}", base.slot.shape), format!("[{outputs}, {inputs}]"));
+                Err(Error::invalid(format!("the {name} weight's shape"), found, expected))
+            }
+        }
+    }
+}
+
+/// What one forward of projections that share their input keeps for backward.
+pub(super) struct Group {
+    backend: &'static dyn Backend,
+    members: Vec<Member>,
+    input_dims: [usize; 2],
+}
+
+struct Member {
+    base: Product,
+    adapter: Option<Adapter>,
+}
+
+struct Adapter {
+    down: Product,
+    up: Product,
+    scale: f64,
+}
+
+/// What a [`Group`] is given.
+pub(super) struct Input<'a> {
+    /// Outside the graph.
+    pub x: &'a Tensor,
+    pub is_tracked: bool,
+    /// Added to each output.
+    pub residual: Option<&'a Tensor>,
+    /// Of the outputs.
+    pub dtype: DType,
+}
+
+fn plain_sum(terms: Vec<Term>, dtype: DType) -> Sum<'static> {
+    Sum { terms, bias: None, addend: None, dtype }
+}
+
+impl Group {
+    pub fn forward(
+        backend: &'static dyn Backend,
+        projections: &[Projection],
+        Input { x, is_tracked, residual, dtype }: Input,
+        operands: &mut Operands,
+    ) -> Result<(Vec<Storage>, Self)> {
+        let mut apply = |layer: &Linear, input: &mut Shared, is_tracked: bool| -> Result<_> {
+            let mut product =
+                Product::new(&layer.slot)?.expect("a back end that serves blocks has it");
+            let term = product.term(input, is_tracked, layer.route()?, layer.bias(), operands)?;
+            Ok((product, term))
+        };
+        let (mut shared, input_dims) = (Shared::new(x, Operand::Input), matrix_dims(x));
+        let (mut downs, mut reductions) = (Vec::new(), Vec::new());
+        for adapted in projections.iter().flat_map(Projection::adapter) {
+            let (down, term) = apply(&adapted.down, &mut shared, is_tracked)?;
+            downs.push((down, term.b.dims()[0]));
+            reductions.push(plain_sum(vec![term], DType::F32));
+        }
+        let mut reduced = downs.into_iter().zip(backend.multiply_sums(&reductions)?);
+
+        let (mut members, mut sums) = (Vec::new(), Vec::new());
+        for projection in projections {
+            let (base, term) = apply(projection.base(), &mut shared, is_tracked)?;
+            let (mut terms, mut adapter) = (vec![term], None);
+            if let Ok(&LoraLinear { ref up, scale, .. }) = projection.adapter() {
+                let ((down, rank), values) = reduced.next().expect("each adapter has been reduced");
+                let low_rank = (untracked(values, &[input_dims[0], rank]) * scale)?;
+                let (up, term) =
+                    apply(up, &mut Shared::new(&low_rank, Operand::Input), down.is_tracked())?;
+                terms.push(term);
+                adapter = Some(Adapter { down, up, scale });
+            }
+            members.push(Member { base, adapter });
+            sums.push(Sum { terms, bias: projection.base().bias(), addend: residual, dtype });
+        }
+        Ok((backend.multiply_sums(&sums)?, Self { backend, members, input_dims }))
+    }
+
+    /// Whether any output needs a gradient.
+    pub fn is_tracked(&self) -> bool {
+        self.members.iter().any(|Member { base, adapter }| {
+            base.is_tracked() || adapter.as_ref().is_some_and(|own| own.up.is_tracked())
+        })
+    }
+
+    /// Hands in the layers' gradients, and returns the input's as a matrix of `dtype` if it is tracked.
+    pub fn backward(
+        &self,
+        output_gradients: &[Tensor],
+        dtype: DType,
+        gradients: &mut Collected,
+    ) -> Result<Option<Tensor>> {
+        let (mut terms, mut adapters, mut reductions) = (Vec::new(), Vec::new(), Vec::new());
+        for (Member { base, adapter }, dy) in self.members.iter().zip(output_gradients) {
+            let mut dy = Shared::new(dy, Operand::OutputGradient);
+            terms.extend(base.backward(&mut dy, gradients)?);
+            if let Some(adapter) = adapter
+                && let Some(term) = adapter.up.backward(&mut dy, gradients)?
+            {
+                adapters.push((adapter, term.b.dims()[0]));
+                reductions.push(plain_sum(vec![term], DType::F32));
+            }
+        }
+        for ((adapter, rank), values) in
+            adapters.into_iter().zip(self.backend.multiply_sums(&reductions)?)
+        {
+            let d_low_rank = (untracked(values, &[self.input_dims[0], rank]) * adapter.scale)?;
+            let mut d_low_rank = Shared::new(&d_low_rank, Operand::OutputGradient);
+            terms.extend(adapter.down.backward(&mut d_low_rank, gradients)?);
+        }
+        if terms.is_empty() {
+            return Ok(None);
+        }
+        let dx = self.backend.multiply_sums(&[plain_sum(terms, dtype)])?.remove(0);
+        Ok(Some(untracked(dx, &self.input_dims)))
+    }
+}
