@@ -4,18 +4,24 @@ use candle_core::{Module, Result, Tensor};
 
 use super::DecoderConfig;
 use super::cache::KeysValues;
-use super::lora::Projection;
-use super::rope::Angles;
-use crate::nn::attention::ScaledDotProduct;
-use crate::nn::{self, VarBuilder};
+use crate::nn::{self, AttentionBlock, GatedMlp, Positions, Projection, VarBuilder};
+
+const PROJECTIONS: [&str; 7] = [
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
+];
 
 #[derive(Clone)]
 pub(super) struct Block {
-    /// Query, key, value, output, gate, up and down.
-    pub projections: [Projection; 7],
-    attention_norm: nn::RmsNorm,
-    mlp_norm: nn::RmsNorm,
-    head_dim: usize,
+    /// From the model's root.
+    path: String,
+    attention: AttentionBlock,
+    mlp: GatedMlp,
 }
 
 impl Block {
@@ -24,48 +30,56 @@ impl Block {
         let (hidden, inner) = (config.hidden_size(), config.intermediate_size());
         let queries = config.num_attention_heads() * config.head_dim();
         let keys = config.num_key_value_heads() * config.head_dim();
-        let path = |name: &str| format!("model.layers.{index}.{name}");
-        let projection =
-            |name, inputs, outputs, bias| Projection::new(path(name), inputs, outputs, bias, vb);
-        let norm = |name| nn::rms_norm(hidden, config.rms_norm_eps, vb.pp(path(name)));
-        Ok(Self {
-            projections: [
-                projection("self_attn.q_proj", hidden, queries, config.biases.qkv)?,
-                projection("self_attn.k_proj", hidden, keys, config.biases.qkv)?,
-                projection("self_attn.v_proj", hidden, keys, config.biases.qkv)?,
-                projection("self_attn.o_proj", queries, hidden, config.biases.output)?,
-                projection("mlp.gate_proj", hidden, inner, config.biases.mlp)?,
-                projection("mlp.up_proj", hidden, inner, config.biases.mlp)?,
-                projection("mlp.down_proj", inner, hidden, config.biases.mlp)?,
-            ],
-            attention_norm: norm("input_layernorm")?,
-            mlp_norm: norm("post_attention_layernorm")?,
-            head_dim: config.head_dim(),
-        })
+        let path = format!("model.layers.{index}");
+        let (vb, biases) = (vb.pp(&path), &config.biases);
+        let linear = |name, inputs, outputs, bias| nn::linear_b(inputs, outputs, bias, vb.pp(name));
+        let norm = |name| nn::rms_norm(hidden, config.rms_norm_eps, vb.pp(name));
+        let [query, key, value, output, gate, up, down] = PROJECTIONS;
+        let attention = AttentionBlock::new(
+            norm("input_layernorm")?,
+            linear(query, hidden, queries, biases.qkv)?,
+            linear(key, hidden, keys, biases.qkv)?,
+            linear(value, hidden, keys, biases.qkv)?,
+            linear(output, queries, hidden, biases.output)?,
+            config.head_dim(),
+        )?;
+        let mlp = GatedMlp::new(
+            norm("post_attention_layernorm")?,
+            linear(gate, hidden, inner, biases.mlp)?,
+            linear(up, hidden, inner, biases.mlp)?,
+            linear(down, inner, hidden, biases.mlp)?,
+        )?;
+        Ok(Self { path, attention, mlp })
     }
 
-    /// `x` is `[batch, tokens, hidden_size]`. Its tokens attend to those in `seen`, and join them.
-    pub fn forward(&self, x: &Tensor, angles: &Angles, seen: &mut KeysValues) -> Result<Tensor> {
-        self.mlp(&self.attention(x, angles, seen)?)
+    /// `x` is `[batch, tokens, hidden_size]`.
+    pub fn forward(&self, x: &Tensor, positions: &Positions) -> Result<Tensor> {
+        self.mlp.forward(&self.attention.forward(x, positions)?)
     }
 
-    fn attention(&self, x: &Tensor, angles: &Angles, seen: &mut KeysValues) -> Result<Tensor> {
-        let [query, key, value, output, ..] = &self.projections;
-        let (batch, tokens, _) = x.dims3()?;
-        let normed = self.attention_norm.forward(x)?;
-        let heads = |layer: &Projection| {
-            layer.forward(&normed)?.reshape((batch, tokens, (), self.head_dim))
-        };
-        let queries = angles.rotate(&heads(query)?)?;
-        let (keys, values) = seen.append(angles.rotate(&heads(key)?)?, heads(value)?)?;
-        let attention = ScaledDotProduct::new().causal(true).tokens_first(true);
-        let mixed = attention.forward(&queries, &keys, &values)?;
-        x + output.forward(&mixed.flatten_from(2)?)?
+    /// The tokens of `x` attend to those in `seen`, and join them.
+    pub fn extend(
+        &self,
+        x: &Tensor,
+        positions: &Positions,
+        seen: &mut KeysValues,
+    ) -> Result<Tensor> {
+        self.mlp.forward(&self.attention.forward_cached(x, positions, |k, v| seen.append(k, v))?)
     }
 
-    fn mlp(&self, x: &Tensor) -> Result<Tensor> {
-        let [.., gate, up, down] = &self.projections;
-        let normed = self.mlp_norm.forward(x)?;
-        x + down.forward(&nn::ops::silu_mul(&gate.forward(&normed)?, &up.forward(&normed)?)?)?
+    /// Each linear layer, with its path from the model's root.
+    pub fn projections(&self) -> impl Iterator<Item = (String, &Projection)> {
+        self.paths()
+            .into_iter()
+            .zip(self.attention.projections().iter().chain(self.mlp.projections()))
+    }
+
+    pub fn projections_mut(&mut self) -> impl Iterator<Item = (String, &mut Projection)> {
+        let paths = self.paths().into_iter();
+        paths.zip(self.attention.projections_mut().iter_mut().chain(self.mlp.projections_mut()))
+    }
+
+    fn paths(&self) -> [String; 7] {
+        PROJECTIONS.map(|name| format!("{}.{name}", self.path))
     }
 }

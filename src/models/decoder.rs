@@ -3,8 +3,8 @@ use std::sync::{Arc, Once};
 use candle_core::{DType, Device, Module, Tensor};
 
 use super::block::Block;
-use super::cache::{KeysValues, ModelId};
-use super::rope::Angles;
+use super::cache::ModelId;
+use super::rope;
 use super::tokens::Tokens;
 use super::{Cache, DecoderConfig, IGNORE_INDEX};
 use crate::error::warn;
@@ -105,11 +105,12 @@ impl Decoder {
     pub fn next_logits(&self, ids: &Tensor, cache: &mut Cache) -> Result<Tensor> {
         let tokens = Tokens::read(ids, self.config.vocab_size())?;
         let mut prefix = cache.prefix(self.id, tokens.batch, self.blocks.len())?;
-        let angles = Angles::new(&self.frequencies, prefix.tokens..prefix.tokens + tokens.length)?;
+        let positions =
+            rope::positions(&self.frequencies, prefix.tokens..prefix.tokens + tokens.length)?;
         let logits = nn::no_grad(|| -> Result<Tensor> {
             let mut x = self.embedding.forward(&tokens.tensor(self.device())?)?;
             for (block, seen) in self.blocks.iter().zip(&mut prefix.blocks) {
-                x = block.forward(&x, &angles, seen)?;
+                x = block.extend(&x, &positions, seen)?;
             }
             let last = x.get_on_dim(1, tokens.length - 1)?.contiguous()?;
             Ok(self.head.forward(&self.norm.forward(&last)?)?)
@@ -121,11 +122,11 @@ impl Decoder {
 
     /// What the head reads, at every position.
     fn hidden(&self, tokens: &Tokens) -> Result<Tensor> {
-        let angles = Angles::new(&self.frequencies, 0..tokens.length)?;
+        let positions = rope::positions(&self.frequencies, 0..tokens.length)?;
         let mut x = self.embedding.forward(&tokens.tensor(self.device())?)?;
         for block in &self.blocks {
-            let (block, angles) = (block.clone(), angles.clone());
-            let run = move |x: &Tensor| block.forward(x, &angles, &mut KeysValues::default());
+            let (block, positions) = (block.clone(), positions.clone());
+            let run = move |x: &Tensor| block.forward(x, &positions);
             x = if self.recompute { nn::recompute(&x, run)? } else { run(&x)? };
         }
         Ok(self.norm.forward(&x)?)

@@ -1,10 +1,8 @@
 use std::sync::Arc;
 
-use candle_core::{Module, Tensor};
-
 use super::Decoder;
 use super::cache::ModelId;
-use crate::nn::{self, LoraLinear, VarBuilder};
+use crate::nn::{LoraLinear, VarBuilder};
 use crate::{Error, Result};
 
 /// Far above any rank in use, and low enough that an adapter's size cannot overflow.
@@ -45,9 +43,9 @@ impl Decoder {
         }
         let vb = vb.pp("base_model.model");
         for block in &mut self.blocks {
-            for projection in &mut Arc::make_mut(block).projections {
-                let (base, vb) = (projection.base.clone(), vb.pp(&projection.path));
-                projection.adapted = Some(LoraLinear::new(base, lora.rank, lora.alpha, vb)?);
+            for (path, projection) in Arc::make_mut(block).projections_mut() {
+                let base = projection.base().clone();
+                *projection = LoraLinear::new(base, lora.rank, lora.alpha, vb.pp(path))?.into();
             }
         }
         // Loaded adapters change the keys and values, so the base's caches no longer hold.
@@ -58,43 +56,9 @@ impl Decoder {
     /// Each adapted layer, with the name of the weight that its [`delta`](LoraLinear::delta) adds
     /// to, such as `model.layers.0.self_attn.q_proj.weight`.
     pub fn adapters(&self) -> Vec<(String, LoraLinear)> {
-        let mut adapters = Vec::new();
-        for projection in self.blocks.iter().flat_map(|block| &block.projections) {
-            if let Some(layer) = &projection.adapted {
-                adapters.push((format!("{}.weight", projection.path), layer.clone()));
-            }
-        }
-        adapters
-    }
-}
-
-/// A linear layer that can take an adapter.
-#[derive(Clone)]
-pub(super) struct Projection {
-    /// From the model's root.
-    path: String,
-    base: nn::Linear,
-    adapted: Option<LoraLinear>,
-}
-
-impl Projection {
-    pub fn new(
-        path: String,
-        inputs: usize,
-        outputs: usize,
-        bias: bool,
-        root: &VarBuilder,
-    ) -> candle_core::Result<Self> {
-        let base = nn::linear_b(inputs, outputs, bias, root.pp(&path))?;
-        Ok(Self { path, base, adapted: None })
-    }
-}
-
-impl Module for Projection {
-    fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        match &self.adapted {
-            Some(adapted) => adapted.forward(x),
-            None => self.base.forward(x),
-        }
+        let projections = self.blocks.iter().flat_map(|block| block.projections());
+        projections
+            .filter_map(|(path, own)| Some((format!("{path}.weight"), own.adapter().ok()?.clone())))
+            .collect()
     }
 }

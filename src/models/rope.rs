@@ -7,7 +7,8 @@ use candle_core::{DType, Tensor};
 use serde_json::{Map, Value};
 
 use super::fields::{optional, refusal, refuse_unsupported, required};
-use crate::{Result, nn};
+use crate::Result;
+use crate::nn::Positions;
 
 enum Scaling {
     None,
@@ -72,24 +73,9 @@ pub(super) fn frequencies(json: &Value, head_dim: usize) -> Result<Vec<f32>> {
     Ok(frequencies)
 }
 
-/// The rotation at each of a run of positions.
-#[derive(Clone)]
-pub(super) struct Angles {
-    cos: Tensor,
-    sin: Tensor,
-}
-
-impl Angles {
-    /// `frequencies` is `[1, head_dim / 2]`.
-    pub fn new(frequencies: &Tensor, positions: Range<usize>) -> Result<Self> {
-        let positions =
-            Tensor::arange(positions.start as u32, positions.end as u32, frequencies.device())?;
-        let angles = positions.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(frequencies)?;
-        Ok(Self { cos: angles.cos()?, sin: angles.sin()? })
-    }
-
-    /// `x` is `[batch, tokens, heads, head_dim]`.
-    pub fn rotate(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        nn::rotary_emb::rope_thd(x, &self.cos, &self.sin)
-    }
+/// A run of positions. `frequencies` is `[1, head_dim / 2]`.
+pub(super) fn positions(frequencies: &Tensor, run: Range<usize>) -> Result<Positions> {
+    let places = Tensor::arange(run.start as u32, run.end as u32, frequencies.device())?;
+    let angles = places.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(frequencies)?;
+    Ok(Positions::new().rotary(&angles.cos()?, &angles.sin()?))
 }
