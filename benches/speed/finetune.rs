@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use msamp::models::{Decoder, DecoderConfig};
+use msamp::models::{Decoder, DecoderConfig, Lora};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamsAdamW};
 use msamp::{Config, Fp8Model, OptLevel, Recipe};
@@ -27,9 +27,14 @@ pub struct Args {
     mode: Mode,
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    /// Sequences of 128 tokens
     #[arg(long, default_value_t = 4)]
     batch: usize,
+    /// In each sequence
+    #[arg(long, default_value_t = 128)]
+    tokens: usize,
+    /// Train adapters of this rank, over a base that is frozen in FP8
+    #[arg(long, conflicts_with = "layers")]
+    lora_rank: Option<usize>,
     /// Use random weights, this many blocks, and a vocabulary in proportion
     #[arg(long)]
     layers: Option<usize>,
@@ -45,11 +50,16 @@ pub struct Args {
 
 /// Loads, trains and saves, so that the process's peak memory is that of a whole fine-tune.
 pub fn run(args: &Args) -> Result<Value> {
+    let is_low_bit = matches!(args.mode, Mode::O1 | Mode::O2);
+    anyhow::ensure!(is_low_bit || args.lora_rank.is_none(), "--lora-rank needs o1 or o2");
     let (files, varmap, device) = (ModelFiles::open(&args.model)?, nn::VarMap::new(), Device::Cpu);
     let mut description = files.json("config.json")?;
     let mut config = DecoderConfig::from_json(&description.to_string())?;
     let vb = match args.layers {
-        None => nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &device)?,
+        None => {
+            let trained = args.lora_rank.is_none().then_some(&varmap);
+            nn::streaming_var_builder(&files.weights()?, trained, DType::F32, &device)?
+        }
         Some(layers) => {
             description["vocab_size"] =
                 json!(config.vocab_size() * layers / config.num_hidden_layers());
@@ -58,17 +68,32 @@ pub fn run(args: &Args) -> Result<Value> {
             nn::seeded_var_builder(&varmap, 0, DType::F32, &device)
         }
     };
-    let tokens = Tensor::rand(0f32, config.vocab_size() as f32 - 1.0, (args.batch, 129), &device)?
-        .to_dtype(DType::U32)?;
-    let (ids, targets) =
-        (tokens.narrow(1, 0, 128)?.contiguous()?, tokens.narrow(1, 1, 128)?.contiguous()?);
+    let tokens = Tensor::rand(
+        0f32,
+        config.vocab_size() as f32 - 1.0,
+        (args.batch, args.tokens + 1),
+        &device,
+    )?
+    .to_dtype(DType::U32)?;
+    let (ids, targets) = (
+        tokens.narrow(1, 0, args.tokens)?.contiguous()?,
+        tokens.narrow(1, 1, args.tokens)?.contiguous()?,
+    );
     let params = ParamsAdamW { lr: 1e-4, ..Default::default() };
     let seconds = if args.mode == Mode::Candle {
         let model = PlainLlama::new(&config, &description, vb)?;
         let mut optimizer = candle_nn::AdamW::new(varmap.all_vars(), params)?;
         median_seconds(args.runs, || Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?))?
     } else {
-        let model = Decoder::new(&config, vb)?.with_recompute(args.recompute);
+        let model = match args.lora_rank {
+            None => Decoder::new(&config, vb)?,
+            Some(rank) => {
+                let adapters = nn::seeded_var_builder(&varmap, 0, DType::F32, &device);
+                nn::frozen_as_fp8_with(args.recipe, || Decoder::new(&config, vb))?
+                    .with_lora(Lora::new(rank, 2.0 * rank as f64), adapters)?
+            }
+        };
+        let model = model.with_recompute(args.recompute);
         let adamw = AdamW::from_varmap(&varmap, params)?;
         let level = if args.mode == Mode::O1 { OptLevel::O1 } else { OptLevel::O2 };
         let mut optimizer: AnyAdam = match args.mode {
