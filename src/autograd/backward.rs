@@ -4,6 +4,7 @@ use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 
 use crate::autograd::modes::{self, FIRST_ORDER};
+use crate::autograd::shortcut;
 use crate::backend::device;
 use crate::sync;
 
@@ -24,7 +25,9 @@ pub(crate) fn first_order_backward(loss: &Tensor) -> candle_core::Result<GradSto
 fn run(loss: &Tensor, first_order: bool) -> candle_core::Result<GradStore> {
     let pass = || {
         modes::shielded(|| {
-            sync::with(&FIRST_ORDER, first_order, || with_deep_stack(|| loss.backward()))
+            let pass =
+                || sync::with(&FIRST_ORDER, first_order, || with_deep_stack(|| loss.backward()));
+            if first_order { shortcut::around(pass) } else { pass() }
         })
     };
     // candle's own rules wait on rayon while they hold the weights' locks. But a queue belongs to the

@@ -10,6 +10,7 @@ use candle_core::{
 };
 
 use crate::autograd::modes::{self, FIRST_ORDER, NO_GRAD};
+use crate::autograd::shortcut;
 use crate::backend::{BackwardFn, Gradients, tensors};
 use crate::error::{Error, Result};
 use crate::sync::lock;
@@ -137,6 +138,10 @@ impl Node {
             *gradient = match computed.next().flatten() {
                 // candle panics when an inner node gets no gradient.
                 None if !operand.is_variable() => Some(operand.zeros_like()?),
+                Some(computed) if can_pass_candle(operand, &computed) => {
+                    shortcut::take(operand, computed)?;
+                    None
+                }
                 Some(computed) if may_enter_a_loss(operand) => {
                     Some(without_derivative(operand, computed)?)
                 }
@@ -145,6 +150,12 @@ impl Node {
         }
         Ok(gradients)
     }
+}
+
+/// A gradient of another shape or dtype is left for candle to refuse.
+fn can_pass_candle(operand: &Tensor, gradient: &Tensor) -> bool {
+    let fits = gradient.shape() == operand.shape() && gradient.dtype() == operand.dtype();
+    FIRST_ORDER.get() && operand.is_variable() && !is_carrier(operand) && fits
 }
 
 /// candle detaches the gradients of inner nodes, unless it is asked for second derivatives.

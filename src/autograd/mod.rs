@@ -3,3 +3,4 @@
 pub(crate) mod backward;
 pub(crate) mod graph;
 pub(crate) mod modes;
+mod shortcut;

@@ -73,6 +73,11 @@ pub(crate) trait Ops {
         Ok(None)
     }
 
+    /// The F32 gradient of a table of `dims`, from that of the rows at `indexes`, which are a vector.
+    fn table_gradient(&self, dy: &Tensor, indexes: &Tensor, dims: [usize; 2]) -> Offer<Tensor> {
+        Ok(None)
+    }
+
     /// The mean loss in `dtype`, over the rows whose target is not `ignored`.
     fn cross_entropy(
         &self,

@@ -8,7 +8,9 @@ use super::HOST;
 use super::cpu::slices::{self, with_f32};
 use crate::error::{Error, Result};
 use crate::fp8::Encoding;
+use crate::kernels::parallel::TASK_ELEMENTS;
 use crate::kernels::pool::Pool;
+use crate::kernels::{gemm, memory};
 
 pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
     match dtype {
@@ -40,6 +42,21 @@ pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
         }
         _ => tensor.detach().to_dtype(dtype)?.contiguous()?,
     })
+}
+
+/// `a + b`, outside the graph. candle's own add would fault in a large result a small page at a time.
+pub(crate) fn sum(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let is_plain = |x: &Tensor| x.device().is_cpu() && x.dtype() == DType::F32;
+    if !is_plain(a) || !is_plain(b) || a.shape() != b.shape() {
+        return Ok((a.detach() + b.detach())?);
+    }
+    let [sum] = with_f32([a, b], |[a, b]| {
+        memory::generate(a.len(), TASK_ELEMENTS, |range, [sum]| {
+            sum.copy_from_slice(&a[range.clone()]);
+            gemm::add(sum, &b[range]);
+        })
+    })?;
+    Ok(slices::tensor_like(sum, a))
 }
 
 pub(crate) fn require_same_device(op: &'static str, a: &Device, b: &Device) -> Result<()> {

@@ -6,6 +6,7 @@ use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::derived::Sources;
+use super::ops_for;
 use super::precision::{in_f32, is_16_bit};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
@@ -56,7 +57,9 @@ impl Embedding {
         let route = self.slot.route(|wants| wants.rows)?;
         let table = match self.slot.weight() {
             Weight::Tensor(table) if !matches!(route, Route::Dense(_)) => table.detach(),
-            _ if is_16_bit(self.embeddings()) => return self.look_up_summing_in_f32(indexes),
+            _ if is_16_bit(self.embeddings()) || is_plain(self.embeddings()) => {
+                return self.look_up_summing_in_f32(indexes);
+            }
             _ => return self.table.forward(indexes),
         };
         let (grid, width) = (Grid::of(table.dims()), self.hidden_size());
@@ -72,7 +75,7 @@ impl Embedding {
         Ok(graph::attach("embedding", &[Some(&operand)], value, backward)?)
     }
 
-    /// candle would add up the gradients of a repeated row in 16 bits.
+    /// candle would add up the gradients of a repeated row in 16 bits, and copy a whole table to do so.
     fn look_up_summing_in_f32(&self, indexes: &Tensor) -> Result<Tensor> {
         let look_up = |table: &Tensor| {
             candle_nn::Embedding::new(table.clone(), self.hidden_size()).forward(indexes)
@@ -85,13 +88,23 @@ impl Embedding {
         let backward = move |Backward { dy, .. }: Backward| {
             let dy =
                 tensors::converted(dy, DType::F32)?.reshape((flat.elem_count(), table.dim(1)?))?;
-            let sum = Tensor::zeros(table.shape(), DType::F32, table.device())?
-                .index_add(&flat, &dy, 0)?;
+            let (indexes, dims) = (without_padding(&flat)?, tensors::matrix_dims(&table));
+            let sum = match ops_for(&[&dy])?.table_gradient(&dy, &indexes, dims)? {
+                Some(sum) => sum,
+                None => {
+                    Tensor::zeros(&dims, DType::F32, table.device())?.index_add(&flat, &dy, 0)?
+                }
+            };
             Ok(vec![Some(sum.to_dtype(table.dtype())?)])
         };
         let value = (tensors::copied_storage(&rows)?, rows.dims());
         Ok(graph::attach("embedding", &[Some(self.embeddings())], value, backward)?)
     }
+}
+
+/// An F32 matrix whose gradient need not be differentiable.
+fn is_plain(table: &Tensor) -> bool {
+    table.dtype() == DType::F32 && table.rank() == 2 && !modes::second_order()
 }
 
 /// candle looks up zeros for the largest value of the index type. Only U8's can be a row of the table.

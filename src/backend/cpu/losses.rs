@@ -8,6 +8,7 @@ use candle_core::{DType, Tensor};
 use super::HostFactor;
 use super::slices::{storage, tensor_like, to_f32, with_f32};
 use crate::backend::ops::offer;
+use crate::backend::tensors::untracked;
 use crate::backend::{
     Arithmetic, Array, Backward, HeadCall, HeadGradients, HeadLoss, Held, Offer, Targets, Weight,
     WeightGradient,
@@ -64,7 +65,9 @@ pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
         with_f32([&hidden], |[x]| head.mean_loss(x, &targets.classes, call.wanted))
     })??;
     let (dense, packed) = match outcome.weight.take() {
-        Some(head::WeightGradient::Dense(values)) => (Some(values), None),
+        Some(head::WeightGradient::Dense(values)) => {
+            (Some(untracked(storage(values, DType::F32), &weight.dims())), None)
+        }
         Some(head::WeightGradient::Packed(own)) => (None, Some(Arc::new(Array(Held::Cpu(own))))),
         None => (None, None),
     };
@@ -76,7 +79,14 @@ pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
         };
         let weight = match &packed {
             Some(packed) => Some(WeightGradient::Packed(scaled_array(packed, factor)?)),
-            None => scaled(&dense, master.as_ref()).map(WeightGradient::Dense),
+            None => match dense.as_ref().zip(master.as_ref()) {
+                Some((dense, master)) => {
+                    let scaled =
+                        if factor == 1.0 { dense.clone() } else { (dense * f64::from(factor))? };
+                    Some(WeightGradient::Dense(scaled.to_dtype(master.dtype())?))
+                }
+                None => None,
+            },
         };
         let (hidden, bias) =
             (scaled(&outcome.input, Some(&hidden)), scaled(&outcome.bias, bias.as_ref()));

@@ -18,7 +18,7 @@ use crate::kernels::floats::Floats;
 use crate::kernels::norm::Norm;
 use crate::kernels::rope::Angles;
 use crate::kernels::simd::Isa;
-use crate::kernels::{dropout, scatter, softmax, swiglu};
+use crate::kernels::{dropout, gemm, memory, scatter, softmax, swiglu};
 
 impl Cpu {
     pub fn dropout_mask(&self, len: usize, drop_p: f32, key: NoiseKey) -> Vec<f32> {
@@ -155,6 +155,19 @@ impl Ops for Cpu {
         })??;
         let for_source = untracked(storage(for_source, dy.dtype()), index.dims());
         Ok(Some([tensor_like(for_base, dy), for_source]))
+    }
+
+    fn table_gradient(&self, dy: &Tensor, indexes: &Tensor, dims: [usize; 2]) -> Offer<Tensor> {
+        let ([rows, width], indexes) = (dims, indexes.to_dtype(DType::I64)?.to_vec1::<i64>()?);
+        let mut sum = memory::zeroed(rows * width);
+        with_f32([dy], |[dy]| {
+            for (index, row) in indexes.into_iter().zip(dy.chunks(width)) {
+                if let Some(index) = usize::try_from(index).ok().filter(|&index| index < rows) {
+                    gemm::add(&mut sum[index * width..], row);
+                }
+            }
+        })?;
+        Ok(Some(untracked(storage(sum, DType::F32), &dims)))
     }
 
     fn cross_entropy(
