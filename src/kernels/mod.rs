@@ -5,6 +5,7 @@ pub(crate) mod adam;
 pub(crate) mod attention;
 pub(crate) mod blocks;
 pub(crate) mod cast;
+mod contention;
 pub(crate) mod dropout;
 pub(crate) mod floats;
 pub(crate) mod fp8_matrix;

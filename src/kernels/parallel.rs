@@ -3,12 +3,18 @@
 //! Called from a rayon pool, they run on a [`Pool`] of its size. Elsewhere they run on the threads of
 //! candle's elementwise ops, with which the layers alternate: those threads spin between ops, and
 //! would take the cores from any others. `RAYON_NUM_THREADS` sizes both.
+//!
+//! candle's threads also spin while they wait for each other. Where other processes keep the cores busy,
+//! one of them is often not running, and each wait then lasts a time slice. So after such waits the
+//! tasks go for a while to fewer threads, which sleep, and at worst to the caller alone.
 
 use std::sync::Mutex;
+use std::time::Instant;
 
 use candle_core::utils::barrier_pool;
 use rayon::prelude::*;
 
+use super::contention::Contention;
 use super::pool::Pool;
 use crate::sync::lock;
 
@@ -38,17 +44,46 @@ pub(crate) fn for_each_with<T, W>(
     let tasks = Mutex::new(tasks);
     let next = || lock(&tasks).next();
     let drain = || {
-        let mut own = None;
+        let (mut own, mut count) = (None, 0);
         while let Some(task) = next() {
             work(own.get_or_insert_with(&scratch), task);
+            count += 1;
         }
+        count
     };
     if workers <= 1 {
         drain();
     } else if rayon::current_thread_index().is_some() {
-        Pool::Layers.run(|| (0..workers).into_par_iter().for_each(|_| drain()));
+        Pool::Layers.run(|| (0..workers).into_par_iter().for_each(|_| _ = drain()));
     } else {
-        barrier_pool().execute(|_| drain());
+        share(&drain);
+    }
+}
+
+/// Runs `drain`, which returns how many tasks it took, on this thread and on others.
+fn share(drain: &(dyn Fn() -> usize + Sync)) {
+    static CONTENTION: Mutex<Contention> = Mutex::new(Contention::NONE);
+    let halvings = lock(&CONTENTION).halvings(Instant::now());
+    let others = threads().checked_shr(halvings).unwrap_or(0).saturating_sub(1);
+    if others == 0 {
+        drain();
+        return;
+    }
+    let (caller, own) = (std::thread::current().id(), Mutex::new(None));
+    let timed = || {
+        let (began, count) = (Instant::now(), drain());
+        if std::thread::current().id() == caller {
+            *lock(&own) = Some((Instant::now(), began.elapsed() / count.max(1) as u32));
+        }
+    };
+    if halvings == 0 {
+        barrier_pool().execute(|_| timed());
+    } else {
+        Pool::Layers.beside(others, timed);
+    }
+    if let Some((ended, task)) = *lock(&own) {
+        // The caller may well have to wait for another thread's last task.
+        lock(&CONTENTION).note_wait(ended.elapsed().saturating_sub(2 * task), Instant::now());
     }
 }
 

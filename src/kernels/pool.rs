@@ -42,6 +42,15 @@ impl Pool {
         on_plain_thread(|| pool.install(work))
     }
 
+    /// Runs `work` on the caller, which is no rayon worker, and on up to `others` more threads.
+    pub fn beside(self, others: usize, work: impl Fn() + Sync) {
+        let Some(pool) = self.take() else { return work() };
+        pool.in_place_scope(|scope| {
+            (0..others).for_each(|_| scope.spawn(|_| work()));
+            work();
+        });
+    }
+
     /// A pool is in use while a clone of it is out. Steps that run side by side already fill the
     /// cores, so those after the first get one thread each.
     fn take(self) -> Option<Arc<ThreadPool>> {

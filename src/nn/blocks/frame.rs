@@ -4,7 +4,7 @@ use candle_core::{DType, Module, Tensor};
 
 use super::projection::{Group, Input, Projection};
 use crate::autograd::{graph, modes};
-use crate::backend::tensors::{converted, matrix_dims, untracked};
+use crate::backend::tensors::{self, matrix_dims, untracked};
 use crate::backend::{self, Backend, Backward, BackwardFn, Fused, NormCall, Offer, Reuse};
 use crate::error::{Error, Result};
 use crate::nn::node::Operands;
@@ -169,7 +169,7 @@ impl Frame {
             };
             let mut own = norm.back(&d_normed)?;
             if places[0].is_some() {
-                own[0] = (&own[0] + converted(dy, dy.dtype())?)?;
+                own[0] = tensors::sum(&own[0], dy)?;
             }
             places
                 .into_iter()
