@@ -89,6 +89,13 @@ impl Unwritten {
         }
     }
 
+    /// Hints that `len` values from `start` on will be written in a while. They need not exist.
+    #[inline(always)]
+    pub fn prefetch(&self, start: usize, len: usize) {
+        let size = if let Floats::F32(_) = self.buffer { 4 } else { 2 };
+        memory::prefetch_ahead(self.start.wrapping_add(start * size), len * size);
+    }
+
     /// Adds `values` to the f32 values from `start` on.
     ///
     /// # Safety

@@ -9,6 +9,7 @@ use super::steps::StepSums;
 use super::tile::Tile;
 use super::{Matrix, add};
 use crate::kernels::floats::{Floats, Unwritten, Width};
+use crate::kernels::memory::prefetch_ahead;
 use crate::kernels::parallel;
 use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::vectorised;
@@ -121,11 +122,14 @@ impl Pass {
             vectorised!(a.gemm.isa, |s| for (index, row) in self.rows.clone().enumerate() {
                 let start = row * sum.cols() + cols.start;
                 let values = &mut tile.values[index * tile.stride..][..cols.len()];
+                let ahead = start + 16 * sum.cols();
+                output.prefetch(ahead, cols.len());
                 if is_first {
                     if let Some(bias) = sum.bias {
                         add(values, &bias[cols.start..]);
                     }
                     if let Some(addend) = sum.addend {
+                        prefetch_ahead(addend.as_ptr().wrapping_add(ahead).cast(), 4 * cols.len());
                         add(values, &addend[start..]);
                     }
                     // SAFETY: each task takes only its own columns.
