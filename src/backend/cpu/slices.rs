@@ -28,11 +28,11 @@ pub(in crate::backend) fn with_bytes<R>(
     read: impl FnOnce(&[u8]) -> R,
 ) -> Result<R> {
     let tensor = tensor.detach().contiguous()?;
-    if let (storage, layout) = tensor.storage_and_layout()
-        && let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage
-    {
+    let (storage, layout) = tensor.storage_and_layout();
+    if let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage {
         return Ok(read(&bytes[contiguous_range(layout)?]));
     }
+    drop(storage);
     Ok(read(&safetensors::View::data(&tensor)))
 }
 

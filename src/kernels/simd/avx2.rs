@@ -170,7 +170,12 @@ impl Simd for Avx2 {
         fn less_mask(self, a: Floats, b: Floats) -> u8 {
             _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) as u8
         }
-        fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
+    }
+}
+
+impl Avx2 {
+    intrinsics! {
+        pub fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
             // Interleaving row `i` with row `i + 8` rotates the bits of each byte's position by
             // one, so four rounds swap its row and column.
             let mut rows: [__m128i; 16] = cast(square);

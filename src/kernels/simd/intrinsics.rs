@@ -1,11 +1,11 @@
-//! Safe methods from x86 intrinsics.
+//! Safe methods from intrinsics.
 
 /// Defines a method on a proof of support, or on one of its vectors, from
 /// intrinsics that touch no memory.
 macro_rules! intrinsics {
-    ($(fn $name:ident($this:ident $(, $arg:ident: $type:ty)*) -> $output:ty $body:block)*) => {$(
+    ($($vis:vis fn $name:ident($this:ident $(, $arg:ident: $type:ty)*) -> $output:ty $body:block)*) => {$(
         #[inline(always)]
-        fn $name($this $(, $arg: $type)*) -> $output {
+        $vis fn $name($this $(, $arg: $type)*) -> $output {
             // SAFETY: the receiver is such a proof, or a vector that only the proof can make, so the
             // processor has the instructions.
             unsafe { $body }
@@ -14,6 +14,7 @@ macro_rules! intrinsics {
 }
 pub(super) use intrinsics;
 
+#[cfg(target_arch = "x86_64")]
 macro_rules! operator {
     ($vector:ident, $trait:ident, $method:ident, $intrinsic:ident) => {
         impl $trait for $vector {
@@ -24,4 +25,5 @@ macro_rules! operator {
         }
     };
 }
+#[cfg(target_arch = "x86_64")]
 pub(super) use operator;

@@ -5,8 +5,10 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod intrinsics;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 mod vector;
 
@@ -16,6 +18,8 @@ use std::sync::OnceLock;
 pub(crate) use avx2::Avx2;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use avx512::Avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 pub(crate) use vector::{Simd, Vector};
 
@@ -33,6 +37,8 @@ pub(crate) enum Isa {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 impl Isa {
@@ -44,6 +50,8 @@ impl Isa {
             Avx2::detect().map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
             Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Self::Neon),
         ];
         detected.into_iter().flatten().collect()
     }
@@ -84,6 +92,8 @@ impl Isa {
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
         }
     }
 }
@@ -97,10 +107,10 @@ impl Isa {
 /// compile without the instructions.
 macro_rules! vectorised {
     ($isa:expr, |$s:ident| $body:expr) => {
-        vectorised!(@among ["x86_64" Avx2] $isa, $crate::kernels::simd::LANES, $s, $body)
+        vectorised!(@among ["x86_64" Avx2, "aarch64" Neon] $isa, $crate::kernels::simd::LANES, $s, $body)
     };
     ($isa:expr, dividing $count:expr, |$s:ident| $body:expr) => {
-        vectorised!(@among ["x86_64" Avx2, "x86_64" Avx512] $isa, $count, $s, $body)
+        vectorised!(@among ["x86_64" Avx2, "x86_64" Avx512, "aarch64" Neon] $isa, $count, $s, $body)
     };
     (@among [$($arch:literal $set:ident),+] $isa:expr, $count:expr, $s:ident, $body:expr) => {
         match $isa.dividing($count) {

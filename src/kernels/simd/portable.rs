@@ -168,8 +168,4 @@ impl Simd for Portable {
     fn less_mask(self, a: Self::F, b: Self::F) -> u8 {
         (0..LANES).map(|i| u8::from(a.0[i] < b.0[i]) << i).sum()
     }
-    #[inline(always)]
-    fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
-        from_fn(|row| from_fn(|col| square[col][row]))
-    }
 }

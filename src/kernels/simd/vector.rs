@@ -136,8 +136,6 @@ pub(crate) trait Simd: Vector<LANES> {
     /// One bit for each lane in which `a < b`, the first lane's lowest.
     fn less_mask(self, a: Self::F, b: Self::F) -> u8;
 
-    fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16];
-
     /// Lanes past the end read as zero.
     #[inline(always)]
     fn load(self, source: &[f32], at: At) -> Self::F {

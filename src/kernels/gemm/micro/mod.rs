@@ -7,6 +7,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use super::matrix::Matrix;
@@ -78,6 +80,8 @@ fn kernels_of(isa: Isa) -> Kernels {
         Isa::Avx2(s) => avx2::kernels(s),
         #[cfg(target_arch = "x86_64")]
         Isa::Avx512(s) => avx512::kernels(s),
+        #[cfg(target_arch = "aarch64")]
+        Isa::Neon(s) => neon::kernels(s),
     }
 }
 

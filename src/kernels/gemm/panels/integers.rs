@@ -15,7 +15,7 @@ use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
 use crate::kernels::memory::prefetch_ahead;
 use crate::kernels::round::decode_finite;
-use crate::kernels::simd::{Simd, Vector};
+use crate::kernels::simd::{Avx2, Vector};
 
 pub(crate) const SLAB: usize = 256;
 
@@ -31,7 +31,7 @@ pub(crate) fn panel_len(depth: usize) -> usize {
 
 /// `s` gathers the codes, and `wide`, of which `SIDES` vectors make a line, converts them.
 pub(crate) fn pack<const N: usize, const SIDES: usize>(
-    s: impl Simd,
+    s: Avx2,
     wide: impl Vector<N>,
     slab: Matrix,
     panels: &mut [f32],
@@ -94,13 +94,7 @@ fn gather_across(codes: &[u8], slab: Matrix, rows: usize, gathered: &mut [Codes;
 }
 
 #[inline(always)]
-fn gather_along(
-    s: impl Simd,
-    codes: &[u8],
-    slab: Matrix,
-    rows: usize,
-    gathered: &mut [Codes; GROUP],
-) {
+fn gather_along(s: Avx2, codes: &[u8], slab: Matrix, rows: usize, gathered: &mut [Codes; GROUP]) {
     for (first, panel) in (0..rows).step_by(PANEL).zip(gathered) {
         let (codes, rows) = (&codes[first * slab.stride..], rows - first);
         for (k, out) in (0..slab.depth).step_by(PANEL).zip(panel.as_chunks_mut().0) {
