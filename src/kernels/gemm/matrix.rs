@@ -1,6 +1,7 @@
 use std::ops::Range;
 
 use crate::kernels::cast::Elements;
+use crate::kernels::simd::Isa;
 
 /// A GEMM operand: `rows` rows of `depth` elements. A product sums over the depth of both
 /// operands, and has a row for each row of the first and a column for each row of the second.
@@ -68,6 +69,36 @@ impl<'a> Matrix<'a> {
 
     pub fn scale_of_row(self, row: usize) -> f32 {
         self.row_scales.get(row).copied().unwrap_or(1.0)
+    }
+
+    /// The `chosen` rows without their scales, packed tight and stored the same way round.
+    pub fn gather(self, isa: Isa, chosen: &[usize]) -> Vec<f32> {
+        fn of<T: Copy>(values: &[T], matrix: Matrix, chosen: &[usize]) -> Vec<T> {
+            let mut gathered = Vec::with_capacity(chosen.len() * matrix.depth);
+            if matrix.transposed {
+                for stored in values.chunks(matrix.stride).take(matrix.depth) {
+                    gathered.extend(chosen.iter().map(|&row| stored[row]));
+                }
+            } else {
+                chosen.iter().for_each(|row| {
+                    gathered.extend(&values[row * matrix.stride..][..matrix.depth])
+                });
+            }
+            gathered
+        }
+        let widened = |elements: Elements| {
+            let mut values = vec![0.0; elements.len()];
+            elements.widen(isa, &mut values);
+            values
+        };
+        match self.elements {
+            Elements::F32(values) => of(values, self, chosen),
+            Elements::F16(values) => widened(Elements::F16(&of(values, self, chosen))),
+            Elements::BF16(values) => widened(Elements::BF16(&of(values, self, chosen))),
+            Elements::Fp8(codes, format, decode) => {
+                widened(Elements::Fp8(&of(codes, self, chosen), format, decode))
+            }
+        }
     }
 
     /// The depths in `range`, which may reach past the last.

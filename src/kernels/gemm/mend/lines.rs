@@ -114,19 +114,24 @@ impl Lines<'_, '_> {
             return;
         }
         let (own, other) = (self.operands[side], self.operands[1 - side]);
-        let [mut gathered, mut left, mut right, mut sums] = <[Buffer; 4]>::default();
-        let values = gathered.take(chosen.len() * own.depth);
-        for (&line, out) in chosen.iter().zip(values.chunks_mut(own.depth)) {
-            read_row(self.isa, own.rows(line..line + 1), out);
-        }
-        let rows = Matrix::new(Elements::F32(values), chosen.len(), own.depth);
-        let packed = Packed::new(Gemm::exact(self.isa), rows, Side::A, &mut left, false);
+        let ([mut left, mut right, mut sums], gemm) =
+            (<[Buffer; 3]>::default(), Gemm::exact(self.isa));
+        let values = own.gather(self.isa, chosen);
+        let rows = Matrix { elements: Elements::F32(&values), row_scales: &[], ..own };
+        let rows = Matrix {
+            rows: chosen.len(),
+            stride: if own.transposed { chosen.len() } else { own.depth },
+            ..rows
+        };
+        let packed = Packed::new(gemm, rows, Side::A, &mut left, false);
         let sums = multiply_strip(&packed, other, &mut right, &mut sums);
         let [apart, along] = if side == 0 { [self.tile.stride, 1] } else { [1, self.tile.stride] };
         let shares = &mut self.shares[side];
         for (index, &line) in chosen.iter().enumerate() {
             let outputs = self.tile.values[line * apart..].iter_mut().step_by(along);
-            outputs.zip(&sums.row(index)[..other.rows]).for_each(|(out, &sum)| *out = sum);
+            outputs
+                .zip(&sums.row(index)[..other.rows])
+                .for_each(|(out, &sum)| *out = sum * own.scale_of_row(line));
             shares.each[line] = 0.0;
         }
         shares.total = shares.each.iter().sum();
@@ -161,24 +166,4 @@ fn energies<S: Simd>(s: S, tile: &Tile, rows: usize, factor: f32) -> [Vec<f32>; 
         of_rows.extend(s.to_floats(sums));
     }
     [of_rows, of_cols]
-}
-
-/// The values of a matrix of one row.
-fn read_row(isa: Isa, row: Matrix, out: &mut [f32]) {
-    if row.transposed {
-        fn column<T: Copy>(values: &[T], row: Matrix) -> Vec<T> {
-            (0..row.depth).map(|k| values[k * row.stride]).collect()
-        }
-        match row.elements {
-            Elements::F32(values) => out.copy_from_slice(&column(values, row)),
-            Elements::F16(values) => Elements::F16(&column(values, row)).widen(isa, out),
-            Elements::BF16(values) => Elements::BF16(&column(values, row)).widen(isa, out),
-            Elements::Fp8(codes, format, decode) => {
-                Elements::Fp8(&column(codes, row), format, decode).widen(isa, out);
-            }
-        }
-    } else {
-        row.elements.widen(isa, out);
-    }
-    out.iter_mut().for_each(|x| *x *= row.scale_of_row(0));
 }
