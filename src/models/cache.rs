@@ -75,7 +75,10 @@ impl KeysValues {
         let all = match &self.0 {
             None => (keys, values),
             Some((old_keys, old_values)) => {
-                (Tensor::cat(&[old_keys, &keys], 1)?, Tensor::cat(&[old_values, &values], 1)?)
+                // A block's dtype follows `full_precision`.
+                let join =
+                    |old: &Tensor, new: Tensor| Tensor::cat(&[old.to_dtype(new.dtype())?, new], 1);
+                (join(old_keys, keys)?, join(old_values, values)?)
             }
         };
         self.0 = Some(all.clone());

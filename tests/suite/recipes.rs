@@ -1,4 +1,4 @@
-use msamp::models::{Decoder, Lora};
+use msamp::models::{Cache, Decoder, Lora};
 
 use crate::support::*;
 use crate::warnings::assert_warns;
@@ -192,7 +192,7 @@ fn trained(first: Config, resumed_with: Option<Config>) -> Result<Snapshot> {
 
 #[test]
 fn a_resumed_run_keeps_its_recipe_unless_another_is_chosen() -> Result<()> {
-    assert_warns(&["now have the checkpoint's per-row", "keep the per-tensor scales"], || {
+    assert_warns(&["now have the checkpoint's per-row", "keep the per-tensor recipe"], || {
         let frozen = |config: Config<'static>| config.freeze(|name| name.starts_with("b."));
         let per_row = || frozen(config(Recipe::PerRow));
         let whole = trained(per_row(), None)?;
@@ -241,6 +241,21 @@ fn the_default_is_per_tensor_and_names_parse() -> Result<()> {
     assert!(trained(Config::new(OptLevel::O2), None)? == trained(config(Recipe::PerTensor), None)?);
     assert_eq!(["per-tensor".parse::<Recipe>()?, "Per-Row".parse()?], RECIPES);
     let error = "rowwise".parse::<Recipe>().unwrap_err().to_string();
-    assert!(error.contains("per-tensor or per-row"), "{error}");
+    assert!(error.contains("per-tensor, per-row or int8"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn per_row_gives_the_same_logits_through_the_cache() -> Result<()> {
+    let varmap = VarMap::new();
+    let model = Decoder::load(LLAMA, Some(&varmap), DType::F32, CPU)?;
+    let _optimizer = initialize_with(&varmap, None, config(Recipe::PerRow))?;
+    let (ids, mut cache) = (Tensor::new(&[[5u32, 6, 7, 8, 9, 10]], CPU)?, Cache::new());
+    let whole = nn::no_grad(|| model.logits(&ids))?;
+    for (start, len) in [(0, 3), (3, 1), (4, 2)] {
+        let next = model.next_logits(&ids.narrow(1, start, len)?, &mut cache)?;
+        assert_close(&next, &whole.get_on_dim(1, start + len - 1)?, 1e-5);
+    }
+    nn::full_precision(|| model.next_logits(&ids, &mut cache))?;
     Ok(())
 }

@@ -5,9 +5,9 @@ use super::{Positions, Projection};
 use crate::autograd::graph;
 use crate::backend::{AttentionCall, Backend, Rope};
 use crate::error::{Error, Result};
-use crate::nn::LayerNorm;
 use crate::nn::attention::ScaledDotProduct;
 use crate::nn::rotary_emb::rope_thd;
+use crate::nn::{LayerNorm, no_grad};
 
 /// `x + output(attention(query(n), key(n), value(n)))` with `n = norm(x)`, as one graph node.
 ///
@@ -40,6 +40,14 @@ pub struct AttentionBlock {
     head_dim: usize,
     attention: ScaledDotProduct,
 }
+
+/// Turns the new keys and values into all of them.
+pub(crate) trait Cached:
+    FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>
+{
+}
+
+impl<F: FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>> Cached for F {}
 
 /// The checked positions of one forward.
 struct Plan {
@@ -95,23 +103,33 @@ impl AttentionBlock {
 
     /// `x` is `[batch, tokens, width]` or `[tokens, width]`, and so is the result.
     pub fn forward(&self, x: &Tensor, positions: &Positions) -> candle_core::Result<Tensor> {
-        let plan = self.plan(x, positions)?;
-        let tables: Vec<_> = plan.tables.iter().flatten().collect();
-        if tables.iter().any(|table| graph::tracks(table)) || !self.frame.can_fuse(x, &tables)? {
-            return self.frame.composed(x, |operands| plan.composed(operands, |k, v| Ok((k, v))));
-        }
-        self.frame.fused("attention-block", x, |backend, operands| plan.fused(backend, operands))
+        self.run(x, positions, |keys, values| Ok((keys, values)))
     }
 
-    /// [`Self::forward`] against all the keys and values that `extend` returns for the new ones.
+    /// [`Self::forward`] with no graph, against all the keys and values that `extend` returns for the
+    /// new ones. It rounds as that does.
     pub(crate) fn forward_cached(
         &self,
         x: &Tensor,
         positions: &Positions,
-        extend: impl FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>,
+        extend: impl Cached,
+    ) -> candle_core::Result<Tensor> {
+        no_grad(|| self.run(x, positions, extend))
+    }
+
+    fn run(
+        &self,
+        x: &Tensor,
+        positions: &Positions,
+        extend: impl Cached,
     ) -> candle_core::Result<Tensor> {
         let plan = self.plan(x, positions)?;
-        self.frame.composed(x, |operands| plan.composed(operands, extend))
+        let tables: Vec<_> = plan.tables.iter().flatten().collect();
+        if tables.iter().any(|table| graph::tracks(table)) || !self.frame.can_fuse(x, &tables)? {
+            return self.frame.composed(x, |operands| plan.composed(operands, extend));
+        }
+        self.frame
+            .fused("attention-block", x, |backend, operands| plan.fused(backend, operands, extend))
     }
 
     /// Query, key, value and output. A replacement must have the same shape.
@@ -141,11 +159,7 @@ impl Plan {
         x.reshape((batch, tokens, width / self.head_dim, self.head_dim))
     }
 
-    fn composed(
-        &self,
-        operands: &[Tensor],
-        extend: impl FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>,
-    ) -> candle_core::Result<Tensor> {
+    fn composed(&self, operands: &[Tensor], extend: impl Cached) -> candle_core::Result<Tensor> {
         let rotated = |x: &Tensor| match &self.tables {
             Some([cos, sin]) => rope_thd(&self.heads(x)?, cos, sin),
             None => self.heads(x),
@@ -156,7 +170,12 @@ impl Plan {
             .reshape(operands[0].shape())
     }
 
-    fn fused(&self, backend: &dyn Backend, operands: &[Tensor]) -> Result<(Tensor, CoreBackward)> {
+    fn fused(
+        &self,
+        backend: &dyn Backend,
+        operands: &[Tensor],
+        extend: impl Cached,
+    ) -> Result<(Tensor, CoreBackward)> {
         let mut heads =
             [self.heads(&operands[0])?, self.heads(&operands[1])?, self.heads(&operands[2])?];
         let mut rotations = Vec::new();
@@ -170,6 +189,7 @@ impl Plan {
                 rotations.push(step);
             }
         }
+        (heads[1], heads[2]) = extend(heads[1].clone(), heads[2].clone())?;
         let call = AttentionCall::new(&self.attention, heads.each_ref())?;
         let (mixed, attention) =
             Step::of(backend.attention(&call, heads.each_ref()), heads[0].dims())?;
