@@ -129,11 +129,12 @@ impl fmt::Display for Report {
         let (converted, all) = (self.converted.len(), self.converted.len() + self.left.len());
         writeln!(
             f,
-            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {}), {:.0}% of the model's values, {} scales",
+            "{}: {converted} of {all} Linear layers in FP8 (GEMM: {}), {:.0}% of the model's values, {} {}",
             self.level,
             self.gemm,
             100.0 * self.fp8_values as f64 / self.model_values.max(1) as f64,
-            self.recipe
+            self.recipe,
+            if self.recipe == Recipe::Int8 { "products" } else { "scales" }
         )?;
         for (reason, text) in REASONS {
             let names: Vec<_> = self

@@ -66,7 +66,7 @@ impl Product {
         let input = operands.add(x);
         let mut shared = Shared::new(x, Operand::Input);
         let term = self.term(&mut shared, input.is_some(), route, bias, &mut operands)?;
-        let output = Output { bias, ..self.output(x.dtype()) };
+        let output = Output { bias, dtype: x.dtype(), arithmetic: term.arithmetic };
         let y = self.backend.multiply(&term.a, &term.b, output)?;
         let dims = [&x.dims()[..x.rank() - 1], &term.b.dims()[..1]].concat();
         let (input_dims, dtype) = (x.dims().to_vec(), x.dtype());
@@ -111,7 +111,10 @@ impl Product {
         };
         self.for_weight = input_t.map(|input_t| ForWeight { input_t, dense });
         self.bias = bias.and_then(|bias| Some((operands.add(bias)?, bias.dtype())));
-        Ok(Term { a: a.expect(GIVEN), b: b.expect(GIVEN), arithmetic: self.arithmetic() })
+        // A tied head's logits would move too far, with no loss to say which to sum again.
+        let arithmetic =
+            if self.slot.fp8().is_some() { self.arithmetic() } else { Arithmetic::Exact };
+        Ok(Term { a: a.expect(GIVEN), b: b.expect(GIVEN), arithmetic })
     }
 
     /// Whether the output that [`Self::term`] gave needs a gradient.
