@@ -108,7 +108,14 @@ fn finished(flags: &str) -> Result<[Vec<u8>; 2]> {
 #[test]
 fn the_output_folder_is_a_model_that_has_learned() -> Result<()> {
     let reference = ModelFiles::open(&tiny("llama3"))?.json("reference.json")?;
-    for flags in ["", "--f32", "--opt-level o1", "--recipe per-row", "--lora-rank 4 --merge"] {
+    for flags in [
+        "",
+        "--f32",
+        "--opt-level o1",
+        "--recipe per-row",
+        "--recipe int8",
+        "--lora-rank 4 --merge",
+    ] {
         let folder = tempfile::tempdir()?;
         run(folder.path(), &format!("--steps 40 --seq-len 64 {flags}"), 0)?;
         let files = ModelFiles::open(&folder.path().to_string_lossy())?;
@@ -157,6 +164,8 @@ fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
         "--lora-rank 2",
         "--recipe per-row",
         "--recipe per-row --lora-rank 2 --recompute",
+        "--recipe int8",
+        "--recipe int8 --lora-rank 2",
     ] {
         let folder = tempfile::tempdir()?;
         let (checkpoint, older) =

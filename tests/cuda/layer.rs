@@ -189,3 +189,20 @@ fn a_layer_that_is_applied_many_times_has_the_cpus_gradients() -> Result<()> {
     assert_close(&gpu[1], &cpu[1], 0.02);
     Ok(())
 }
+
+#[test]
+fn the_int8_recipe_is_refused_before_anything_changes() -> Result<()> {
+    let (varmap, device) = (VarMap::new(), gpu());
+    let layer = nn::linear(8, 4, nn::seeded_var_builder(&varmap, 0, DType::F32, &device))?;
+    let (config, weight) =
+        (Config::new(OptLevel::O2).recipe(Recipe::Int8), layer.weight().detach());
+    assert_fails!(initialize_with(&varmap, None, config), Error::UnsupportedRecipe { .. });
+    assert_eq!(entry(&varmap, "weight").dtype(), DType::F32);
+    assert_fails!(
+        nn::ops::fp8_linear(&weight, &weight, None, Recipe::Int8),
+        Error::UnsupportedRecipe { .. }
+    );
+    let frozen = nn::frozen_as_fp8_with(Recipe::Int8, || Ok(nn::Linear::new(weight, None)));
+    assert_fails!(frozen, Error::UnsupportedRecipe { .. });
+    Ok(())
+}

@@ -26,6 +26,7 @@ two=$(run 1 two --steps 12 --grad-accum 2)
 within_half_a_percent "two ranks" "$two" "$(run 2 replicated --steps 12)"
 within_half_a_percent "two ranks, sharded" "$two" "$(run 2 sharded --steps 12 --shard)"
 within_half_a_percent "two ranks, sharded, per row" "$two" "$(run 2 per-row --steps 12 --shard --recipe per-row)"
+within_half_a_percent "two ranks, sharded, int8" "$two" "$(run 2 int8 --steps 12 --shard --recipe int8)"
 within_half_a_percent "three ranks in f32" "$(run 1 three --steps 12 --grad-accum 3 --f32)" "$(run 3 f32 --steps 12 --f32)"
 
 run 2 resumed --steps 5 --shard --save-every 5 > /dev/null

@@ -1,6 +1,7 @@
 //! The public API, tested as a user calls it. One binary, so that it links once.
 
 mod audit;
+mod blocks;
 mod checkpoints;
 mod compatibility;
 mod concurrency;
@@ -11,6 +12,7 @@ mod fused_ops;
 mod gradient_check;
 mod gradients;
 mod initialize;
+mod int8;
 mod layer;
 mod layering;
 mod low_level;

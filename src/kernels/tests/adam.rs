@@ -19,6 +19,14 @@ const COEFFICIENTS: Coefficients = Coefficients {
     eps: 1e-6,
 };
 
+pub(super) const LAYOUTS: [[Encoding; 3]; 5] = [
+    [F16, F32, F32],
+    [F16, ScaledE4m3, PositiveF16],
+    [F16, ScaledE4m3, PositiveRoot8],
+    [Bf16, ScaledE4m3, PositiveF16],
+    [F64, F32, F32],
+];
+
 fn blocks(values: &[f32], grid: Grid, encoding: Encoding) -> Blocks {
     Blocks::transcoded(
         Isa::Portable,
@@ -29,14 +37,23 @@ fn blocks(values: &[f32], grid: Grid, encoding: Encoding) -> Blocks {
 }
 
 /// The weight and the moments after five steps.
-fn run(isa: Isa, grid: Grid, [weight, first, second]: [Encoding; 3]) -> [Blocks; 3] {
+fn run(isa: Isa, grid: Grid, layout: [Encoding; 3]) -> [Blocks; 3] {
+    run_on(isa, grid, layout, normal)
+}
+
+pub(super) fn run_on(
+    isa: Isa,
+    grid: Grid,
+    [weight, first, second]: [Encoding; 3],
+    draw: fn(u64, usize) -> Vec<f32>,
+) -> [Blocks; 3] {
     let mut arrays = [
-        blocks(&normal(0, grid.len()), grid, weight),
+        blocks(&draw(0, grid.len()), grid, weight),
         Blocks::zeros(first, grid),
         Blocks::zeros(second, grid),
     ];
     for step in 1..=5 {
-        let gradient = blocks(&normal(step, grid.len()), grid, ScaledE4m3);
+        let gradient = blocks(&draw(step, grid.len()), grid, ScaledE4m3);
         let gradient = Gradient { grid, dense: &[gradient.as_ref()], rows: None };
         let [weight, first, second] = arrays.each_mut().map(Blocks::as_mut);
         Update {
@@ -54,13 +71,6 @@ fn run(isa: Isa, grid: Grid, [weight, first, second]: [Encoding; 3]) -> [Blocks;
 
 #[test]
 fn every_encoding_follows_f32_with_the_same_bits_on_every_path_and_thread_count() {
-    let layouts = [
-        [F16, F32, F32],
-        [F16, ScaledE4m3, PositiveF16],
-        [F16, ScaledE4m3, PositiveRoot8],
-        [Bf16, ScaledE4m3, PositiveF16],
-        [F64, F32, F32],
-    ];
     for grid in
         [Grid { rows: 9, cols: 7 }, Grid { rows: 3, cols: 257 }, Grid { rows: 100, cols: 576 }]
     {
@@ -69,7 +79,7 @@ fn every_encoding_follows_f32_with_the_same_bits_on_every_path_and_thread_count(
             read(weight).iter().zip(&start).map(|(w, start)| w - start).collect::<Vec<_>>()
         };
         let exact = run(Isa::Portable, grid, [F32; 3]);
-        for layout in layouts {
+        for layout in LAYOUTS {
             let reference = on_threads(1, || run(Isa::Portable, grid, layout));
             assert!(
                 relative_error(&change(&reference[0]), &widened(&change(&exact[0]))) < 0.08,

@@ -3,6 +3,8 @@
 mod adam;
 mod cast;
 mod gemm;
+mod int8;
+mod processors;
 mod recipes;
 mod rows;
 
