@@ -15,21 +15,26 @@ use clap::Parser;
 use msamp::models::{Decoder, DecoderConfig};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
-use msamp::{Fp8Model, OptLevel};
+use msamp::{Config, Fp8Model, OptLevel, Recipe};
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 
 const BATCH: usize = 12;
 const TOKENS: usize = 64;
-const VARIANTS: [(&str, OptLevel, bool); 4] = [
-    ("f32", OptLevel::O0, false),
-    ("O1", OptLevel::O1, false),
-    ("O2", OptLevel::O2, false),
-    ("O2, 8-bit second moment", OptLevel::O2, true),
+/// The name, the level, the recipe, and whether the second moment has 8 bits.
+type Variant = (&'static str, OptLevel, Recipe, bool);
+
+const VARIANTS: [Variant; 6] = [
+    ("f32", OptLevel::O0, Recipe::PerTensor, false),
+    ("O1", OptLevel::O1, Recipe::PerTensor, false),
+    ("O2", OptLevel::O2, Recipe::PerTensor, false),
+    ("O2, 8-bit second moment", OptLevel::O2, Recipe::PerTensor, true),
+    ("O2, per-row", OptLevel::O2, Recipe::PerRow, false),
+    ("O2, int8", OptLevel::O2, Recipe::Int8, false),
 ];
 
-/// Compares training from scratch in f32, at O1 and at O2.
+/// Compares training from scratch in f32, at O1, and at O2 under each recipe.
 #[derive(Parser)]
 struct Args {
     /// A text file; its last tenth is for validation
@@ -85,7 +90,7 @@ impl Study {
     }
 
     /// A seed fixes the initial weights and the batches, the same for every precision.
-    fn run(&self, seed: u64, level: OptLevel, second_moment_8bit: bool) -> Result<Outcome> {
+    fn run(&self, seed: u64, (_, level, recipe, second_moment_8bit): Variant) -> Result<Outcome> {
         let (model, varmap) = self.model(seed)?;
         let mut adamw = AdamW::from_varmap(
             &varmap,
@@ -94,7 +99,9 @@ impl Study {
         adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
         let mut optimizer: AnyAdam = match level {
             OptLevel::O0 => adamw.into(),
-            _ => msamp::initialize(&varmap, adamw, level)?.1.into(),
+            _ => {
+                msamp::initialize_with(&varmap, adamw, Config::new(level).recipe(recipe))?.1.into()
+            }
         };
         optimizer.configure(|options| {
             (options.seed, options.second_moment_8bit, options.max_grad_norm) =
@@ -146,10 +153,9 @@ fn main() -> Result<()> {
         "| Precision | Each seed | Mean | Against f32 | Scored through its own layers |\n|---|---|---|---|---|"
     );
     let (mut curves, mut baseline) = (Vec::new(), None);
-    for (name, level, second_moment_8bit) in VARIANTS {
-        let runs = (0..args.seeds)
-            .map(|seed| study.run(seed, level, second_moment_8bit))
-            .collect::<Result<Vec<_>>>()?;
+    for variant @ (name, ..) in VARIANTS {
+        let runs =
+            (0..args.seeds).map(|seed| study.run(seed, variant)).collect::<Result<Vec<_>>>()?;
         let mean =
             |of: &dyn Fn(&Outcome) -> f64| runs.iter().map(of).sum::<f64>() / runs.len() as f64;
         let (in_f32, as_trained) = (mean(&|run| run.in_f32), mean(&|run| run.as_trained));

@@ -3,8 +3,14 @@
 use anyhow::Result;
 use plotters::prelude::*;
 
-const COLOURS: [RGBColor; 4] =
-    [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167)];
+const COLOURS: [RGBColor; 6] = [
+    RGBColor(0, 114, 178),
+    RGBColor(213, 94, 0),
+    RGBColor(0, 158, 115),
+    RGBColor(204, 121, 167),
+    RGBColor(230, 159, 0),
+    RGBColor(86, 180, 233),
+];
 
 /// One line of `(step, loss)` points for each label. Points that are not finite are left out.
 pub fn loss_curves(title: &str, curves: &[(String, Vec<(f64, f64)>)]) -> Result<String> {
