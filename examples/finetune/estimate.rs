@@ -62,23 +62,22 @@ pub fn peak_bytes(config: &DecoderConfig, settings: &Settings, tokens: usize, ra
                 + adapters * (weight + state)
         }
     };
-    // Each projection keeps an FP8 input and an f32 output, and an adapter two more outputs.
-    let copies = if settings.lora_rank.is_some() { 3.0 } else { 1.0 };
-    let block = per_block(&|inputs, outputs| inputs + 4.0 * copies * outputs)
-        + 4.0 * (6.4 * hidden + config.intermediate_size() as f64);
+    // A block keeps its two outputs in f32, its layers' inputs, and what those layers give its core.
+    let is_int8 = settings.recipe == Recipe::Int8.to_string();
+    let (input, inner) =
+        if settings.f32 { (4.0, 4.0) } else { (if is_int8 { 2.0 } else { 1.0 }, 2.0) };
+    let [query, key, value, output, gate, up, down] = projections(config);
+    let block = 8.0 * hidden
+        + input * (query.0 + output.0 + gate.0 + down.0) as f64
+        + inner * (query.1 + key.1 + value.1 + gate.1 + up.1) as f64;
+    let keeps_casts = !(settings.f32 || settings.lora_rank.is_some() || is_per_row || is_int8);
     let activations = match settings.recompute {
         true => tokens * (4.0 * hidden * layers + 3.0 * block),
-        false => {
-            tokens * layers * block
-                + if settings.f32 || settings.lora_rank.is_some() || is_per_row {
-                    0.0
-                } else {
-                    linear
-                }
-        }
+        false => tokens * layers * block + if keeps_casts { linear } else { 0.0 },
     };
-    let logits = (4.0 * tokens * config.vocab_size() as f64).min(64e6);
-    let head_gradient = if settings.lora_rank.is_some() { 0.0 } else { 4.0 * table };
-    let training = parameters + activations + logits + head_gradient;
+    // The head holds all logits, or else a chunk of them and its gradient in f32.
+    let in_chunks = 64e6 + if settings.lora_rank.is_some() { 0.0 } else { 4.0 * table };
+    let head = (4.0 * tokens * config.vocab_size() as f64).min(in_chunks);
+    let training = parameters + activations + head;
     FIXED + if settings.merge { training.max(5.0 * linear + 8.0 * table) } else { training }
 }
