@@ -2,8 +2,8 @@
 """Runs the benchmarks beside PyTorch, and prints the tables of docs/performance.md.
 
 Each job is a process of its own. The jobs of a section take turns, and every figure is the median
-of the rounds. Run it on an idle Linux machine, with a Python that has torch, transformers and
-matplotlib.
+of the rounds. Run it on an idle Linux machine, with a Python that has torch, transformers, peft
+and matplotlib.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).resolve().parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = dict[str, float]
 Jobs = dict[str, list[str]]
 
@@ -52,10 +53,10 @@ def table(header: list[str], rows: list[list[str]]) -> None:
 def draw(path: Path, found: dict[str, Figures]) -> None:
     from matplotlib import pyplot
 
-    names = ["Plain candle", "PyTorch f32", "O1", "O2", "O2, recompute"]
+    names = ["PyTorch autocast", "PyTorch all BF16", "PyTorch f32", "Plain candle", "O2", "O2, int8", "O2, recompute"]
     colours = ["#0072b2" if name.startswith("O") else "#999999" for name in names]
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, axes = pyplot.subplots(1, 2, figsize=(8, 2.2), sharey=True, layout="constrained")
+    figure, axes = pyplot.subplots(1, 2, figsize=(8, 2.8), sharey=True, layout="constrained")
     for axis, (title, key, unit) in zip(axes, [("Seconds a step", "seconds_per_step", 1), ("Peak memory, GiB", "mib", 1024)]):
         axis.bar_label(axis.barh(names, [found[name][key] / unit for name in names], color=colours), fmt="%.1f", padding=3)
         axis.set(title=title, xticks=[], frame_on=False)
@@ -73,27 +74,53 @@ class Sections:
         limit = ["env", f"RAYON_NUM_THREADS={threads}"] if threads else []
         return [*limit, self.programs["speed"], *words.split()]
 
-    def step(self) -> None:
-        jobs = {"PyTorch f32": [*self.peer, "finetune"], "Peak": self.speed("peak")}
-        modes = {"O2": "o2", "O2, recompute": "o2 --recompute", "O2, exact GEMM": "o2 --exact", "O1": "o1",
-                 "msamp, f32": "f32", "Plain candle": "candle"}
-        jobs |= {name: self.speed(f"finetune {mode} --runs 3") for name, mode in modes.items()}
-        found = measure(jobs | {"O2, AVX2 only": ["env", "MSAMP_KERNELS=avx2", *jobs["O2"]]}, self.rounds)
-        peak = found.pop("Peak")["gflops"]
-        torch, candle = found["PyTorch f32"], found["Plain candle"]
-        table(["", "Seconds", "Speed, PyTorch = 1", "Speed, candle = 1", f"Share of {peak:.0f} GFLOP/s", "Peak MiB", "Memory, candle = 1"], [
-            [name, f"{(seconds := row['seconds_per_step']):.2f}", f"{torch['seconds_per_step'] / seconds:.2f}",
-             f"{candle['seconds_per_step'] / seconds:.2f}", f"{413 / seconds / peak:.0%}", f"{row['mib']:.0f}", f"{row['mib'] / candle['mib']:.3f}"]
+    def beside_pytorch(self, batch: int, tokens: int, modes: dict[str, str], more: Jobs) -> dict[str, Figures]:
+        """Prints one shape's steps against the faster of PyTorch's f32 and autocast."""
+        peers = {"PyTorch autocast": "autocast", "PyTorch f32": "f32", "PyTorch all BF16": "bf16"}
+        jobs = {name: [*self.peer, "finetune", MODEL, mode, f"{batch}x{tokens}"] for name, mode in peers.items()}
+        jobs |= {name: self.speed(f"finetune {mode} --runs 3 --batch {batch} --tokens {tokens}") for name, mode in modes.items()}
+        found = measure(jobs | more, self.rounds)
+        peer = min(found["PyTorch autocast"], found["PyTorch f32"], key=lambda row: row["seconds_per_step"])
+        table([f"{batch} x {tokens:,} tokens", "Seconds", "Speed, PyTorch = 1", "Peak MiB", "Memory, PyTorch = 1"], [
+            [name, f"{(seconds := row['seconds_per_step']):.2f}", f"{peer['seconds_per_step'] / seconds:.2f}",
+             f"{row['mib']:.0f}", f"{row['mib'] / peer['mib']:.2f}"]
             for name, row in found.items()])
+        return found
+
+    def step(self) -> None:
+        modes = {"O2": "o2", "O2, int8": "o2 --recipe int8", "O2, per-row": "o2 --recipe per-row", "O2, recompute": "o2 --recompute",
+                 "O2, exact GEMM": "o2 --exact", "O1": "o1", "msamp, f32": "f32", "Plain candle": "candle",
+                 "LoRA, O2": "o2 --lora-rank 8", "LoRA, O2, int8": "o2 --lora-rank 8 --recipe int8"}
+        more = {f"LoRA, PyTorch {mode}": [*self.peer, "finetune", MODEL, f"{mode}+lora"] for mode in ("autocast", "f32")}
+        found = self.beside_pytorch(4, 128, modes, more)
         if self.chart:
             draw(self.chart, found)
 
-    def recipes(self) -> None:
-        jobs = {recipe: self.speed(f"finetune o2 --runs 3 --recipe {recipe}") for recipe in ("per-tensor", "per-row")}
-        found = measure(jobs, 2 * self.rounds - 1)
-        table(["Recipe", "Step time, per-tensor = 1", "Peak MiB"], [
-            [recipe, f"{row['seconds_per_step'] / found['per-tensor']['seconds_per_step']:.2f}", f"{row['mib']:.0f}"]
-            for recipe, row in found.items()])
+    def long(self) -> None:
+        modes = {"O2": "o2", "O2, int8": "o2 --recipe int8", "msamp, f32": "f32", "LoRA, O2": "o2 --lora-rank 8"}
+        self.beside_pytorch(1, 2048, modes, {})
+
+    def avx2(self) -> None:
+        limit = ["env", "MSAMP_KERNELS=avx2", "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2"]
+        jobs = {"PyTorch f32": [*self.peer, "finetune"], "O2": self.speed("finetune o2 --runs 3"),
+                "O2, int8": self.speed("finetune o2 --runs 3 --recipe int8")}
+        found = measure({name: limit + job for name, job in jobs.items()}, self.rounds)
+        table(["Held to AVX2", "Seconds", "Speed, PyTorch = 1"], [
+            [name, f"{row['seconds_per_step']:.2f}", f"{found['PyTorch f32']['seconds_per_step'] / row['seconds_per_step']:.2f}"]
+            for name, row in found.items()])
+
+    def busy(self) -> None:
+        job, rows = "finetune o2 --runs 9 --layers 4", []
+        for count in sorted({1, os.cpu_count() or 1}):
+            others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+            try:
+                found = measure({"default": self.speed(job), "one": self.speed(job, 1)}, 2 * self.rounds - 1)
+            finally:
+                for other in others:
+                    other.kill()
+                    other.wait()
+            rows.append([str(count), f"{found['default']['seconds_per_step'] / found['one']['seconds_per_step']:.2f}"])
+        table(["Other busy processes", "Step time, one thread = 1"], rows)
 
     def example(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -103,14 +130,13 @@ class Sections:
         table(["`finetune`", "Peak MiB"], [[f"`{flags}`", f"{row['mib']:.0f}"] for flags, row in found.items()])
 
     def layer(self) -> None:
-        found = measure({"ours": self.speed("linear"), "torch": [*self.peer, "linear"], "exact": self.speed("linear --exact"),
+        found = measure({"ours": self.speed("linear"), "int8": self.speed("linear --recipe int8"), "exact": self.speed("linear --exact"),
+                         "f32": [*self.peer, "linear", "f32"], "bf16": [*self.peer, "linear", "bf16"],
                          "step": self.speed("optimizer"), "torch step": [*self.peer, "optimizer"]}, 2 * self.rounds - 1)
-        ours, torch, exact = found["ours"], found["torch"], found["exact"]
-        step, torch_step = found["step"]["ns_per_param"], found["torch step"]["ns_per_param"]
-        table(["Work", "msamp", "PyTorch f32", "Speed-up", "With the exact GEMM"], [
-            *([f"Linear, {shape}", f"{ours[shape]:.1f} ms", f"{torch[shape]:.1f} ms", f"{torch[shape] / ours[shape]:.2f}", f"{torch[shape] / exact[shape]:.2f}"]
-              for shape in torch if shape != "mib"),
-            ["O2 step, 2^25 parameters", f"{step:.2f} ns each", f"{torch_step:.2f} ns each", f"{torch_step / step:.2f}", ""]])
+        shapes, step, torch_step = [key for key in found["f32"] if key != "mib"], found.pop("step"), found.pop("torch step")
+        table(["Work", "Per tensor", "int8", "Exact GEMM", "PyTorch f32", "PyTorch BF16"], [
+            *([f"Linear, {shape}, ms", *(f"{row[shape]:.1f}" for row in found.values())] for shape in shapes),
+            ["O2 step, ns a parameter", f"{step['ns_per_param']:.2f}", "", "", f"{torch_step['ns_per_param']:.2f}", ""]])
 
     def pairs(self, job: str, header: list[str]) -> None:
         found = measure({job: self.speed(job)}, 2 * self.rounds - 1)[job]
@@ -134,16 +160,15 @@ class Sections:
         small = "finetune o2 --runs 3 --layers 3 --batch"
         found = measure({"one": self.speed(f"{small} 4", 1), "two": self.speed(f"{small} 4", 2), "fma one": self.speed("peak", 1), "fma two": self.speed("peak", 2),
                          "parameters": self.speed("finetune o2 --runs 3 --layers 30 --batch 4"), "tokens": self.speed(f"{small} 40"),
-                         "tensors": self.speed("tensors")}, 2 * self.rounds - 1)
-        time, tensors = {name: row.get("seconds_per_step", 0.0) for name, row in found.items()}, found["tensors"]
+                         "tables": self.speed("tables")}, 2 * self.rounds - 1)
+        time, tables = {name: row.get("seconds_per_step", 0.0) for name, row in found.items()}, found["tables"]
         ratios = {
             "Speed of a step on two threads against one": time["one"] / time["two"],
             "The same for a pure FMA loop": found["fma two"]["gflops"] / found["fma one"]["gflops"],
             **{f"Time at ten times the {what}": time[what] / time["two"] for what in ("parameters", "tokens")},
             **{f"Memory at ten times the {what}": found[what]["mib"] / found["two"]["mib"] for what in ("parameters", "tokens")},
-            **{f"Step time of 2,000 tensors of 512 values against one tensor, {level}": tensors[f"many_{level}"] / tensors[f"one_{level}"] for level in ("f32", "o2")},
-            "Lazy step of 512 rows, at ten times the table": tensors["lazy_large"] / tensors["lazy_small"],
-            "The same step without `lazy_mode`": tensors["eager_large"] / tensors["lazy_large"],
+            "Lazy step of 512 rows, at ten times the table": tables["lazy_large"] / tables["lazy_small"],
+            "The same step without `lazy_mode`": tables["eager_large"] / tables["lazy_large"],
         }
         table(["", "Ratio"], [[name, f"{ratio:.2f}"] for name, ratio in ratios.items()])
 
@@ -155,7 +180,7 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "recipes", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
+    names = ["step", "long", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)

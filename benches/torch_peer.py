@@ -1,5 +1,10 @@
 #!/usr/bin/env python3
-"""PyTorch's side of benches/compare.py: `torch_peer.py linear|optimizer|finetune` prints JSON."""
+"""PyTorch's side of benches/compare.py: prints one job's figures as JSON.
+
+    torch_peer.py optimizer
+    torch_peer.py linear [f32|bf16]
+    torch_peer.py finetune [MODEL [f32|autocast|bf16[+lora] [BATCHxTOKENS]]]
+"""
 
 import json
 import sys
@@ -9,21 +14,24 @@ from statistics import median
 
 import torch
 
+# Under autocast the weights and the optimizer's state stay in f32.
+DTYPES = {"f32": torch.float32, "autocast": torch.float32, "bf16": torch.bfloat16}
+
 
 def seconds(work: Callable[[], object], runs: int) -> float:
     """The median of `runs` timings, after two to warm up."""
     return median(timeit.repeat(work, number=1, repeat=runs + 2)[2:])
 
 
-def time_linear(rows: int, inputs: int, outputs: int) -> float:
-    x, weight = (torch.randn(count, inputs).requires_grad_() for count in (rows, outputs))
-    dy = torch.randn(rows, outputs)
+def time_linear(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> float:
+    x, weight = (torch.randn(count, inputs, dtype=dtype).requires_grad_() for count in (rows, outputs))
+    dy = torch.randn(rows, outputs, dtype=dtype)
     return seconds(lambda: torch.autograd.grad(torch.nn.functional.linear(x, weight), [x, weight], dy), 9)
 
 
-def linear() -> dict[str, float]:
+def linear(precision: str = "f32") -> dict[str, float]:
     shapes = ["512x576x1536", "1024x2048x2048", "16x4096x4096"]
-    return {shape: 1e3 * time_linear(*map(int, shape.split("x"))) for shape in shapes}
+    return {shape: 1e3 * time_linear(*map(int, shape.split("x")), DTYPES[precision]) for shape in shapes}
 
 
 def optimizer() -> dict[str, float]:
@@ -32,16 +40,22 @@ def optimizer() -> dict[str, float]:
     return {"ns_per_param": 1e9 * seconds(torch.optim.AdamW([values], fused=True).step, 7) / 2**25}
 
 
-def finetune() -> dict[str, float]:
+def finetune(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", mode: str = "f32", shape: str = "4x128") -> dict[str, float]:
     import transformers
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    llama = transformers.LlamaForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False).train()
-    fused = torch.optim.AdamW(llama.parameters(), lr=1e-4, fused=True)
-    tokens = torch.randint(llama.config.vocab_size, (4, 128))
+    precision = mode.removesuffix("+lora")
+    llama = transformers.LlamaForCausalLM.from_pretrained(name, dtype=DTYPES[precision], use_cache=False)
+    tokens = torch.randint(llama.config.vocab_size, [int(size) for size in shape.split("x")])
+    if mode != precision:
+        from peft import LoraConfig, get_peft_model
+
+        llama = get_peft_model(llama, LoraConfig(target_modules="all-linear", r=8, lora_alpha=16))
+    fused = torch.optim.AdamW((own for own in llama.train().parameters() if own.requires_grad), lr=1e-4, fused=True)
 
     def train_once() -> None:
-        llama(input_ids=tokens, labels=tokens).loss.backward()
+        with torch.autocast("cpu", enabled=precision == "autocast"):
+            output = llama(input_ids=tokens, labels=tokens).loss
+        output.backward()
         fused.step()
         llama.zero_grad()
 
@@ -49,4 +63,5 @@ def finetune() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps({"linear": linear, "optimizer": optimizer, "finetune": finetune}[sys.argv[1]]()))
+    jobs: dict[str, Callable[..., dict[str, float]]] = {"linear": linear, "optimizer": optimizer, "finetune": finetune}
+    print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

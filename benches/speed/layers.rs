@@ -4,8 +4,8 @@ use anyhow::Result;
 use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CustomOp1, Device, Layout, Shape, Tensor, Var};
 use msamp::nn::{self, Module, Optimizer};
-use msamp::optim::{AdamW, AnyAdam, LbAdamW};
-use msamp::{Config, OptLevel};
+use msamp::optim::LbAdamW;
+use msamp::{Config, OptLevel, Recipe};
 use serde_json::{Value, json};
 
 use crate::median_seconds;
@@ -31,15 +31,16 @@ pub fn backward_with(y: &Tensor, dy: &Tensor) -> Result<GradStore> {
     Ok(y.apply_op1(Seed(dy.detach()))?.backward()?)
 }
 
-fn converted(inputs: usize, outputs: usize, exact: bool) -> Result<(nn::Fp8Linear, LbAdamW)> {
+fn converted(inputs: usize, outputs: usize, config: Config) -> Result<(nn::Fp8Linear, LbAdamW)> {
     let layer = nn::Linear::new(random(&[outputs, inputs], 0.02)?.into_inner(), None);
-    Ok(msamp::initialize_with(layer, None, Config::new(OptLevel::O2).exact_gemm(exact))?)
+    Ok(msamp::initialize_with(layer, None, config)?)
 }
 
-pub fn linear(exact: bool) -> Result<Value> {
+pub fn linear(exact: bool, recipe: Recipe) -> Result<Value> {
     let mut figures = json!({});
     for (rows, inputs, outputs) in [(512, 576, 1536), (1024, 2048, 2048), (16, 4096, 4096)] {
-        let (layer, _optimizer) = converted(inputs, outputs, exact)?;
+        let config = Config::new(OptLevel::O2).exact_gemm(exact).recipe(recipe);
+        let (layer, _optimizer) = converted(inputs, outputs, config)?;
         let (x, dy) = (random(&[rows, inputs], 1.0)?, random(&[rows, outputs], 1.0)?);
         let seconds = median_seconds(9, || backward_with(&layer.forward(&x)?, &dy).map(drop))?;
         figures[format!("{rows}x{inputs}x{outputs}")] = json!(seconds * 1e3);
@@ -48,30 +49,15 @@ pub fn linear(exact: bool) -> Result<Value> {
 }
 
 pub fn optimizer() -> Result<Value> {
-    let (layer, mut optimizer) = converted(4096, 8192, false)?;
+    let (layer, mut optimizer) = converted(4096, 8192, Config::new(OptLevel::O2))?;
     let grads =
         backward_with(&layer.forward(&*random(&[64, 4096], 1.0)?)?, &*random(&[64, 8192], 1e-4)?)?;
     let seconds = median_seconds(7, || Ok(optimizer.step(&grads)?))?;
     Ok(json!({ "ns_per_param": seconds * 1e9 / f64::from(1 << 25) }))
 }
 
-pub fn tensors() -> Result<Value> {
+pub fn tables() -> Result<Value> {
     let mut figures = json!({});
-    for (name, count, rows) in [("many", 2000, 2), ("one", 1, 4000)] {
-        let vars = (0..count).map(|_| random(&[rows, 256], 0.02)).collect::<Result<Vec<_>>>()?;
-        let mut grads = GradStore::default();
-        for var in &vars {
-            grads.insert(var, random(var.dims(), 1e-3)?.detach());
-        }
-        let both: [(_, AnyAdam); 2] = [
-            ("f32", AdamW::new_lr(vars.clone(), 1e-3)?.into()),
-            ("o2", LbAdamW::new_lr(vars, 1e-3)?.into()),
-        ];
-        for (precision, mut optimizer) in both {
-            figures[format!("{name}_{precision}")] =
-                json!(1e3 * median_seconds(101, || Ok(optimizer.step(&grads)?))?);
-        }
-    }
     for (name, height, lazy) in [
         ("lazy_small", 10_000, true),
         ("lazy_large", 100_000, true),

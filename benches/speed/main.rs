@@ -16,6 +16,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use msamp::Recipe;
 
 #[derive(Parser)]
 struct Args {
@@ -32,17 +33,19 @@ enum Job {
     Finetune(finetune::Args),
     /// Seconds for a gradient check of a real model
     Check(finetune::CheckArgs),
-    /// Nats by which each recipe moves a real model's predictions
+    /// Nats by which each recipe, and an int8 head, move a real model's predictions
     Recipes(recipes::Args),
     /// Milliseconds for Fp8Linear's forward and backward (the default)
     Linear {
         #[arg(long)]
         exact: bool,
+        #[arg(long, default_value_t)]
+        recipe: Recipe,
     },
     /// Nanoseconds a parameter for an O2 step
     Optimizer,
-    /// Milliseconds for a step over many small tensors, and over a row-sparse table
-    Tensors,
+    /// Milliseconds for a step over a row-sparse table
+    Tables,
     /// Milliseconds for each fused op's forward and backward, and for candle's composed one
     Ops,
     /// Milliseconds for each stand-in for a wrong rule of candle's, and for that rule
@@ -65,13 +68,16 @@ fn median_seconds(runs: usize, mut work: impl FnMut() -> Result<()>) -> Result<f
 }
 
 fn main() -> Result<()> {
-    let figures = match Args::parse().job.unwrap_or(Job::Linear { exact: false }) {
+    let figures = match Args::parse()
+        .job
+        .unwrap_or(Job::Linear { exact: false, recipe: Recipe::default() })
+    {
         Job::Finetune(args) => finetune::run(&args),
         Job::Check(args) => finetune::check(&args),
         Job::Recipes(args) => recipes::run(&args),
-        Job::Linear { exact } => layers::linear(exact),
+        Job::Linear { exact, recipe } => layers::linear(exact, recipe),
         Job::Optimizer => layers::optimizer(),
-        Job::Tensors => layers::tensors(),
+        Job::Tables => layers::tables(),
         Job::Ops => ops::run(),
         Job::StandIns => ops::stand_ins(),
         Job::Peak => peak::run(),

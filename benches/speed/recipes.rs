@@ -1,10 +1,12 @@
 //! How far each recipe moves a real model's predictions.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
-use candle_core::{D, DType, Device, Tensor};
+use anyhow::{Context, Result, anyhow, ensure};
+use candle_core::{D, DType, Device, Tensor, Var};
 use msamp::models::{Decoder, DecoderConfig};
+use msamp::nn::Module;
 use msamp::{Config, OptLevel, Recipe, nn};
 use serde_json::{Value, json};
 
@@ -41,7 +43,7 @@ pub fn run(args: &Args) -> Result<Value> {
     ensure!(batches.len() > BATCHES, "the text is too short");
 
     let mut figures = json!({});
-    for recipe in [Recipe::PerTensor, Recipe::PerRow] {
+    for recipe in [Recipe::PerTensor, Recipe::PerRow, Recipe::Int8] {
         let varmap = nn::VarMap::new();
         let vb =
             nn::streaming_var_builder(&files.weights()?, Some(&varmap), DType::F32, &Device::Cpu)?;
@@ -61,5 +63,53 @@ pub fn run(args: &Args) -> Result<Value> {
         figures[recipe.to_string()] =
             json!({ "other_tokens": from_neighbours, "full_precision": from_rounding });
     }
+    figures["head_divergence"] = json!(head_divergence(&files, batches[0])?);
     Ok(figures)
+}
+
+/// The f32 model's table, and what its head reads: the logits of a head that changes nothing.
+fn table_and_hidden(files: &ModelFiles, ids: &[u32]) -> Result<(Tensor, Tensor)> {
+    let (mut description, mut weights) = (files.json("config.json")?, HashMap::new());
+    ensure!(description["tie_word_embeddings"] == true, "the model's head is not tied");
+    description["tie_word_embeddings"] = json!(false);
+    for file in files.weights()? {
+        weights.extend(candle_core::safetensors::load(file, &Device::Cpu)?);
+    }
+    let table = weights["model.embed_tokens.weight"].to_dtype(DType::F32)?;
+    let (classes, width) = table.dims2()?;
+    let identity = Tensor::eye(width, DType::F32, &Device::Cpu)?;
+    weights.insert("lm_head.weight".into(), identity.pad_with_zeros(0, 0, classes - width)?);
+    let vb = nn::VarBuilder::from_tensors(weights, DType::F32, &Device::Cpu);
+    let model = Decoder::new(&DecoderConfig::from_json(&description.to_string())?, vb)?;
+    let logits = model.logits(&Tensor::from_slice(ids, (ROWS, TOKENS), &Device::Cpu)?)?;
+    Ok((table, logits.narrow(2, 0, width)?.flatten_to(1)?.contiguous()?))
+}
+
+/// The mean KL divergence from f32's predictions of those that an int8 head's loss uses.
+fn head_divergence(files: &ModelFiles, ids: &[u32]) -> Result<f64> {
+    let (table, hidden) = table_and_hidden(files, ids)?;
+    let (classes, width) = table.dims2()?;
+    let (varmap, bias) = (nn::VarMap::new(), Var::zeros(classes, DType::F32, &Device::Cpu)?);
+    let table = Var::from_tensor(&table)?;
+    varmap.data().lock().expect("no thread panicked").insert("table".into(), table.clone());
+    let _embedding = nn::Embedding::new(table.as_tensor().clone(), width);
+    let head = nn::Linear::new(table.into_inner(), Some(bias.as_tensor().clone()));
+    let exact = nn::no_grad(|| nn::ops::softmax_last_dim(&head.forward(&hidden)?))?;
+    let exact = exact.to_dtype(DType::F64)?.maximum(1e-30)?;
+    let config =
+        Config::new(OptLevel::O2).recipe(Recipe::Int8).allow_no_layers(true).freeze(|_| true);
+    let _optimizer = msamp::initialize_with(&varmap, None, config)?;
+    // The bias's gradient is one token's prediction, less 1 at its target.
+    let target = Tensor::new(&[0u32], &Device::Cpu)?;
+    let one_hot = Tensor::new(&[1f32], &Device::Cpu)?.pad_with_zeros(0, 0, classes - 1)?;
+    let in_loss = (0..ROWS * TOKENS).map(|token| -> Result<Tensor> {
+        let loss =
+            nn::loss::linear_cross_entropy(&head, &hidden.narrow(0, token, 1)?, &target, None)?;
+        Ok((loss.backward()?.get(&bias).context("the bias has no gradient")? + &one_hot)?.detach())
+    });
+    let found = Tensor::stack(&in_loss.collect::<Result<Vec<_>>>()?, 0)?;
+    let ratios = (&exact / found.to_dtype(DType::F64)?.maximum(1e-30)?)?;
+    // Adding `q - p` cancels the rounding of each prediction's sum.
+    let terms = (&exact * ((ratios.log()? + ratios.recip()?)? - 1.0)?)?;
+    Ok(terms.sum(1)?.mean_all()?.to_scalar()?)
 }
