@@ -24,11 +24,8 @@ pub(crate) fn first_order_backward(loss: &Tensor) -> candle_core::Result<GradSto
 
 fn run(loss: &Tensor, first_order: bool) -> candle_core::Result<GradStore> {
     let pass = || {
-        modes::shielded(|| {
-            let pass =
-                || sync::with(&FIRST_ORDER, first_order, || with_deep_stack(|| loss.backward()));
-            if first_order { shortcut::around(pass) } else { pass() }
-        })
+        let backward = || if first_order { shortcut::backward(loss) } else { loss.backward() };
+        modes::shielded(|| sync::with(&FIRST_ORDER, first_order, || with_deep_stack(backward)))
     };
     // candle's own rules wait on rayon while they hold the weights' locks. But a queue belongs to the
     // thread that made the graph.

@@ -55,6 +55,17 @@ pub(crate) fn attach(
     apply(name, &operands, value, dims, Box::new(backward))
 }
 
+/// [`attach`] in place of an op of candle's whose gradient is a constant, which a later loss may use.
+pub(crate) fn attach_unguarded(
+    name: &'static str,
+    input: &Tensor,
+    (value, dims): (Storage, &[usize]),
+    backward: BackwardFn,
+) -> Result<Tensor> {
+    let (value, shape) = (Mutex::new(Some(value)), dims.into());
+    Ok(input.apply_op1(Node { name, value, shape, backward, is_guarded: false })?)
+}
+
 /// A copy of `output` whose backward fails, for an op that would otherwise cut the graph.
 pub(crate) fn refuse_backward(
     op: &'static str,
@@ -92,6 +103,7 @@ fn apply(
         value: Mutex::new(Some(value)),
         shape: dims.into(),
         backward,
+        is_guarded: true,
     };
     Ok(match *operands {
         [] => tensors::untracked(value, dims),
@@ -123,6 +135,8 @@ struct Node {
     value: Mutex<Option<Storage>>,
     shape: Shape,
     backward: BackwardFn,
+    /// Whether a loss that uses its gradients fails, instead of taking them for constants.
+    is_guarded: bool,
 }
 
 impl Node {
@@ -138,11 +152,13 @@ impl Node {
             *gradient = match computed.next().flatten() {
                 // candle panics when an inner node gets no gradient.
                 None if !operand.is_variable() => Some(operand.zeros_like()?),
-                Some(computed) if can_pass_candle(operand, &computed) => {
+                Some(computed)
+                    if can_pass_candle(operand, &computed) && shortcut::is_open_to(output) =>
+                {
                     shortcut::take(operand, computed)?;
                     None
                 }
-                Some(computed) if may_enter_a_loss(operand) => {
+                Some(computed) if self.is_guarded && may_enter_a_loss(operand) => {
                     Some(without_derivative(operand, computed)?)
                 }
                 computed => computed,

@@ -1,43 +1,54 @@
 //! Takes variables' gradients past candle, which would add each to a fresh tensor of zeros.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 
 use crate::backend::tensors;
 
-type Taken = HashMap<TensorId, Tensor>;
-
-thread_local! {
-    static TAKEN: RefCell<Option<Taken>> = const { RefCell::new(None) };
+/// One backward pass.
+struct Pass {
+    /// Its graph. An op may run a pass of its own over another, and read that one's store.
+    nodes: HashSet<TensorId>,
+    taken: HashMap<TensorId, Tensor>,
 }
 
-/// Runs the backward `pass`, and puts in its store what [`take`] was given meanwhile.
-pub(super) fn around(pass: impl FnOnce() -> Result<GradStore>) -> Result<GradStore> {
-    /// Puts back an outer pass's gradients, even on a panic.
-    struct Outer(Option<Taken>);
+thread_local! {
+    static PASS: RefCell<Option<Pass>> = const { RefCell::new(None) };
+}
+
+/// `loss.backward()`, with what [`take`] was given meanwhile put in its store.
+pub(super) fn backward(loss: &Tensor) -> Result<GradStore> {
+    /// Puts back an outer pass, even on a panic.
+    struct Outer(Option<Pass>);
     impl Drop for Outer {
         fn drop(&mut self) {
-            TAKEN.set(self.0.take());
+            PASS.set(self.0.take());
         }
     }
-    let _outer = Outer(TAKEN.replace(Some(Taken::new())));
-    let mut grads = pass()?;
-    for (id, gradient) in TAKEN.take().unwrap_or_default() {
+    let nodes = loss.sorted_nodes().into_iter().map(Tensor::id).collect();
+    let _outer = Outer(PASS.replace(Some(Pass { nodes, taken: HashMap::new() })));
+    let mut grads = loss.backward()?;
+    for (id, gradient) in PASS.take().into_iter().flat_map(|pass| pass.taken) {
         let sum = plus(grads.get_id(id), gradient)?;
         grads.insert_id(id, sum);
     }
     Ok(grads)
 }
 
-/// Takes a gradient of `variable`, during [`around`].
+/// Whether [`backward`] is running over the graph of `node`.
+pub(super) fn is_open_to(node: &Tensor) -> bool {
+    PASS.with_borrow(|pass| pass.as_ref().is_some_and(|pass| pass.nodes.contains(&node.id())))
+}
+
+/// Takes a gradient of `variable`, from a node that it [is open to](is_open_to).
 pub(super) fn take(variable: &Tensor, gradient: Tensor) -> Result<()> {
-    let earlier = TAKEN.with_borrow_mut(|taken| taken.as_mut()?.remove(&variable.id()));
+    let earlier = PASS.with_borrow_mut(|pass| pass.as_mut()?.taken.remove(&variable.id()));
     let sum = plus(earlier.as_ref(), gradient)?;
-    TAKEN.with_borrow_mut(|taken| {
-        taken.as_mut().expect("a first-order pass collects").insert(variable.id(), sum);
+    PASS.with_borrow_mut(|pass| {
+        pass.as_mut().expect("it is open").taken.insert(variable.id(), sum)
     });
     Ok(())
 }

@@ -98,7 +98,12 @@ impl Embedding {
             Ok(vec![Some(sum.to_dtype(table.dtype())?)])
         };
         let value = (tensors::copied_storage(&rows)?, rows.dims());
-        Ok(graph::attach("embedding", &[Some(self.embeddings())], value, backward)?)
+        let table = self.embeddings();
+        Ok(if graph::tracks(table) && is_plain(table) {
+            graph::attach_unguarded("embedding", table, value, Box::new(backward))?
+        } else {
+            graph::attach("embedding", &[Some(table)], value, backward)?
+        })
     }
 }
 

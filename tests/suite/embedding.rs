@@ -109,3 +109,14 @@ fn a_gradient_through_the_table_itself_adds_to_the_lookups() -> Result<()> {
     assert!(table.forward(&Tensor::new(&[3u32], CPU)?).is_err());
     Ok(())
 }
+
+#[test]
+fn a_full_precision_tables_gradient_may_enter_a_later_loss_as_a_constant() -> Result<()> {
+    let (table, ids) = (variable(0, &[5, 3]), Tensor::new(&[1u32, 4, 1], CPU)?);
+    let loss = |table: Tensor| nn::Embedding::new(table, 3).forward(&ids)?.sqr()?.sum_all();
+    let first = loss(table.as_tensor().clone())?.backward()?.remove(&table).unwrap();
+    let second = loss((table.as_tensor() + &first)?)?.backward()?.remove(&table).unwrap();
+    let factors = Tensor::new(&[[0f32], [20.0], [0.0], [0.0], [6.0]], CPU)?;
+    assert_close(&second, &table.broadcast_mul(&factors)?, 1e-6);
+    Ok(())
+}

@@ -95,3 +95,32 @@ fn blocks_that_capture_earlier_outputs_each_run_twice() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_op_that_runs_a_backward_of_its_own_finds_its_gradients_there() -> Result<()> {
+    /// Gives the gradient of `x + softmax(x)`, whatever its forward is.
+    struct Nested;
+    impl candle_core::CustomOp1 for Nested {
+        fn name(&self) -> &'static str {
+            "nested"
+        }
+        fn cpu_fwd(
+            &self,
+            x: &candle_core::CpuStorage,
+            layout: &candle_core::Layout,
+        ) -> candle_core::Result<(candle_core::CpuStorage, candle_core::Shape)> {
+            Ok((x.clone(), layout.shape().clone()))
+        }
+        fn bwd(&self, x: &Tensor, _: &Tensor, dy: &Tensor) -> candle_core::Result<Option<Tensor>> {
+            let x = Var::from_tensor(&x.detach())?;
+            let y = (x.as_tensor() + nn::ops::softmax_last_dim(&x)?)?;
+            Ok((y * dy)?.sum_all()?.backward()?.remove(&x).map(|gradient| gradient.detach()))
+        }
+    }
+    let (x, dy) = (variable(0, &[2, 3]), normal(1, &[2, 3]));
+    let gradient =
+        |y: Tensor| -> Result<Tensor> { Ok((y * &dy)?.sum_all()?.backward()?.remove(&x).unwrap()) };
+    let expected = gradient((x.as_tensor() + nn::ops::softmax_last_dim(&x)?)?)?;
+    assert_close(&gradient(nn::recompute(&x, |x| x.apply_op1(Nested))?)?, &expected, 1e-6);
+    Ok(())
+}
