@@ -236,21 +236,43 @@ fn sums_add_their_terms_whatever_their_kernels_and_depths() {
     }
 }
 
-#[test]
-fn a_heads_predictions_keep_a_small_divergence_where_its_logits_are_large() {
-    let (rows, classes, isa) = (12, 2000, fastest());
-    let (x, weight) = (Operand::normal(0, [rows, 64]), Operand::normal(1, [classes, 64]));
+/// The divergence of an int8 head's predictions from f32's, and the mean error of its loss.
+fn head_errors(x: &Operand, weight: &Operand) -> (f64, f64) {
+    let ([rows, _], [classes, _], isa) = (x.dims, weight.dims, fastest());
     let (bias, targets) = (normal(2, classes), vec![Some(5); rows]);
-    let predictions = |gemm| {
+    let [(loss, found), (exact_loss, exact)] = [Gemm::int8(isa), Gemm::exact(isa)].map(|gemm| {
         let head = Head { isa, gemm, weight: weight.matrix(false), bias: Some(&bias) };
         let (loss, mut gradients) = head.logit_gradients(&x.values, &targets, 1.0);
         gradients.chunks_mut(classes).for_each(|row| row[5] += 1.0);
         (loss, widened(&gradients))
-    };
-    let ((loss, found), (exact_loss, exact)) =
-        (predictions(Gemm::int8(isa)), predictions(Gemm::exact(isa)));
+    });
     let terms = exact.iter().zip(found).filter(|&(&p, q)| p > 1e-9 && q > 0.0);
-    let divergence = terms.map(|(p, q)| p * (p / q).ln()).sum::<f64>() / rows as f64;
+    let divergence: f64 = terms.map(|(p, q)| p * (p / q).ln() + q - p).sum();
+    (divergence / rows as f64, (loss - exact_loss).abs() / rows as f64)
+}
+
+#[test]
+fn a_heads_predictions_keep_a_small_divergence_where_its_logits_are_large() {
+    let (x, weight) = (Operand::normal(0, [20, 64]), Operand::normal(1, [2000, 64]));
     // The logits' own error of 0.07 would give 1e-3.
-    assert!(divergence < 1e-4 && (loss - exact_loss).abs() < 1e-3 * rows as f64, "{divergence}");
+    let (divergence, loss_error) = head_errors(&x, &weight);
+    assert!((1e-8..1e-4).contains(&divergence) && loss_error < 1e-3, "{divergence}");
+}
+
+#[test]
+fn a_head_whose_rows_share_a_large_offset_is_taken_in_f32() {
+    let (x, own) = (Operand::normal(0, [12, 64]), normal(1, 5000 * 64));
+    let rows = own
+        .iter()
+        .zip(x.values[..64].iter().cycle())
+        .map(|(own, shared)| 0.02 * own + 3.0 * shared);
+    assert!(head_errors(&x, &Operand::new(rows.collect(), [5000, 64])).0 < 1e-6);
+}
+
+#[test]
+fn what_a_heads_inputs_have_in_common_adds_nothing_to_its_rounding() {
+    let x = Operand::normal(0, [20, 64]).edited(|_| true, 1, |x| 1.0 + 0.05 * x);
+    let weight = Operand::normal(1, [5000, 64]).edited(|_| true, 1, |x| 0.1 * x);
+    // Rounding whole rows would give 2e-5.
+    assert!((1e-9..1e-6).contains(&head_errors(&x, &weight).0));
 }
