@@ -66,9 +66,10 @@ pub(super) fn restore(differences: Vec<Difference>) {
     for Difference { name, slot, saved } in differences {
         slot.suggest_recipe(saved);
         let outcome = match slot.mode() {
-            Some(mode) if mode.recipe != saved => {
-                format!("keep the {} recipe that `Config::recipe` chose", mode.recipe)
-            }
+            Some(mode) if mode.recipe != saved => match slot.fp8() {
+                Some(_) => format!("keep the {} recipe, as their `Config` asks", mode.recipe),
+                None => "keep the head that their `Config` asks for".to_owned(),
+            },
             _ => {
                 taken.insert(saved);
                 format!("now have the checkpoint's {saved} recipe")

@@ -26,6 +26,11 @@ impl Fp8Mode {
         Self { exact, recipe: chosen.unwrap_or_default(), is_chosen: chosen.is_some() }
     }
 
+    /// Whether the user's choices leave room for `recipe`.
+    fn accepts(self, recipe: Recipe) -> bool {
+        !(self.is_chosen || self.exact && recipe == Recipe::Int8)
+    }
+
     pub fn arithmetic(self) -> Arithmetic {
         match self.recipe {
             Recipe::Int8 => Arithmetic::Int8,
@@ -68,13 +73,13 @@ impl Slot {
         state.fp8.or(state.tied_head)
     }
 
-    /// Takes `recipe`, if the slot has a mode and the user chose no recipe for it.
+    /// Takes `recipe`, if the slot has a mode that accepts it.
     pub fn suggest_recipe(&self, recipe: Recipe) {
         let tied_head = self.state().tied_head;
-        if let Some(mode) = tied_head.filter(|mode| !mode.is_chosen) {
+        if let Some(mode) = tied_head.filter(|mode| mode.accepts(recipe)) {
             self.speed_up_tied_head(Fp8Mode { recipe, ..mode });
         }
-        if let Some(mode) = self.fp8().filter(|mode| !mode.is_chosen) {
+        if let Some(mode) = self.fp8().filter(|mode| mode.accepts(recipe)) {
             self.state().fp8 = Some(Fp8Mode { recipe, ..mode });
             self.pass_on_recipe(recipe);
         }
