@@ -14,7 +14,7 @@ use crate::backend::{
 use crate::error::Result;
 use crate::fp8::NoiseKey;
 use crate::kernels::attention::{Attention, ScoreBias};
-use crate::kernels::floats::Floats;
+use crate::kernels::floats::{Floats, Width};
 use crate::kernels::norm::Norm;
 use crate::kernels::rope::Angles;
 use crate::kernels::simd::Isa;
@@ -42,7 +42,7 @@ impl Ops for Cpu {
 
     fn silu_mul(&self, gate: &Tensor, up: &Tensor) -> Offer {
         let (isa, gate, up) = (self.isa, gate.detach(), up.detach());
-        let output = width(gate.dtype());
+        let output = width_for_all([&gate, &up]);
         let y = with_all_elements([&gate, &up], |operands| swiglu::forward(isa, operands, output))?;
         offer(stored(y, gate.dtype()), move |Backward { dy, .. }| {
             let gradients =
@@ -117,7 +117,7 @@ impl Ops for Cpu {
 
     fn attention(&self, call: &AttentionCall, operands: [&Tensor; 3]) -> Offer {
         let (isa, call, saved) = (self.isa, call.clone(), operands.map(Tensor::detach));
-        let (dtype, output) = (saved[0].dtype(), width(saved[0].dtype()));
+        let (dtype, output) = (saved[0].dtype(), width_for_all(operands));
         let y = with_attention(isa, &call, &saved, |kernel| kernel.forward(output))?;
         offer(stored(y, dtype), move |Backward { dy, .. }| {
             let gradients = with_elements(dy, |dy| {
@@ -183,6 +183,12 @@ impl Ops for Cpu {
     fn head_loss(&self, call: HeadCall) -> Offer<HeadLoss> {
         super::losses::head_loss(self.isa, call).map(Some)
     }
+}
+
+/// What a kernel should write if each of `operands` gets a result in its own dtype.
+fn width_for_all<const N: usize>(operands: [&Tensor; N]) -> Width {
+    let is_narrow = operands.iter().all(|x| x.dtype() == DType::BF16);
+    if is_narrow { Width::Bf16 } else { Width::F32 }
 }
 
 fn shaped_like<const N: usize>(gradients: [Floats; N], operands: [&Tensor; N]) -> Gradients {
