@@ -9,7 +9,7 @@
 //! tasks go for a while to fewer threads, which sleep, and at worst to the caller alone.
 
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use candle_core::utils::barrier_pool;
 use rayon::prelude::*;
@@ -44,12 +44,13 @@ pub(crate) fn for_each_with<T, W>(
     let tasks = Mutex::new(tasks);
     let next = || lock(&tasks).next();
     let drain = || {
-        let (mut own, mut count) = (None, 0);
+        let (mut own, mut longest) = (None, Duration::ZERO);
         while let Some(task) = next() {
+            let began = Instant::now();
             work(own.get_or_insert_with(&scratch), task);
-            count += 1;
+            longest = longest.max(began.elapsed());
         }
-        count
+        longest
     };
     if workers <= 1 {
         drain();
@@ -60,8 +61,8 @@ pub(crate) fn for_each_with<T, W>(
     }
 }
 
-/// Runs `drain`, which returns how many tasks it took, on this thread and on others.
-fn share(drain: &(dyn Fn() -> usize + Sync)) {
+/// Runs `drain`, which returns the time of its longest task, on this thread and on others.
+fn share(drain: &(dyn Fn() -> Duration + Sync)) {
     static CONTENTION: Mutex<Contention> = Mutex::new(Contention::NONE);
     let halvings = lock(&CONTENTION).halvings(Instant::now());
     let others = threads().checked_shr(halvings).unwrap_or(0).saturating_sub(1);
@@ -71,9 +72,9 @@ fn share(drain: &(dyn Fn() -> usize + Sync)) {
     }
     let (caller, own) = (std::thread::current().id(), Mutex::new(None));
     let timed = || {
-        let (began, count) = (Instant::now(), drain());
+        let longest = drain();
         if std::thread::current().id() == caller {
-            *lock(&own) = Some((Instant::now(), began.elapsed() / count.max(1) as u32));
+            *lock(&own) = Some((Instant::now(), longest));
         }
     };
     if halvings == 0 {
@@ -83,7 +84,7 @@ fn share(drain: &(dyn Fn() -> usize + Sync)) {
     }
     if let Some((ended, task)) = *lock(&own) {
         // The caller may well have to wait for another thread's last task.
-        lock(&CONTENTION).note_wait(ended.elapsed().saturating_sub(2 * task), Instant::now());
+        lock(&CONTENTION).note_wait(ended.elapsed().saturating_sub(task), Instant::now());
     }
 }
 

@@ -5,6 +5,7 @@
 mod product;
 mod tile;
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use tile::{QUERIES, Rows, Tile, Workspace};
@@ -125,6 +126,8 @@ impl Attention<'_> {
             }
             assert!(start == self.q.1.tokens && start == self.k.1.tokens);
         }
+        // The threads then finish together.
+        sequences.sort_by_key(|sequence| Reverse(sequence.queries.len()));
         sequences
     }
 
