@@ -124,6 +124,10 @@ pub(crate) struct Cast<'a> {
     pub plain: bool,
     pub transposed: bool,
     pub health: bool,
+    /// Whether the scales leave up to a bit of headroom, which follows the values. A weight that moves
+    /// slowly is then rounded differently in each step, and training does not learn one rounding. Only
+    /// whole blocks ask for it.
+    pub shifts: bool,
     /// For a weight whose transpose waits for backward. The back end may then leave that out, to be
     /// cast when it is needed.
     pub kept: Option<&'a KeptCasts>,
@@ -132,7 +136,15 @@ pub(crate) struct Cast<'a> {
 impl Cast<'_> {
     /// A request for the plain factor alone.
     pub fn to(format: Format, recipe: Recipe) -> Self {
-        Self { format, recipe, plain: true, transposed: false, health: false, kept: None }
+        Self {
+            format,
+            recipe,
+            plain: true,
+            transposed: false,
+            health: false,
+            shifts: false,
+            kept: None,
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use super::gemm::Matrix;
 use super::parallel::{self, TASK_ELEMENTS, rows_per_task};
 use super::simd::{Isa, LANES, Simd, Vector, each_vector, vectorised};
 use super::{memory, round};
-use crate::fp8::{Format, Scale, Scaling};
+use crate::fp8::{Format, NoiseKey, Scale, Scaling};
 
 /// Row-major values at one byte each.
 #[derive(PartialEq)]
@@ -53,8 +53,20 @@ fn largest_of_columns(isa: Isa, values: Elements, [rows, cols]: [usize; 2]) -> V
     (0..cols).map(of_column).map(f32::from_bits).collect()
 }
 
+/// A factor from 1 to 2 that a small change of `values` draws anew.
+pub(crate) fn headroom(isa: Isa, values: Elements) -> f32 {
+    const RUNS: usize = 8;
+    let (mut key, mut run) = (NoiseKey::new(0), [0.0; 32]);
+    for part in (0..RUNS).map(|index| values.part(values.len() / RUNS * index, 32)) {
+        part.widen(isa, &mut run[..part.len()]);
+        key = run.iter().fold(key, |key, x| key.child(x.to_bits().into()));
+    }
+    1.0 + key.uniform() as f32
+}
+
 impl Fp8Matrix {
     /// Casts `values` under the scales of their own maxima.
+    #[cfg(test)]
     pub fn cast(
         isa: Isa,
         values: Elements,

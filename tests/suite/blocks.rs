@@ -366,3 +366,31 @@ fn windows_and_lengths_equal_a_mask_fused_and_composed() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_weights_rounding_changes_with_its_smallest_moves_and_averages_out() -> Result<()> {
+    for recipe in RECIPES {
+        let varmap = VarMap::new();
+        let layer = Layer::new(Kind::default(), &varmap, DType::F32)?;
+        let _optimizer = initialize_with(&varmap, None, Config::new(OptLevel::O2).recipe(recipe))?;
+        let (mlp, weight) = (layer.blocks()?.1, entry(&varmap, "downward.weight"));
+        let (x, start) = (normal(1, &[8, WIDTH]), weight.to_dtype(DType::F32)?.detach());
+        let mut outputs = Vec::new();
+        for seed in 0..20 {
+            weight.set(&(&start + (normal(seed, start.dims()) * 5e-5)?)?.to_dtype(DType::F16)?)?;
+            outputs.push(values(&(nn::no_grad(|| mlp.forward(&x))? - &x)?));
+            assert_eq!(outputs[seed as usize], values(&(mlp.forward(&x)? - &x)?));
+        }
+        let mean = |all: &[Vec<f64>]| {
+            (0..8 * WIDTH)
+                .map(|at| all.iter().map(|own| own[at]).sum::<f64>() / 10.0)
+                .collect::<Vec<_>>()
+        };
+        let (apart, of_means) = (
+            distance(&outputs[0], &outputs[1]),
+            distance(&mean(&outputs[..10]), &mean(&outputs[10..])),
+        );
+        assert!(apart > 0.02 && of_means < apart / 2.0, "{apart} and {of_means} under {recipe}");
+    }
+    Ok(())
+}

@@ -76,8 +76,14 @@ impl Products for Cpu {
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts> {
         let Cast { format, recipe, kept, .. } = request;
         slices::with_elements(matrix, |values| {
-            let cast =
-                |scaling| Fp8Matrix::cast(self.isa, values, matrix_dims(matrix), format, scaling);
+            let dims = matrix_dims(matrix);
+            let headroom =
+                if request.shifts { fp8_matrix::headroom(self.isa, values) } else { 1.0 };
+            let cast = |scaling| {
+                let mut largest = fp8_matrix::largest(self.isa, values, dims, scaling);
+                largest.iter_mut().for_each(|size| *size *= headroom);
+                Fp8Matrix::cast_under(self.isa, values, dims, format, scaling, &largest)
+            };
             let health = |cast: &Fp8Matrix| request.health.then(|| self.health(values, cast));
             let Some(across) = recipe.transposed_scaling() else {
                 let both = cast(recipe.plain_scaling());

@@ -136,8 +136,9 @@ impl Group {
         operands: &mut Operands,
     ) -> Result<(Vec<Storage>, Self)> {
         let mut apply = |layer: &Linear, input: &mut Shared, is_tracked: bool| -> Result<_> {
-            let mut product =
-                Product::new(&layer.slot)?.expect("a back end that serves blocks has it");
+            let mut product = Product::new(&layer.slot)?
+                .expect("a back end that serves blocks has it")
+                .in_block();
             let term = product.term(input, is_tracked, layer.route()?, layer.bias(), operands)?;
             Ok((product, term))
         };

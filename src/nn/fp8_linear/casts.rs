@@ -18,13 +18,15 @@ pub(super) struct Needs {
 pub(in crate::nn) struct Shared {
     pub(super) matrix: Tensor,
     operand: Operand,
+    /// See [`Cast::shifts`].
+    pub(super) shifts: bool,
     /// `None` stands for no rounding.
     made: Vec<(Option<Recipe>, Casts)>,
 }
 
 impl Shared {
     pub fn new(matrix: &Tensor, operand: Operand) -> Self {
-        Self { matrix: matrix.detach(), operand, made: Vec::new() }
+        Self { matrix: matrix.detach(), operand, shifts: false, made: Vec::new() }
     }
 
     /// The plain factor and the transposed one, for the layer of `slot`. Only the transpose of a
@@ -61,8 +63,10 @@ impl Shared {
             };
             let is_forwards_weight = matches!(self.operand, Operand::Weight) && plain;
             let kept = is_forwards_weight.then_some(&slot.kept_casts);
-            let new =
-                backend.cast(matrix, Cast { format, recipe, plain, transposed, health, kept })?;
+            let new = backend.cast(
+                matrix,
+                Cast { format, recipe, plain, transposed, health, shifts: self.shifts, kept },
+            )?;
             made.plain = made.plain.take().or(new.plain);
             made.transposed = made.transposed.take().or(new.transposed);
             made.health = made.health.take().or(new.health);

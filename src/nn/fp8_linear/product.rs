@@ -22,6 +22,7 @@ pub(in crate::nn) struct Product {
     /// `None` if nothing is rounded.
     mode: Option<Fp8Mode>,
     gradient_encoding: Encoding,
+    shifts_weight: bool,
     for_input: Option<ForInput>,
     for_weight: Option<ForWeight>,
     bias: Option<(Place, DType)>,
@@ -54,10 +55,17 @@ impl Product {
             backend,
             mode,
             gradient_encoding: carrier::encoding(),
+            shifts_weight: false,
             for_input: None,
             for_weight: None,
             bias: None,
         }))
+    }
+
+    /// For a layer of a block, whose weight's rounding [shifts](backend::Cast::shifts). A layer on its own
+    /// promises the scale of the exact maximum.
+    pub fn in_block(self) -> Self {
+        Self { shifts_weight: true, ..self }
     }
 
     /// The layer's output, as a graph node of its own.
@@ -97,7 +105,7 @@ impl Product {
             Weight::Fp8(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
             Weight::Tensor(master) => {
                 let needs = Needs { plain: true, transposed: tracks_input };
-                self.factors(&mut Shared::new(master, Operand::Weight), needs)?
+                self.factors(&mut self.weight_operand(master), needs)?
             }
         };
         self.for_input = tracks_input.then_some(ForInput { weight, weight_t });
@@ -133,6 +141,12 @@ impl Product {
         }
         let (Some(a), Some(saved)) = (plain, &self.for_input) else { return Ok(None) };
         Ok(Some(Term { a, b: self.transposed_weight(saved)?, arithmetic: self.arithmetic() }))
+    }
+
+    fn weight_operand(&self, master: &Tensor) -> Shared {
+        let mut operand = Shared::new(master, Operand::Weight);
+        operand.shifts = self.shifts_weight;
+        operand
     }
 
     fn arithmetic(&self) -> Arithmetic {
@@ -174,8 +188,7 @@ impl Product {
             (None, Weight::Fp8(codes)) => self.backend.transpose(&codes.plain),
             (None, Weight::Tensor(master)) => {
                 let needs = Needs { plain: false, transposed: true };
-                let [_, weight_t] =
-                    self.factors(&mut Shared::new(master, Operand::Weight), needs)?;
+                let [_, weight_t] = self.factors(&mut self.weight_operand(master), needs)?;
                 Ok(weight_t.expect("only a transpose that is to be kept is left out"))
             }
         }
