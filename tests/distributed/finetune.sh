@@ -7,7 +7,8 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export RAYON_NUM_THREADS=1
 
-# Prints the held-out loss after the run, which only one rank may have printed.
+# Only one rank may print a run's held-out loss. This prints that of its weights in f32, where one
+# rounding to FP8 adds no noise.
 run() {
     local ranks=$1 name=$2
     shift 2
@@ -15,7 +16,8 @@ run() {
         --model tests/data/models/llama --batch-size 2 --seq-len 16 --lr 1e-3 --output "$work/$name" "$@" > "$work/log" 2>&1 < /dev/null ||
         { cat "$work/log" >&2 && return 1; }
     [ "$(grep -c '^held-out loss after' "$work/log")" = 1 ] || return 1
-    sed -n 's/^held-out loss after: \([^ ]*\).*/\1/p' "$work/log"
+    "$program" --model "$work/$name" --batch-size 2 --seq-len 16 --f32 --steps 0 --sample-tokens 0 --output "$work/scored" --overwrite \
+        2> /dev/null < /dev/null | sed -n 's/^held-out loss before: //p'
 }
 within_half_a_percent() {
     echo "$1: $3, against $2 in one process"
