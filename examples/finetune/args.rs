@@ -39,7 +39,7 @@ pub struct Settings {
     /// O1 or O2
     #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level)]
     pub opt_level: String,
-    /// per-tensor, per-row (FP8 scales that tie no token to another) or int8 (the fastest; CPU only)
+    /// per-tensor, per-row (FP8 scales that tie no token to another) or int8 (closest to f32; CPU only)
     #[arg(long, value_name = "RECIPE", default_value_t = default_recipe(), value_parser = recipe)]
     #[serde(default = "default_recipe")]
     pub recipe: String,
