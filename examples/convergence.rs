@@ -1,17 +1,13 @@
 //! Trains a small character-level transformer from scratch in each precision, and compares the
 //! validation losses. `docs/performance.md` has the results.
 
-#[path = "common/plot.rs"]
-mod plot;
-#[path = "common/text.rs"]
-mod text;
-
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
+use msamp::cli::{plot, text};
 use msamp::models::{Decoder, DecoderConfig};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};

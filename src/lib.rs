@@ -25,6 +25,9 @@
 mod autograd;
 mod backend;
 mod check;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 pub mod distributed;
 mod error;
 mod file;
@@ -40,6 +43,8 @@ mod param;
 mod parse;
 mod scaled;
 mod sync;
+#[doc(hidden)]
+pub mod vendor;
 
 pub use autograd::backward::backward;
 pub use backend::{SelfCheckReport, self_check};

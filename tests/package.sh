@@ -14,7 +14,7 @@ tar -xzmf "$CARGO_TARGET_DIR/package/msamp-$version.crate" -C "$archive" --strip
 diff -r cuda/kernels "$archive/cuda/kernels"
 
 echo "== cargo install --example finetune"
-cargo install --locked --path "$archive" --example finetune --profile test --root "$work"
+cargo install --locked --path "$archive" --features cli --example finetune --profile test --root "$work"
 (cd "$work" && bin/finetune --model "$archive/tests/data/models/llama" --steps 2 --seq-len 16)
 [ -s "$work/finetune-output/model.safetensors" ]
 

@@ -8,9 +8,9 @@ use msamp::optim::{AdamW, AnyAdam, ParamsAdamW};
 use msamp::{Config, Fp8Model, OptLevel, Recipe};
 use serde_json::{Value, json};
 
-use crate::hub::ModelFiles;
 use crate::median_seconds;
 use crate::plain_llama::PlainLlama;
+use msamp::cli::hub::ModelFiles;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Mode {

@@ -1,16 +1,11 @@
 //! Times one job and prints it as JSON. `benches/compare.py` runs them all beside PyTorch.
 
 mod finetune;
-#[path = "../../examples/common/hub.rs"]
-mod hub;
 mod layers;
 mod ops;
 mod peak;
 mod plain_llama;
 mod recipes;
-#[path = "../../examples/common/text.rs"]
-#[allow(unused_imports, reason = "its tests are compiled without a harness")]
-mod text;
 
 use std::time::Instant;
 

@@ -10,8 +10,8 @@ use msamp::nn::Module;
 use msamp::{Config, OptLevel, Recipe, nn};
 use serde_json::{Value, json};
 
-use crate::hub::ModelFiles;
-use crate::text;
+use msamp::cli::hub::ModelFiles;
+use msamp::cli::text;
 
 const ROWS: usize = 4;
 const TOKENS: usize = 128;

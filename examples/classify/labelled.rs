@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
-use crate::records;
+use msamp::cli::records;
 
 #[derive(Debug, PartialEq)]
 pub struct Labelled {
@@ -65,7 +65,7 @@ fn from_table(contents: &str) -> Result<Vec<Labelled>> {
             let start = row.position().map_or(0, |position| position.byte() as usize);
             // Only on an error, because counting lines takes a pass over the file.
             let line = || {
-                crate::text::line_after(
+                msamp::cli::text::line_after(
                     &contents[..contents.len() - contents[start..].trim_start_matches('\n').len()],
                 )
             };
@@ -101,7 +101,7 @@ fn from_table(contents: &str) -> Result<Vec<Labelled>> {
         ensure!(
             !open,
             "{}: a quote is not closed before the end of the file",
-            crate::text::line_after(contents)
+            msamp::cli::text::line_after(contents)
         );
         return Ok(all);
     }

@@ -1,13 +1,7 @@
 //! Fine-tunes a BERT encoder as a text classifier, in f32 and at O2, and prints both accuracies.
 
 mod bert;
-#[path = "../common/hub.rs"]
-mod hub;
 mod labelled;
-#[path = "../common/records.rs"]
-mod records;
-#[path = "../common/text.rs"]
-mod text;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,8 +11,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bert::Bert;
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
-use hub::ModelFiles;
 use msamp::OptLevel;
+use msamp::cli::hub::ModelFiles;
+use msamp::cli::text;
 use msamp::nn::{self, Module, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW};
 use rand::SeedableRng;

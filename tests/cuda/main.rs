@@ -10,7 +10,6 @@ mod layer;
 mod low_level;
 mod ops;
 mod self_check;
-#[path = "../suite/support.rs"]
 #[allow(dead_code, unused_imports, reason = "it is shared with the main suite")]
 mod support;
 mod training;

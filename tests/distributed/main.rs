@@ -5,7 +5,6 @@ mod mpi;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod scenarios;
-#[path = "../suite/support.rs"]
 #[allow(dead_code, unused_imports, reason = "it is shared with the main suite")]
 mod support;
 mod threads;

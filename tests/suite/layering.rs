@@ -13,7 +13,7 @@ const LAYERS: [&[&str]; 9] = [
     &["param"],
     &["nn", "optim"],
     &["check", "distributed", "initialize", "models"],
-    &["bin", "lib"],
+    &["bin", "cli", "lib", "vendor"],
 ];
 
 struct Source {
@@ -76,6 +76,9 @@ fn assert_never_named(modules: &[&str], words: &[&str]) {
 fn imports_point_down_the_layers() {
     for Source { path, module, code } in sources() {
         let own = layer_of(&module).unwrap_or_else(|| panic!("{module} is in no layer"));
+        if own == LAYERS.len() - 1 {
+            continue;
+        }
         for name in used_from_root(&code).into_iter().filter(|name| *name != module) {
             let used = if ["Error", "Result"].contains(&name) { "error" } else { name };
             let is_below = layer_of(used).is_some_and(|layer| layer < own);

@@ -9,7 +9,7 @@ mod attention;
 mod blocks;
 mod cast;
 mod codes;
-#[cfg_attr(not(feature = "cuda"), path = "no_driver.rs")]
+#[cfg(feature = "cuda")]
 mod driver;
 mod dropout;
 mod floats;
@@ -21,6 +21,8 @@ mod loss;
 mod matmul;
 #[cfg(feature = "nccl")]
 mod nccl;
+#[cfg(not(feature = "cuda"))]
+mod no_driver;
 mod norm;
 mod ops;
 mod paths;
@@ -44,6 +46,8 @@ use floats::{Floats, vector};
 pub(super) use formula::DeviceFormula;
 #[cfg(feature = "nccl")]
 pub(crate) use nccl::Communicator;
+#[cfg(not(feature = "cuda"))]
+use no_driver as driver;
 use paths::{Path, Paths};
 pub(super) use sparse::DeviceRows;
 

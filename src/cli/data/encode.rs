@@ -9,8 +9,8 @@ use tokenizers::{Encoding, Tokenizer};
 
 use super::UNSCORED;
 use super::chat::{ChatTemplate, Conversation};
-use crate::hub::ModelFiles;
-use crate::records::Record;
+use crate::cli::hub::ModelFiles;
+use crate::cli::records::Record;
 
 /// The tokenizer needs about a hundred times its input in memory, so long text goes in pieces.
 const PIECE: usize = if cfg!(test) { 512 } else { 64 << 10 };

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::args::Settings;
-use crate::export::COPIED_FILES;
+use super::args::Settings;
+use super::export::COPIED_FILES;
 
 const RUN: &str = "run.json";
 const METRICS: &str = "metrics.jsonl";
@@ -47,7 +47,7 @@ fn own_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
 pub fn saved_run(folder: &Path) -> Result<Option<Run>> {
     let path = folder.join(RUN);
     let read = || {
-        serde_json::from_str(&crate::text::read(&path)?)
+        serde_json::from_str(&crate::cli::text::read(&path)?)
             .with_context(|| format!("{} is damaged", path.display()))
     };
     path.exists().then(read).transpose()

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
+use crate::models::Decoder;
+use crate::{Fp8Model, nn};
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use msamp::models::Decoder;
-use msamp::{Fp8Model, nn};
 use serde_json::json;
 
-use crate::hub::ModelFiles;
-use crate::output::{self, ADAPTER, ADAPTER_CONFIG, MODEL};
-use crate::trainer::{Trainer, lora_alpha};
+use super::output::{self, ADAPTER, ADAPTER_CONFIG, MODEL};
+use super::trainer::{Trainer, lora_alpha};
+use crate::cli::hub::ModelFiles;
 
 pub const COPIED_FILES: [&str; 5] = [
     "tokenizer.json",

@@ -5,15 +5,16 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{ArgMatches, FromArgMatches};
 
-use crate::args::{Args, Settings};
-use crate::data::Shuffle;
-use crate::device::open_device;
-use crate::inputs::Inputs;
-use crate::output::{self, CHECKPOINT, Output, PLOT, Run};
-use crate::progress::Progress;
-use crate::ranks::{Ranks, say};
-use crate::trainer::Trainer;
-use crate::{estimate, export, plot};
+use super::args::{Args, Settings};
+use super::inputs::Inputs;
+use super::output::{self, CHECKPOINT, Output, PLOT, Run};
+use super::progress::Progress;
+use super::ranks::{Ranks, say};
+use super::trainer::Trainer;
+use super::{estimate, export};
+use crate::cli::data::Shuffle;
+use crate::cli::device::open_device;
+use crate::cli::plot;
 
 #[derive(Debug, PartialEq)]
 pub enum Ending {

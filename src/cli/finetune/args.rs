@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use crate::{OptLevel, Recipe};
 use anyhow::{Result, bail, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Parser};
-use msamp::{OptLevel, Recipe};
 use serde::{Deserialize, Serialize};
 
-use crate::device::{SM_80, SM_89, capability};
+use crate::cli::device::{SM_80, SM_89, capability};
 
 /// Fine-tunes a Llama or Qwen2 model in FP8, and writes a folder that transformers loads.
 #[derive(Parser)]

@@ -1,15 +1,15 @@
 use std::path::Path;
 
+use crate::models::{Cache, Decoder, DecoderConfig};
+use crate::nn;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use clap::CommandFactory;
-use msamp::models::{Cache, Decoder, DecoderConfig};
-use msamp::nn;
 use serde_json::Value;
 
-use crate::args::Args;
-use crate::hub::ModelFiles;
-use crate::job::{Ending, Job};
+use super::args::Args;
+use super::job::{Ending, Job};
+use crate::cli::hub::ModelFiles;
 
 pub fn tiny(name: &str) -> String {
     format!("{}/tests/data/models/{name}", env!("CARGO_MANIFEST_DIR"))

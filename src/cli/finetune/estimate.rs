@@ -1,9 +1,9 @@
 //! The memory that a run will need, from the model's shape alone.
 
-use msamp::Recipe;
-use msamp::models::DecoderConfig;
+use crate::Recipe;
+use crate::models::DecoderConfig;
 
-use crate::args::Settings;
+use super::args::Settings;
 
 /// The input and output width of each of a block's projections.
 fn projections(config: &DecoderConfig) -> [(usize, usize); 7] {

@@ -1,6 +1,5 @@
 //! Finding a model's files, in a folder or on the Hugging Face Hub.
 
-#[path = "download.rs"]
 mod download;
 
 use std::collections::BTreeSet;
@@ -11,7 +10,7 @@ use download::Repository;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use crate::text;
+use crate::cli::text;
 
 pub struct ModelFiles {
     pub name: String,

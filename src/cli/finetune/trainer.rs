@@ -1,17 +1,17 @@
 //! The model and its optimizer: one step, the held-out loss, and a sample.
 
+use crate::distributed::{DataParallel, FsdpAdamW};
+use crate::models::{Decoder, DecoderConfig, Generation, Lora};
+use crate::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
+use crate::{Fp8Model, nn};
 use anyhow::{Result, anyhow};
 use candle_core::{DType, Device, Tensor};
-use msamp::distributed::{DataParallel, FsdpAdamW};
-use msamp::models::{Decoder, DecoderConfig, Generation, Lora};
-use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
-use msamp::{Fp8Model, nn};
 
-use crate::args::Settings;
-use crate::data::{Batch, Dataset, Encoder, Shuffle};
-use crate::hub::ModelFiles;
-use crate::output::Metrics;
-use crate::ranks::Ranks;
+use super::args::Settings;
+use super::output::Metrics;
+use super::ranks::Ranks;
+use crate::cli::data::{Batch, Dataset, Encoder, Shuffle};
+use crate::cli::hub::ModelFiles;
 
 pub struct Trainer {
     pub model: Decoder,
@@ -73,12 +73,12 @@ impl Trainer {
         let (weights, mut optimizer) = if settings.f32 {
             (Fp8Model::new(&varmap), replicated(adamw.into())?)
         } else {
-            let config = msamp::Config::new(settings.opt_level.parse()?)
+            let config = crate::Config::new(settings.opt_level.parse()?)
                 .recipe(settings.recipe.parse()?)
                 .second_moment_8bit(settings.second_moment_8bit)
                 .exact_gemm(settings.exact_gemm)
                 .fast_accumulation(settings.fast_accumulation);
-            let (weights, optimizer) = msamp::initialize_with(&varmap, adamw, config)?;
+            let (weights, optimizer) = crate::initialize_with(&varmap, adamw, config)?;
             match transport.clone().filter(|_| settings.shard) {
                 Some(transport) => {
                     (weights, FsdpAdamW::wrap(optimizer, &varmap, transport)?.into())
@@ -117,7 +117,7 @@ impl Trainer {
             // The optimizer takes the mean over the ranks.
             let share = (ranks * batch.scored) as f64 / scored as f64;
             let loss = (self.model.loss(&batch.ids, &batch.targets)? * share)?;
-            grads = Some(msamp::backward(&loss)?);
+            grads = Some(crate::backward(&loss)?);
             losses.push(loss.detach());
         }
         let report = self.optimizer.step_with_report(&grads.unwrap_or_default())?;

@@ -2,8 +2,8 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::hub::ModelFiles;
-use crate::tests::{references, tiny};
+use crate::cli::finetune::tests::{references, tiny};
+use crate::cli::hub::ModelFiles;
 
 fn load(name: &str, contents: impl AsRef<[u8]>, seq_len: usize) -> Result<Dataset> {
     let folder = tempfile::tempdir()?;

@@ -8,16 +8,16 @@ mod tests;
 use std::ops::Range;
 use std::path::Path;
 
+use crate::models::IGNORE_INDEX;
 use anyhow::{Result, anyhow, bail, ensure};
 use candle_core::{Device, Tensor};
 pub use encode::Encoder;
-use msamp::models::IGNORE_INDEX;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
 use rayon::prelude::*;
 
-use crate::{records, text};
+use crate::cli::{records, text};
 
 const BUILT_IN: &str = include_str!("lighthouse.txt");
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::output::Metrics;
+use super::output::Metrics;
 
 pub struct Progress {
     bar: ProgressBar,

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::distributed::Collective;
 use anyhow::Result;
 use candle_core::Device;
-use msamp::distributed::Collective;
 
 /// Prints on rank 0 alone.
 macro_rules! say {
@@ -60,7 +60,7 @@ impl Ranks {
         match (&self.group, device) {
             #[cfg(feature = "nccl")]
             (Some(group), Device::Cuda(_)) => {
-                use msamp::distributed::Nccl;
+                use crate::distributed::Nccl;
                 let id = self.leads().then(Nccl::new_id).transpose()?.unwrap_or([0; 128]);
                 let id = group.all_gather(&id)?[0][..].try_into()?;
                 Ok(Some(Nccl::join(id, self.rank(), self.count(), device)?))

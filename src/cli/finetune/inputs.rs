@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
+use crate::models::DecoderConfig;
 use anyhow::{Result, ensure};
 use clap::ArgMatches;
-use msamp::models::DecoderConfig;
 
-use crate::args::{Args, Settings};
-use crate::data::{Dataset, Encoder};
-use crate::export;
-use crate::hub::ModelFiles;
-use crate::output::{self, Run};
-use crate::ranks::{Ranks, say};
+use super::args::{Args, Settings};
+use super::export;
+use super::output::{self, Run};
+use super::ranks::{Ranks, say};
+use crate::cli::data::{Dataset, Encoder};
+use crate::cli::hub::ModelFiles;
 
 const HELD_OUT_BATCHES: usize = 8;
 

@@ -52,14 +52,17 @@ pub fn split(text: &str) -> Result<Vec<Record<'_>>> {
             let start = text.len() - text[stream.byte_offset()..].trim_start().len();
             let Some(value) = stream.next() else { break };
             values.push(
-                value.map_err(|error| invalid(crate::text::line_after(&text[..start]), error))?,
+                value.map_err(|error| {
+                    invalid(crate::cli::text::line_after(&text[..start]), error)
+                })?,
             );
         }
     }
     let (mut line, mut counted) = (1, 0);
     let record = |value: &'_ RawValue| {
         let (start, len) = (value.get().as_ptr().addr() - text.as_ptr().addr(), value.get().len());
-        line += crate::text::line_after(&text[std::mem::replace(&mut counted, start)..start]) - 1;
+        line +=
+            crate::cli::text::line_after(&text[std::mem::replace(&mut counted, start)..start]) - 1;
         if len > MAX_RECORD_BYTES {
             bail!(
                 "{line}: the record has {len} bytes, and the limit is {} MiB",

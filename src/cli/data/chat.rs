@@ -8,7 +8,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, ErrorKind, Value, context};
 use serde::Deserialize;
 
-use crate::hub::ModelFiles;
+use crate::cli::hub::ModelFiles;
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 
@@ -83,7 +83,7 @@ impl ChatTemplate {
             files.find("chat_template.jinja")?,
             named.map_or(inline, |entry| &entry["template"]).as_str(),
         ) {
-            (Some(path), _) => crate::text::read(&path)?,
+            (Some(path), _) => crate::cli::text::read(&path)?,
             (_, Some(source)) => source.to_owned(),
             _ => bail!(
                 "{} has no chat template for `messages`: use `text`, or `prompt` and `completion`",
