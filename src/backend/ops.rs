@@ -24,6 +24,11 @@ pub(crate) trait Ops {
         Ok(false)
     }
 
+    /// Whether it offers [`Self::activation`].
+    fn has_activations(&self) -> bool {
+        false
+    }
+
     fn activation(&self, x: &Tensor, curve: Curve) -> Offer {
         Ok(None)
     }

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::derived::Sources;
 use super::precision::add_bias;
-use super::{fp8_linear, scopes};
+use super::{fp8_linear, scopes, working_dtype};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes::{self, FREEZING, FULL_PRECISION};
 use crate::backend::device::{apart, product_apart, require_indexable};
@@ -62,6 +62,18 @@ impl Linear {
     /// [`Self::weight`], or the error of a device that cannot make it.
     pub fn try_weight(&self) -> crate::Result<Tensor> {
         fp8_linear::weight(&self.slot)
+    }
+
+    /// The weight in F32, unless it is F64, and outside the graph. [`Self::weight`] would round a
+    /// master to the layer's dtype, or give a sharded one's FP8 copy.
+    pub(crate) fn master(&self) -> Result<Tensor> {
+        match self.slot.weight() {
+            Weight::Tensor(master) => master.detach().to_dtype(working_dtype(&master)),
+            Weight::Fp8(_) if self.slot.is_sharded() => {
+                Err(Error::Sharded { name: self.slot.name().unwrap_or_default() }.into())
+            }
+            Weight::Fp8(_) => self.try_weight()?.to_dtype(DType::F32),
+        }
     }
 
     /// The bias, which is never converted.

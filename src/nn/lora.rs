@@ -1,8 +1,8 @@
-use candle_core::{DType, Module, Result, Tensor};
+use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-use super::{Linear, working_dtype};
-use crate::backend::Weight;
+use super::{Linear, ops};
+use crate::autograd::modes::NO_GRAD;
 use crate::backend::device::apart;
 use crate::error::Error;
 
@@ -16,6 +16,7 @@ pub struct LoraLinear {
     pub(super) down: Linear,
     pub(super) up: Linear,
     pub(super) scale: f64,
+    drop_p: f32,
 }
 
 impl LoraLinear {
@@ -41,28 +42,33 @@ impl LoraLinear {
         let (down, up) = (Linear::new(down, None), Linear::new(up, None));
         down.slot.set_base(&base.slot);
         up.slot.set_base(&base.slot);
-        Ok(Self { base, down, up, scale: alpha / rank as f64 })
+        Ok(Self { base, down, up, scale: alpha / rank as f64, drop_p: 0.0 })
+    }
+
+    /// Applies [`dropout`](ops::dropout) to the adapter's input, and not to the base's, except
+    /// under [`no_grad`](super::no_grad). `drop_p` must be in `[0, 1)`.
+    pub fn with_dropout(self, drop_p: f32) -> Result<Self> {
+        ops::require_probability(drop_p)?;
+        Ok(Self { drop_p, ..self })
+    }
+
+    /// The probability of dropping an input in this forward, if there is any.
+    pub(super) fn dropout(&self) -> Option<f32> {
+        (self.drop_p > 0.0 && !NO_GRAD.get()).then_some(self.drop_p)
     }
 
     /// What the adapter adds to the base's weight, in F32 unless the adapter is F64. Add it to the original
     /// weight to merge the two.
     pub fn delta(&self) -> Result<Tensor> {
-        // `weight()` would round a master to the layer's dtype, or give a sharded one's FP8 copy.
-        let master = |layer: &Linear| match layer.slot.weight() {
-            Weight::Tensor(master) => master.detach().to_dtype(working_dtype(&master)),
-            Weight::Fp8(_) if layer.slot.is_sharded() => {
-                let name = layer.slot.name().unwrap_or_default();
-                Err(Error::Sharded { name }.into())
-            }
-            Weight::Fp8(_) => layer.try_weight()?.to_dtype(DType::F32),
-        };
-        let (up, down) = (master(&self.up)?, master(&self.down)?);
+        let (up, down) = (self.up.master()?, self.down.master()?);
         apart(up.device(), || up.matmul(&down))? * self.scale
     }
 }
 
 impl Module for LoraLinear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.base.forward(x)? + self.up.forward(&(self.down.forward(x)? * self.scale)?)?
+        let kept = self.dropout().map(|drop_p| ops::dropout(x, drop_p)).transpose()?;
+        let low_rank = (self.down.forward(kept.as_ref().unwrap_or(x))? * self.scale)?;
+        self.base.forward(x)? + self.up.forward(&low_rank)?
     }
 }

@@ -33,6 +33,7 @@ pub use activation::{PReLU, prelu};
 pub use attention::cpu_flash::standard as cpu_flash_attention;
 pub use attention::varlen as varlen_attention;
 pub use batch_norm::{BatchNorm, batch_norm};
+pub(crate) use blocks::Norm;
 pub use blocks::{AttentionBlock, GatedMlp, Positions, Projection};
 pub use builders::{seeded_var_builder, streaming_var_builder};
 pub use candle_nn::*;

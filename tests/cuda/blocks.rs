@@ -1,4 +1,4 @@
-use msamp::models::{Decoder, DecoderConfig};
+use msamp::models::{Decoder, DecoderConfig, Lora};
 use msamp::nn::{AttentionBlock, GatedMlp, LoraLinear, Positions, Projection};
 
 use super::*;
@@ -173,6 +173,39 @@ fn a_decoder_trains_and_generates_as_on_the_cpu() -> Result<()> {
         "the loss fell by {gpu:?}, against {cpu:?}"
     );
     assert_eq!((gpu.1, cpu.1), (vec![3, 4, 5, 6], vec![3, 4, 5, 6]));
+    Ok(())
+}
+
+#[test]
+fn head_norms_output_norms_and_adapters_with_dropout_have_the_cpus_gradients() -> Result<()> {
+    for family in ["qwen3", "gemma3_text"] {
+        let config = DecoderConfig::from_json(&format!(
+            r#"{{"model_type": "{family}", "vocab_size": 48, "hidden_size": 64, "intermediate_size": 32,
+                "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
+                "head_dim": 64, "sliding_window": 4, "tie_word_embeddings": true}}"#
+        ))?;
+        let (cpu, gpu) = on_both(|device| {
+            let varmap = VarMap::new();
+            let vb = nn::seeded_var_builder(&varmap, 0, DType::BF16, device);
+            let model = Decoder::new(&config, vb.clone())?
+                .with_lora(Lora::new(4, 8.0).dropout(0.25), vb)?;
+            let up =
+                entry(&varmap, "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight");
+            up.set(&normal(1, up.dims()).to_dtype(DType::BF16)?.to_device(device)?)?;
+            let _optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-2))?;
+            let [ids, targets] =
+                [0, 1].map(|first| Tensor::arange(first, first + 18i64, CPU)?.unsqueeze(0));
+            nn::seed_dropout(1);
+            let gradients = model.packed_loss(&ids?, &targets?, &[7, 11])?.backward()?;
+            let gradient = |name| {
+                let gain = entry(&varmap, &format!("model.layers.0.{name}.weight"));
+                Ok(gradients.get(&gain).unwrap().to_device(CPU)?.to_dtype(DType::F32)?)
+            };
+            let names = ["self_attn.q_norm", "self_attn.k_norm", "input_layernorm"];
+            names.into_iter().map(gradient).collect::<Result<Vec<_>>>()
+        })?;
+        assert_all_close(&gpu, &cpu, 0.15);
+    }
     Ok(())
 }
 

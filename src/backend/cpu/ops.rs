@@ -31,6 +31,10 @@ impl Ops for Cpu {
         Ok(true)
     }
 
+    fn has_activations(&self) -> bool {
+        true
+    }
+
     fn activation(&self, x: &Tensor, curve: Curve) -> Offer {
         let (isa, x) = (self.isa, x.detach());
         let y = with_f32([&x], |[x]| curve.forward(isa, x))?;

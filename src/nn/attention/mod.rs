@@ -6,7 +6,7 @@ mod scaled_dot_product;
 pub use candle_nn::attention::AttnMask;
 pub use compatible::{flash_attn, flash_attn_varlen_cpu, flash_attn_varlen_unfused};
 pub use scaled_dot_product::ScaledDotProduct;
-pub(super) use scaled_dot_product::require_total;
+pub(crate) use scaled_dot_product::require_total;
 
 /// candle's CPU attention kernels, which here have a gradient.
 pub mod cpu_flash {

@@ -228,7 +228,7 @@ impl AttentionCall {
 }
 
 /// Fails unless `lengths` add up to `tokens`.
-pub(in crate::nn) fn require_total(lengths: &[usize], tokens: usize) -> Result<()> {
+pub(crate) fn require_total(lengths: &[usize], tokens: usize) -> Result<()> {
     let total: u128 = lengths.iter().map(|&length| length as u128).sum();
     if total == tokens as u128 {
         return Ok(());

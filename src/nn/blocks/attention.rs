@@ -1,9 +1,9 @@
-use candle_core::Tensor;
+use candle_core::{Module, Tensor};
 
 use super::frame::Frame;
-use super::{Positions, Projection};
+use super::{Norm, Positions, Projection};
 use crate::autograd::graph;
-use crate::backend::{AttentionCall, Backend, CoreBackward, LazyMatrix, Rope, Step};
+use crate::backend::{AttentionCall, Backend, CoreBackward, LazyMatrix, NormCall, Rope, Step};
 use crate::error::{Error, Result};
 use crate::nn::attention::ScaledDotProduct;
 use crate::nn::rotary_emb::rope_thd;
@@ -38,6 +38,8 @@ use crate::nn::{LayerNorm, no_grad};
 pub struct AttentionBlock {
     frame: Frame,
     head_dim: usize,
+    /// None, or one for each head of the queries and one for each of the keys.
+    head_norms: Vec<Norm>,
     attention: ScaledDotProduct,
 }
 
@@ -50,10 +52,11 @@ pub(crate) trait Cached:
 impl<F: FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>> Cached for F {}
 
 /// The checked positions of one forward.
-struct Plan {
+struct Plan<'a> {
     /// Batch entries, and the tokens of each.
     layout: [usize; 2],
     head_dim: usize,
+    head_norms: &'a [Norm],
     tables: Option<[Tensor; 2]>,
     attention: ScaledDotProduct,
 }
@@ -69,8 +72,12 @@ impl AttentionBlock {
         output: impl Into<Projection>,
         head_dim: usize,
     ) -> Result<Self> {
-        let frame =
-            Frame::new(norm.into(), vec![query.into(), key.into(), value.into(), output.into()])?;
+        let projections = [query.into(), key.into(), value.into(), output.into()];
+        Self::of(norm.into().into(), projections, head_dim)
+    }
+
+    pub(crate) fn of(norm: Norm, projections: [Projection; 4], head_dim: usize) -> Result<Self> {
+        let frame = Frame::new(norm, projections.into())?;
         let (layers, width) = (&frame.projections, frame.width());
         let queries = layers[0].require("query", width, None)?;
         let keys = layers[1].require("key", width, None)?;
@@ -83,7 +90,18 @@ impl AttentionBlock {
             return Err(Error::invalid("the width of the queries and keys", found, expected));
         }
         let attention = ScaledDotProduct::new().causal(true).tokens_first(true);
-        Ok(Self { frame, head_dim, attention })
+        Ok(Self { frame, head_dim, head_norms: Vec::new(), attention })
+    }
+
+    /// RMS norms over each head of the queries and of the keys, before they are rotated.
+    pub(crate) fn head_norms(self, queries: Norm, keys: Norm) -> Self {
+        Self { head_norms: vec![queries, keys], ..self }
+    }
+
+    /// A norm between the last layer and the residual.
+    pub(crate) fn output_norm(mut self, norm: Option<Norm>) -> Self {
+        self.frame.output_norm = norm;
+        self
     }
 
     /// Whether a token sees only itself and earlier ones.
@@ -128,8 +146,11 @@ impl AttentionBlock {
         if tables.iter().any(|table| graph::tracks(table)) || !self.frame.can_fuse(x, &tables)? {
             return self.frame.composed(x, |operands| plan.composed(operands, extend));
         }
-        self.frame
-            .fused("attention-block", x, |backend, operands| plan.fused(backend, operands, extend))
+        let gains =
+            self.head_norms.iter().map(Norm::gain).collect::<candle_core::Result<Vec<_>>>()?;
+        self.frame.fused("attention-block", x, &gains, |backend, operands| {
+            plan.fused(backend, operands, &gains, extend)
+        })
     }
 
     /// Query, key, value and output. A replacement must have the same shape.
@@ -141,18 +162,19 @@ impl AttentionBlock {
         &self.frame.projections
     }
 
-    fn plan(&self, x: &Tensor, positions: &Positions) -> Result<Plan> {
+    fn plan(&self, x: &Tensor, positions: &Positions) -> Result<Plan<'_>> {
         self.frame.check(x)?;
         let (layout, head_dim) = (positions.layout(x)?, self.head_dim);
         let attention = match &positions.lengths {
             Some(lengths) => self.attention.clone().lengths(lengths),
             None => self.attention.clone(),
         };
-        Ok(Plan { layout, head_dim, tables: positions.tables(layout[1], head_dim)?, attention })
+        let tables = positions.tables(layout[1], head_dim)?;
+        Ok(Plan { layout, head_dim, head_norms: &self.head_norms, tables, attention })
     }
 }
 
-impl Plan {
+impl Plan<'_> {
     /// `[batch, tokens, heads, head_dim]`.
     fn heads(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         let ([batch, tokens], width) = (self.layout, x.dim(x.rank() - 1)?);
@@ -160,25 +182,46 @@ impl Plan {
     }
 
     fn composed(&self, operands: &[Tensor], extend: impl Cached) -> candle_core::Result<Tensor> {
-        let rotated = |x: &Tensor| match &self.tables {
-            Some([cos, sin]) => rope_thd(&self.heads(x)?, cos, sin),
-            None => self.heads(x),
+        let placed = |index: usize| {
+            let mut x = self.heads(&operands[index])?;
+            if let Some(norm) = self.head_norms.get(index) {
+                x = norm.forward(&x)?;
+            }
+            match &self.tables {
+                Some([cos, sin]) => rope_thd(&x, cos, sin),
+                None => Ok(x),
+            }
         };
-        let (keys, values) = extend(rotated(&operands[1])?, self.heads(&operands[2])?)?;
-        self.attention
-            .forward(&rotated(&operands[0])?, &keys, &values)?
-            .reshape(operands[0].shape())
+        let (keys, values) = extend(placed(1)?, self.heads(&operands[2])?)?;
+        self.attention.forward(&placed(0)?, &keys, &values)?.reshape(operands[0].shape())
     }
 
     fn fused(
         &self,
         backend: &dyn Backend,
         operands: &[Tensor],
+        gains: &[Tensor],
         extend: impl Cached,
     ) -> Result<(LazyMatrix, CoreBackward)> {
         let mut heads =
             [self.heads(&operands[0])?, self.heads(&operands[1])?, self.heads(&operands[2])?];
-        let mut rotations = Vec::new();
+        let (mut norms, mut rotations) = (Vec::new(), Vec::new());
+        for ((x, norm), weight) in heads.iter_mut().zip(self.head_norms).zip(gains) {
+            let trains_weight = graph::tracks(weight);
+            let call = NormCall {
+                x,
+                weight,
+                bias: None,
+                eps: norm.layer.eps() as f32,
+                remove_mean: false,
+                dtype: x.dtype(),
+                trains_weight,
+                trains_bias: false,
+            };
+            let (normed, step) = Step::of(backend.norm(call), x.dims())?;
+            *x = normed;
+            norms.push((step, trains_weight));
+        }
         if let Some([cos, sin]) = &self.tables {
             for x in &mut heads[..2] {
                 let (_, tokens, heads, width) = x.dims4()?;
@@ -199,7 +242,16 @@ impl Plan {
             for (gradient, rotation) in gradients.iter_mut().zip(&rotations) {
                 *gradient = rotation.back(gradient)?.remove(0);
             }
-            gradients.iter().map(|gradient| Ok(gradient.flatten_from(2)?.into())).collect()
+            let mut d_gains = Vec::new();
+            for (gradient, (norm, trains_gain)) in gradients.iter_mut().zip(&norms) {
+                let mut own = norm.back(gradient)?;
+                *gradient = own.remove(0);
+                if *trains_gain {
+                    d_gains.push(Ok(own.remove(0)));
+                }
+            }
+            let d_operands = gradients.iter().map(|gradient| gradient.flatten_from(2));
+            d_operands.chain(d_gains).map(|gradient| Ok(gradient?.into())).collect()
         };
         Ok((mixed.flatten_from(2)?.into(), Box::new(backward)))
     }

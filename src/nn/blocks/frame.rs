@@ -1,32 +1,34 @@
-//! What both blocks are: `x + output(core(inputs(norm(x))))`.
+//! What both blocks are: `x + output(core(inputs(norm(x))))`, perhaps with a norm on the output.
 
 use candle_core::{DType, Module, Tensor};
 
+use super::Norm;
 use super::projection::{Group, Input, Projection};
 use crate::autograd::{graph, modes};
 use crate::backend::tensors::{matrix_dims, untracked};
 use crate::backend::{self, Backend, CoreBackward, LazyMatrix, NormCall, Reuse};
 use crate::error::{Error, Result};
 use crate::nn::node::Operands;
-use crate::nn::{LayerNorm, Linear, ops_for, require_float};
+use crate::nn::{Linear, ops_for, require_float};
 
 #[derive(Clone, Debug)]
 pub(super) struct Frame {
-    norm: LayerNorm,
+    norm: Norm,
+    pub output_norm: Option<Norm>,
     /// The layers that read the norm, and then the output layer.
     pub projections: Vec<Projection>,
 }
 
 impl Frame {
-    pub fn new(norm: LayerNorm, projections: Vec<Projection>) -> Result<Self> {
-        let shape = norm.weight().shape();
+    pub fn new(norm: Norm, projections: Vec<Projection>) -> Result<Self> {
+        let shape = norm.layer.weight().shape();
         if shape.rank() != 1
             || shape.elem_count() == 0
-            || norm.bias().is_some_and(|own| own.shape() != shape)
+            || norm.layer.bias().is_some_and(|own| own.shape() != shape)
         {
             let found = format!(
                 "{:?}",
-                [Some(shape), norm.bias().map(Tensor::shape)]
+                [Some(shape), norm.layer.bias().map(Tensor::shape)]
                     .into_iter()
                     .flatten()
                     .collect::<Vec<_>>()
@@ -37,11 +39,11 @@ impl Frame {
                 "[width]",
             ));
         }
-        Ok(Self { norm, projections })
+        Ok(Self { norm, output_norm: None, projections })
     }
 
     pub fn width(&self) -> usize {
-        self.norm.weight().elem_count()
+        self.norm.layer.weight().elem_count()
     }
 
     fn parts(&self) -> (&[Projection], &[Projection]) {
@@ -70,13 +72,21 @@ impl Frame {
         let ((inputs, output), normed) = (self.parts(), self.norm.forward(x)?);
         let operands = inputs.iter().map(|layer| layer.forward(&normed));
         let mixed = core(&operands.collect::<candle_core::Result<Vec<_>>>()?)?;
-        Ok(graph::finish((x + output[0].forward(&mixed)?)?))
+        self.joined(x, output[0].forward(&mixed)?)
+    }
+
+    fn joined(&self, x: &Tensor, branch: Tensor) -> candle_core::Result<Tensor> {
+        let branch = match &self.output_norm {
+            Some(norm) => norm.forward(&branch)?,
+            None => branch,
+        };
+        Ok(graph::finish((x + branch)?))
     }
 
     /// Whether [`Self::fused`] can serve `x`, beside the core's `constants`.
     pub fn can_fuse(&self, x: &Tensor, constants: &[&Tensor]) -> Result<bool> {
-        let biases = self.layers().filter_map(Linear::bias).chain(self.norm.bias());
-        let tensors: Vec<_> = [x, self.norm.weight()]
+        let biases = self.layers().filter_map(Linear::bias).chain(self.norm.layer.bias());
+        let tensors: Vec<_> = [x, self.norm.layer.weight()]
             .into_iter()
             .chain(biases)
             .chain(constants.iter().copied())
@@ -100,25 +110,30 @@ impl Frame {
         if is_converted && modes::rounds_operands() { DType::BF16 } else { DType::F32 }
     }
 
-    /// The block as one graph node. `core` is given a matrix from each input layer.
+    /// The block as one graph node, but for an output norm.
+    ///
+    /// `core` is given a matrix from each input layer. Its backward gives their gradients, and then
+    /// one for each of its `gains` that is tracked.
     pub fn fused(
         &self,
         name: &'static str,
         x: &Tensor,
+        gains: &[Tensor],
         core: impl FnOnce(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>,
     ) -> candle_core::Result<Tensor> {
         let (backend, reuse) = (backend::of(x.device())?, Reuse::begin());
         let ((inputs, output), dtype) = (self.parts(), self.inner_dtype());
         let (mut operands, weight, bias) =
-            (Operands::default(), self.norm.weight(), self.norm.bias());
+            (Operands::default(), &self.norm.gain()?, self.norm.layer.bias());
         let places =
             [operands.add(x), operands.add(weight), bias.and_then(|own| operands.add(own))];
+        let gains: Vec<_> = gains.iter().filter_map(|gain| operands.add(gain)).collect();
         let call = NormCall {
             x,
             weight,
             bias,
-            eps: self.norm.eps() as f32,
-            remove_mean: self.norm.remove_mean(),
+            eps: self.norm.layer.eps() as f32,
+            remove_mean: self.norm.layer.remove_mean(),
             dtype,
             trains_weight: places[1].is_some(),
             trains_bias: places[2].is_some(),
@@ -133,8 +148,13 @@ impl Frame {
         };
         let (mixed, core) =
             core(backend, &values.into_iter().zip(inputs).map(as_matrix).collect::<Vec<_>>())?;
-        let input =
-            Input { x: mixed, is_tracked: first.is_tracked(), residual: Some(x), dtype: x.dtype() };
+        let (adds_input, input_count) = (self.output_norm.is_none(), inputs.len());
+        let input = Input {
+            x: mixed,
+            is_tracked: first.is_tracked() || !gains.is_empty(),
+            residual: adds_input.then_some(x),
+            dtype: x.dtype(),
+        };
         let (mut y, last) = Group::forward(backend, output, input, &mut operands)?;
 
         let y = operands.attach(name, (y.remove(0), x.dims()), move |dy, gradients| {
@@ -142,16 +162,21 @@ impl Frame {
             let Some(d_mixed) = last.backward(vec![dy.clone().into()], dtype, gradients)? else {
                 return Ok(());
             };
-            let Some(d_normed) = first.backward(core(&d_mixed)?, DType::F32, gradients)? else {
+            let mut d_inputs = core(&d_mixed)?;
+            for (&place, gradient) in gains.iter().zip(d_inputs.split_off(input_count)) {
+                gradients.set(Some(place), gradient.values()?);
+            }
+            let Some(d_normed) = first.backward(d_inputs, DType::F32, gradients)? else {
                 return Ok(());
             };
-            let own = norm(&d_normed, places[0].is_some().then_some(dy))?;
+            let own = norm(&d_normed, (adds_input && places[0].is_some()).then_some(dy))?;
             for (place, gradient) in places.into_iter().zip(own) {
                 gradient.into_iter().for_each(|gradient| gradients.set(place, gradient));
             }
             Ok(())
         })?;
-        let y = self.norm.sources().guard("LayerNorm", y)?;
-        self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))
+        let y = self.norm.layer.sources().guard("LayerNorm", y)?;
+        let y = self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))?;
+        if adds_input { Ok(y) } else { self.joined(x, y) }
     }
 }

@@ -1,9 +1,10 @@
 use candle_core::{Module, Tensor};
 
-use super::Projection;
 use super::frame::Frame;
+use super::{Norm, Projection};
+use crate::backend::{Backend, CoreBackward, Curve, LazyMatrix, Step};
 use crate::error::Result;
-use crate::nn::{LayerNorm, ops};
+use crate::nn::{Activation, LayerNorm, ops, ops_for};
 
 /// `x + down(silu(gate(n)) * up(n))` with `n = norm(x)`, as one graph node. `x` is `[.., width]`.
 ///
@@ -27,7 +28,10 @@ use crate::nn::{LayerNorm, ops};
 /// # Ok::<(), msamp::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct GatedMlp(Frame);
+pub struct GatedMlp {
+    frame: Frame,
+    is_gelu: bool,
+}
 
 impl GatedMlp {
     /// `norm` is an [`RmsNorm`](crate::nn::RmsNorm) or a [`LayerNorm`]. It fails unless the shapes fit.
@@ -37,30 +41,65 @@ impl GatedMlp {
         up: impl Into<Projection>,
         down: impl Into<Projection>,
     ) -> Result<Self> {
-        let frame = Frame::new(norm.into(), vec![gate.into(), up.into(), down.into()])?;
+        Self::of(norm.into().into(), [gate.into(), up.into(), down.into()])
+    }
+
+    pub(crate) fn of(norm: Norm, projections: [Projection; 3]) -> Result<Self> {
+        let frame = Frame::new(norm, projections.into())?;
         let (layers, width) = (&frame.projections, frame.width());
         let inner = layers[0].require("gate", width, None)?;
         layers[1].require("up", width, Some(inner))?;
         layers[2].require("down", inner, Some(width))?;
-        Ok(Self(frame))
+        Ok(Self { frame, is_gelu: false })
+    }
+
+    /// The tanh form of GELU in place of SiLU.
+    pub(crate) fn gelu(self, is_gelu: bool) -> Self {
+        Self { is_gelu, ..self }
+    }
+
+    /// A norm between the last layer and the residual.
+    pub(crate) fn output_norm(mut self, norm: Option<Norm>) -> Self {
+        self.frame.output_norm = norm;
+        self
     }
 
     /// Gate, up and down. A replacement must have the same shape.
     pub(crate) fn projections_mut(&mut self) -> &mut [Projection] {
-        &mut self.0.projections
+        &mut self.frame.projections
     }
 
     pub(crate) fn projections(&self) -> &[Projection] {
-        &self.0.projections
+        &self.frame.projections
     }
 }
 
 impl Module for GatedMlp {
     fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        self.0.check(x)?;
-        if !self.0.can_fuse(x, &[])? {
-            return self.0.composed(x, |both| ops::silu_mul(&both[0], &both[1]));
+        self.frame.check(x)?;
+        let is_served = !self.is_gelu || ops_for(&[x])?.has_activations();
+        if !is_served || !self.frame.can_fuse(x, &[])? {
+            return self.frame.composed(x, |both| match self.is_gelu {
+                true => ops::activate(&both[0], Activation::GeluPytorchTanh)? * &both[1],
+                false => ops::silu_mul(&both[0], &both[1]),
+            });
         }
-        self.0.fused("gated-mlp", x, |backend, both| backend.block_silu_mul(&both[0], &both[1]))
+        self.frame.fused("gated-mlp", x, &[], |backend, both| match self.is_gelu {
+            true => gelu_mul(backend, &both[0], both[1].clone()),
+            false => backend.block_silu_mul(&both[0], &both[1]),
+        })
     }
+}
+
+fn gelu_mul(
+    backend: &dyn Backend,
+    gate: &Tensor,
+    up: Tensor,
+) -> Result<(LazyMatrix, CoreBackward)> {
+    let (opening, gelu) = Step::of(backend.activation(gate, Curve::GeluTanh), gate.dims())?;
+    let product = (&opening * &up)?;
+    let backward = move |dy: &Tensor| {
+        Ok(vec![gelu.back(&(dy * &up)?)?.remove(0).into(), (dy * &opening)?.into()])
+    };
+    Ok((product.into(), Box::new(backward)))
 }

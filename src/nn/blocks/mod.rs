@@ -6,10 +6,12 @@
 mod attention;
 mod frame;
 mod mlp;
+mod norm;
 mod positions;
 mod projection;
 
 pub use attention::AttentionBlock;
 pub use mlp::GatedMlp;
+pub(crate) use norm::Norm;
 pub use positions::Positions;
 pub use projection::Projection;

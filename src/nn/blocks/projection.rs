@@ -2,8 +2,9 @@
 
 use candle_core::{DType, Module, Storage, Tensor};
 
-use crate::backend::tensors::untracked;
-use crate::backend::{Backend, LazyMatrix, Sum, Term};
+use crate::autograd::modes;
+use crate::backend::tensors::{self, untracked};
+use crate::backend::{Backend, LazyMatrix, Step, Sum, Term};
 use crate::error::{Error, Result};
 use crate::nn::fp8_linear::{Product, Shared};
 use crate::nn::node::{Collected, Operands};
@@ -108,6 +109,7 @@ struct Member {
 }
 
 struct Adapter {
+    dropout: Option<Step>,
     down: Product,
     up: Product,
     scale: f64,
@@ -141,11 +143,17 @@ impl Group {
             let term = product.term(input, is_tracked, layer.route()?, layer.bias(), operands)?;
             Ok((product, term))
         };
-        let (input_dims, mut shared) = (x.dims(), Shared::new(x, Operand::Input));
+        let (input_dims, mut shared) = (x.dims(), Shared::new(x.clone(), Operand::Input));
         let (mut downs, mut reductions) = (Vec::new(), Vec::new());
         for adapted in projections.iter().flat_map(Projection::adapter) {
-            let (down, term) = apply(&adapted.down, &mut shared, is_tracked)?;
-            downs.push((down, term.b.dims()[0]));
+            let drop = |drop_p| {
+                Step::of(backend.dropout(&x.values()?, drop_p, modes::draw()), &input_dims)
+            };
+            let (kept, dropout) = adapted.dropout().map(drop).transpose()?.unzip();
+            let mut own = kept.map(|kept| Shared::new(kept, Operand::Input));
+            let (down, term) =
+                apply(&adapted.down, own.as_mut().unwrap_or(&mut shared), is_tracked)?;
+            downs.push((dropout, down, term.b.dims()[0]));
             reductions.push(plain_sum(vec![term], DType::F32));
         }
         let mut reduced = downs.into_iter().zip(backend.multiply_sums(&reductions)?);
@@ -155,12 +163,13 @@ impl Group {
             let (base, term) = apply(projection.base(), &mut shared, is_tracked)?;
             let (mut terms, mut adapter) = (vec![term], None);
             if let Ok(&LoraLinear { ref up, scale, .. }) = projection.adapter() {
-                let ((down, rank), values) = reduced.next().expect("each adapter has been reduced");
+                let ((dropout, down, rank), values) =
+                    reduced.next().expect("each adapter has been reduced");
                 let low_rank = (untracked(values, &[input_dims[0], rank]) * scale)?;
                 let (up, term) =
                     apply(up, &mut Shared::new(low_rank, Operand::Input), down.is_tracked())?;
                 terms.push(term);
-                adapter = Some(Adapter { down, up, scale });
+                adapter = Some(Adapter { dropout, down, up, scale });
             }
             members.push(Member { base, adapter });
             sums.push(Sum { terms, bias: projection.base().bias(), addend: residual, dtype });
@@ -193,17 +202,26 @@ impl Group {
                 reductions.push(plain_sum(vec![term], DType::F32));
             }
         }
+        let input_gradient = |terms: Vec<Term>| -> Result<Tensor> {
+            let values = self.backend.multiply_sums(&[plain_sum(terms, dtype)])?.remove(0);
+            Ok(untracked(values, &self.input_dims))
+        };
+        let mut masked = Vec::new();
         for ((adapter, rank), values) in
             adapters.into_iter().zip(self.backend.multiply_sums(&reductions)?)
         {
             let d_low_rank = (untracked(values, &[self.input_dims[0], rank]) * adapter.scale)?;
             let mut d_low_rank = Shared::new(d_low_rank, Operand::OutputGradient);
-            terms.extend(adapter.down.backward(&mut d_low_rank, gradients)?);
+            match (adapter.down.backward(&mut d_low_rank, gradients)?, &adapter.dropout) {
+                (Some(term), Some(dropout)) => {
+                    masked.extend(dropout.back(&input_gradient(vec![term])?)?)
+                }
+                (term, _) => terms.extend(term),
+            }
         }
         if terms.is_empty() {
             return Ok(None);
         }
-        let dx = self.backend.multiply_sums(&[plain_sum(terms, dtype)])?.remove(0);
-        Ok(Some(untracked(dx, &self.input_dims)))
+        masked.iter().try_fold(input_gradient(terms)?, |dx, own| tensors::sum(&dx, own)).map(Some)
     }
 }

@@ -11,9 +11,7 @@ use crate::nn::{attach_fused, ops_for, require_float};
 /// again instead of keeping it.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     require_float(xs)?;
-    if !(0.0..1.0).contains(&drop_p) {
-        return Err(Error::invalid("the dropout probability", drop_p, "in [0, 1)").into());
-    }
+    require_probability(drop_p)?;
     if drop_p == 0.0 {
         return Ok(graph::finish(xs.clone()));
     }
@@ -24,6 +22,13 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
     let mask =
         Tensor::from_vec(dropout_mask(xs.elem_count(), drop_p, key)?, xs.shape(), xs.device())?;
     xs.mul(&mask.to_dtype(xs.dtype())?).map(graph::finish)
+}
+
+pub(crate) fn require_probability(drop_p: f32) -> crate::Result<()> {
+    if (0.0..1.0).contains(&drop_p) {
+        return Ok(());
+    }
+    Err(Error::invalid("the dropout probability", drop_p, "in [0, 1)"))
 }
 
 /// [`dropout`] as a layer.

@@ -16,6 +16,7 @@ mod swiglu;
 pub(super) use activation::masked;
 pub use activation::{activate, hard_sigmoid, leaky_relu, mish, selu, sigmoid, silu};
 pub use candle_nn::ops::*;
+pub(crate) use dropout::require_probability;
 pub use dropout::{Dropout, dropout};
 pub use image::{
     avg_pool2d, max_pool2d, upsample_bilinear2d, upsample_bilinear2d_with_scale,

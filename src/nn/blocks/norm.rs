@@ -1,0 +1,37 @@
+use candle_core::{Module, Result, Tensor};
+
+use crate::nn::ops::normalize;
+use crate::nn::{LayerNorm, working_dtype};
+
+/// A norm whose weight is its gain or, as in Gemma, the gain's distance from one.
+#[derive(Clone, Debug)]
+pub(crate) struct Norm {
+    pub layer: LayerNorm,
+    pub is_offset: bool,
+}
+
+impl From<LayerNorm> for Norm {
+    fn from(layer: LayerNorm) -> Self {
+        Self { layer, is_offset: false }
+    }
+}
+
+impl Norm {
+    pub(super) fn gain(&self) -> Result<Tensor> {
+        let weight = self.layer.weight();
+        // In 16 bits, adding one would lose most of a small weight.
+        if self.is_offset {
+            weight.to_dtype(working_dtype(weight))? + 1.0
+        } else {
+            Ok(weight.clone())
+        }
+    }
+}
+
+impl Module for Norm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let layer = &self.layer;
+        let y = normalize(x, &self.gain()?, layer.bias(), layer.eps(), layer.remove_mean())?;
+        layer.sources().guard("LayerNorm", y)
+    }
+}
