@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Records what transformers computes, for the tests of the decoder and of the finetune example.
+"""Records what transformers computes, for the tests of the decoder and of the program.
 
     transformers_reference.py tiny tests/data/models     makes the tiny random models and their references
     transformers_reference.py model ID_OR_DIR FILE       writes the reference of a real model, or of an output folder
@@ -38,21 +38,27 @@ SIZES = {"vocab_size": 320, "hidden_size": 16, "intermediate_size": 24, "num_hid
          "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0,
                "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+               "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
 
 
 def decoder_tensors(model: transformers.PreTrainedModel, document: list[int]) -> dict[str, torch.Tensor]:
-    """A batch with every position's logits, its loss under masked labels, and a greedy continuation."""
+    """A batch with every position's logits, its loss under masked labels and a small model's gradients, and greedy continuations."""
     ids = torch.tensor(document[:32]).view(2, 16)
     labels = ids.clone()
     labels[0, :5] = labels[1, 12:] = -100
-    with torch.no_grad():
-        output = model(ids, labels=labels)
+    output = model(ids, labels=labels)
+    gradients: dict[str, torch.Tensor] = {}
+    if model.num_parameters() < 200e6 and output.loss.requires_grad:
+        output.loss.backward()
+        gradients = {f"gradient.{name}": value.grad for name, value in model.named_parameters() if value.grad is not None}
     # The model's own settings may have a stop token or a repetition penalty.
     model.generation_config = transformers.GenerationConfig(do_sample=False, max_new_tokens=32)
     prompt = ids[:1].clone()
     generated = model.generate(prompt, attention_mask=torch.ones_like(prompt))[0, prompt.shape[1]:]
-    return {"ids": ids, "labels": labels, "logits": output.logits, "loss": output.loss,
-            "prompt": prompt[0], "generated": generated}
+    penalised = model.generate(prompt, attention_mask=torch.ones_like(prompt), repetition_penalty=1.5)[0, prompt.shape[1]:]
+    return {"ids": ids, "labels": labels, "logits": output.logits.detach(), "loss": output.loss.detach(),
+            "prompt": prompt[0], "generated": generated, "penalised": penalised, **gradients}
 
 
 def write_reference(name: str, file: Path) -> None:
@@ -85,6 +91,12 @@ def make_tiny(root: Path) -> None:
         "llama": transformers.LlamaConfig(tie_word_embeddings=True, **SIZES),
         "llama3": transformers.LlamaConfig(head_dim=8, rope_parameters=LLAMA3_ROPE, attention_bias=True, mlp_bias=True, **SIZES),
         "qwen2": transformers.Qwen2Config(**SIZES),
+        "qwen3": transformers.Qwen3Config(head_dim=8, use_sliding_window=True, sliding_window=6, max_window_layers=1,
+                                          tie_word_embeddings=True, **SIZES),
+        "mistral": transformers.MistralConfig(sliding_window=5, **SIZES),
+        "smollm3": transformers.SmolLM3Config(no_rope_layer_interval=2, pad_token_id=None, bos_token_id=0, eos_token_id=1, **SIZES),
+        "gemma3": transformers.Gemma3TextConfig(head_dim=8, query_pre_attn_scalar=12, sliding_window=4, sliding_window_pattern=2,
+                                                rope_parameters=GEMMA3_ROPE, pad_token_id=None, **SIZES),
     }
     torch.manual_seed(0)
     for name, config in configs.items():

@@ -6,6 +6,7 @@ mod write;
 
 use candle_core::{DType, Tensor};
 pub(crate) use read::{TensorFile, WeightFiles};
+pub(crate) use replace::replace;
 pub(crate) use write::{Entry, NewFile, Sink};
 
 use crate::backend::range::fits;

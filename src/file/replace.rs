@@ -61,6 +61,13 @@ impl Replacement {
     }
 }
 
+/// Gives `path` all that `write` writes, or else leaves it as it was.
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+    let replacement = Replacement::begin(path)?;
+    write(&replacement.file)?;
+    replacement.publish()
+}
+
 impl Drop for Replacement {
     fn drop(&mut self) {
         if !self.is_published {

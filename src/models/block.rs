@@ -4,52 +4,70 @@ use candle_core::{Module, Result, Tensor};
 
 use super::DecoderConfig;
 use super::cache::KeysValues;
-use crate::nn::{self, AttentionBlock, GatedMlp, Positions, Projection, VarBuilder};
-
-const PROJECTIONS: [&str; 7] = [
-    "self_attn.q_proj",
-    "self_attn.k_proj",
-    "self_attn.v_proj",
-    "self_attn.o_proj",
-    "mlp.gate_proj",
-    "mlp.up_proj",
-    "mlp.down_proj",
-];
+use super::layout::{ProjectionShape, block_path};
+use crate::nn::{self, AttentionBlock, GatedMlp, Init, Norm, Positions, Projection, VarBuilder};
 
 #[derive(Clone)]
 pub(super) struct Block {
-    /// From the model's root.
-    path: String,
+    /// Of the projections, from the model's root.
+    paths: [String; 7],
+    /// The norms' weights, by their names.
+    pub gains: Vec<(String, Tensor)>,
+    /// An index into the model's ropes.
+    pub rope: Option<usize>,
     attention: AttentionBlock,
     mlp: GatedMlp,
+}
+
+/// An RMS norm of the config's kind, which starts out with a gain of one.
+pub(super) fn norm(config: &DecoderConfig, width: usize, vb: VarBuilder) -> Result<Norm> {
+    let is_offset = config.design.offset_gains;
+    let weight =
+        vb.get_with_hints(width, "weight", Init::Const(if is_offset { 0.0 } else { 1.0 }))?;
+    Ok(Norm { layer: nn::LayerNorm::rms_norm(weight, config.rms_norm_eps), is_offset })
 }
 
 impl Block {
     /// `vb` is at the model's root, and `index` is the block's place in it.
     pub fn new(config: &DecoderConfig, index: usize, vb: &VarBuilder) -> Result<Self> {
-        let (hidden, inner) = (config.hidden_size(), config.intermediate_size());
-        let queries = config.num_attention_heads() * config.head_dim();
-        let keys = config.num_key_value_heads() * config.head_dim();
-        let path = format!("model.layers.{index}");
-        let (vb, biases) = (vb.pp(&path), &config.biases);
-        let linear = |name, inputs, outputs, bias| nn::linear_b(inputs, outputs, bias, vb.pp(name));
-        let norm = |name| nn::rms_norm(hidden, config.rms_norm_eps, vb.pp(name));
-        let [query, key, value, output, gate, up, down] = PROJECTIONS;
-        let attention = AttentionBlock::new(
-            norm("input_layernorm")?,
-            linear(query, hidden, queries, biases.qkv)?,
-            linear(key, hidden, keys, biases.qkv)?,
-            linear(value, hidden, keys, biases.qkv)?,
-            linear(output, queries, hidden, biases.output)?,
-            config.head_dim(),
-        )?;
-        let mlp = GatedMlp::new(
-            norm("post_attention_layernorm")?,
-            linear(gate, hidden, inner, biases.mlp)?,
-            linear(up, hidden, inner, biases.mlp)?,
-            linear(down, inner, hidden, biases.mlp)?,
-        )?;
-        Ok(Self { path, attention, mlp })
+        let (design, names, root) = (&config.design, config.norms(), block_path(index));
+        let (vb, layer, mut gains) = (vb.pp(&root), design.layers[index], Vec::new());
+        let mut norms = |names: [&str; 2], width: usize| -> Result<[Norm; 2]> {
+            let pair =
+                [norm(config, width, vb.pp(names[0]))?, norm(config, width, vb.pp(names[1]))?];
+            for (name, norm) in names.iter().zip(&pair) {
+                gains.push((format!("{root}.{name}.weight"), norm.layer.weight().clone()));
+            }
+            Ok(pair)
+        };
+        let linear = |shape: ProjectionShape| -> Result<Projection> {
+            Ok(nn::linear_b(shape.inputs, shape.outputs, shape.has_bias, vb.pp(shape.name))?.into())
+        };
+        let [query, key, value, output, gate, up, down] = config.projections();
+        let [before_attention, before_mlp] = norms(names.inputs, config.hidden_size())?;
+        let [after_attention, after_mlp] = match names.outputs {
+            Some(names) => norms(names, config.hidden_size())?.map(Some),
+            None => [None, None],
+        };
+
+        let layers = [linear(query)?, linear(key)?, linear(value)?, linear(output)?];
+        let mut attention = AttentionBlock::of(before_attention, layers, config.head_dim())?
+            .output_norm(after_attention);
+        if let Some(names) = names.heads {
+            let [queries, keys] = norms(names, config.head_dim())?;
+            attention = attention.head_norms(queries, keys);
+        }
+        if let Some(window) = layer.window {
+            attention = attention.window(window);
+        }
+        if let Some(scale) = design.attention_scale {
+            attention = attention.scale(scale);
+        }
+        let mlp = GatedMlp::of(before_mlp, [linear(gate)?, linear(up)?, linear(down)?])?
+            .gelu(design.is_gelu)
+            .output_norm(after_mlp);
+        let paths = config.projections().map(|shape| format!("{root}.{}", shape.name));
+        Ok(Self { paths, gains, rope: layer.rope, attention, mlp })
     }
 
     /// `x` is `[batch, tokens, hidden_size]`.
@@ -68,18 +86,13 @@ impl Block {
     }
 
     /// Each linear layer, with its path from the model's root.
-    pub fn projections(&self) -> impl Iterator<Item = (String, &Projection)> {
-        self.paths()
-            .into_iter()
-            .zip(self.attention.projections().iter().chain(self.mlp.projections()))
+    pub fn projections(&self) -> impl Iterator<Item = (&String, &Projection)> {
+        self.paths.iter().zip(self.attention.projections().iter().chain(self.mlp.projections()))
     }
 
-    pub fn projections_mut(&mut self) -> impl Iterator<Item = (String, &mut Projection)> {
-        let paths = self.paths().into_iter();
-        paths.zip(self.attention.projections_mut().iter_mut().chain(self.mlp.projections_mut()))
-    }
-
-    fn paths(&self) -> [String; 7] {
-        PROJECTIONS.map(|name| format!("{}.{name}", self.path))
+    pub fn projections_mut(&mut self) -> impl Iterator<Item = (&String, &mut Projection)> {
+        self.paths
+            .iter()
+            .zip(self.attention.projections_mut().iter_mut().chain(self.mlp.projections_mut()))
     }
 }

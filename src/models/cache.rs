@@ -24,7 +24,7 @@ impl Cache {
     pub(super) fn prefix(&self, model: ModelId, batch: usize, blocks: usize) -> Result<Prefix> {
         let Some(prefix) = &self.prefix else {
             let blocks = vec![KeysValues::default(); blocks];
-            return Ok(Prefix { model, batch, tokens: 0, blocks });
+            return Ok(Prefix { model, batch, ids: Vec::new(), blocks });
         };
         if prefix.model != model {
             return Err(Error::mismatch("cache", "another model filled it"));
@@ -39,14 +39,34 @@ impl Cache {
     pub(super) fn store(&mut self, prefix: Prefix) {
         self.prefix = Some(prefix);
     }
+
+    /// Forgets all but the start that its one sequence shares with `ids`, and gives that length.
+    pub(super) fn keep_start_of(&mut self, model: ModelId, ids: &[u32]) -> Result<usize> {
+        let mut prefix = self.prefix(model, 1, 0)?;
+        let shared = prefix.ids.iter().zip(ids).take_while(|(own, id)| own == id).count();
+        prefix.ids.truncate(shared);
+        for (keys, values) in prefix.blocks.iter_mut().flat_map(|block| &mut block.0) {
+            (*keys, *values) = (keys.narrow(1, 0, shared)?, values.narrow(1, 0, shared)?);
+        }
+        self.prefix = (shared > 0).then_some(prefix);
+        Ok(shared)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Prefix {
     model: ModelId,
     batch: usize,
-    pub tokens: usize,
+    /// A position at a time.
+    pub ids: Vec<u32>,
     pub blocks: Vec<KeysValues>,
+}
+
+impl Prefix {
+    /// In each sequence.
+    pub fn tokens(&self) -> usize {
+        self.ids.len() / self.batch
+    }
 }
 
 /// Tells models apart, even those of one shape.

@@ -1,13 +1,16 @@
+use std::sync::Arc;
+
 use serde_json::Value;
 
-use super::fields::{self, flag, optional, refusal, required, size};
-use super::rope;
+use super::families::{Design, Family};
+use super::fields::{self, flag, optional, refusal, size};
 use crate::Result;
 
 /// Above any dense model. It also keeps every product of sizes from overflowing.
 const MOST_WEIGHTS: f64 = 1e12;
+const MOST_LAYERS: usize = 1 << 12;
 
-/// The checked `config.json` of a Llama or Qwen2 model. The getters have its fields' names.
+/// The checked `config.json` of a [`Decoder`](super::Decoder). The getters have its fields' names.
 #[derive(Clone, Debug)]
 pub struct DecoderConfig {
     vocab_size: usize,
@@ -18,38 +21,11 @@ pub struct DecoderConfig {
     num_key_value_heads: usize,
     head_dim: usize,
     tie_word_embeddings: bool,
-    pub(super) rms_norm_eps: f64,
-    pub(super) biases: Biases,
-    /// The rotary angle per position, for each pair of a head.
-    pub(super) frequencies: Vec<f32>,
-}
-
-/// Which projections have a bias, which is all that tells the families apart.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Biases {
-    pub qkv: bool,
-    pub output: bool,
-    pub mlp: bool,
-}
-
-impl Biases {
-    fn of_family(json: &Value) -> Result<Self> {
-        let model_type: String = required(json, "model_type")?;
-        let architectures: Vec<String> = optional(json, "architectures")?.unwrap_or_default();
-        match (model_type.as_str(), architectures.first().map(String::as_str)) {
-            ("llama", None | Some("LlamaForCausalLM")) => {
-                let attention = flag(json, "attention_bias")?;
-                Ok(Self { qkv: attention, output: attention, mlp: flag(json, "mlp_bias")? })
-            }
-            ("qwen2", None | Some("Qwen2ForCausalLM")) => {
-                Ok(Self { qkv: true, output: false, mlp: false })
-            }
-            (_, architecture) => Err(refusal(format!(
-                "the architecture {} is not supported: use a LlamaForCausalLM or Qwen2ForCausalLM model",
-                architecture.unwrap_or(&model_type)
-            ))),
-        }
-    }
+    max_position_embeddings: usize,
+    pub(crate) rms_norm_eps: f64,
+    pub(crate) design: Design,
+    /// As it was read.
+    pub(crate) json: Arc<Value>,
 }
 
 impl DecoderConfig {
@@ -59,10 +35,21 @@ impl DecoderConfig {
     /// [`Error::ModelConfig`](crate::Error), which names the architecture or the field that is
     /// missing, invalid or not implemented.
     pub fn from_json(text: &str) -> Result<Self> {
-        let json = &fields::parse(text)
+        let given = fields::parse(text)
             .map_err(|error| refusal(format!("config.json is not valid JSON: {error}")))?;
-        let biases = Biases::of_family(json)?;
+        let family = Family::of(&given)?;
+        let mut json = (family.defaults)();
+        for (field, value) in given.as_object().into_iter().flatten() {
+            json[field] = value.clone();
+        }
+        let json = &json;
         fields::refuse_unsupported(json)?;
+        let layers = size(json, "num_hidden_layers", None)?;
+        if layers > MOST_LAYERS {
+            return Err(refusal(format!(
+                "config.json: `num_hidden_layers` is {layers}, which no model has"
+            )));
+        }
         let hidden_size = size(json, "hidden_size", None)?;
         let heads = size(json, "num_attention_heads", None)?;
         let head_dim = size(json, "head_dim", Some(hidden_size / heads))?;
@@ -70,14 +57,16 @@ impl DecoderConfig {
             vocab_size: size(json, "vocab_size", None)?,
             hidden_size,
             intermediate_size: size(json, "intermediate_size", None)?,
-            num_hidden_layers: size(json, "num_hidden_layers", None)?,
+            num_hidden_layers: layers,
             num_attention_heads: heads,
             num_key_value_heads: size(json, "num_key_value_heads", Some(heads))?,
             head_dim,
             tie_word_embeddings: flag(json, "tie_word_embeddings")?,
             rms_norm_eps: optional(json, "rms_norm_eps")?.unwrap_or(1e-6),
-            biases,
-            frequencies: rope::frequencies(json, head_dim)?,
+            max_position_embeddings: optional(json, "max_position_embeddings")?
+                .unwrap_or(usize::MAX),
+            design: (family.design)(json, layers)?,
+            json: Arc::new(given),
         };
         config.check()?;
         Ok(config)
@@ -140,6 +129,11 @@ impl DecoderConfig {
     /// The width of an attention head.
     pub fn head_dim(&self) -> usize {
         self.head_dim
+    }
+
+    /// The longest sequence that the model was made for. Nothing here enforces it.
+    pub fn max_position_embeddings(&self) -> usize {
+        self.max_position_embeddings
     }
 
     /// Whether the output head shares the embedding's table.

@@ -2,27 +2,30 @@ use std::sync::{Arc, Once};
 
 use candle_core::{DType, Device, Module, Tensor};
 
-use super::block::Block;
+use super::block::{self, Block};
 use super::cache::ModelId;
+use super::layout::{FINAL_NORM, HEAD, TABLE};
 use super::rope::Rotary;
 use super::tokens::Tokens;
 use super::{Cache, DecoderConfig, IGNORE_INDEX};
 use crate::error::warn;
-use crate::nn::{self, VarBuilder};
+use crate::nn::{self, Norm, Positions, VarBuilder};
 use crate::{Error, Result};
 
-/// A Llama or Qwen2 language model, with the variable names of Hugging Face.
+/// A Llama, Mistral, Qwen2, Qwen3, SmolLM3 or Gemma 3 language model, with the variable names of
+/// Hugging Face.
 ///
 /// `ids` are integers of shape `[batch, tokens]`. They may be on any device, but are checked on the
 /// host, so a call waits for the device that holds them. Pad a batch on the right, where causal
-/// attention hides the padding.
+/// attention hides the padding, or do without it: see [`Self::packed_loss`].
 pub struct Decoder {
     config: DecoderConfig,
-    embedding: nn::Embedding,
+    pub(super) embedding: nn::Embedding,
     pub(super) blocks: Vec<Arc<Block>>,
-    norm: nn::RmsNorm,
-    head: nn::Linear,
-    rotary: Rotary,
+    pub(super) norm: Norm,
+    pub(super) head: nn::Linear,
+    rotaries: Vec<Rotary>,
+    device: Device,
     pub(super) dtype: DType,
     pub(super) id: ModelId,
     recompute: bool,
@@ -32,29 +35,36 @@ pub struct Decoder {
 impl Decoder {
     /// A model with its weights from `vb`: files, or fresh variables to train from scratch.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
+        let mut model = Self::without_blocks(config, &vb)?;
+        for index in 0..config.num_hidden_layers() {
+            model.blocks.push(Arc::new(Block::new(config, index, &vb)?));
+        }
+        Ok(model)
+    }
+
+    pub(super) fn without_blocks(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
         let dtype = vb.dtype();
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F64) {
             let found = format!("{dtype:?}");
             return Err(Error::invalid("the model's dtype", found, "F32, F16, BF16 or F64"));
         }
         let (vocab_size, hidden_size) = (config.vocab_size(), config.hidden_size());
-        let embedding = nn::embedding(vocab_size, hidden_size, vb.pp("model.embed_tokens"))?;
+        let embedding = nn::embedding(vocab_size, hidden_size, vb.pp(TABLE))?;
         let head = if config.tie_word_embeddings() {
             nn::Linear::new(embedding.embeddings().clone(), None)
         } else {
-            nn::linear_no_bias(hidden_size, vocab_size, vb.pp("lm_head"))?
+            nn::linear_no_bias(hidden_size, vocab_size, vb.pp(HEAD))?
         };
-        let mut blocks = Vec::new();
-        for index in 0..config.num_hidden_layers() {
-            blocks.push(Arc::new(Block::new(config, index, &vb)?));
-        }
+        let rotaries = (config.design.ropes.iter())
+            .map(|rope| Rotary::new(&rope.frequencies(config.head_dim()), vb.device()));
         Ok(Self {
             config: config.clone(),
             embedding,
-            blocks,
-            norm: nn::rms_norm(hidden_size, config.rms_norm_eps, vb.pp("model.norm"))?,
+            blocks: Vec::new(),
+            norm: block::norm(config, hidden_size, vb.pp(FINAL_NORM))?,
             head,
-            rotary: Rotary::new(&config.frequencies, vb.device())?,
+            rotaries: rotaries.collect::<Result<_>>()?,
+            device: vb.device().clone(),
             dtype,
             id: ModelId::unique(),
             recompute: false,
@@ -77,7 +87,7 @@ impl Decoder {
     /// graph. For cross-entropy, [`Self::loss`] needs much less memory.
     pub fn logits(&self, ids: &Tensor) -> Result<Tensor> {
         let tokens = Tokens::read(ids, self.config.vocab_size())?;
-        Ok(self.head.forward(&self.hidden(&tokens)?)?)
+        Ok(self.head.forward(&self.norm.forward(&self.hidden(&tokens)?)?)?)
     }
 
     /// The mean cross-entropy over the targets that are not [`IGNORE_INDEX`], or zero if all are.
@@ -86,7 +96,19 @@ impl Decoder {
     /// `a b c` and `targets` are `b c d`. transformers shifts its `labels` itself, and this does
     /// not: targets that equal the ids would teach the model to copy, and draw one warning.
     pub fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let tokens = Tokens::read(ids, self.config.vocab_size())?;
+        self.loss_of(ids, targets, None)
+    }
+
+    /// [`Self::loss`] of sequences that lie side by side, with no padding.
+    ///
+    /// `lengths` divide all the ids, in row-major order. Each sequence starts at position 0 and
+    /// attends only to itself, so the loss is that of the padded batch, for less work.
+    pub fn packed_loss(&self, ids: &Tensor, targets: &Tensor, lengths: &[usize]) -> Result<Tensor> {
+        self.loss_of(ids, targets, Some(lengths))
+    }
+
+    fn loss_of(&self, ids: &Tensor, targets: &Tensor, lengths: Option<&[usize]>) -> Result<Tensor> {
+        let mut tokens = Tokens::read(ids, self.config.vocab_size())?;
         if tokens.are_copied_by(&tokens.read_targets(targets, self.config.vocab_size())?) {
             self.unshifted_warning.call_once(|| {
                 warn(
@@ -95,8 +117,16 @@ impl Decoder {
                 );
             });
         }
-        let hidden = self.hidden(&tokens)?;
-        Ok(nn::loss::linear_cross_entropy(&self.head, &hidden, targets, Some(IGNORE_INDEX))?)
+        if let Some(lengths) = lengths {
+            tokens.divide(lengths)?;
+        }
+        self.head_loss(&self.hidden(&tokens)?, targets)
+    }
+
+    /// `hidden` is the last block's output.
+    pub(super) fn head_loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let (hidden, targets) = (self.norm.forward(hidden)?, targets.reshape(&hidden.dims()[..2])?);
+        Ok(nn::loss::linear_cross_entropy(&self.head, &hidden, &targets, Some(IGNORE_INDEX))?)
     }
 
     /// The logits of the token after each row, as `[batch, vocab_size]`, with no graph.
@@ -105,34 +135,58 @@ impl Decoder {
     pub fn next_logits(&self, ids: &Tensor, cache: &mut Cache) -> Result<Tensor> {
         let tokens = Tokens::read(ids, self.config.vocab_size())?;
         let mut prefix = cache.prefix(self.id, tokens.batch, self.blocks.len())?;
-        let positions = self.rotary.positions(prefix.tokens..prefix.tokens + tokens.length)?;
+        let start = prefix.tokens();
         let logits = nn::no_grad(|| -> Result<Tensor> {
-            let mut x = self.embedding.forward(&tokens.tensor(self.device())?)?;
+            let mut x = self.embedded(&tokens)?;
             for (block, seen) in self.blocks.iter().zip(&mut prefix.blocks) {
-                x = block.extend(&x, &positions, seen)?;
+                x = block.extend(&x, &self.positions(block, &tokens, start)?, seen)?;
             }
             let last = x.get_on_dim(1, tokens.length - 1)?.contiguous()?;
             Ok(self.head.forward(&self.norm.forward(&last)?)?)
         })?;
-        prefix.tokens += tokens.length;
+        prefix.ids.extend(tokens.by_position());
         cache.store(prefix);
         Ok(logits)
     }
 
-    /// What the head reads, at every position.
+    /// The last block's output.
     fn hidden(&self, tokens: &Tokens) -> Result<Tensor> {
-        let positions = self.rotary.positions(0..tokens.length)?;
-        let mut x = self.embedding.forward(&tokens.tensor(self.device())?)?;
+        let mut x = self.embedded(tokens)?;
         for block in &self.blocks {
-            let (block, positions) = (block.clone(), positions.clone());
+            let (block, positions) = (block.clone(), self.positions(block, tokens, 0)?);
             let run = move |x: &Tensor| block.forward(x, &positions);
             x = if self.recompute { nn::recompute(&x, run)? } else { run(&x)? };
         }
-        Ok(self.norm.forward(&x)?)
+        Ok(x)
+    }
+
+    pub(super) fn embedded(&self, tokens: &Tokens) -> Result<Tensor> {
+        let rows = self.embedding.forward(&tokens.tensor(self.device())?)?;
+        if self.config.design.scales_embeddings {
+            return Ok((rows * (self.config.hidden_size() as f64).sqrt())?);
+        }
+        Ok(rows)
+    }
+
+    /// Where `block` places `tokens`, which follow `start` others.
+    pub(super) fn positions(
+        &self,
+        block: &Block,
+        tokens: &Tokens,
+        start: usize,
+    ) -> Result<Positions> {
+        let positions = match block.rope {
+            Some(rope) => self.rotaries[rope].positions(start..start + tokens.longest())?,
+            None => Positions::new(),
+        };
+        Ok(match &tokens.lengths {
+            Some(lengths) => positions.lengths(lengths),
+            None => positions,
+        })
     }
 
     pub(super) fn device(&self) -> &Device {
-        self.rotary.device()
+        &self.device
     }
 }
 

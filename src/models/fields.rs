@@ -40,35 +40,31 @@ pub(super) fn size(json: &Value, field: &str, default: Option<usize>) -> Result<
     Ok(size)
 }
 
-/// Refuses the fields that would change what the model computes, unless they have the one value
-/// that is implemented.
+/// Refuses each field that has another value than the one beside it, which is all that is implemented.
+pub(super) fn only(json: &Value, supported: &[(&str, Value)]) -> Result<()> {
+    for (field, only) in supported {
+        let found = &json[field];
+        let same_number = found.is_number() && found.as_f64() == only.as_f64();
+        if !(found.is_null() || found == only || same_number) {
+            return Err(refusal(format!(
+                "config.json: `{field}` is {found}, and only {only} is supported"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses the fields that would change what a model of any family computes.
 pub(super) fn refuse_unsupported(json: &Value) -> Result<()> {
     let supported = [
-        ("hidden_act", json!("silu")),
         ("attention_dropout", json!(0)),
         ("partial_rotary_factor", json!(1)),
         ("rope_interleaved", json!(false)),
-        ("use_sliding_window", json!(false)),
         ("use_mrope", json!(false)),
         ("is_causal", json!(true)),
         ("dual_chunk_attention_config", Value::Null),
         ("quantization_config", Value::Null),
         ("auto_map", Value::Null),
     ];
-    for (field, only) in supported {
-        let found = &json[field];
-        let same_number = found.is_number() && found.as_f64() == only.as_f64();
-        if !(found.is_null() || *found == only || same_number) {
-            return Err(refusal(format!(
-                "config.json: `{field}` is {found}, and only {only} is supported"
-            )));
-        }
-    }
-    let layer_types: Vec<String> = optional(json, "layer_types")?.unwrap_or_default();
-    if let Some(kind) = layer_types.iter().find(|kind| *kind != "full_attention") {
-        return Err(refusal(format!(
-            "config.json: `layer_types` has {kind}, and only full_attention is supported"
-        )));
-    }
-    Ok(())
+    only(json, &supported)
 }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device};
 
+use super::layout::{HEAD, TABLE};
 use super::{Decoder, DecoderConfig, fields};
 use crate::backend::tensors;
 use crate::error::{list, warn};
@@ -13,8 +13,6 @@ use crate::file::WeightFiles;
 use crate::nn::{self, VarMap};
 use crate::sync::lock;
 use crate::{Error, Result};
-
-const TABLE: &str = "model.embed_tokens.weight";
 
 impl Decoder {
     /// Reads `config.json`, and `model.safetensors` or else the shards that
@@ -34,14 +32,14 @@ impl Decoder {
         let loaded = VarMap::new();
         let files = weight_files(folder)?;
         let vb = nn::streaming_var_builder(&files, varmap.map(|_| &loaded), dtype, device)?;
-        let used = Arc::new(Mutex::new(HashSet::new()));
-        let noted = used.clone();
-        let noting = move |name: &str| {
-            lock(&noted).insert(name.to_owned());
-            name.to_owned()
-        };
-        let model = Self::new(&config, vb.rename_f(noting))?;
-        warn_of_unused(&WeightFiles::open(&files)?, &lock(&used))?;
+        let model = Self::new(&config, vb)?;
+        let unused = config.unused_tensors(&WeightFiles::open(&files)?)?;
+        if !unused.is_empty() {
+            warn(format_args!(
+                "the weight files hold {}, for which config.json has no place: check that they are of one model",
+                list(&unused)
+            ));
+        }
         if let Some(varmap) = varmap {
             move_variables(&loaded, varmap)?;
         }
@@ -76,24 +74,22 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(shards.into_iter().collect())
 }
 
-/// They mean that the config describes another model than the files hold.
-fn warn_of_unused(files: &WeightFiles, used: &HashSet<String>) -> Result<()> {
-    let mut unused = Vec::new();
-    for name in files.names().filter(|name| !used.contains(name)) {
-        // Some writers store the rotary frequencies, or a tied head twice.
-        let is_redundant = name.ends_with("rotary_emb.inv_freq")
-            || (name == "lm_head.weight" && checksum(files, &name)? == checksum(files, TABLE)?);
-        if !is_redundant {
-            unused.push(name);
+impl DecoderConfig {
+    /// Any of these means that the config describes another model than the files hold.
+    pub(crate) fn unused_tensors(&self, files: &WeightFiles) -> Result<Vec<String>> {
+        let used: HashSet<_> = self.tensors().into_iter().map(|tensor| tensor.name).collect();
+        let [head, table] = [HEAD, TABLE].map(|path| format!("{path}.weight"));
+        let mut unused = Vec::new();
+        for name in files.names().filter(|name| !used.contains(name)) {
+            // Some writers store the rotary frequencies, or a tied head twice.
+            let is_redundant = name.ends_with("rotary_emb.inv_freq")
+                || (name == head && checksum(files, &head)? == checksum(files, &table)?);
+            if !is_redundant {
+                unused.push(name);
+            }
         }
+        Ok(unused)
     }
-    if !unused.is_empty() {
-        warn(format_args!(
-            "the weight files hold {}, for which config.json has no place: check that they are of one model",
-            list(&unused)
-        ));
-    }
-    Ok(())
 }
 
 fn checksum(files: &WeightFiles, name: &str) -> Result<u32> {

@@ -1,9 +1,14 @@
 use std::sync::Arc;
 
-use super::Decoder;
+use super::block::Block;
 use super::cache::ModelId;
-use crate::nn::{LoraLinear, VarBuilder};
+use super::layout::block_path;
+use super::{Decoder, DecoderConfig};
+use crate::nn::{LoraLinear, VarBuilder, ops};
 use crate::{Error, Result};
+
+/// What PEFT puts before the path of an adapted layer.
+pub(crate) const PEFT_ROOT: &str = "base_model.model";
 
 /// Far above any rank in use, and low enough that an adapter's size cannot overflow.
 const LARGEST_RANK: usize = 1 << 16;
@@ -11,15 +16,78 @@ const LARGEST_RANK: usize = 1 << 16;
 /// The low-rank adapters that [`Decoder::with_lora`] adds.
 #[derive(Clone, Debug)]
 pub struct Lora {
-    rank: usize,
-    alpha: f64,
+    pub(crate) rank: usize,
+    pub(crate) alpha: f64,
+    drop_p: f32,
+    targets: Option<Vec<String>>,
 }
 
 impl Lora {
     /// An adapter on every projection of every block, scaled by `alpha / rank`.
     pub fn new(rank: usize, alpha: f64) -> Self {
-        Self { rank, alpha }
+        Self { rank, alpha, drop_p: 0.0, targets: None }
     }
+
+    /// Dropout on each adapter's input, except under [`no_grad`](crate::nn::no_grad).
+    pub fn dropout(self, drop_p: f32) -> Self {
+        Self { drop_p, ..self }
+    }
+
+    /// Adapts only the projections whose paths end in one of `names`, as PEFT's `target_modules`
+    /// does: `q_proj`, or `layers.0.mlp.up_proj`. Each name must match one.
+    pub fn targets(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { targets: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// Whether the projection at `path` gets an adapter.
+    pub(crate) fn adapts(&self, path: &str) -> bool {
+        self.targets.as_ref().is_none_or(|names| names.iter().any(|name| ends_in(path, name)))
+    }
+
+    pub(crate) fn validate(&self, config: &DecoderConfig) -> Result<()> {
+        if !(1..=LARGEST_RANK).contains(&self.rank) {
+            return Err(Error::invalid(
+                "LoRA's rank",
+                self.rank,
+                format!("from 1 to {LARGEST_RANK}"),
+            ));
+        }
+        if !self.alpha.is_finite() {
+            return Err(Error::invalid("LoRA's alpha", self.alpha, "finite"));
+        }
+        ops::require_probability(self.drop_p)?;
+        let kinds = config.projections().map(|shape| shape.name);
+        let is_known = |name: &&String| {
+            let mut blocks = (0..config.num_hidden_layers()).map(block_path);
+            blocks.any(|block| kinds.iter().any(|kind| ends_in(&format!("{block}.{kind}"), name)))
+        };
+        let unknown = match self.targets.as_deref() {
+            Some([]) => Some("missing"),
+            names => names.into_iter().flatten().find(|name| !is_known(name)).map(String::as_str),
+        };
+        unknown.map_or(Ok(()), |name| {
+            let kinds = kinds.map(|kind| kind.rsplit('.').next().unwrap_or(kind)).join(", ");
+            Err(Error::invalid(
+                "a LoRA target",
+                name,
+                format!("a projection of the blocks: {kinds}"),
+            ))
+        })
+    }
+
+    /// `vb` is at the root of the adapters' names.
+    pub(super) fn attach(&self, block: &mut Block, vb: &VarBuilder) -> Result<()> {
+        for (path, projection) in block.projections_mut().filter(|(path, _)| self.adapts(path)) {
+            let (base, vb) = (projection.base().clone(), vb.pp(PEFT_ROOT).pp(path));
+            *projection =
+                LoraLinear::new(base, self.rank, self.alpha, vb)?.with_dropout(self.drop_p)?.into();
+        }
+        Ok(())
+    }
+}
+
+fn ends_in(path: &str, name: &str) -> bool {
+    path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 impl Decoder {
@@ -32,21 +100,14 @@ impl Decoder {
         if !self.adapters().is_empty() {
             return Err(Error::invalid("the model", "already adapted", "given `with_lora` once"));
         }
-        if !(1..=LARGEST_RANK).contains(&lora.rank) {
-            let expected = format!("from 1 to {LARGEST_RANK}");
-            return Err(Error::invalid("LoRA's rank", lora.rank, expected));
-        }
+        lora.validate(self.config())?;
         if vb.dtype() != self.dtype || !vb.device().same_device(self.device()) {
             let found = format!("{:?} on {:?}", vb.dtype(), vb.device().location());
             let expected = format!("{:?} on {:?}", self.dtype, self.device().location());
             return Err(Error::invalid("the adapters' VarBuilder", found, expected));
         }
-        let vb = vb.pp("base_model.model");
         for block in &mut self.blocks {
-            for (path, projection) in Arc::make_mut(block).projections_mut() {
-                let base = projection.base().clone();
-                *projection = LoraLinear::new(base, lora.rank, lora.alpha, vb.pp(path))?.into();
-            }
+            lora.attach(Arc::make_mut(block), &vb)?;
         }
         // Loaded adapters change the keys and values, so the base's caches no longer hold.
         self.id = ModelId::unique();

@@ -23,16 +23,22 @@ mod block;
 mod cache;
 mod config;
 mod decoder;
+pub(crate) mod export;
+mod families;
 mod fields;
 mod generate;
+pub(crate) mod layout;
 mod load;
-mod lora;
-mod rope;
+pub(crate) mod lora;
+pub(crate) mod rope;
+#[cfg(feature = "cli")]
+pub(crate) mod streamed;
 mod tokens;
 
 pub use cache::Cache;
 pub use config::DecoderConfig;
 pub use decoder::Decoder;
+pub use export::ExportFormat;
 pub use generate::Generation;
 pub use lora::Lora;
 pub use tokens::IGNORE_INDEX;

@@ -12,7 +12,8 @@ use crate::Result;
 use crate::nn::Positions;
 use crate::sync::lock;
 
-enum Scaling {
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Scaling {
     None,
     Linear { factor: f64 },
     Llama3 { factor: f64, low: f64, high: f64, context: f64 },
@@ -51,28 +52,49 @@ impl Scaling {
     }
 }
 
-/// The angle per position, for each pair of a head.
-pub(super) fn frequencies(json: &Value, head_dim: usize) -> Result<Vec<f32>> {
-    // transformers 5 renamed the field, and moved `rope_theta` into it.
-    let field = if json["rope_scaling"].is_null() { "rope_parameters" } else { "rope_scaling" };
-    let rope = &Value::Object(optional::<Map<_, _>>(json, field)?.unwrap_or_default());
-    refuse_unsupported(rope)?;
-    if let Some((kind, _)) = rope.as_object().into_iter().flatten().find(|(_, own)| own.is_object())
-    {
-        return Err(refusal(format!(
-            "config.json: `{field}` must be one for all layers, not for {kind}"
-        )));
+/// One way of rotating a head.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rope {
+    pub theta: f64,
+    pub scaling: Scaling,
+}
+
+impl Rope {
+    /// That of a config which has one for all its layers.
+    pub(super) fn shared(json: &Value) -> Result<Self> {
+        // transformers 5 renamed the field, and moved `rope_theta` into it.
+        let older = parameters(json, "rope_scaling")?;
+        let field = if older.is_empty() { "rope_parameters" } else { "rope_scaling" };
+        Self::read(parameters(json, field)?, field, optional(json, "rope_theta")?.unwrap_or(1e4))
     }
-    let theta: f64 =
-        optional(rope, "rope_theta")?.or(optional(json, "rope_theta")?).unwrap_or(10_000.0);
-    let scaling = Scaling::read(rope, field)?;
-    let frequencies: Vec<f32> = (0..head_dim / 2)
-        .map(|pair| scaling.apply(theta.powf(-2.0 * pair as f64 / head_dim as f64)) as f32)
-        .collect();
-    if !frequencies.iter().all(|frequency| frequency.is_finite()) {
-        return Err(refusal(format!("config.json: `rope_theta` or `{field}` is invalid")));
+
+    /// From the `parameters` in the config's `field`, which may leave `theta` as it is.
+    pub(super) fn read(parameters: Map<String, Value>, field: &str, theta: f64) -> Result<Self> {
+        if let Some((kind, _)) = parameters.iter().find(|(_, own)| own.is_object()) {
+            return Err(refusal(format!(
+                "config.json: `{field}` must be one for all layers, not for {kind}"
+            )));
+        }
+        let rope = &Value::Object(parameters);
+        refuse_unsupported(rope)?;
+        let theta = optional(rope, "rope_theta")?.unwrap_or(theta);
+        let rope = Self { theta, scaling: Scaling::read(rope, field)? };
+        if !rope.frequencies(64).iter().all(|frequency| frequency.is_finite()) {
+            return Err(refusal(format!("config.json: `rope_theta` or `{field}` is invalid")));
+        }
+        Ok(rope)
     }
-    Ok(frequencies)
+
+    /// The angle per position, for each pair of a head.
+    pub fn frequencies(&self, head_dim: usize) -> Vec<f32> {
+        let unscaled = |pair: usize| self.theta.powf(-2.0 * pair as f64 / head_dim as f64);
+        (0..head_dim / 2).map(|pair| self.scaling.apply(unscaled(pair)) as f32).collect()
+    }
+}
+
+/// The object in `field`, or an empty one.
+pub(super) fn parameters(json: &Value, field: &str) -> Result<Map<String, Value>> {
+    Ok(optional(json, field)?.unwrap_or_default())
 }
 
 /// The cosines and sines of the positions that have been used. They are kept, because making them on a
@@ -91,17 +113,17 @@ impl Rotary {
         })
     }
 
-    pub fn device(&self) -> &Device {
-        self.frequencies.device()
-    }
-
     /// A run of positions.
     pub fn positions(&self, run: Range<usize>) -> Result<Positions> {
         let known = lock(&self.tables).clone().filter(|[cos, _]| cos.dims()[0] >= run.end);
         let [cos, sin] = match known {
             Some(tables) => tables,
             None => {
-                let places = Tensor::arange(0, run.end.next_power_of_two() as u32, self.device())?;
+                let places = Tensor::arange(
+                    0,
+                    run.end.next_power_of_two() as u32,
+                    self.frequencies.device(),
+                )?;
                 let angles =
                     places.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(&self.frequencies)?;
                 let tables = [angles.cos()?, angles.sin()?];

@@ -4,6 +4,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::backend::HOST;
 use crate::backend::tensors::uploaded;
+use crate::nn::attention::require_total;
 use crate::{Error, Result};
 
 /// The target of a position that has no loss, as in transformers. It needs signed targets: I64.
@@ -14,6 +15,8 @@ pub(super) struct Tokens {
     ids: Vec<u32>,
     pub batch: usize,
     pub length: usize,
+    /// Of the sequences, where they are not the rows.
+    pub lengths: Option<Vec<usize>>,
 }
 
 impl Tokens {
@@ -24,7 +27,28 @@ impl Tokens {
         }
         let (batch, length) = ids.dims2()?;
         let ids = integers(ids)?.into_iter().map(|id| in_vocabulary("a token id", id, vocab_size));
-        Ok(Self { ids: ids.collect::<Result<_>>()?, batch, length })
+        Ok(Self { ids: ids.collect::<Result<_>>()?, batch, length, lengths: None })
+    }
+
+    /// Makes sequences of `lengths` out of the rows. Equal ones become rows again, which cost less.
+    pub fn divide(&mut self, lengths: &[usize]) -> Result<()> {
+        require_total(lengths, self.ids.len())?;
+        if lengths.iter().all(|&length| length == lengths[0]) {
+            (self.batch, self.length) = (lengths.len(), lengths[0]);
+        } else {
+            self.lengths = Some(lengths.to_vec());
+        }
+        Ok(())
+    }
+
+    pub fn longest(&self) -> usize {
+        self.lengths.iter().flatten().copied().max().unwrap_or(self.length)
+    }
+
+    /// The first id of each row, then the second of each, and so on.
+    pub fn by_position(&self) -> impl Iterator<Item = u32> {
+        (0..self.length)
+            .flat_map(|position| self.ids.iter().copied().skip(position).step_by(self.length))
     }
 
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {

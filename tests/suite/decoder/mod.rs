@@ -1,17 +1,21 @@
 //! `msamp::models`, on the tiny random models of `scripts/transformers_reference.py`.
 
+mod adapters;
+mod files;
+mod sampling;
+
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use msamp::models::{Cache, Decoder, DecoderConfig, Generation, IGNORE_INDEX, Lora};
+use msamp::models::{Cache, Decoder, DecoderConfig, ExportFormat, Generation, IGNORE_INDEX, Lora};
 use serde_json::{Value, json};
 
 use crate::support::*;
 use crate::warnings::assert_warns;
 
-/// A tied head; biases, shards and scaled rope; Qwen2's biases.
-const MODELS: [&str; 3] = ["llama", "llama3", "qwen2"];
+/// `llama` has a tied head, and `llama3` biases, shards and scaled rope.
+const MODELS: [&str; 7] = ["llama", "llama3", "qwen2", "qwen3", "mistral", "smollm3", "gemma3"];
 const VOCAB_SIZE: u32 = 320;
 
 fn tiny(name: &str) -> PathBuf {
@@ -28,7 +32,11 @@ fn trainable(name: &str) -> Result<(Decoder, VarMap)> {
 }
 
 fn config_with(changes: Value) -> Result<String> {
-    let mut config: Value = serde_json::from_slice(&fs::read(tiny("qwen2").join("config.json"))?)?;
+    changed_config("qwen2", changes)
+}
+
+fn changed_config(name: &str, changes: Value) -> Result<String> {
+    let mut config: Value = serde_json::from_slice(&fs::read(tiny(name).join("config.json"))?)?;
     for (field, value) in changes.as_object().unwrap() {
         config[field] = value.clone();
     }
@@ -96,12 +104,76 @@ fn the_masked_loss_is_that_of_transformers() -> Result<()> {
 }
 
 #[test]
+fn every_gradient_is_that_of_transformers() -> Result<()> {
+    for Reference { folder, tensors, .. } in references()? {
+        // The first takes the whole blocks, and the second composes them. A large model has no record.
+        let is_recorded = tensors.contains_key("gradient.model.norm.weight");
+        assert!(is_recorded || !folder.starts_with(tiny("")));
+        for dtype in [DType::F32, DType::F64].into_iter().filter(|_| is_recorded) {
+            let (varmap, length) = (VarMap::new(), tensors["ids"].dim(1)? - 1);
+            let model = Decoder::load(&folder, Some(&varmap), dtype, CPU)?;
+            let (ids, labels) = (tensors["ids"].narrow(1, 0, length)?, &tensors["labels"]);
+            let gradients = model.loss(&ids, &labels.narrow(1, 1, length)?)?.backward()?;
+            let expected = tensors
+                .iter()
+                .filter_map(|(name, own)| Some((name.strip_prefix("gradient.")?, own)));
+            assert_eq!(expected.clone().count(), varmap.all_vars().len());
+            for (name, expected) in expected {
+                let found = gradients.get(&entry(&varmap, name)).unwrap().to_dtype(DType::F32)?;
+                let size = |x: &Tensor| anyhow::Ok(scalar(&x.sqr()?.sum_all()?).sqrt());
+                let error = size(&(found - expected)?)?;
+                assert!(error < 1e-4 * size(expected)? + 1e-7, "{name} of {folder:?}: {error}");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn sequences_side_by_side_have_the_loss_and_gradients_of_the_padded_batch() -> Result<()> {
+    let rows = text(13)?.to_dtype(DType::I64)?.to_vec2::<i64>()?;
+    for name in MODELS {
+        let (model, varmap) = trainable(name)?;
+        for lengths in [[12, 5], [1, 9], [7, 7]] {
+            let (mut padded, mut packed) = ([vec![], vec![]], [vec![], vec![]]);
+            for (row, length) in rows.iter().zip(lengths) {
+                for (shift, filler) in [(0, 0), (1, IGNORE_INDEX)] {
+                    packed[shift].extend(&row[shift..][..length]);
+                    padded[shift]
+                        .extend(row[shift..][..length].iter().chain([&filler; 12]).take(12));
+                }
+            }
+            let shaped = |values: Vec<i64>, rows| Tensor::new(values, CPU)?.reshape((rows, ()));
+            let [ids, targets] = padded.map(|values| shaped(values, 2));
+            let expected = model.loss(&ids?, &targets?)?;
+            let [ids, targets] = packed.map(|values| shaped(values, 1).unwrap());
+            let found = model.packed_loss(&ids, &targets, &lengths)?;
+            assert_close(&found, &expected, 1e-6);
+            let (found, expected) = (found.backward()?, expected.backward()?);
+            for var in varmap.all_vars() {
+                assert_close(found.get(&var).unwrap(), expected.get(&var).unwrap(), 1e-4);
+            }
+            for wrong in [&[][..], &[3], &[usize::MAX, 2]] {
+                assert_fails!(
+                    model.packed_loss(&ids, &targets, wrong),
+                    Error::InvalidArgument { .. }
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn greedy_tokens_are_those_of_transformers() -> Result<()> {
     for Reference { model, tensors, .. } in references()? {
         let tokens = |name: &str| tensors[name].to_dtype(DType::U32)?.to_vec1::<u32>();
         let (prompt, expected) = (tokens("prompt")?, tokens("generated")?);
         let generation = Generation::new(expected.len());
         assert_eq!(model.generate(&prompt, &generation)?, expected);
+
+        let penalised = generation.clone().repetition_penalty(1.5);
+        assert_eq!(model.generate(&prompt, &penalised)?, tokens("penalised")?);
 
         let stop = expected[expected.len() / 2];
         let before_stop = expected.split(|&token| token == stop).next().unwrap();
@@ -114,7 +186,9 @@ fn greedy_tokens_are_those_of_transformers() -> Result<()> {
 #[test]
 fn cached_chunks_of_any_length_give_the_uncached_logits() -> Result<()> {
     // F64 takes the composed attention. The long chunks cross the fused kernel's tiles.
-    for (name, dtype) in [("llama", DType::F32), ("llama3", DType::F32), ("qwen2", DType::F64)] {
+    for (name, dtype) in
+        MODELS.map(|name| (name, DType::F32)).into_iter().chain([("gemma3", DType::F64)])
+    {
         let model = Decoder::load(tiny(name), Some(&VarMap::new()), dtype, CPU)?;
         let (ids, mut cache, mut seen) = (text(300)?, Cache::new(), 0);
         let expected = model.logits(&ids)?;
@@ -164,7 +238,7 @@ fn the_loss_and_the_logits_give_the_same_right_gradients() -> Result<()> {
 
 #[test]
 fn recomputation_keeps_a_smaller_graph_and_gives_the_same_gradients() -> Result<()> {
-    let (model, varmap) = trainable("llama3")?;
+    let (model, varmap) = trainable("gemma3")?;
     let plain = text_loss(&model)?;
     let recomputed = text_loss(&model.with_recompute(true))?;
     assert!(recomputed.sorted_nodes().len() < plain.sorted_nodes().len());
@@ -200,74 +274,6 @@ fn a_bf16_model_trains_and_generates_after_initialize() -> Result<()> {
         assert!(scalar(&text_loss(&model)?) < scalar(&before) - 1.0, "{name}");
         assert_eq!(model.generate(&[1, 2], &Generation::new(3))?.len(), 3);
     }
-    Ok(())
-}
-
-#[test]
-fn adapters_start_at_the_base_have_pefts_names_and_are_all_that_changes() -> Result<()> {
-    let (ids, varmap) = (text(6)?, VarMap::new());
-    let model = constant("llama3")?.with_lora(Lora::new(2, 4.0), seeded(&varmap, 0))?;
-    assert_eq!(values(&model.logits(&ids)?), values(&constant("llama3")?.logits(&ids)?));
-    let name = "base_model.model.model.layers.1.mlp.down_proj.lora_A.weight";
-    assert_eq!(entry(&varmap, name).dims(), [2, 24]);
-
-    let before = snapshot(&varmap);
-    train(&model, &mut optimizer_at(&varmap, OptLevel::O0, rate(0.02))?, 3)?;
-    assert_eq!((before.len(), model.adapters().len()), (2 * 7 * 2, 2 * 7));
-    assert!(snapshot(&varmap).iter().all(|(name, after)| *after != before[name]));
-
-    // The untouched files and the deltas make up the whole of the trained model.
-    let (merged, weights) = trainable("llama3")?;
-    for (name, adapter) in model.adapters() {
-        let weight = entry(&weights, &name);
-        weight.set(&(weight.as_tensor() + adapter.delta()?)?)?;
-    }
-    assert_close(&merged.logits(&ids)?, &model.logits(&ids)?, 1e-5);
-
-    let folder = tempfile::tempdir()?;
-    let file = folder.path().join("adapter_model.safetensors");
-    Fp8Model::new(&varmap).export(&file)?;
-    let saved = nn::streaming_var_builder(&[file], None, DType::F32, CPU)?;
-    let reloaded = constant("llama3")?.with_lora(Lora::new(2, 4.0), saved)?;
-    assert_eq!(values(&reloaded.logits(&ids)?), values(&model.logits(&ids)?));
-    Ok(())
-}
-
-#[test]
-fn adapters_learn_over_a_frozen_fp8_base_with_or_without_recomputation() -> Result<()> {
-    let exact = scalar(&text_loss(&constant("llama")?)?);
-    let mut trained = Vec::new();
-    for recompute in [false, true] {
-        let varmap = VarMap::new();
-        let model = nn::frozen_as_fp8(|| constant("llama"))?
-            .with_recompute(recompute)
-            .with_lora(Lora::new(4, 8.0), seeded(&varmap, 0))?;
-        let before = scalar(&text_loss(&model)?);
-        assert!(before != exact && (before / exact - 1.0).abs() < 0.03);
-        train(&model, &mut optimizer_at(&varmap, OptLevel::O2, rate(0.02))?, 20)?;
-        assert!(scalar(&text_loss(&model)?) < before - 1.0);
-        trained.push(snapshot(&varmap));
-    }
-    assert!(trained[0] == trained[1]);
-    Ok(())
-}
-
-#[test]
-fn bad_adapters_are_refused_before_any_variable_is_made() -> Result<()> {
-    let varmap = VarMap::new();
-    let vb = seeded(&varmap, 0);
-    for lora in [Lora::new(0, 1.0), Lora::new(usize::MAX, 1.0), Lora::new(2, f64::NAN)] {
-        assert_fails!(
-            constant("llama")?.with_lora(lora, vb.clone()),
-            Error::InvalidArgument { .. }
-        );
-    }
-    let lora = Lora::new(2, 4.0);
-    let other_dtype = constant("llama")?.with_lora(lora.clone(), vb.to_dtype(DType::F16));
-    assert_fails!(other_dtype, Error::InvalidArgument { .. });
-    let adapted = constant("llama")?.with_lora(lora.clone(), seeded(&VarMap::new(), 0))?;
-    assert_fails!(adapted.with_lora(lora, vb), Error::InvalidArgument { .. });
-    assert!(varmap.all_vars().is_empty());
     Ok(())
 }
 
@@ -330,100 +336,4 @@ fn shifted_targets_draw_none_even_on_a_run_of_one_token() -> Result<()> {
         assert_eq!(scalar(&model.loss(&run, &unscored)?), 0.0);
         Ok(())
     })
-}
-
-#[test]
-fn a_config_may_have_a_byte_order_mark_and_leave_out_what_has_a_default() -> Result<()> {
-    let text = config_with(json!({ "num_key_value_heads": null, "tie_word_embeddings": null }))?;
-    let config = DecoderConfig::from_json(&format!("\u{FEFF}{text}"))?;
-    assert_eq!((config.num_key_value_heads(), config.head_dim()), (4, 4));
-    assert!(!config.tie_word_embeddings());
-    Ok(())
-}
-
-#[test]
-fn an_unsupported_config_is_refused_by_name() -> Result<()> {
-    let cases = [
-        (json!({ "architectures": ["GPT2LMHeadModel"] }), "GPT2LMHeadModel"),
-        (json!({ "hidden_act": "gelu" }), "hidden_act"),
-        (json!({ "rope_scaling": { "type": "yarn" } }), "yarn"),
-        (json!({ "rope_scaling": { "type": "linear" } }), "factor"),
-        (json!({ "rope_scaling": { "type": "linear", "factor": 0 } }), "rope_scaling"),
-        (json!({ "rope_scaling": "linear" }), "rope_scaling"),
-        (json!({ "rope_parameters": { "full_attention": { "rope_theta": 9 } } }), "full_attention"),
-        (json!({ "use_sliding_window": true }), "use_sliding_window"),
-        (json!({ "layer_types": ["sliding_attention"] }), "sliding_attention"),
-        (json!({ "attention_dropout": 0.1 }), "attention_dropout"),
-        (json!({ "rms_norm_eps": -1 }), "rms_norm_eps"),
-        (json!({ "num_attention_heads": 0 }), "num_attention_heads"),
-        (json!({ "num_key_value_heads": 3 }), "num_key_value_heads"),
-        (json!({ "head_dim": 5 }), "head_dim"),
-        (json!({ "hidden_size": null }), "hidden_size"),
-        (json!({ "vocab_size": -1 }), "vocab_size"),
-        (json!({ "vocab_size": u64::MAX }), "vocab_size"),
-        (json!({ "vocab_size": 1 << 24, "hidden_size": 1 << 20 }), "weights"),
-    ];
-    for (changes, named) in cases {
-        let config = DecoderConfig::from_json(&config_with(changes)?);
-        assert_fails!(config, Error::ModelConfig { reason } if reason.contains(named));
-    }
-    for text in ["", "{", "[]", "null"] {
-        assert_fails!(DecoderConfig::from_json(text), Error::ModelConfig { .. });
-    }
-    Ok(())
-}
-
-#[test]
-fn a_bad_folder_is_refused_and_adds_no_variable() -> Result<()> {
-    let (folder, varmap) = (tempfile::tempdir()?, VarMap::new());
-    let load = || Decoder::load(folder.path(), Some(&varmap), DType::F32, CPU);
-    let write = |name: &str, text: &str| fs::write(folder.path().join(name), text);
-    assert_fails!(load(), Error::Io { path, .. } if path.ends_with("config.json"));
-    write("config.json", &config_with(json!({ "num_hidden_layers": 3 }))?)?;
-    assert_fails!(load(), Error::Io { path, .. } if path.ends_with("model.safetensors"));
-
-    for index in ["{", "{}", r#"{"weight_map": {"a": "../b"}}"#, r#"{"weight_map": {"a": 1}}"#] {
-        write("model.safetensors.index.json", index)?;
-        assert_fails!(load(), Error::CorruptFile { .. });
-    }
-    write("model.safetensors.index.json", r#"{"weight_map": {"a": "shard"}}"#)?;
-    assert_fails!(load(), Error::Io { path, .. } if path.ends_with("shard"));
-
-    fs::copy(tiny("qwen2").join("model.safetensors"), folder.path().join("model.safetensors"))?;
-    assert_fails!(load(), Error::Mismatch { name, .. } if name.starts_with("model.layers.2"));
-    write("config.json", &config_with(json!({ "intermediate_size": 32 }))?)?;
-    assert_fails!(load(), Error::Mismatch { name, .. } if name.contains("gate_proj"));
-    let integers = Decoder::load(tiny("qwen2"), Some(&varmap), DType::U32, CPU);
-    assert_fails!(integers, Error::InvalidArgument { .. });
-    assert!(varmap.all_vars().is_empty());
-    Ok(())
-}
-
-#[test]
-fn weights_that_the_config_has_no_place_for_draw_a_warning() -> Result<()> {
-    assert_warns(&["hold lm_head.weight, for", "hold model.layers.1."], || {
-        let folder = tempfile::tempdir()?;
-        let mut weights =
-            candle_core::safetensors::load(tiny("qwen2").join("model.safetensors"), CPU)?;
-        let load = |weights: &HashMap<String, Tensor>, changes| -> Result<_> {
-            candle_core::safetensors::save(weights, folder.path().join("model.safetensors"))?;
-            fs::write(folder.path().join("config.json"), config_with(changes)?)?;
-            Ok(Decoder::load(folder.path(), None, DType::F32, CPU).map(drop)?)
-        };
-        load(&weights, json!({ "tie_word_embeddings": true }))?;
-        load(&weights, json!({ "num_hidden_layers": 1 }))?;
-        weights.insert("lm_head.weight".into(), weights["model.embed_tokens.weight"].clone());
-        weights.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), normal(0, &[2]));
-        load(&weights, json!({ "tie_word_embeddings": true }))
-    })
-}
-
-#[test]
-fn a_second_model_is_not_loaded_over_the_variables_of_the_first() -> Result<()> {
-    let (_model, varmap) = trainable("llama")?;
-    let before = snapshot(&varmap);
-    let second = Decoder::load(tiny("qwen2"), Some(&varmap), DType::F32, CPU);
-    assert_fails!(second, Error::Mismatch { .. });
-    assert!(snapshot(&varmap) == before);
-    Ok(())
 }
