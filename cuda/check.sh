@@ -22,7 +22,7 @@ cargo test --locked --no-run --features nccl --lib --test cuda --test distribute
     --message-format json-render-diagnostics > "$work/built"
 cargo build --locked --profile test --features nccl --examples --message-format json-render-diagnostics >> "$work/built"
 program() {
-    jq -r --arg name "$1" 'select(.executable != null and .target.name == $name) | .executable' "$work/built"
+    jq -r --arg name "$1" 'select(.executable != null and .target.kind != ["bin"] and .target.name == $name) | .executable' "$work/built"
 }
 
 echo "== machine code"

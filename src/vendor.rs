@@ -1,6 +1,7 @@
 //! Puts a copy of candle-transformers into a project, built unchanged against `msamp::nn`.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
@@ -17,6 +18,7 @@ makes the package depend on the copy. No model source is edited.";
 
 /// The release that matches the candle that this crate is built on.
 const VERSION: &str = "0.11.1";
+pub(crate) const FOLDER: &str = "vendor/candle-transformers";
 const SHIM: &str = "msamp-nn";
 
 fn cargo(arguments: &[&str]) -> Result<Vec<u8>> {
@@ -143,33 +145,39 @@ fn fill(folder: &Path) -> Result<()> {
     cargo(&["add", "--quiet", "candle-transformers", "--path", &folder.to_string_lossy()]).map(drop)
 }
 
-fn vendor(folder: &Path) -> Result<()> {
+pub(crate) fn vendor(folder: &Path) -> Result<()> {
     let shown = folder.display();
     if folder.exists() {
         return Err(format!("{shown} exists already: remove it, or name another folder").into());
     }
     fs::create_dir_all(folder)?;
     fill(folder).inspect_err(|_| drop(fs::remove_dir_all(folder)))?;
-    println!("copied   candle-transformers {VERSION} to {shown}, with its sources unchanged");
-    println!("added    {shown}/{SHIM}, a crate that re-exports msamp::nn");
-    println!("changed  {shown}/Cargo.toml: its candle-nn is now that crate");
-    println!("changed  Cargo.toml: candle-transformers is now the copy");
+    print(&format!(
+        "copied   candle-transformers {VERSION} to {shown}, with its sources unchanged\n\
+         added    {shown}/{SHIM}, a crate that re-exports msamp::nn\n\
+         changed  {shown}/Cargo.toml: its candle-nn is now that crate\n\
+         changed  Cargo.toml: candle-transformers is now the copy"
+    ));
     Ok(())
+}
+
+/// A closed pipe is no failure.
+fn print(text: &str) {
+    let _ = writeln!(std::io::stdout(), "{text}");
 }
 
 /// The `msamp-vendor` program.
 pub fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
     let result = match &arguments[..] {
-        [] => vendor(Path::new("vendor/candle-transformers")),
+        [] => vendor(Path::new(FOLDER)),
         [flag] if flag == "--help" || flag == "-h" => {
-            return {
-                println!("{USAGE}");
-                ExitCode::SUCCESS
-            };
+            print(USAGE);
+            Ok(())
         }
         [folder] if !folder.to_string_lossy().starts_with('-') => vendor(Path::new(folder)),
         _ => Err(format!("unexpected arguments\n\n{USAGE}").into()),
     };
-    ExitCode::from(u8::from(result.inspect_err(|error| eprintln!("error: {error}")).is_err()))
+    let report = |error: &_| drop(writeln!(std::io::stderr(), "error: {error}"));
+    ExitCode::from(u8::from(result.inspect_err(report).is_err()))
 }

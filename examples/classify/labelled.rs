@@ -1,9 +1,10 @@
-//! A file of texts with labels: CSV or TSV with a header, JSON Lines, or a JSON array.
+//! A file of texts with labels: CSV or TSV with a header, JSON or Parquet.
+
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::Value;
-
-use msamp::cli::records;
+use msamp::cli::input::{Contents, Record, entries};
+use unicode_normalization::UnicodeNormalization;
 
 #[derive(Debug, PartialEq)]
 pub struct Labelled {
@@ -11,106 +12,69 @@ pub struct Labelled {
     pub label: String,
 }
 
+fn is_named(key: &str, name: &str) -> bool {
+    key.trim().eq_ignore_ascii_case(name)
+}
+
+pub fn is_header(names: &[String]) -> bool {
+    ["text", "label"].iter().all(|name| names.iter().any(|key| is_named(key, name)))
+}
+
 /// An error starts with its line number.
-pub fn parse(extension: &str, contents: &str) -> Result<Vec<Labelled>> {
-    if records::is_json(extension, contents) { from_json(contents) } else { from_table(contents) }
-}
-
-fn labelled(text: &str, label: &str) -> Result<Labelled> {
-    ensure!(!text.trim().is_empty(), "`text` is empty");
-    ensure!(!label.trim().is_empty(), "`label` is empty");
-    Ok(Labelled { text: text.trim().to_owned(), label: label.trim().to_owned() })
-}
-
-fn from_json(contents: &str) -> Result<Vec<Labelled>> {
-    let read = |record: &records::Record| {
-        let fields = record.fields()?;
-        let text = fields.get("text").and_then(Value::as_str).context("`text` must be a string")?;
-        match fields.get("label") {
-            Some(Value::String(label)) => labelled(text, label),
-            Some(Value::Number(label)) => {
-                labelled(text, &label.as_f64().unwrap_or_default().to_string())
-            }
-            Some(Value::Bool(label)) => labelled(text, &label.to_string()),
-            _ => bail!("`label` must be a string or a number"),
-        }
+pub fn parse(contents: Contents) -> Result<Vec<Labelled>> {
+    let Contents::Records { records, .. } = contents else {
+        bail!("1: there is no header with the columns `text` and `label`");
     };
-    records::split(contents)?
-        .iter()
-        .map(|record| read(record).map_err(|error| anyhow!("{}: {error}", record.line)))
-        .collect()
+    // The first spelling of each label, in any letter case, with its line.
+    let (mut all, mut spellings) = (Vec::new(), HashMap::new());
+    for record in records {
+        let record = record?;
+        let own = labelled(&record).map_err(|error| anyhow!("{}: {error}", record.line))?;
+        let folded: String = caseless::default_case_fold_str(&own.label).nfc().collect();
+        let (first, line) = spellings.entry(folded).or_insert((own.label.clone(), record.line));
+        ensure!(
+            *first == own.label,
+            "{}: the label `{}` differs from `{first}` on line {line} only in letter case: spell them alike",
+            record.line,
+            own.label
+        );
+        all.push(own);
+    }
+    Ok(all)
 }
 
-/// The delimiter is whichever one makes a row into a header. Rows above that are a title.
-fn from_table(contents: &str) -> Result<Vec<Labelled>> {
-    for delimiter in *b"\t,;|" {
-        let reader = csv::ReaderBuilder::new()
-            .delimiter(delimiter)
-            .has_headers(false)
-            .flexible(true)
-            .from_reader(contents.as_bytes());
-        let mut rows = reader.into_records();
-        let column = |row: &csv::StringRecord, name: &str| {
-            row.iter().position(|cell| cell.trim().eq_ignore_ascii_case(name))
-        };
-        let header = rows
-            .by_ref()
-            .take(10)
-            .flatten()
-            .find_map(|row| Some((column(&row, "text")?, column(&row, "label")?, row.len())));
-        let Some((text, label, width)) = header else { continue };
-        let mut all = Vec::new();
-        for row in rows {
-            let row = row?;
-            let start = row.position().map_or(0, |position| position.byte() as usize);
-            // Only on an error, because counting lines takes a pass over the file.
-            let line = || {
-                msamp::cli::text::line_after(
-                    &contents[..contents.len() - contents[start..].trim_start_matches('\n').len()],
-                )
-            };
-            let read = || {
-                let (size, cell) =
-                    (row.as_slice().len(), |index: usize| row.get(index).unwrap_or_default());
-                ensure!(
-                    size <= records::MAX_RECORD_BYTES,
-                    "the row has {size} bytes, more than the limit"
-                );
-                ensure!(
-                    row.iter().skip(width).all(|cell| cell.trim().is_empty()),
-                    "there are more cells than in the header: quote the text"
-                );
-                let swallowed = cell(text)
-                    .split('\n')
-                    .skip(1)
-                    .any(|line| line.split(char::from(delimiter)).count() >= width);
-                ensure!(
-                    !(swallowed && delimiter == b'\t'),
-                    "a quote is not closed on this line: double it, and quote the whole text"
-                );
-                labelled(cell(text), cell(label))
-            };
-            if row.iter().any(|cell| !cell.trim().is_empty()) {
-                all.push(read().map_err(|error| anyhow!("{}: {error}", line()))?);
-            }
-        }
-        // The reader takes an unclosed quote as running to the end of the file.
-        let open = all.last().is_some_and(|last: &Labelled| {
-            last.text.contains('\n') && contents.matches('"').count() % 2 == 1
-        });
-        ensure!(
-            !open,
-            "{}: a quote is not closed before the end of the file",
-            msamp::cli::text::line_after(contents)
-        );
-        return Ok(all);
-    }
-    bail!("1: there is no header with the columns `text` and `label`")
+fn labelled(record: &Record) -> Result<Labelled> {
+    let fields = record.fields()?;
+    let field =
+        |name: &str| entries(&fields).find(|own| is_named(&own.0, name)).unwrap_or_default().1;
+    let (text, label) = (field("text"), field("label"));
+    let text = text.as_str().context("`text` must be a string")?.trim();
+    let label = match serde_json::to_value(&label)? {
+        serde_json::Value::String(label) => label.trim().nfc().collect(),
+        serde_json::Value::Number(label) => label.as_f64().unwrap_or_default().to_string(),
+        serde_json::Value::Bool(label) => label.to_string(),
+        _ => bail!("`label` must be a string or a number"),
+    };
+    ensure!(!text.is_empty(), "`text` is empty");
+    ensure!(!label.is_empty(), "`label` is empty");
+    Ok(Labelled { text: text.to_owned(), label })
 }
 
 #[cfg(test)]
 mod tests {
+    use msamp::cli::input::{recognize, text::Text};
+
     use super::*;
+
+    fn parse(extension: &str, contents: &'static str) -> Result<Vec<Labelled>> {
+        super::parse(recognize(Text::new(contents.as_bytes()), extension, &is_header)?)
+    }
+
+    #[test]
+    fn a_label_is_one_class_in_any_normal_form() {
+        let all = parse("csv", "label,text\ncaf\u{E9},one\ncafe\u{301},two\n").unwrap();
+        assert_eq!([&all[0].label, &all[1].label], ["caf\u{E9}"; 2]);
+    }
 
     #[test]
     fn every_format_gives_the_same_records() {
@@ -139,7 +103,11 @@ mod tests {
             ("label,text\na,one\n\nb,two, three\n", "4: there are more cells"),
             ("label,text\na,one\n,two\n", "3: `label` is empty"),
             ("label\ttext\na\t\"one\nb\ttwo\n", "2: a quote is not closed"),
-            ("label,text\na,\"one\nb,two\n", "4: a quote is not closed"),
+            ("label,text\na,\"one\nb,two\n", "2: a quote is not closed"),
+            (
+                "label,text\nSpam,one\nspam,two\n",
+                "3: the label `spam` differs from `Spam` on line 2",
+            ),
             ("a,one\n", "1: there is no header"),
             ("{\"text\":\"one\",\"label\":1}\n{\"text\":\"two\"}", "2: `label` must be"),
         ];

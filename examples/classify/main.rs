@@ -13,7 +13,7 @@ use candle_core::{DType, Device, Tensor};
 use clap::Parser;
 use msamp::OptLevel;
 use msamp::cli::hub::ModelFiles;
-use msamp::cli::text;
+use msamp::cli::input::{self, text::Text};
 use msamp::nn::{self, Module, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW};
 use rand::SeedableRng;
@@ -35,7 +35,7 @@ struct Args {
         default_value = "sentence-transformers/all-MiniLM-L6-v2"
     )]
     model: String,
-    /// CSV, TSV or JSON records with `text` and `label`; every fourth of a label is held out [default: a built-in set]
+    /// CSV, TSV, JSON or Parquet records with `text` and `label`; every fourth of a label is held out [default: a built-in set]
     #[arg(long, value_name = "FILE")]
     data: Option<PathBuf>,
     #[arg(long, default_value_t = 3)]
@@ -63,13 +63,13 @@ struct Task {
 impl Task {
     fn load(args: &Args) -> Result<Self> {
         let records = match &args.data {
-            None => labelled::parse("tsv", BUILT_IN)?,
-            Some(path) => {
-                let extension =
-                    path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-                labelled::parse(&extension, &text::read(path)?)
-                    .map_err(|error| anyhow!("{}:{error}", path.display()))?
-            }
+            None => labelled::parse(input::recognize(
+                Text::new(BUILT_IN.as_bytes()),
+                "tsv",
+                &labelled::is_header,
+            )?)?,
+            Some(path) => labelled::parse(input::open(path, &labelled::is_header)?)
+                .map_err(|error| anyhow!("{}:{error}", path.display()))?,
         };
         let mut by_label: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         records

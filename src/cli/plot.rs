@@ -12,7 +12,8 @@ const COLOURS: [RGBColor; 6] = [
     RGBColor(86, 180, 233),
 ];
 
-/// One line of `(step, loss)` points for each label. Points that are not finite are left out.
+/// One line of `(step, loss)` points for each label. Points that are not finite are left out, and two
+/// points alone stay dots, since a line between them would suggest a measured curve.
 pub fn loss_curves(title: &str, curves: &[(String, Vec<(f64, f64)>)]) -> Result<String> {
     let finite = |points: &[(f64, f64)]| {
         points.iter().copied().filter(|point| point.1.is_finite()).collect::<Vec<_>>()
@@ -47,15 +48,16 @@ pub fn loss_curves(title: &str, curves: &[(String, Vec<(f64, f64)>)]) -> Result<
             .draw()?;
         for ((label, points), colour) in curves.iter().zip(COLOURS.into_iter().cycle()) {
             let style = colour.stroke_width(2);
-            let line = LineSeries::new(finite(points), style).point_size(if points.len() <= 2 {
-                3
+            let points = finite(points);
+            let dot = move |point| Circle::new(point, 3, colour.filled());
+            if points.len() <= 2 {
+                let dots = chart.draw_series(points.into_iter().map(dot))?;
+                dots.label(label).legend(move |(x, y)| Circle::new((x + 9, y), 3, colour.filled()));
             } else {
-                0
-            });
-            chart
-                .draw_series(line)?
-                .label(label)
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
+                let line = chart.draw_series(LineSeries::new(points, style))?;
+                line.label(label)
+                    .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
+            }
         }
         let mut legend = chart.configure_series_labels();
         legend

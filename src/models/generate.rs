@@ -67,7 +67,7 @@ impl Generation {
         Self { seed, ..self }
     }
 
-    fn validate(&self, vocab_size: usize) -> Result<()> {
+    pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
         for &token in &self.stop_tokens {
             in_vocabulary("a stop token", token.into(), vocab_size)?;
         }

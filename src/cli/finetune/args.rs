@@ -2,15 +2,20 @@
 
 use std::path::PathBuf;
 
-use crate::{OptLevel, Recipe};
 use anyhow::{Result, bail, ensure};
 use clap::parser::ValueSource;
-use clap::{ArgMatches, Parser};
+use clap::{ArgMatches, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
+use crate::cli::data::{DataFlags, paths};
 use crate::cli::device::{SM_80, SM_89, capability};
+use crate::cli::flags::{count, device, dtype, non_negative, positive, settle_name, settle_paths};
+use crate::cli::model::Model;
+use crate::models::Lora;
+use crate::optim::Schedule;
+use crate::{OptLevel, Recipe};
 
-/// Fine-tunes a Llama or Qwen2 model in FP8, and writes a folder that transformers loads.
+/// Fine-tunes a language model in FP8, and writes a folder that transformers loads
 #[derive(Parser)]
 #[command(name = "finetune", version, allow_negative_numbers = true)]
 pub struct Args {
@@ -23,92 +28,144 @@ pub struct Args {
     /// Replace the run in --output
     #[arg(long, conflicts_with = "resume")]
     pub overwrite: bool,
+    /// A TOML file of flags, such as `lora-rank = 8`. The command line overrides it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Show N examples with their scored tokens marked, and stop before training [default: 3]
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "3", value_parser = count)]
+    pub preview: Option<usize>,
     #[command(flatten)]
     pub settings: Settings,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decay {
+    #[default]
+    Constant,
+    Linear,
+    Cosine,
+}
+
+/// The fields that a run of format 1 lacks are optional, or have serde's `default`.
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 pub struct Settings {
     /// A Hugging Face Hub id, or a folder
     #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: String,
-    /// Plain text, or JSON records with `text`, `prompt` and `completion`, or `messages` [default: a built-in text]
-    #[arg(long, value_name = "FILE")]
-    pub data: Option<PathBuf>,
-    /// The held-out data [default: the last tenth of --data, at most 8 batches]
-    #[arg(long, value_name = "FILE")]
-    pub eval_data: Option<PathBuf>,
+    /// A branch, a tag or a commit of a Hub id
+    #[arg(long)]
+    pub revision: Option<String>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub reading: DataFlags,
+    /// The held-out data [default: a tenth of --data, at most 32 records]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    #[serde(deserialize_with = "paths")]
+    pub eval_data: Vec<PathBuf>,
+
+    /// Optimizer steps
+    #[arg(long, value_name = "N", default_value_t = 20, help_heading = RUN)]
+    pub steps: usize,
+    /// Passes over the data, in place of --steps
+    #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "steps", help_heading = RUN)]
+    pub epochs: Option<f64>,
+    /// Examples in a micro-batch
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count, help_heading = RUN)]
+    pub batch_size: usize,
+    /// Micro-batches in a step
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count, help_heading = RUN)]
+    pub grad_accum: usize,
+    /// The learning rate [default: 5e-5, or 5e-4 for an adapter]
+    #[arg(long, value_parser = non_negative, help_heading = RUN)]
+    pub lr: Option<f64>,
+    /// Steps over which the learning rate rises from zero
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
+    pub warmup: u64,
+    /// How the learning rate then falls to zero
+    #[arg(long, default_value = "constant", ignore_case = true, help_heading = RUN)]
+    #[serde(default)]
+    pub schedule: Decay,
+    /// Decoupled weight decay, except on norms and biases
+    #[arg(long, value_name = "DECAY", default_value_t = 0.0, value_parser = non_negative, help_heading = RUN)]
+    pub weight_decay: f64,
+    /// The largest gradient norm; 0 for no clipping
+    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = non_negative, help_heading = RUN)]
+    pub clip: f64,
+    /// Seeds the order of the data, the adapters, dropout and the rounding
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
+    pub seed: u64,
+    /// Score the held-out data every N steps, and keep the best weights in best/
+    #[arg(long, value_name = "N", value_parser = count, help_heading = RUN)]
+    pub eval_every: Option<usize>,
+    /// Save a checkpoint every N steps and at the end. Ctrl-C always saves one
+    #[arg(long, value_name = "N", value_parser = count, help_heading = RUN)]
+    pub save_every: Option<usize>,
+    /// Tokens in the sample generated before and after training; 0 for none
+    #[arg(long, value_name = "N", default_value_t = 24, help_heading = RUN)]
+    pub sample_tokens: usize,
+
+    /// Train adapters of this rank over a frozen FP8 base, and save them for PEFT
+    #[arg(long, value_name = "N", value_parser = count, help_heading = LORA)]
+    pub lora_rank: Option<usize>,
+    /// Scales the adapters by ALPHA over the rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", value_parser = positive, help_heading = LORA)]
+    pub lora_alpha: Option<f64>,
+    /// Dropout on the adapters' input [default: 0, or that of --adapter]
+    #[arg(long, value_name = "P", value_parser = probability, help_heading = LORA)]
+    pub lora_dropout: Option<f32>,
+    /// The projections to adapt, such as q_proj,v_proj [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = LORA)]
+    #[serde(default)]
+    pub lora_targets: Vec<String>,
+    /// Go on from this adapter, over the model that it names unless --model is given
+    #[arg(long, value_name = "ID_OR_DIR", conflicts_with_all = ["lora_rank", "lora_alpha", "lora_targets"], help_heading = LORA)]
+    pub adapter: Option<String>,
+    /// Save the adapters merged into the base model instead
+    #[arg(long, help_heading = LORA)]
+    pub merge: bool,
+
     /// O1 or O2
-    #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level)]
+    #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level, help_heading = MACHINE)]
     pub opt_level: String,
     /// per-tensor, per-row (FP8 scales that tie no token to another) or int8 (closest to f32; CPU only)
-    #[arg(long, value_name = "RECIPE", default_value_t = default_recipe(), value_parser = recipe)]
+    #[arg(long, value_name = "RECIPE", default_value_t = default_recipe(), value_parser = recipe, help_heading = MACHINE)]
     #[serde(default = "default_recipe")]
     pub recipe: String,
     /// Train in full precision, without `initialize`
-    #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "exact_gemm", "fast_accumulation", "dtype", "shard"])]
+    #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "exact_gemm", "fast_accumulation", "dtype", "shard"], help_heading = MACHINE)]
     pub f32: bool,
     /// Store Adam's second moment in one byte (O2 only)
-    #[arg(long)]
+    #[arg(long, help_heading = MACHINE)]
     pub second_moment_8bit: bool,
     /// Sum the FP8 products in true f32, instead of on the faster path
-    #[arg(long, conflicts_with = "lora_rank")]
+    #[arg(long, conflicts_with_all = ["lora_rank", "adapter"], help_heading = MACHINE)]
     pub exact_gemm: bool,
     /// Leave the forward's whole sums in FP8 tensor cores: faster, and less exact (GPUs from sm_89)
-    #[arg(long, conflicts_with_all = ["exact_gemm", "lora_rank"])]
+    #[arg(long, conflicts_with_all = ["exact_gemm", "lora_rank", "adapter"], help_heading = MACHINE)]
     #[serde(default)]
     pub fast_accumulation: bool,
+    /// Run each block again in backward: slower, and much less memory
+    #[arg(long, help_heading = MACHINE)]
+    pub recompute: bool,
     /// cpu, cuda or cuda:N
-    #[arg(long, value_name = "DEVICE", default_value = "cpu", value_parser = device)]
+    #[arg(long, value_name = "DEVICE", default_value = "cpu", value_parser = device, help_heading = MACHINE)]
     pub device: String,
     /// The dtype of the activations, norms and embeddings: f32 or bf16 [default: bf16 on a GPU from sm_80, else f32]
-    #[arg(long, value_name = "DTYPE", value_parser = dtype)]
+    #[arg(long, value_name = "DTYPE", value_parser = dtype, help_heading = MACHINE)]
     pub dtype: Option<String>,
     /// Under mpirun, divide the master weights and the optimizer's state among the ranks
-    #[arg(long, conflicts_with = "lora_rank")]
+    #[arg(long, conflicts_with_all = ["lora_rank", "adapter"], help_heading = MACHINE)]
     pub shard: bool,
-    /// Optimizer steps
-    #[arg(long, value_name = "N", default_value_t = 20)]
-    pub steps: usize,
-    /// Examples in a micro-batch
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count)]
-    pub batch_size: usize,
-    /// Tokens in an example; longer records are cut
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count)]
-    pub seq_len: usize,
-    /// Micro-batches in a step
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count)]
-    pub grad_accum: usize,
-    /// The learning rate [default: 5e-5, or 5e-4 with --lora-rank]
-    #[arg(long, value_parser = non_negative)]
-    pub lr: Option<f64>,
-    /// Steps over which the learning rate rises from zero
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub warmup: u64,
-    /// Decoupled weight decay, except on norms and biases
-    #[arg(long, value_name = "DECAY", default_value_t = 0.0, value_parser = non_negative)]
-    pub weight_decay: f64,
-    /// The largest gradient norm; 0 for no clipping
-    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = non_negative)]
-    pub clip: f64,
-    /// Seeds the order of the data, the adapters and the rounding
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-    /// Train adapters of this rank over a frozen FP8 base, and save them for PEFT
-    #[arg(long, value_name = "N", value_parser = count)]
-    pub lora_rank: Option<usize>,
-    /// Save the adapters merged into the base model instead
-    #[arg(long)]
-    pub merge: bool,
-    /// Run each block again in backward: slower, and much less memory
-    #[arg(long)]
-    pub recompute: bool,
-    /// Save a checkpoint every N steps and at the end. Ctrl-C always saves one
-    #[arg(long, value_name = "N", value_parser = count)]
-    pub save_every: Option<usize>,
-    /// Tokens in the sample generated before and after training; 0 for none
-    #[arg(long, value_name = "N", default_value_t = 24)]
-    pub sample_tokens: usize,
+}
+
+const RUN: &str = "The run";
+const LORA: &str = "LoRA";
+const MACHINE: &str = "Precision, memory and devices";
+
+pub fn is_given(matches: &ArgMatches, field: &str) -> bool {
+    matches.value_source(field) == Some(ValueSource::CommandLine)
 }
 
 fn level(text: &str) -> Result<String> {
@@ -127,32 +184,10 @@ fn recipe(text: &str) -> Result<String> {
     Ok(text.parse::<Recipe>()?.to_string())
 }
 
-fn device(text: &str) -> Result<String> {
-    let text = text.to_lowercase();
-    let numbered = text.strip_prefix("cuda:").is_some_and(|ordinal| ordinal.parse::<u8>().is_ok());
-    ensure!(numbered || text == "cpu" || text == "cuda", "it must be cpu, cuda or cuda:N");
-    Ok(text)
-}
-
-fn dtype(text: &str) -> Result<String> {
-    match text.to_lowercase().as_str() {
-        known @ ("f32" | "bf16") => Ok(known.to_owned()),
-        "f16" => bail!("small gradients vanish in f16: use bf16"),
-        _ => bail!("it must be f32 or bf16"),
-    }
-}
-
-fn count(text: &str) -> Result<usize> {
+fn probability(text: &str) -> Result<f32> {
     match text.parse()? {
-        count @ 1..=0x100_0000 => Ok(count),
-        _ => bail!("it must be from 1 to 16777216"),
-    }
-}
-
-fn non_negative(text: &str) -> Result<f64> {
-    match text.parse()? {
-        value @ 0.0..=1e30 => Ok(value),
-        _ => bail!("it must be a finite number, 0 or more"),
+        value @ 0.0..1.0 => Ok(value),
+        _ => bail!("it must be 0 or more, and below 1"),
     }
 }
 
@@ -160,22 +195,52 @@ impl Settings {
     /// Fills in the defaults that depend on other flags, and makes paths independent of the
     /// current folder, for a later `--resume`.
     pub fn settled(mut self) -> Result<Self> {
-        self.lr = self.lr.or(Some(if self.lora_rank.is_some() { 5e-4 } else { 5e-5 }));
+        self.lr = self.lr.or(Some(if self.is_lora() { 5e-4 } else { 5e-5 }));
+        self.lora_alpha = self.lora_alpha.or(self.lora_rank.map(|rank| 2.0 * rank as f64));
         if self.dtype.is_none() {
             let is_bf16 = !self.f32 && capability(&self.device)? >= SM_80;
             self.dtype = Some(if is_bf16 { "bf16" } else { "f32" }.to_owned());
         }
-        if std::path::Path::new(&self.model).is_dir() {
-            self.model = std::fs::canonicalize(&self.model)?.to_string_lossy().into_owned();
-        }
-        for path in [&mut self.data, &mut self.eval_data].into_iter().flatten() {
-            *path = std::path::absolute(&path)?;
-        }
+        [&mut self.model].into_iter().chain(&mut self.adapter).try_for_each(settle_name)?;
+        self.reading.settle()?;
+        settle_paths(&mut self.eval_data)?;
         Ok(self)
     }
 
+    pub fn is_lora(&self) -> bool {
+        self.lora_rank.is_some() || self.adapter.is_some()
+    }
+
+    /// The adapters to train, with the dropout that they have.
+    pub fn lora(&self, model: &Model) -> Option<(Lora, f32)> {
+        let (lora, dropout) = match &model.adapter {
+            Some(saved) => (saved.lora.clone(), saved.dropout),
+            None => {
+                let rank = self.lora_rank?;
+                let lora = Lora::new(rank, self.lora_alpha.unwrap_or(2.0 * rank as f64));
+                let targets = self.lora_targets.iter().map(|name| name.trim());
+                (if self.lora_targets.is_empty() { lora } else { lora.targets(targets) }, 0.0)
+            }
+        };
+        let dropout = self.lora_dropout.unwrap_or(dropout);
+        Some((lora.dropout(dropout), dropout))
+    }
+
+    pub fn schedule(&self) -> Result<Schedule> {
+        let (warmup, steps) = (self.warmup, self.steps as u64);
+        ensure!(
+            self.schedule == Decay::Constant || warmup < steps,
+            "--schedule has no steps to fall over: there are {steps}, and --warmup takes {warmup}"
+        );
+        Ok(match self.schedule {
+            Decay::Constant => Schedule::constant(warmup),
+            Decay::Linear => Schedule::linear(warmup, steps),
+            Decay::Cosine => Schedule::cosine(warmup, steps),
+        })
+    }
+
     pub fn validate(&self, ranks: usize) -> Result<()> {
-        if self.shard && (self.f32 || self.lora_rank.is_some()) {
+        if self.shard && (self.f32 || self.is_lora()) {
             bail!("--shard is for a full fine-tune in FP8");
         }
         if self.shard && ranks == 1 {
@@ -183,8 +248,14 @@ impl Settings {
                 "--shard needs several ranks: build with `--features mpi`, and start with mpirun"
             );
         }
-        if self.merge && self.lora_rank.is_none() {
-            bail!("--merge needs --lora-rank");
+        let of_adapters = [
+            ("merge", self.merge),
+            ("lora-alpha", self.lora_alpha.is_some()),
+            ("lora-dropout", self.lora_dropout.is_some()),
+            ("lora-targets", !self.lora_targets.is_empty()),
+        ];
+        if let Some((flag, _)) = of_adapters.iter().find(|(_, is_set)| *is_set && !self.is_lora()) {
+            bail!("--{flag} needs --lora-rank");
         }
         if self.second_moment_8bit && self.opt_level != "O2" {
             bail!("--second-moment-8bit needs --opt-level O2");
@@ -195,8 +266,10 @@ impl Settings {
     /// `saved`, with the flags given on this command line where changing them keeps the run the same.
     /// The data may move, because its tokens are compared.
     pub fn resuming(&self, saved: &Self, given: &ArgMatches, ranks: usize) -> Result<Self> {
-        const FREE: [&str; 9] = [
+        const FREE: [&str; 11] = [
             "steps",
+            "epochs",
+            "eval_every",
             "data",
             "eval_data",
             "merge",
@@ -208,9 +281,7 @@ impl Settings {
         ];
         let (now, mut merged) = (serde_json::to_value(self)?, serde_json::to_value(saved)?);
         for (field, value) in now.as_object().into_iter().flatten() {
-            if given.value_source(field) == Some(ValueSource::CommandLine)
-                && *value != merged[field]
-            {
+            if is_given(given, field) && *value != merged[field] {
                 if !FREE.contains(&field.as_str()) {
                     bail!(
                         "the run to resume has --{} {}, not {value}",
@@ -223,6 +294,7 @@ impl Settings {
         }
         let merged: Self = serde_json::from_value(merged)?;
         Ok(Self {
+            epochs: merged.epochs.filter(|_| !is_given(given, "steps")),
             shard: self.shard || (merged.shard && ranks > 1),
             fast_accumulation: self.fast_accumulation
                 || (merged.fast_accumulation && capability(&merged.device)? >= SM_89),

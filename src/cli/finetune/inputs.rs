@@ -1,95 +1,169 @@
 //! What a run reads, all checked before the weights load.
 
-use std::path::Path;
+use std::path::PathBuf;
 
-use crate::models::DecoderConfig;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use chrono::{Datelike, NaiveDate};
 use clap::ArgMatches;
 
-use super::args::{Args, Settings};
-use super::export;
-use super::output::{self, Run};
-use super::ranks::{Ranks, say};
-use crate::cli::data::{Dataset, Encoder};
+use super::args::{Args, Settings, is_given};
+use super::output;
+use super::ranks::Ranks;
+use super::run::{Data, FORMAT, RUN, Run};
+use crate::cli::adapter::Adapter;
+use crate::cli::chat::ChatTemplate;
+use crate::cli::console::{self, counted, note, percent, say};
+use crate::cli::data::Encoder;
 use crate::cli::hub::ModelFiles;
-
-const HELD_OUT_BATCHES: usize = 8;
+use crate::cli::model::Model;
 
 pub struct Inputs {
+    pub folder: PathBuf,
     pub run: Run,
     pub resumes: bool,
-    pub files: ModelFiles,
-    pub config: DecoderConfig,
+    pub source: Model,
     pub encoder: Encoder,
-    pub training: Dataset,
-    pub held_out: Dataset,
+    pub data: Data,
 }
 
-fn load_data(
-    settings: &Settings,
-    encoder: &Encoder,
-    config: &DecoderConfig,
-    ranks: &Ranks,
-) -> Result<[Dataset; 2]> {
-    let seq_len = settings.seq_len;
-    let load = |path: Option<&Path>, needed: usize| {
-        let data = Dataset::load(path, encoder, seq_len)?;
-        let name = path.map_or("the built-in text".into(), |path| path.to_string_lossy());
-        if data.cut > 0 || data.dropped > 0 {
-            say!(
-                ranks,
-                "{name}: {} records cut at --seq-len {seq_len}; {} left out, with no answer before the cut",
-                data.cut,
-                data.dropped
-            );
-        }
-        let found = data.len();
-        ensure!(
-            found >= needed,
-            "{name} is too little data: it gives {found} example(s) at --seq-len {seq_len}, and {needed} are needed"
-        );
-        data.check_vocabulary(config.vocab_size()).map(|()| data)
-    };
-    let mut training =
-        load(settings.data.as_deref(), if settings.eval_data.is_some() { 1 } else { 2 })?;
-    let held_out = match &settings.eval_data {
-        Some(path) => load(Some(path), 1)?,
-        None => training
-            .split_off(training.len().div_ceil(10).min(HELD_OUT_BATCHES * settings.batch_size)),
-    };
-    say!(
-        ranks,
-        "data: {} examples ({} tokens) to train on, {} held out",
-        training.len(),
-        training.token_count(),
-        held_out.len()
-    );
-    Ok([training, held_out])
+/// An adapter names the model, unless `--model` does, or a saved run.
+fn open_model(run: &mut Run, is_model_named: bool) -> Result<Model> {
+    let settings = &mut run.settings;
+    let adapter = settings
+        .adapter
+        .as_deref()
+        .map(|name| Adapter::open(ModelFiles::open(name)?))
+        .transpose()?;
+    if let Some(adapter) = adapter.as_ref().filter(|_| !is_model_named) {
+        let (name, revision) = adapter.base()?;
+        settings.model = name.to_owned();
+        settings.revision = settings.revision.take().or(revision.map(str::to_owned));
+        crate::cli::flags::settle_name(&mut settings.model)?;
+    }
+    let base = ModelFiles::open_at(
+        &settings.model,
+        run.commit.as_deref().or(settings.revision.as_deref()),
+    )?;
+    run.commit = base.commit().map(str::to_owned);
+    let model = Model::new(base, adapter)?;
+    settings.lora(&model).map_or(Ok(()), |(lora, _)| lora.validate(&model.config))?;
+    Ok(model)
+}
+
+fn new_run(settings: Settings, date: NaiveDate, ranks: usize) -> Run {
+    Run {
+        format: Some(FORMAT),
+        micro_batches: settings.grad_accum * ranks,
+        settings,
+        data_fingerprint: 0,
+        date: Some(date),
+        commit: None,
+        model_fingerprints: None,
+        held_out_fingerprint: None,
+        finished_steps: None,
+    }
 }
 
 impl Inputs {
     pub fn read(args: &Args, matches: &ArgMatches, ranks: &Ranks) -> Result<Self> {
-        let saved = if args.resume { output::saved_run(&args.output)? } else { None };
-        let mut settings = args.settings.clone().settled()?;
-        match &saved {
-            Some(saved) => settings = settings.resuming(&saved.settings, matches, ranks.count())?,
-            None => output::check_free(&args.output, &settings, args.overwrite)?,
+        if !ranks.leads() {
+            console::silence();
         }
-        settings.validate(ranks.count())?;
-
-        let files = ModelFiles::open(&settings.model)?;
-        let config = DecoderConfig::from_json(&files.json("config.json")?.to_string())?;
-        // Fetched now, by one rank, and so that saving cannot fail for want of a network.
-        files.weights()?;
-        export::COPIED_FILES.into_iter().try_for_each(|name| files.find(name).map(drop))?;
-        let encoder = Encoder::new(&files)?;
-        let [training, held_out] = load_data(&settings, &encoder, &config, ranks)?;
-        let micro_batches =
-            saved.as_ref().map_or(settings.grad_accum * ranks.count(), |saved| saved.micro_batches);
-        let run = Run { settings, data_fingerprint: training.fingerprint(), micro_batches };
-        let same_data =
-            saved.as_ref().is_none_or(|saved| saved.data_fingerprint == run.data_fingerprint);
-        ensure!(same_data, "the training data is not that of the run in {}", args.output.display());
-        Ok(Self { run, resumes: saved.is_some(), files, config, encoder, training, held_out })
+        let day = ranks.of_leader(crate::cli::today().num_days_from_ce().into())?;
+        let date =
+            NaiveDate::from_num_days_from_ce_opt(day as i32).context("the date is invalid")?;
+        ranks.leader_first(|| Self::read_alone(args, matches, date, ranks.count()))
     }
+
+    fn read_alone(
+        args: &Args,
+        matches: &ArgMatches,
+        date: NaiveDate,
+        ranks: usize,
+    ) -> Result<Self> {
+        let (folder, settings, trains) =
+            (args.output.clone(), args.settings.clone().settled()?, args.preview.is_none());
+        let no_run = || format!("there is no run to resume: {} has no {RUN}", folder.display());
+        let saved =
+            args.resume.then(|| Run::saved_in(&folder)?.with_context(no_run)).transpose()?;
+        let mut run = match &saved {
+            Some(saved) => Run {
+                settings: settings.resuming(&saved.settings, matches, ranks)?,
+                ..saved.clone()
+            },
+            None => new_run(settings, date, ranks),
+        };
+        run.settings.validate(ranks)?;
+        let source = open_model(&mut run, saved.is_some() || is_given(matches, "model"))?;
+        match &saved {
+            _ if !trains => {}
+            Some(saved) => saved.require_checkpoint(&folder)?,
+            None => output::check_free(&folder, &run.settings, args.overwrite)?,
+        }
+
+        let encoder = Encoder::new(&source, &run.settings.reading, run.date)?;
+        let data = run.load_data(&encoder)?;
+        plan_steps(&mut run, data.training.len())?;
+        let mut inputs = Self { folder, run, resumes: saved.is_some(), source, encoder, data };
+        inputs.warn();
+        if trains {
+            inputs.identify()?;
+            saved.map_or(Ok(()), |saved| inputs.run.require_same(&saved, &inputs.folder))?;
+        }
+        Ok(inputs)
+    }
+
+    fn identify(&mut self) -> Result<()> {
+        // A run of format 1 may have begun on a model with tensors to spare.
+        if self.run.format.is_some() {
+            self.source.check_weights()?;
+        }
+        self.run.model_fingerprints = Some(self.source.fingerprints()?);
+        self.run.data_fingerprint = self.data.training.fingerprint()?;
+        self.run.held_out_fingerprint = Some(self.data.held_out.fingerprint()?);
+        Ok(())
+    }
+
+    /// The template that the model is taught, if it is taught chats.
+    pub fn template(&self) -> Option<&ChatTemplate> {
+        self.encoder.template.as_ref().ok().filter(|_| self.data.has_chats)
+    }
+
+    fn warn(&self) {
+        let vocabulary = &self.encoder.vocabulary;
+        let ends = match self.template() {
+            Some(template) => !matches!(template.turn_end(vocabulary), Ok(None)),
+            None => self.data.is_text || vocabulary.end_of_text.is_some(),
+        };
+        if !ends {
+            note!("warning: no special token ends an answer, so the model will not learn to stop");
+        }
+        let (longest, context) =
+            (self.data.training.longest(), self.source.config.max_position_embeddings());
+        if longest > context {
+            note!("warning: an example has {longest} tokens, and the model was made for {context}");
+        }
+    }
+}
+
+/// Turns `--epochs` into steps, and says how much of the data they see.
+fn plan_steps(run: &mut Run, examples: usize) -> Result<()> {
+    let (per_step, settings) = (run.micro_batches * run.settings.batch_size, &mut run.settings);
+    if let Some(epochs) = settings.epochs {
+        settings.steps = (epochs * examples as f64 / per_step as f64).ceil() as usize;
+    }
+    let seen = settings.steps.checked_mul(per_step).filter(|&seen| seen < usize::MAX);
+    let seen = seen.context("there are more steps than can be counted")?;
+    ensure!(per_step <= 1 << 24, "a step of {per_step} examples is more than 16777216");
+    let plan = format!("{} of {}", counted(settings.steps, "step"), counted(per_step, "example"));
+    if seen < examples {
+        let epoch = examples.div_ceil(per_step);
+        say!(
+            "run: {plan}, which see {} of the data; --epochs 1 would take {epoch}",
+            percent(seen, examples)
+        );
+    } else {
+        say!("run: {plan}, which see all of the data, {:.1} times", seen as f64 / examples as f64);
+    }
+    settings.schedule().map(drop)
 }

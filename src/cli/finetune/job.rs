@@ -1,20 +1,27 @@
-//! One run, from the flags to the saved model. Everything is checked before anything is written.
+//! One run, from its inputs to the saved model. Everything is checked before anything is written.
 
-use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use clap::{ArgMatches, FromArgMatches};
 
-use super::args::{Args, Settings};
+use super::args::Settings;
 use super::inputs::Inputs;
-use super::output::{self, CHECKPOINT, Output, PLOT, Run};
+use super::output::{BEST, BEST_SCORE, Best, CHECKPOINT, Output, PLOT};
 use super::progress::Progress;
-use super::ranks::{Ranks, say};
+use super::ranks::Ranks;
+use super::run::Run;
 use super::trainer::Trainer;
-use super::{estimate, export};
+use super::{estimate, save};
+use crate::cli::console::{quoted, say};
 use crate::cli::data::Shuffle;
 use crate::cli::device::open_device;
-use crate::cli::plot;
+use crate::cli::{folder, plot};
+use crate::models::Generation;
+
+/// A run that skips so many steps in a row will not recover.
+const MOST_SKIPPED: usize = 20;
+/// The micro-batches among which the memory estimate looks for the largest.
+const BATCHES_ESTIMATED: usize = 10_000;
 
 #[derive(Debug, PartialEq)]
 pub enum Ending {
@@ -25,104 +32,124 @@ pub enum Ending {
 pub struct Job {
     inputs: Inputs,
     trainer: Trainer,
-    folder: PathBuf,
+    order: Shuffle,
     /// Only rank 0 writes.
     output: Option<Output>,
     loss_before: f64,
 }
 
-impl Job {
-    pub fn prepare(matches: &ArgMatches, ranks: Ranks) -> Result<Self> {
-        let args = Args::from_arg_matches(matches)?;
-        let inputs = ranks.leader_first(|| Inputs::read(&args, matches, &ranks))?;
-        let Inputs { run: Run { settings, .. }, files, config, .. } = &inputs;
-        let shared = Settings { device: String::new(), ..settings.clone() };
-        let shared = serde_json::to_string(&(
-            shared,
-            inputs.run.data_fingerprint,
-            inputs.held_out.fingerprint(),
-        ))?;
-        ensure!(ranks.all_have(&shared)?, "the ranks have different flags or data");
-        let device = open_device(&settings.device)?;
-        let tokens = settings.batch_size * inputs.training.longest();
-        let gib =
-            estimate::peak_bytes(config, settings, tokens, ranks.count()) / f64::from(1 << 30);
-        let each = if ranks.count() > 1 {
-            format!(", on each of {} ranks", ranks.count())
-        } else {
-            String::new()
-        };
-        let bound = if device.is_cpu() { "about" } else { "likely more than" };
-        say!(ranks, "memory: {bound} {gib:.1} GiB at the peak{each}");
+fn show_memory(Inputs { run, source, data, .. }: &Inputs, order: &mut Shuffle, ranks: usize) {
+    let settings = &run.settings;
+    let size = |index| {
+        order
+            .batch(index, settings.batch_size)
+            .iter()
+            .map(|&own| data.training.positions(own))
+            .sum()
+    };
+    let tokens =
+        (0..BATCHES_ESTIMATED.min(settings.steps * run.micro_batches)).map(size).max().unwrap_or(0);
+    let lora = settings.lora(source).map(|(lora, _)| lora);
+    let gib = estimate::peak_bytes(&source.config, settings, lora.as_ref(), tokens, ranks)
+        / f64::from(1 << 30);
+    let each = if ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
+    let bound = if settings.device == "cpu" { "about" } else { "likely more than" };
+    say!("memory: {bound} {gib:.1} GiB at the peak{each}");
+}
 
-        let mut trainer = Trainer::new(files, config, settings.clone(), ranks.clone(), &device)?;
-        say!(ranks, "{}", trainer.weights.report());
-        let loss_before = trainer.evaluate(&inputs.held_out)?;
-        say!(ranks, "held-out loss before: {loss_before:.4}");
+impl Job {
+    pub fn prepare(inputs: Inputs, ranks: Ranks) -> Result<Self> {
+        let Inputs { run, source, data, folder, .. } = &inputs;
+        let shared = Run {
+            settings: Settings { device: String::new(), ..run.settings.clone() },
+            ..run.clone()
+        };
+        ensure!(
+            ranks.all_have(&serde_json::to_string(&shared)?)?,
+            "the ranks have different flags, models or data"
+        );
+        let device = open_device(&run.settings.device)?;
+        let mut order = Shuffle::new(data.training.len(), run.settings.seed);
+        show_memory(&inputs, &mut order, ranks.count());
+
+        let mut trainer = Trainer::new(source, run.settings.clone(), ranks.clone(), &device)?;
+        // Its advice on saving is for those who call the library.
+        let report = trainer.weights.report().to_string();
+        report.lines().filter(|line| !line.contains("`Fp8Model::")).for_each(|line| say!("{line}"));
+        let loss_before = trainer.evaluate(source, &data.held_out, folder)?;
+        ensure!(
+            loss_before.is_finite(),
+            "the held-out loss is {loss_before} before training: {} has weights that are not finite",
+            run.settings.adapter.as_ref().unwrap_or(&run.settings.model)
+        );
+        say!("held-out loss before: {loss_before:.4}");
         show_sample("before", &trainer, &inputs)?;
 
-        let (folder, checkpoint) = (args.output.clone(), args.output.join(CHECKPOINT));
+        let checkpoint = folder.join(CHECKPOINT);
         if inputs.resumes && checkpoint.exists() {
             trainer.weights.load_checkpoint(&mut trainer.optimizer, &checkpoint)?;
             let (done, steps) = (trainer.steps_done(), trainer.settings.steps);
             ensure!(done <= steps, "the checkpoint is at step {done}, past --steps {steps}");
-            say!(ranks, "resuming after step {done}");
-        } else if args.resume {
-            say!(ranks, "{} has no checkpoint: starting at the first step", folder.display());
+            say!("resuming after step {done}");
+        } else if inputs.resumes {
+            say!("{} has no checkpoint: starting at the first step", folder.display());
         }
         let done = inputs.resumes.then(|| trainer.steps_done());
-        let output = ranks.leads().then(|| Output::open(&folder, &inputs.run, done)).transpose()?;
-        Ok(Self { inputs, trainer, folder, output, loss_before })
+        let output = ranks.leads().then(|| Output::open(folder, run, done)).transpose()?;
+        Ok(Self { inputs, trainer, order, output, loss_before })
     }
 
     /// Trains until the last step, or until `stop`, which is given the number of steps done.
     pub fn run(mut self, stop: &dyn Fn(usize) -> bool) -> Result<Ending> {
-        let ending = self.train(stop)?;
-        let Self { inputs, trainer, folder, output, loss_before } = self;
-        let (done, ranks) = (trainer.steps_done(), trainer.ranks.clone());
-        if ending == Ending::Interrupted {
+        let ending = self.train(stop);
+        let (done, skipped) = (self.trainer.steps_done(), self.trainer.optimizer.skipped_steps());
+        say!("steps: {done} done, {skipped} of them skipped for a gradient that was not finite");
+        if ending? == Ending::Interrupted {
             say!(
-                ranks,
                 "saved after step {done}: continue with --resume --output {}",
-                folder.display()
+                quoted(&self.inputs.folder)
             );
-            return Ok(ending);
+            return Ok(Ending::Interrupted);
         }
-        let loss_after = trainer.evaluate(&inputs.held_out)?;
-        say!(ranks, "held-out loss after: {loss_after:.4} (before: {loss_before:.4})");
-        show_sample("after", &trainer, &inputs)?;
-        export::save(trainer, &inputs.files, &folder)?;
-
-        let Some(output) = output else { return Ok(ending) };
-        let training =
-            output.history.iter().filter_map(|metrics| Some((metrics.step as f64, metrics.loss?)));
-        let curves = [
-            ("training".to_owned(), training.collect()),
-            (
-                "held-out, before and after".to_owned(),
-                vec![(0.0, loss_before), (done as f64, loss_after)],
-            ),
-        ];
-        output::write(&folder.join(PLOT), plot::loss_curves("Fine-tuning loss", &curves)?)?;
-        println!("saved to {}", folder.display());
-        Ok(ending)
+        ensure!(
+            done == 0 || skipped < done as u64,
+            "every step was skipped, so no model is saved: {CAUSES}"
+        );
+        self.finish().map(|()| Ending::Finished)
     }
 
     fn train(&mut self, stop: &dyn Fn(usize) -> bool) -> Result<Ending> {
-        let Self { inputs: Inputs { training, run, .. }, trainer, folder, output, .. } = self;
-        let Settings { steps, seed, save_every, .. } = trainer.settings;
-        let mut order = Shuffle::new(training.len(), seed);
+        let Settings { steps, save_every, eval_every, .. } = self.trainer.settings;
+        let first = self.trainer.steps_done() + 1;
         let mut progress =
-            output.is_some().then(|| Progress::new(trainer.steps_done(), steps)).transpose()?;
-        for done in trainer.steps_done() + 1..=steps {
-            let metrics = trainer.step(training, &mut order, run.micro_batches)?;
-            if let (Some(progress), Some(output)) = (&mut progress, output.as_mut()) {
-                progress.show(&metrics);
+            self.output.is_some().then(|| Progress::new(first - 1, steps)).transpose()?;
+        let mut skipped_in_a_row = 0;
+        for done in first..=steps {
+            let is_due = |every: usize| done.is_multiple_of(every) || done == steps;
+            let started = Instant::now();
+            let mut metrics = self.trainer.step(
+                &self.inputs.data.training,
+                &mut self.order,
+                self.inputs.run.micro_batches,
+            )?;
+            let time = started.elapsed();
+            skipped_in_a_row = if metrics.skipped { skipped_in_a_row + 1 } else { 0 };
+            if eval_every.is_some_and(is_due) {
+                metrics.held_out_loss =
+                    Some(self.evaluate_and_keep_best()?).filter(|loss| loss.is_finite());
+            }
+            if let (Some(progress), Some(output)) = (&mut progress, &mut self.output) {
+                progress.show(&metrics, time);
                 output.record(metrics)?;
             }
-            let stopping = trainer.ranks.sum(stop(done).into())? > 0.0 && done < steps;
-            if stopping || save_every.is_some_and(|every| done % every == 0 || done == steps) {
-                trainer.weights.save_checkpoint(&trainer.optimizer, folder.join(CHECKPOINT))?;
+            ensure!(
+                skipped_in_a_row < MOST_SKIPPED,
+                "{MOST_SKIPPED} steps in a row were skipped, so no model is saved: {CAUSES}"
+            );
+            let Trainer { weights, optimizer, ranks, .. } = &self.trainer;
+            let stopping = ranks.sum(stop(done).into())? > 0.0 && done < steps;
+            if stopping || save_every.is_some_and(is_due) {
+                weights.save_checkpoint(optimizer, self.inputs.folder.join(CHECKPOINT))?;
             }
             if stopping {
                 return Ok(Ending::Interrupted);
@@ -130,12 +157,99 @@ impl Job {
         }
         Ok(Ending::Finished)
     }
+
+    fn evaluate(&self) -> Result<f64> {
+        self.trainer.evaluate(&self.inputs.source, &self.inputs.data.held_out, &self.inputs.folder)
+    }
+
+    fn evaluate_and_keep_best(&mut self) -> Result<f64> {
+        let held_out_loss = self.evaluate()?;
+        let lowest = self.output.as_ref().and_then(|output| output.best);
+        if held_out_loss
+            < self.trainer.ranks.of_leader(lowest.map_or(f64::INFINITY, |own| own.held_out_loss))?
+        {
+            let folder = self.inputs.folder.join(BEST);
+            save::weights(&self.trainer, &self.inputs, &folder)?;
+            if let Some(output) = &mut self.output {
+                output.best = Some(Best { step: self.trainer.steps_done(), held_out_loss });
+                folder::write_json(&folder.join(BEST_SCORE), &output.best)?;
+            }
+        }
+        Ok(held_out_loss)
+    }
+
+    fn finish(self) -> Result<()> {
+        let (done, loss_after) = (self.trainer.steps_done(), self.evaluate()?);
+        let Self { mut inputs, trainer, output, loss_before, .. } = self;
+        ensure!(
+            loss_after.is_finite(),
+            "the held-out loss is {loss_after}, so no model is saved: {CAUSES}"
+        );
+        say!("held-out loss after: {loss_after:.4} (before: {loss_before:.4})");
+        show_sample("after", &trainer, &inputs)?;
+        save::weights(&trainer, &inputs, &inputs.folder)?;
+        drop(trainer);
+
+        let Some(output) = output else { return Ok(()) };
+        inputs.run.finished_steps = Some(done);
+        inputs.run.save(&inputs.folder)?;
+        if inputs.run.settings.merge {
+            save::merge(&inputs.source.base, &inputs.folder)?;
+        }
+        let history = || output.history.iter().map(|own| (own.step as f64, own));
+        let training = history().filter_map(|(step, own)| Some((step, own.loss?)));
+        let between = history()
+            .filter_map(|(step, own)| Some((step, own.held_out_loss.filter(|_| own.step < done)?)));
+        let held_out =
+            [(0.0, loss_before)].into_iter().chain(between).chain([(done as f64, loss_after)]);
+        let curves = [
+            ("training".to_owned(), training.collect()),
+            ("held-out".to_owned(), held_out.collect()),
+        ];
+        folder::write(&inputs.folder.join(PLOT), plot::loss_curves("Fine-tuning loss", &curves)?)?;
+        show_uses(&inputs, output.best.filter(|best| best.step != done));
+        Ok(())
+    }
 }
 
+const CAUSES: &str = "the model has weights that are not finite, or --lr is too high";
+
+/// The most likely continuation of a held-out prompt.
 fn show_sample(when: &str, trainer: &Trainer, inputs: &Inputs) -> Result<()> {
     if trainer.settings.sample_tokens > 0 {
-        let prompt = inputs.held_out.sample_prompt();
-        say!(trainer.ranks, "sample {when}: {}", trainer.sample(&prompt, &inputs.encoder)?);
+        let (prompt, vocabulary) =
+            (inputs.data.held_out.sample_prompt()?, &inputs.encoder.vocabulary);
+        let stops = inputs.source.stop_tokens(vocabulary, inputs.template())?;
+        let generated = trainer.model.generate(
+            &prompt,
+            &Generation::new(trainer.settings.sample_tokens).stop_tokens(stops),
+        )?;
+        say!(
+            "sample {when}: {:?} -> {:?}",
+            vocabulary.decode(&prompt)?,
+            vocabulary.decode(&generated)?
+        );
     }
     Ok(())
+}
+
+fn show_uses(inputs: &Inputs, earlier_best: Option<Best>) {
+    let Inputs { folder, run: Run { settings, .. }, .. } = inputs;
+    say!("saved to {}", folder.display());
+    if let Some(Best { step, held_out_loss }) = earlier_best {
+        say!(
+            "the lowest held-out loss, {held_out_loss:.4} at step {step}, is that of {}",
+            folder.join(BEST).display()
+        );
+    }
+    let (word, file) = (quoted(folder), quoted(&folder.join("model.gguf")));
+    let way = if inputs.data.has_chats { "" } else { " --raw" };
+    let reader = if settings.is_lora() && !settings.merge {
+        "PEFT loads the adapter"
+    } else {
+        "transformers loads the folder"
+    };
+    say!("{reader} as it is. With the msamp program:");
+    say!("  msamp generate {word}{way}");
+    say!("  msamp export {word} --format gguf --output {file}");
 }

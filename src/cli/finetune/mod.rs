@@ -1,79 +1,83 @@
-//! Fine-tunes a Llama or Qwen2 model in FP8. `docs/finetune.md` is the manual.
+//! `msamp finetune`. `docs/finetune.md` is the manual.
 
 mod args;
+mod config_file;
 mod estimate;
-mod export;
 mod inputs;
 mod job;
 mod output;
 mod progress;
 mod ranks;
+mod run;
+mod save;
 #[cfg(test)]
 pub(super) mod tests;
 mod trainer;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use clap::{ArgMatches, CommandFactory};
+use anyhow::Result;
+pub use args::Args;
+use clap::{ArgMatches, Command, FromArgMatches};
+use inputs::Inputs;
 use job::{Ending, Job};
 use ranks::Ranks;
+pub use run::{RUN, Run};
+
+use super::console::note;
 
 const INTERRUPTED: u8 = 130;
 
 static STOP: AtomicBool = AtomicBool::new(false);
 
-fn run(matches: &ArgMatches, ranks: Ranks) -> anyhow::Result<Ending> {
-    let leads = ranks.leads();
-    let job = Job::prepare(matches, ranks)?;
+fn run(matches: &ArgMatches, ranks: Ranks) -> Result<Ending> {
+    let args = Args::from_arg_matches(matches)?;
+    let inputs = Inputs::read(&args, matches, &ranks)?;
+    if let Some(count) = args.preview {
+        super::data::preview(&inputs.data.training, &inputs.encoder.vocabulary, count)?;
+        return Ok(Ending::Finished);
+    }
+    let job = Job::prepare(inputs, ranks)?;
     // Until now there was nothing to save, and Ctrl-C ended the program at once.
     ctrlc::set_handler(move || {
         if STOP.swap(true, Ordering::Relaxed) {
             std::process::exit(INTERRUPTED.into());
         }
-        if leads {
-            eprintln!("\nstopping after this step; press Ctrl-C again to stop without saving");
-        }
+        note!("\nstopping after this step; press Ctrl-C again to stop without saving");
     })?;
     job.run(&|_| STOP.load(Ordering::Relaxed))
 }
 
-fn exit_code(outcome: anyhow::Result<Ending>) -> ExitCode {
-    match outcome {
+/// `words` are those after the command's name.
+pub fn main(command: Command, words: Vec<OsString>) -> ExitCode {
+    let outcome = config_file::matches(command, words).and_then(|matches| launch(&matches));
+    match outcome.map_err(anyhow::Error::downcast::<clap::Error>) {
         Ok(Ending::Finished) => ExitCode::SUCCESS,
         Ok(Ending::Interrupted) => ExitCode::from(INTERRUPTED),
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+        Err(Ok(usage)) => usage.exit(),
+        Err(Err(error)) => super::exit_code(Err(error)),
     }
 }
 
 #[cfg(not(feature = "mpi"))]
-pub fn main() -> ExitCode {
-    let matches = args::Args::command().get_matches();
+fn launch(matches: &ArgMatches) -> Result<Ending> {
     let launched = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].map(std::env::var);
-    if launched.iter().flatten().any(|size| size != "1") {
-        return exit_code(Err(anyhow::anyhow!(
-            "running under mpirun needs a build with `--features mpi`"
-        )));
-    }
-    exit_code(run(&matches, Ranks::default()))
+    let is_alone = launched.iter().flatten().all(|size| size == "1");
+    anyhow::ensure!(is_alone, "running under mpirun needs a build with `--features mpi`");
+    run(matches, Ranks::default())
 }
 
 #[cfg(feature = "mpi")]
-pub fn main() -> ExitCode {
+fn launch(matches: &ArgMatches) -> Result<Ending> {
     use crate::distributed::{Collective, Mpi};
-    let matches = args::Args::command().get_matches();
-    let world = match Mpi::start() {
-        Ok(world) if world.world_size() == 1 => return exit_code(run(&matches, Ranks::default())),
-        Ok(world) => world,
-        Err(error) => return exit_code(Err(error.into())),
-    };
-    let outcome = run(&matches, Ranks { group: Some(world.clone()) });
-    if let Err(error) = outcome {
-        eprintln!("error on rank {}: {error:#}", world.rank());
-        world.abort(1);
+    let world = Mpi::start()?;
+    if world.world_size() == 1 {
+        return run(matches, Ranks::default());
     }
-    exit_code(outcome)
+    run(matches, Ranks { group: Some(world.clone()) }).inspect_err(|error| {
+        super::console::error(format_args!("error on rank {}: {error:#}", world.rank()));
+        world.abort(1);
+    })
 }

@@ -2,29 +2,26 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::args::Settings;
-use super::export::COPIED_FILES;
+use super::run::{RUN, Run};
+use crate::cli::folder::{self, is_same};
 
-const RUN: &str = "run.json";
 const METRICS: &str = "metrics.jsonl";
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
-pub const MODEL: &str = "model.safetensors";
-pub const ADAPTER: &str = "adapter_model.safetensors";
-pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const PLOT: &str = "loss.svg";
+/// The folder of the weights with the lowest held-out loss, and the file in it that says which they are.
+pub const BEST: &str = "best";
+pub const BEST_SCORE: &str = "best.json";
 
-/// What identifies a run.
-#[derive(Serialize, Deserialize)]
-pub struct Run {
-    pub settings: Settings,
-    pub data_fingerprint: u32,
-    /// In a step, over all ranks. It stays the same when the run resumes on another number of them.
-    pub micro_batches: usize,
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Best {
+    pub step: usize,
+    pub held_out_loss: f64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,53 +33,43 @@ pub struct Metrics {
     pub lr: f64,
     pub skipped: bool,
     pub tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_out_loss: Option<f64>,
 }
 
 /// The files of a run. The checkpoint is first, so that clearing never leaves it without the rest.
-fn own_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    let names = [CHECKPOINT, MODEL, ADAPTER, ADAPTER_CONFIG, PLOT, METRICS, "config.json", RUN];
-    names.into_iter().chain(COPIED_FILES).map(|name| folder.join(name)).filter(|path| path.exists())
+fn own_files() -> impl Iterator<Item = &'static str> {
+    [CHECKPOINT].into_iter().chain(folder::model_files()).chain([PLOT, METRICS, RUN])
 }
 
-pub fn saved_run(folder: &Path) -> Result<Option<Run>> {
-    let path = folder.join(RUN);
-    let read = || {
-        serde_json::from_str(&crate::cli::text::read(&path)?)
-            .with_context(|| format!("{} is damaged", path.display()))
-    };
-    path.exists().then(read).transpose()
+fn best_files() -> impl Iterator<Item = &'static str> {
+    [BEST_SCORE].into_iter().chain(folder::model_files())
 }
 
 /// Fails if starting a new run in `folder` would destroy something.
 pub fn check_free(folder: &Path, settings: &Settings, overwrite: bool) -> Result<()> {
     ensure!(folder.is_dir() || !folder.exists(), "--output {} is not a folder", folder.display());
-    let is_model =
-        fs::canonicalize(folder).is_ok_and(|folder| folder == Path::new(&settings.model));
-    ensure!(!is_model, "--output is the model's own folder: choose another");
-    match own_files(folder).next() {
-        Some(file) if !overwrite => {
-            bail!(
-                "{} already exists: pass --resume to continue that run, --overwrite to replace it, or another --output",
-                file.display()
-            )
-        }
+    let best = folder.join(BEST);
+    let is_source = |source: &String| is_same(source, folder) || is_same(source, &best);
+    ensure!(
+        !is_source(&settings.model) && !settings.adapter.iter().any(is_source),
+        "--output is the model's own folder: choose another"
+    );
+    let mut all =
+        own_files().map(|name| folder.join(name)).chain(best_files().map(|name| best.join(name)));
+    match all.find(|path| path.exists()) {
+        Some(file) if !overwrite => bail!(
+            "{} already exists: pass --resume to continue that run, --overwrite to replace it, or another --output",
+            file.display()
+        ),
         _ => Ok(()),
     }
-}
-
-/// Writes a small file so that it is whole or absent.
-pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let written = File::create(&partial)
-        .and_then(|mut file| file.write_all(contents.as_ref()).and_then(|()| file.sync_all()));
-    written
-        .and_then(|()| fs::rename(&partial, path))
-        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// A folder that this process has to itself.
 pub struct Output {
     pub history: Vec<Metrics>,
+    pub best: Option<Best>,
     metrics: File,
     _lock: File,
 }
@@ -99,9 +86,12 @@ impl Output {
             folder.display()
         );
         if steps_done.is_none() {
-            own_files(folder).try_for_each(fs::remove_file).with_context(cannot_write)?;
+            folder::remove(folder, own_files())?;
+            folder::remove(&folder.join(BEST), best_files())?;
+            // It stays if it has files of the user's.
+            let _ = fs::remove_dir(folder.join(BEST));
         }
-        write(&folder.join(RUN), serde_json::to_string_pretty(run)?)?;
+        run.save(folder)?;
         let mut metrics =
             File::options().read(true).append(true).create(true).open(folder.join(METRICS))?;
         let mut text = String::new();
@@ -115,7 +105,8 @@ impl Output {
         });
         let (history, lengths): (Vec<_>, Vec<_>) = kept.unzip();
         metrics.set_len(lengths.iter().sum())?;
-        Ok(Self { history, metrics, _lock: lock })
+        let best = folder::read_json(&folder.join(BEST).join(BEST_SCORE))?;
+        Ok(Self { history, best, metrics, _lock: lock })
     }
 
     pub fn record(&mut self, metrics: Metrics) -> Result<()> {

@@ -6,16 +6,6 @@ use crate::distributed::Collective;
 use anyhow::Result;
 use candle_core::Device;
 
-/// Prints on rank 0 alone.
-macro_rules! say {
-    ($ranks:expr, $($text:tt)+) => {
-        if $ranks.leads() {
-            println!($($text)+);
-        }
-    };
-}
-pub(crate) use say;
-
 #[derive(Clone, Default)]
 pub struct Ranks {
     /// `None` for a single process.
@@ -41,6 +31,11 @@ impl Ranks {
         let Some(group) = &self.group else { return Ok(value) };
         let all = group.all_gather(&value.to_le_bytes())?;
         all.iter().map(|bytes| Ok(f64::from_le_bytes(bytes[..].try_into()?))).sum()
+    }
+
+    /// Rank 0's `value`.
+    pub fn of_leader(&self, value: f64) -> Result<f64> {
+        self.sum(if self.leads() { value } else { 0.0 })
     }
 
     pub fn all_have(&self, value: &str) -> Result<bool> {

@@ -4,10 +4,11 @@ use crate::models::{Cache, Decoder, DecoderConfig};
 use crate::nn;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use clap::CommandFactory;
+use clap::{CommandFactory, FromArgMatches};
 use serde_json::Value;
 
 use super::args::Args;
+use super::inputs::Inputs;
 use super::job::{Ending, Job};
 use crate::cli::hub::ModelFiles;
 
@@ -20,7 +21,7 @@ pub fn tiny(name: &str) -> String {
 pub fn references() -> Result<Vec<(ModelFiles, Value)>> {
     let pairs = match (std::env::var("REFERENCE_MODEL"), std::env::var("REFERENCE_FILE")) {
         (Ok(model), Ok(file)) => vec![(model, file)],
-        _ => ["llama", "llama3", "qwen2"]
+        _ => ["llama", "llama3", "qwen2", "qwen3", "mistral", "smollm3", "gemma3"]
             .map(|name| (tiny(name), tiny(name) + "/reference.json"))
             .to_vec(),
     };
@@ -85,11 +86,9 @@ fn run(output: &Path, flags: &str, stop_after: usize) -> Result<Ending> {
         ]);
     }
     words.extend(flags.split_whitespace());
-    Job::prepare(
-        &Args::command().args_override_self(true).try_get_matches_from(words)?,
-        Default::default(),
-    )?
-    .run(&|done| done == stop_after)
+    let matches = Args::command().args_override_self(true).try_get_matches_from(words)?;
+    let inputs = Inputs::read(&Args::from_arg_matches(&matches)?, &matches, &Default::default())?;
+    Job::prepare(inputs, Default::default())?.run(&|done| done == stop_after)
 }
 
 /// The weights and the metrics of a finished run.
@@ -162,6 +161,8 @@ fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
         "--grad-accum 2 --warmup 8 --weight-decay 0.1",
         "--f32",
         "--lora-rank 2",
+        "--lora-rank 2 --lora-dropout 0.2 --grad-accum 2 --recompute",
+        "--schedule cosine --eval-every 2",
         "--recipe per-row",
         "--recipe per-row --lora-rank 2 --recompute",
         "--recipe int8",

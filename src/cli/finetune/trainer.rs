@@ -1,17 +1,22 @@
 //! The model and its optimizer: one step, the held-out loss, and a sample.
 
-use crate::distributed::{DataParallel, FsdpAdamW};
-use crate::models::{Decoder, DecoderConfig, Generation, Lora};
-use crate::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW, Schedule};
-use crate::{Fp8Model, nn};
-use anyhow::{Result, anyhow};
+use std::path::Path;
+
+use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 
 use super::args::Settings;
 use super::output::Metrics;
 use super::ranks::Ranks;
-use crate::cli::data::{Batch, Dataset, Encoder, Shuffle};
-use crate::cli::hub::ModelFiles;
+use crate::cli::data::{Batch, Dataset, Shuffle};
+use crate::cli::model::Model;
+use crate::cli::score::Score;
+use crate::distributed::{DataParallel, FsdpAdamW};
+use crate::models::streamed::Packed;
+use crate::models::{Decoder, Lora};
+use crate::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW};
+use crate::sync::lock;
+use crate::{Fp8Model, nn};
 
 pub struct Trainer {
     pub model: Decoder,
@@ -19,42 +24,38 @@ pub struct Trainer {
     pub optimizer: AnyAdam,
     pub settings: Settings,
     pub ranks: Ranks,
-}
-
-pub fn lora_alpha(rank: usize) -> usize {
-    2 * rank
+    varmap: nn::VarMap,
+    device: Device,
 }
 
 fn load(
-    files: &ModelFiles,
-    config: &DecoderConfig,
+    source: &Model,
     settings: &Settings,
-    (varmap, device): (&nn::VarMap, &Device),
+    varmap: &nn::VarMap,
+    device: &Device,
 ) -> Result<Decoder> {
-    let (paths, dtype) = (files.weights()?, settings.dtype.as_deref().unwrap_or("f32").parse()?);
-    let build =
-        |varmap| Decoder::new(config, nn::streaming_var_builder(&paths, varmap, dtype, device)?);
-    let Some(rank) = settings.lora_rank else { return Ok(build(Some(varmap))?) };
-    let base = if settings.f32 {
-        build(None)?
-    } else {
-        nn::frozen_as_fp8_with(settings.recipe.parse()?, || build(None))?
+    let dtype = settings.dtype.as_deref().unwrap_or("f32").parse()?;
+    let Some((lora, _)) = settings.lora(source) else {
+        return Ok(Decoder::new(&source.config, source.builder(Some(varmap), dtype, device)?)?);
     };
-    let vb = nn::seeded_var_builder(varmap, settings.seed, dtype, device);
-    Ok(base.with_lora(Lora::new(rank, lora_alpha(rank) as f64), vb)?)
+    let constants = source.builder(None, dtype, device)?;
+    let build = || Decoder::new(&source.config, constants);
+    let base = if settings.f32 {
+        build()?
+    } else {
+        nn::frozen_as_fp8_with(settings.recipe.parse()?, build)?
+    };
+    let adapters = match &source.adapter {
+        Some(saved) => nn::streaming_var_builder(&[&saved.weights], Some(varmap), dtype, device)?,
+        None => nn::seeded_var_builder(varmap, settings.seed, dtype, device),
+    };
+    Ok(base.with_lora(lora, adapters)?)
 }
 
 impl Trainer {
-    pub fn new(
-        files: &ModelFiles,
-        config: &DecoderConfig,
-        settings: Settings,
-        ranks: Ranks,
-        device: &Device,
-    ) -> Result<Self> {
+    pub fn new(source: &Model, settings: Settings, ranks: Ranks, device: &Device) -> Result<Self> {
         let varmap = nn::VarMap::new();
-        let model =
-            load(files, config, &settings, (&varmap, device))?.with_recompute(settings.recompute);
+        let model = load(source, &settings, &varmap, device)?.with_recompute(settings.recompute);
 
         let params = ParamsAdamW {
             lr: settings.lr.unwrap_or_default(),
@@ -62,7 +63,7 @@ impl Trainer {
             ..Default::default()
         };
         let mut adamw = AdamW::from_varmap(&varmap, params)?;
-        if settings.lora_rank.is_none() {
+        if !settings.is_lora() {
             adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
         }
         let transport = ranks.transport(device)?;
@@ -86,13 +87,14 @@ impl Trainer {
                 None => (weights, replicated(optimizer.into())?),
             }
         };
+        let schedule = settings.schedule()?;
         optimizer.configure(|options| {
             options.strict = true;
             options.seed = settings.seed;
             options.max_grad_norm = Some(settings.clip).filter(|&clip| clip > 0.0);
-            options.schedule = Some(Schedule::constant(settings.warmup));
+            options.schedule = Some(schedule);
         })?;
-        Ok(Self { model, weights, optimizer, settings, ranks })
+        Ok(Self { model, weights, optimizer, settings, ranks, varmap, device: device.clone() })
     }
 
     pub fn steps_done(&self) -> usize {
@@ -103,20 +105,20 @@ impl Trainer {
     pub fn step(&mut self, data: &Dataset, order: &mut Shuffle, count: usize) -> Result<Metrics> {
         let (rank, ranks) = (self.ranks.rank(), self.ranks.count());
         let (size, step) = (self.settings.batch_size, self.steps_done());
-        let batch = |index: usize| {
-            data.batch(
-                &(index * size..(index + 1) * size).map(|at| order.at(at)).collect::<Vec<_>>(),
-            )
-        };
-        let batches =
-            (step * count..(step + 1) * count).map(batch).collect::<Result<Vec<Batch>>>()?;
+        let indexes = step * count..(step + 1) * count;
+        let batches = indexes.clone().map(|index| data.batch(&order.batch(index, size)));
+        let batches = batches.collect::<Result<Vec<Batch>>>()?;
         let scored: usize = batches.iter().map(|batch| batch.scored).sum();
         let (mut losses, mut grads) = (Vec::new(), None);
-        for batch in &batches[count * rank / ranks..count * (rank + 1) / ranks] {
+        for (batch, index) in
+            batches.iter().zip(indexes).take(count * (rank + 1) / ranks).skip(count * rank / ranks)
+        {
+            // The masks are the same on any number of ranks.
+            nn::seed_dropout(self.settings.seed.rotate_left(32) ^ index as u64);
             grads.take().map_or(Ok(()), |earlier| self.optimizer.accumulate(&earlier))?;
             // The optimizer takes the mean over the ranks.
             let share = (ranks * batch.scored) as f64 / scored as f64;
-            let loss = (self.model.loss(&batch.ids, &batch.targets)? * share)?;
+            let loss = (self.loss(batch)? * share)?;
             grads = Some(crate::backward(&loss)?);
             losses.push(loss.detach());
         }
@@ -129,35 +131,76 @@ impl Trainer {
             grad_norm: Some(report.grad_norm).filter(|norm| norm.is_finite()),
             lr: report.learning_rate,
             skipped: !report.applied(),
-            tokens: batches.iter().map(|batch| batch.ids.elem_count()).sum(),
+            tokens: batches.iter().map(|batch| batch.packed.ids.elem_count()).sum(),
+            held_out_loss: None,
         })
     }
 
-    /// The mean loss of a scored token.
-    pub fn evaluate(&self, data: &Dataset) -> Result<f64> {
-        let (mut sum, mut scored) = (0.0, 0);
-        let all: Vec<_> = (0..data.len()).collect();
-        for indexes in
-            all.chunks(self.settings.batch_size).skip(self.ranks.rank()).step_by(self.ranks.count())
-        {
-            let batch = data.batch(indexes)?;
-            sum += scalar(&nn::no_grad(|| self.model.loss(&batch.ids, &batch.targets))?)?
-                * batch.scored as f64;
-            scored += batch.scored;
-        }
-        Ok(self.ranks.sum(sum)? / self.ranks.sum(scored as f64)?)
+    fn loss(&self, batch: &Batch) -> crate::Result<Tensor> {
+        let Packed { ids, targets, lengths } = &batch.packed;
+        self.model.packed_loss(ids, targets, lengths)
     }
 
-    /// The most likely continuation of `prompt`.
-    pub fn sample(&self, prompt: &[u32], encoder: &Encoder) -> Result<String> {
-        // A tokenizer may have more tokens than its model, which then never gives them.
-        let stop =
-            encoder.end_of_text.filter(|&id| (id as usize) < self.model.config().vocab_size());
-        let generation = Generation::new(self.settings.sample_tokens).stop_tokens(stop);
-        let generated = self.model.generate(prompt, &generation)?;
-        let decode =
-            |ids: &[u32]| encoder.tokenizer.decode(ids, false).map_err(|error| anyhow!(error));
-        Ok(format!("{:?} -> {:?}", decode(prompt)?, decode(&generated)?))
+    /// The mean loss of a scored token, under the weights that would be saved and not their FP8
+    /// copies. Sharded weights are gathered into a file in `scratch` for it.
+    pub fn evaluate(&self, source: &Model, data: &Dataset, scratch: &Path) -> Result<f64> {
+        let all = || data.batches(self.settings.batch_size);
+        let own = all().skip(self.ranks.rank()).step_by(self.ranks.count());
+        let score = match self.settings.lora(source) {
+            Some((lora, _)) if !self.settings.f32 => self.score_adapters(source, &lora, own)?,
+            _ if self.settings.shard && self.steps_done() == 0 => {
+                Score::of(source, &self.device, own)?
+            }
+            _ if self.settings.shard => {
+                self.score_gathered(&scratch.join(".gathered.safetensors"), all())?
+            }
+            _ => {
+                let mut score = Score::default();
+                for batch in own {
+                    let batch = batch?;
+                    score.add(
+                        scalar(&nn::no_grad(|| nn::full_precision(|| self.loss(&batch)))?)?,
+                        &batch,
+                    );
+                }
+                score
+            }
+        };
+        Ok(self.ranks.sum(score.sum)? / self.ranks.sum(score.tokens as f64)?)
+    }
+
+    /// The base in memory is FP8 alone, so this reads it from its files.
+    fn score_adapters(
+        &self,
+        source: &Model,
+        lora: &Lora,
+        batches: impl Iterator<Item = Result<Batch>>,
+    ) -> Result<Score> {
+        let values = (lock(self.varmap.data()).iter())
+            .map(|(name, var)| {
+                Ok((name.clone(), var.as_detached_tensor().to_dtype(DType::F32)?.copy()?))
+            })
+            .collect::<Result<_>>()?;
+        let adapters = nn::VarBuilder::from_tensors(values, DType::F32, &self.device);
+        let base = source.builder(None, DType::F32, &self.device)?;
+        Score::streamed(&source.config, &base, Some((lora, &adapters)), batches)
+    }
+
+    /// Only rank 0 has the file, so it scores all the batches.
+    fn score_gathered(
+        &self,
+        path: &Path,
+        batches: impl Iterator<Item = Result<Batch>>,
+    ) -> Result<Score> {
+        self.weights.export_gathered(&self.optimizer, path, DType::F32)?;
+        if !self.ranks.leads() {
+            return Ok(Score::default());
+        }
+        let whole = nn::streaming_var_builder(&[path], None, DType::F32, &self.device)?;
+        let score = Score::streamed(self.model.config(), &whole, None, batches);
+        drop(whole);
+        std::fs::remove_file(path)?;
+        score
     }
 }
 

@@ -1,0 +1,54 @@
+//! The values of flags that several commands have.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+
+pub fn device(text: &str) -> Result<String> {
+    let text = text.to_lowercase();
+    let numbered = text.strip_prefix("cuda:").is_some_and(|ordinal| ordinal.parse::<u8>().is_ok());
+    ensure!(numbered || text == "cpu" || text == "cuda", "it must be cpu, cuda or cuda:N");
+    Ok(text)
+}
+
+pub fn dtype(text: &str) -> Result<String> {
+    match text.to_lowercase().as_str() {
+        known @ ("f32" | "bf16") => Ok(known.to_owned()),
+        "f16" => bail!("small gradients vanish in f16: use bf16"),
+        _ => bail!("it must be f32 or bf16"),
+    }
+}
+
+pub fn count(text: &str) -> Result<usize> {
+    match text.parse()? {
+        count @ 1..=0x100_0000 => Ok(count),
+        _ => bail!("it must be from 1 to 16777216"),
+    }
+}
+
+pub fn non_negative(text: &str) -> Result<f64> {
+    match text.parse()? {
+        value @ 0.0..=1e30 => Ok(value),
+        _ => bail!("it must be a finite number, 0 or more"),
+    }
+}
+
+pub fn positive(text: &str) -> Result<f64> {
+    let value = non_negative(text).ok().filter(|&value| value > 0.0);
+    value.ok_or_else(|| anyhow::anyhow!("it must be a finite number above 0"))
+}
+
+/// Makes a name that is a path independent of the current folder. A Hub id stays as it is.
+pub fn settle_name(name: &mut String) -> Result<()> {
+    if Path::new(name).exists() {
+        *name = std::fs::canonicalize(&name)?.to_string_lossy().into_owned();
+    }
+    Ok(())
+}
+
+pub fn settle_paths(paths: &mut [PathBuf]) -> Result<()> {
+    for path in paths {
+        *path = std::path::absolute(&path)?;
+    }
+    Ok(())
+}
