@@ -18,11 +18,19 @@ cargo install --locked --path "$archive" --features cli --example finetune --pro
 (cd "$work" && bin/finetune --model "$archive/tests/data/models/llama" --steps 2 --seq-len 16)
 [ -s "$work/finetune-output/model.safetensors" ]
 
-echo "== a dependency from a git URL"
+echo "== cargo install, from the archive and from a git URL"
 cp -r "$archive" "$work/repository"
 git -C "$work/repository" init --quiet
 git -C "$work/repository" add --all
 git -C "$work/repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message archive
+for source in "--path $archive" "--git file://$work/repository"; do
+    # shellcheck disable=SC2086
+    cargo install --locked $source --features cli --profile test --root "$work" --force
+    "$work/bin/msamp" export "$work/finetune-output" --format gguf --output "$work/model.gguf" --overwrite
+    "$work/bin/msamp-vendor" --help > /dev/null
+done
+
+echo "== a dependency from a git URL"
 mkdir "$work/user" && cp Cargo.lock examples/quickstart.rs "$work/user"
 cat > "$work/user/Cargo.toml" <<TOML
 [package]
@@ -38,7 +46,10 @@ anyhow = "1"
 candle-core = "0.11.1"
 msamp = { git = "file://$work/repository" }
 TOML
-(cd "$work/user" && cargo run)
+(cd "$work/user" && cargo run && cargo tree --prefix none > "$work/tree")
+if grep -E '^(clap|minijinja|parquet|ureq) ' "$work/tree"; then
+    echo "error: the library needs the program's crates" >&2 && exit 1
+fi
 
 echo "== the models of candle-transformers"
 tests/transformers/run.sh "$archive"

@@ -1,0 +1,127 @@
+//! Chat templates.
+
+use serde_json::{Value, json};
+
+use crate::support::{Place, assert_has, chats, test_data, turn};
+
+fn cases() -> Vec<Value> {
+    serde_json::from_slice(&std::fs::read(test_data("chats/templates.json")).unwrap()).unwrap()
+}
+
+fn place_with(template: &str) -> Place {
+    let place = Place::new();
+    place.write("model/chat_template.jinja", template);
+    place
+}
+
+fn place_of(name: &str) -> Place {
+    place_with(
+        cases().iter().find(|case| case["name"] == name).unwrap()["template"].as_str().unwrap(),
+    )
+}
+
+#[test]
+fn the_text_is_that_of_transformers_and_only_answers_are_scored() {
+    for case in cases() {
+        let place = place_with(case["template"].as_str().unwrap());
+        place.write("a.jsonl", case["record"].as_str().unwrap());
+        let example = place.examples("a.jsonl", "").join("|");
+        let scored: Vec<_> = example.split(['⟦', '⟧']).skip(1).step_by(2).collect();
+        assert_eq!(example.replace(['⟦', '⟧'], ""), case["text"], "{}", case["name"]);
+        assert_eq!(json!(scored), case["scored"], "{}", case["name"]);
+    }
+}
+
+#[test]
+fn reasoning_is_learned_or_refused() {
+    let thinking = |thought: &str, answer: &str| {
+        turn("assistant", &format!("<think>{thought}</think>{answer}"))
+    };
+    let record = json!({ "messages": [turn("user", "a"), thinking("hm", "b"), turn("user", "c"), thinking("oh", "d")] });
+    let expected = "<s>user:a</s><s>assistant:⟦<think>hm</think>b</s>⟧|\
+                    <s>user:a</s><s>assistant:b</s><s>user:c</s><s>assistant:⟦<think>oh</think>d</s>⟧";
+    assert_eq!(place_of("drops earlier think blocks").example(record.clone(), ""), expected);
+    place_of("opens a think block").refuses_record(record, "", "drops the reasoning of message 2");
+    let apart = json!({ "role": "assistant", "content": "b", "reasoning_content": "hm" });
+    Place::new().refuses_record(
+        json!({ "messages": [turn("user", "a"), apart] }),
+        "",
+        "drops the reasoning",
+    );
+}
+
+#[test]
+fn what_the_template_drops_is_refused() {
+    let call = json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "ring", "arguments": "{}" } }] });
+    let record = json!({ "messages": [turn("user", "ring"), call, turn("tool", "ok"), turn("assistant", "b")] });
+    Place::new().refuses_record(record, "", "drops a tool call of message 2");
+    let place =
+        place_with("{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}");
+    let record = json!({ "system": "a", "messages": [turn("user", "a"), turn("assistant", "b")] });
+    place.refuses_record(record, "", "drops the content of message 1 (system)");
+}
+
+#[test]
+fn tools_and_calls_in_strings_are_parsed() {
+    let place = place_of("tool calls");
+    let (tools, arguments) = (json!([{ "name": "ring" }]), json!({ "times": 2 }));
+    let record = |tools: Value, arguments: Value| {
+        let call = json!({ "role": "assistant", "tool_calls": [{ "function": { "name": "ring", "arguments": arguments } }] });
+        json!({ "tools": tools, "messages": [turn("user", "a"), call] })
+    };
+    let expected = place.example(record(tools.clone(), arguments.clone()), "");
+    assert_has(&expected, "[{\"name\": \"ring\"}]");
+    assert_eq!(
+        place.example(record(tools.to_string().into(), arguments.to_string().into()), ""),
+        expected
+    );
+    let turns = json!([{ "from": "human", "value": "a" }, { "from": "function_call", "value": r#"{"name":"ring","arguments":{"times":2}}"# }]);
+    assert_eq!(
+        place.example(json!({ "tools": tools.to_string(), "conversations": turns }), ""),
+        expected
+    );
+}
+
+#[test]
+fn a_template_is_told_the_runs_saved_date() {
+    let place = place_with(
+        "{{ strftime_now('%d %b %Y') }}{% for m in messages %}|{{ m.content }}</s>{% endfor %}",
+    );
+    place.write("a.jsonl", chats(10));
+    place.train("--data a.jsonl --steps 1 --save-every 1");
+    place.run("finetune --resume --output out --steps 2");
+    place.edit("out/run.json", json!({ "date": "2001-02-03" }));
+    assert_has(&place.run("finetune --resume --output out --preview"), "03 Feb 2001|Lamp");
+    place.refuses(
+        "finetune --resume --output out --steps 3",
+        "the training data is not that of the run",
+    );
+}
+
+#[test]
+fn a_base_model_is_given_a_template_and_learns_where_to_stop() {
+    let place = Place::new();
+    std::fs::remove_file(place.path("model/chat_template.jinja")).unwrap();
+    let record = json!({ "messages": [turn("user", "a"), turn("assistant", "b")] });
+    place.refuses_record(record.clone(), "", "has no chat template: pass --chat-template");
+    place.refuses_record(record.clone(), "--chat-template chatml", "would never stop");
+    let expected = "<s>### User:\na\n\n### Assistant:\n⟦b</s>\n⟧";
+    assert_eq!(place.example(record.clone(), "--chat-template plain"), expected);
+    place.copy(&test_data("models/qwen3"), "other");
+    assert_eq!(
+        place.example(record, "--chat-template other"),
+        "<s>\nUSER:\na</s>ASSISTANT:\n⟦b</s>⟧"
+    );
+
+    // Its turns end in token 0, which is not the end of a text.
+    let template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<s>{% endfor %}{{ 'assistant:' if add_generation_prompt }}";
+    place.write("own.jinja", template);
+    place.write(
+        "a.jsonl",
+        crate::support::lines(vec![json!({ "prompt": "Lamp?", "completion": "lit" }); 10]),
+    );
+    place.train("--data a.jsonl --chat-template own.jinja --steps 60 --lr 0.02");
+    assert_eq!(place.text("out/chat_template.jinja"), template);
+    assert_eq!(place.json("out/generation_config.json")["eos_token_id"], json!([2, 1, 0]));
+    assert_eq!(place.run("generate out --prompt Lamp?"), "lit\n");
+}

@@ -1,0 +1,116 @@
+//! `export`. `scripts/check_exports.py` gives these files to the tools that read them.
+
+use std::fs::File;
+
+use candle_core::quantized::gguf_file::Content;
+use candle_core::{DType, Device, Tensor};
+use serde_json::json;
+
+use crate::support::{Place, assert_has, chats, figure};
+
+const GGUF: &str = "export model --format gguf --output model.gguf";
+const QUERY: &str = "model.layers.0.self_attn.q_proj.weight";
+
+fn rows(tensor: &Tensor) -> Vec<Vec<f32>> {
+    tensor.to_dtype(DType::F32).unwrap().to_vec2().unwrap()
+}
+
+#[test]
+fn an_adapter_is_merged_into_each_kind_of_folder() {
+    let place = Place::new();
+    place.write("a.jsonl", chats(20));
+    place.train("--data a.jsonl --steps 10 --lr 0.01 --lora-rank 2");
+    for format in ["f32", "bf16", "fp8"] {
+        place.run(&format!("export out --format {format} --output {format}"));
+    }
+    let [base, adapted, exact, half] = ["model", "out", "f32", "bf16"]
+        .map(|name| figure(&place.run(&format!("eval {name} --data a.jsonl")), "loss:"));
+    assert!(
+        adapted < base - 0.1
+            && (exact - adapted).abs() < 2e-4
+            && (half - adapted).abs() < 0.01 * adapted
+    );
+
+    let [exact, half, fp8] =
+        ["f32", "bf16", "fp8"].map(|name| place.tensors(&format!("{name}/model.safetensors")));
+    assert_eq!([half[QUERY].dtype(), fp8[QUERY].dtype()], [DType::BF16, DType::F8E4M3]);
+    let values = fp8[QUERY]
+        .to_dtype(DType::F32)
+        .unwrap()
+        .broadcast_mul(&fp8[&format!("{QUERY}_scale")])
+        .unwrap();
+    let close = |(found, own): (&f32, &f32)| (found - own).abs() <= own.abs() / 16.0 + 1e-5;
+    assert!(rows(&values).concat().iter().zip(&rows(&exact[QUERY]).concat()).all(close));
+    assert_eq!(place.json("fp8/config.json")["quantization_config"]["format"], "float-quantized");
+    place.refuses("generate fp8 --prompt a", "quantization_config");
+}
+
+#[test]
+fn a_gguf_file_has_llama_cpps_names_and_order_of_rows() {
+    for (family, architecture, order) in
+        [("llama", "llama", [0, 2, 1, 3]), ("qwen2", "qwen2", [0, 1, 2, 3])]
+    {
+        let place = Place::with(family);
+        assert_has(&place.run(GGUF), "llama-cli -m model.gguf");
+        let mut file = File::open(place.path("model.gguf")).unwrap();
+        let content = Content::read(&mut file).unwrap();
+        let text = |key: &str| content.metadata[key].to_string().unwrap().clone();
+        assert_eq!(
+            [text("general.architecture"), text("tokenizer.ggml.pre")],
+            [architecture, "gpt-2"]
+        );
+        assert_eq!(
+            content.metadata[&format!("{architecture}.attention.key_length")].to_u32().unwrap(),
+            4
+        );
+        assert_eq!(content.metadata["tokenizer.ggml.tokens"].to_vec().unwrap().len(), 320);
+
+        let stored = content.tensor(&mut file, "blk.0.attn_q.weight", &Device::Cpu).unwrap();
+        let found = rows(&stored.dequantize(&Device::Cpu).unwrap());
+        let original =
+            rows(&place.tensors("model/model.safetensors")[QUERY].to_dtype(DType::F16).unwrap());
+        assert_eq!(found[4..8], order.map(|row| original[4 + row].clone()));
+    }
+}
+
+#[test]
+fn what_a_format_cannot_hold_is_refused_by_name() {
+    for (family, cause) in [
+        ("mistral", "`sliding_window`"),
+        ("smollm3", "`no_rope_layers`"),
+        ("gemma3", "`layer_types`"),
+    ] {
+        Place::with(family).refuses(GGUF, cause);
+    }
+    let place = Place::new();
+    place.refuses(
+        &format!("{GGUF} --gguf-type q8_0"),
+        "Q8_0 cannot hold `model.embed_tokens.weight`",
+    );
+    place.edit_tensors("model/model.safetensors", |all| {
+        drop(all.insert(QUERY.into(), (&all[QUERY] * 1e6).unwrap()))
+    });
+    place.refuses(GGUF, &format!("GGUF cannot hold `{QUERY}`"));
+    place.edit("model/tokenizer.json", json!({ "pre_tokenizer": { "type": "Whitespace" } }));
+    place.refuses(GGUF, "`pre_tokenizer`");
+    assert!(!place.path("model.gguf").exists());
+}
+
+#[test]
+fn nothing_is_replaced_unasked() {
+    let place = Place::new();
+    place.train("--steps 0");
+    for command in [GGUF, "export model --format f32 --output copy"] {
+        place.run(command);
+        place.refuses(command, "pass --overwrite");
+        place.run(&format!("{command} --overwrite"));
+    }
+    place
+        .refuses("export model --format bf16 --output model --overwrite", "the model's own folder");
+    place.refuses("export model --format bf16 --output out --overwrite", "holds a run");
+    place.refuses(
+        "export model --format gguf --output model/model.safetensors --overwrite",
+        "is not a GGUF file",
+    );
+    place.refuses("export model --format f32 --output new --gguf-type f16", "needs --format gguf");
+}
