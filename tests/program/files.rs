@@ -136,3 +136,39 @@ fn plain_text_is_named_as_such_and_files_of_it_are_kept_apart() {
     let windows = place.examples("texts", "--seq-len 10");
     assert!(windows[0].starts_with("<s>⟦x y\n</s><s>z\n"), "{windows:?}");
 }
+
+#[test]
+fn only_a_table_is_read_as_one() {
+    let place = Place::new();
+    let rest = "Then the lamp is lit.\nIt burns, all night.\n".repeat(200);
+    let openings = ["A title\nIt reads images, text, and audio.\n", "Images, text, and audio.\n"];
+    let markdown = format!("| Kind | Text |\n{}", "| a | b |\n".repeat(12));
+    for opening in openings.into_iter().chain([markdown.as_str()]) {
+        place.write("a.txt", format!("{opening}{rest}"));
+        assert_has(&place.run(&preview("a.txt", "")), "layout: plain text");
+    }
+    place.write("a.csv", "id,type,body\n1,text,hello\n2,code,x\n");
+    place.refuses(&preview("a.csv", ""), "the first row has: id, type, body");
+}
+
+#[test]
+fn quotes_after_a_space_are_not_text() {
+    let place = Place::new();
+    place.write("a.csv", "prompt, completion\n\"a:\", \"say \"\"b\"\"\"\nc, \"d\" or \"e\"\n");
+    assert_eq!(place.examples("a.csv", ""), ["<s>a:⟦say \"b\"</s>⟧", "<s>c⟦\"d\" or \"e\"</s>⟧"]);
+}
+
+#[test]
+fn pythons_nan_is_named() {
+    let place = Place::new();
+    place.write("a.jsonl", "{\"text\": \"é\"}\n{\"text\": \"é\", \"score\": NaN}\n");
+    place.refuses(&preview("a.jsonl", ""), "a.jsonl:2: JSON has no NaN");
+}
+
+#[test]
+fn a_run_among_its_data_is_not_data() {
+    let place = Place::new();
+    place.write("set/a.jsonl", crate::support::chats(10));
+    place.run("finetune --model model --data set --output set/out --steps 1 --save-every 1 --lora-rank 2 --lora-targets all-linear");
+    assert_has(&place.run("finetune --resume --output set/out --steps 2"), "resuming after step 1");
+}

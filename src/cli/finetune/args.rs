@@ -218,8 +218,10 @@ impl Settings {
             None => {
                 let rank = self.lora_rank?;
                 let lora = Lora::new(rank, self.lora_alpha.unwrap_or(2.0 * rank as f64));
+                // PEFT's name for every projection.
+                let takes_all = self.lora_targets.is_empty() || self.lora_targets == ["all-linear"];
                 let targets = self.lora_targets.iter().map(|name| name.trim());
-                (if self.lora_targets.is_empty() { lora } else { lora.targets(targets) }, 0.0)
+                (if takes_all { lora } else { lora.targets(targets) }, 0.0)
             }
         };
         let dropout = self.lora_dropout.unwrap_or(dropout);

@@ -51,6 +51,12 @@ fn value(text: &mut Text) -> Result<Record> {
             }
             // A number that is cut short is called invalid, and not unfinished.
             Err(error) if !error.is_eof() && !text.rest().ends_with(['-', '+', '.', 'e', 'E']) => {
+                let place = text.rest().lines().nth(error.line().saturating_sub(1));
+                let place = place.and_then(|own| own.get(error.column().saturating_sub(1)..));
+                // Python writes these.
+                if place.is_some_and(|own| own.starts_with("NaN") || own.starts_with("Infinity")) {
+                    return Ok(Record::bad(line, "JSON has no NaN or Infinity: write null"));
+                }
                 return Ok(Record::bad(line, cause(&error)));
             }
             Err(_) if text.rest().len() > MAX_RECORD_BYTES => break,

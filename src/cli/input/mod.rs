@@ -161,7 +161,8 @@ fn collect(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> 
     paths.sort();
     for path in paths {
         let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase() + ".";
-        if NOT_DATA.iter().any(|start| name.starts_with(start)) {
+        let is_output = path.join("run.json").exists() && path.join("metrics.jsonl").exists();
+        if is_output || NOT_DATA.iter().any(|start| name.starts_with(start)) {
             continue;
         }
         if path.is_dir() { collect(&path, depth + 1, found)? } else { found.push(path) }

@@ -45,31 +45,58 @@ fn is_well_quoted(mut raw: &str, cells: &StringRecord) -> bool {
     })
 }
 
+/// Whether the rows before `top[index]` are too narrow for one of them to be the real header.
+fn is_under_title(top: &[Header], index: usize) -> bool {
+    let filled = |row: &Header| row.names.iter().filter(|name| !name.is_empty()).count();
+    top[..index].iter().all(|row| filled(row) < filled(&top[index]).max(2))
+}
+
+/// Whether most rows have the first one's columns. Prose has not, and Markdown starts its rows with `|`.
+fn is_regular(top: &[Header]) -> bool {
+    let [header, rest @ ..] = top else { return false };
+    let matching = rest.iter().filter(|row| row.names.len() == header.names.len()).count();
+    let is_markdown = header.delimiter == b'|' && header.names[0].is_empty();
+    header.names.len() > 1 && 2 * matching > rest.len() && !is_markdown
+}
+
+/// A cell without the spaces that align it, and without the quotes that those hid from the reader.
+fn unpadded(cell: &str) -> String {
+    let inner = cell.trim().strip_prefix('"').and_then(|own| own.strip_suffix('"'));
+    let inner =
+        inner.filter(|own| !cell.starts_with('"') && !own.replace("\"\"", "").contains('"'));
+    inner.map_or(cell.trim().to_owned(), |own| own.replace("\"\"", "\""))
+}
+
 impl Header {
-    /// The delimiter is the one that makes a row into the widest header. A file that is not named
-    /// as a table needs two columns to be one.
+    fn new(delimiter: u8, (cells, end): &(StringRecord, usize)) -> Self {
+        let mut names: Vec<String> = Vec::new();
+        for name in cells.iter().map(|cell| cell.trim().trim_matches('"')) {
+            let is_taken = !name.is_empty() && names.iter().take(256).any(|own| own == name);
+            names.push(if is_taken { format!("{name} again") } else { name.to_owned() });
+        }
+        Self { delimiter, cells: cells.clone(), names, end: *end }
+    }
+
+    /// The delimiter is the one that makes a row into the widest header.
     pub fn find(text: &str, extension: &str, is_header: IsHeader) -> Result<Option<Self>> {
         let is_named = matches!(extension, "csv" | "tsv");
         let delimiters = if extension == "tsv" { *b"|;,\t" } else { *b"|;\t," };
-        let candidates = |delimiter: u8| {
-            rows(text, delimiter).take(TITLE_ROWS).map(move |(cells, end)| {
-                let mut names: Vec<String> = Vec::new();
-                for name in cells.iter().map(|cell| cell.trim().trim_matches('"')) {
-                    let is_taken =
-                        !name.is_empty() && names.iter().take(256).any(|own| own == name);
-                    names.push(if is_taken { format!("{name} again") } else { name.to_owned() });
-                }
-                Self { delimiter, cells, names, end }
-            })
-        };
-        let is_it = |row: &Self| (is_named || row.names.len() > 1) && is_header(&row.names);
-        let headers = delimiters.into_iter().filter_map(|own| candidates(own).find(is_it));
-        let header = headers.max_by_key(|row| row.names.len());
+        let starts = delimiters.map(|own| {
+            let top = rows(text, own).take(TITLE_ROWS);
+            Vec::from_iter(top.map(|row| Self::new(own, &row)))
+        });
+        let first = starts.iter().filter_map(|top| top.first()).max_by_key(|row| row.names.len());
+        let first = first.map(|row| row.names.join(", ")).unwrap_or_default();
+        let found = starts.into_iter().filter_map(|mut top| {
+            let index = top.iter().position(|row| is_header(&row.names))?;
+            let is_table =
+                if is_named { is_under_title(&top, index) } else { index == 0 && is_regular(&top) };
+            is_table.then(|| top.swap_remove(index))
+        });
+        let header = found.max_by_key(|row| row.names.len());
         if header.is_none() && is_named {
-            let first = delimiters.into_iter().filter_map(|own| candidates(own).next());
-            let names = first.max_by_key(|row| row.names.len()).map(|row| row.names);
-            let names: String = names.unwrap_or_default().join(", ").chars().take(200).collect();
-            bail!("1: {NO_HEADER}; the first row has: {names}");
+            let first: String = first.chars().take(200).collect();
+            bail!("1: {NO_HEADER}; the first row has: {first}");
         }
         Ok(header)
     }
@@ -132,7 +159,8 @@ impl Header {
         }
         // Spaces count, as before a completion, unless the header shows that they only align.
         let is_padded = self.cells.iter().any(|cell| cell != cell.trim());
-        let cells = cells.iter().map(|cell| if is_padded { cell.trim() } else { cell });
+        let cells =
+            cells.iter().map(|cell| if is_padded { unpadded(cell) } else { cell.to_owned() });
         let fields = self.names.iter().zip(cells).filter(|(name, _)| !name.is_empty());
         let fields: Value = fields.map(|(name, cell)| (name.as_str(), cell)).collect();
         Ok(Some(Record { line, bytes: raw.len(), body: Body::Fields(fields) }))
