@@ -27,6 +27,7 @@ BOTH = ["b</s>", "d</s>"]
 ANSWER = "m.content.split('</think>')[-1]"
 VALUES = [{"z": "é'🦀", "a": [1, 2.0, 1e-7, 1e16, 0.0001, True, None], "e": {}}]
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "ring", "arguments": {"times": 2}}}]}
+RESULT = {"role": "tool", "content": "ok"}
 # Each has a name, a template, a record, and the parts that should be scored.
 CASES: list[tuple[str, str, Record, list[str]]] = [
     ("opens a think block", template("{{ " + ANSWER + " }}", prompt="<think>"), chat("a", "b", "c", "d"), BOTH),
@@ -39,6 +40,17 @@ CASES: list[tuple[str, str, Record, list[str]]] = [
     ("ends the chat with EOS", template(end="</s>"), chat("a", "b", "c", "d"), ["b</s>", "d</s></s>"]),
     ("moves a note to the last question",
      template("{{ 'Note. ' if m.role == 'user' and loop.revindex <= 2 }}{{ m.content }}"), chat("a", "b", "c", "d"), BOTH),
+    ("closes the last turn in its own way",
+     "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ '</s>' if loop.last and m.role == 'assistant' else '<s>' }}{% endfor %}"
+     "{{ '[assistant]' if add_generation_prompt }}", chat("a", "b", "c", "d"), ["b<s>", "d</s>"]),
+    ("needs a question", template(head="{{ raise_exception('no') if messages | length < 2 }}"), chat("b", "c", "d", first="assistant"), BOTH),
+    ("lets only a call come before a result",
+     template("{{ raise_exception('no') if m.role == 'tool' and not loop.previtem.tool_calls }}"
+              "{{ 'Note. ' if m == (messages | selectattr('role', 'eq', 'user') | list)[-1] }}"
+              "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}"),
+     {"messages": [*chat("a")["messages"], CALL, RESULT, *chat("b", "c", "d", first="assistant")["messages"]]}, ["ring</s>", *BOTH]),
+    ("tests what values are", template(head="{% for x in [tools, 'a', {}, 1, missing] %}{{ x is iterable }}{{ x is sequence }}{% endfor %}"),
+     chat("a", "b"), BOTH[:1]),
     ("opens with the assistant", template(head="{{ messages[0].role.upper() }}"), chat("b", "c", "d", first="assistant"), BOTH),
     ("has generation tags",
      template("{% if m.role == 'assistant' %}[{% generation %}{{ m.content }}{% endgeneration %}]{% else %}{{ m.content }}{% endif %}"),
@@ -50,7 +62,7 @@ CASES: list[tuple[str, str, Record, list[str]]] = [
      chat("a", "b", tools=VALUES), BOTH[:1]),
     ("tool calls", template("{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}",
                             head="{{ tools | tojson }}"),
-     {"tools": VALUES, "messages": [*chat("a")["messages"], CALL, {"role": "tool", "content": "ok"}, *chat("d", first="assistant")["messages"]]},
+     {"tools": VALUES, "messages": [*chat("a")["messages"], CALL, RESULT, *chat("d", first="assistant")["messages"]]},
      ['ring{"times": 2}</s>', "d</s>"]),
 ]
 ROWS = [

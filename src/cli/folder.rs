@@ -14,9 +14,11 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+pub const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// What any reader needs, beside the weights, to turn text into the same tokens and to stop.
-pub const TEXT_FILES: [&str; 9] = [
+pub const TEXT_FILES: [&str; 10] = [
     "tokenizer.json",
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
@@ -25,17 +27,19 @@ pub const TEXT_FILES: [&str; 9] = [
     "vocab.json",
     "merges.txt",
     CHAT_TEMPLATE,
+    TOOL_TEMPLATE,
     GENERATION_CONFIG,
 ];
 
 /// All that a model or an adapter is saved as.
 pub fn model_files() -> impl Iterator<Item = &'static str> {
-    [MODEL, ADAPTER, ADAPTER_CONFIG, CONFIG].into_iter().chain(TEXT_FILES)
+    [MODEL, SHARD_INDEX, ADAPTER, ADAPTER_CONFIG, CONFIG].into_iter().chain(TEXT_FILES)
 }
 
 /// Writes a small file so that it is whole or absent.
 pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
-    crate::file::replace(path, |mut file| file.write_all(contents.as_ref()))
+    std::fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| crate::file::replace(path, |mut file| file.write_all(contents.as_ref())))
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
@@ -58,6 +62,18 @@ pub fn remove<'a>(folder: &Path, names: impl IntoIterator<Item = &'a str>) -> Re
         std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
     }
     Ok(())
+}
+
+/// Removes the shards of a model that is being replaced, which some readers would prefer.
+pub fn remove_shards(folder: &Path) -> Result<()> {
+    let is_shard = |name: &String| {
+        let numbers = name.strip_prefix("model-").and_then(|own| own.strip_suffix(".safetensors"));
+        let numbers = numbers.and_then(|own| own.split_once("-of-"));
+        numbers.is_some_and(|(one, all)| one.parse::<u32>().and(all.parse::<u32>()).is_ok())
+    };
+    let names = folder.read_dir()?.filter_map(|own| own.ok()?.file_name().into_string().ok());
+    let shards: Vec<_> = names.filter(is_shard).collect();
+    remove(folder, [SHARD_INDEX].into_iter().chain(shards.iter().map(String::as_str)))
 }
 
 pub fn is_same(one: impl AsRef<Path>, other: impl AsRef<Path>) -> bool {

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write, stdin, stdout};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::chat::{ChatTemplate, Conversation, message};
+use super::chat::{ChatTemplate, Conversation, Sources, message};
 use super::console::{note, printable};
 use super::device::open_device;
 use super::flags::{count, device, dtype, non_negative, positive};
@@ -59,7 +59,7 @@ struct Sampling {
     /// Above 1, makes tokens that have been seen less likely
     #[arg(long, value_name = "X", value_parser = positive)]
     repetition_penalty: Option<f64>,
-    /// Makes the draws repeatable
+    /// Draw the tokens, in a way that can be repeated
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
 }
@@ -105,7 +105,7 @@ impl Args {
         let (model, device) = (self.model.open()?, open_device(&self.device)?);
         let (vocabulary, files) = (model.vocabulary()?, model.text_files());
         let wants_chat = self.system.is_some() || self.chat_template.is_some();
-        let is_chat = !self.raw && (wants_chat || ChatTemplate::source_in(files)?.is_some());
+        let is_chat = !self.raw && (wants_chat || Sources::find(files)?.is_some());
         if !is_chat && !self.raw {
             note!("{} has no chat template, so it continues the text", files.name);
         }

@@ -8,9 +8,7 @@ use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::chat::ChatTemplate;
-use super::folder::{
-    self, ADAPTER_CONFIG, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TEXT_FILES, TOKENIZER_CONFIG,
-};
+use super::folder::{self, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TEXT_FILES};
 use super::hub::{ModelFiles, read_through};
 use super::vocabulary::{Vocabulary, token_ids};
 use crate::error::list;
@@ -179,7 +177,7 @@ impl Model {
         Ok(own.into_iter().filter(|(_, id)| !id.is_null()).collect())
     }
 
-    /// The generation config's, then the end of a text, and that of a turn.
+    /// The generation config's, then the end of a text, and those of a turn.
     pub fn stop_tokens(
         &self,
         vocabulary: &Vocabulary,
@@ -187,7 +185,8 @@ impl Model {
     ) -> Result<Vec<u32>> {
         let mut tokens = token_ids(&self.generation_config()?["eos_token_id"]);
         let turn_end = template.and_then(|own| own.turn_end(vocabulary).ok().flatten());
-        for token in vocabulary.end_of_text.into_iter().chain(turn_end) {
+        let inner_end = template.and_then(|own| Some(own.inner_end.as_ref()?.0));
+        for token in [vocabulary.end_of_text, turn_end, inner_end].into_iter().flatten() {
             if !tokens.contains(&token) {
                 tokens.push(token);
             }
@@ -211,14 +210,7 @@ impl Model {
                 None => folder::remove(folder, [name])?,
             }
         }
-        if let Some(ChatTemplate { source, .. }) = template {
-            folder::write(&folder.join(CHAT_TEMPLATE), source)?;
-            let mut settings = self.text_files.settings(TOKENIZER_CONFIG)?;
-            if let Some(inline) = settings.get_mut("chat_template") {
-                *inline = json!(source);
-                folder::write_json(&folder.join(TOKENIZER_CONFIG), &settings)?;
-            }
-        }
+        template.map_or(Ok(()), |own| own.sources.save(&self.text_files, folder))?;
         let mut generation = self.generation_config()?;
         if token_ids(&generation["eos_token_id"]) != stop_tokens {
             generation["eos_token_id"] = json!(stop_tokens);

@@ -125,3 +125,65 @@ fn a_base_model_is_given_a_template_and_learns_where_to_stop() {
     assert_eq!(place.json("out/generation_config.json")["eos_token_id"], json!([2, 1, 0]));
     assert_eq!(place.run("generate out --prompt Lamp?"), "lit\n");
 }
+
+#[test]
+fn a_prompt_that_is_always_added_is_not_learned() {
+    let place = place_with(
+        "{% for m in messages %}<s>{{ m.role }}:{{ m.content }}</s>{% endfor %}<s>assistant:",
+    );
+    let turns =
+        [turn("user", "a"), turn("assistant", "b"), turn("user", "c"), turn("assistant", "d")];
+    assert_eq!(
+        place.example(json!({ "messages": turns }), ""),
+        "<s>user:a</s><s>assistant:⟦b</s>⟧<s>user:c</s><s>assistant:⟦d</s>⟧"
+    );
+}
+
+#[test]
+fn reasoning_and_results_are_given_as_the_template_reads_them() {
+    let place = place_with(
+        "{% for m in messages %}{{ m.reasoning_content }}{{ m.content + '</s>' }}{% endfor %}",
+    );
+    let answer = json!({ "role": "assistant", "thinking": "hm ", "content": "b" });
+    let result = json!({ "role": "tool", "content": { "tide": 2 } });
+    assert_eq!(
+        place.example(json!({ "messages": [turn("user", "a"), result, answer] }), ""),
+        "a</s>{\"tide\": 2}</s>⟦hm b</s>⟧"
+    );
+}
+
+#[test]
+fn a_template_for_tools_is_used_and_saved() {
+    let place = Place::new();
+    let named = |name: &str| {
+        let source =
+            format!("{name}:{{% for m in messages %}}{{{{ m.content }}}}</s>{{% endfor %}}");
+        json!({ "name": name, "template": source })
+    };
+    std::fs::remove_file(place.path("model/chat_template.jinja")).unwrap();
+    place.edit(
+        "model/tokenizer_config.json",
+        json!({ "chat_template": [named("default"), named("tool_use")] }),
+    );
+    let messages = [turn("user", "a"), turn("assistant", "b")];
+    let records = [
+        json!({ "messages": messages }),
+        json!({ "messages": messages, "tools": [{ "name": "ring" }] }),
+    ];
+    place.write("a.jsonl", crate::support::lines(records));
+    let expected = ["default:a</s>⟦b</s>⟧", "tool_use:a</s>⟦b</s>⟧"];
+    assert_eq!(place.examples("a.jsonl", ""), expected);
+
+    place.train("--data a.jsonl --chat-template model --steps 0");
+    place.run("export out --format f32 --output model --overwrite");
+    assert!(place.path("model/additional_chat_templates/tool_use.jinja").exists());
+    assert_eq!(place.examples("a.jsonl", ""), expected);
+}
+
+#[test]
+fn a_template_for_the_held_out_data_alone_is_saved() {
+    let place = Place::new();
+    place.write("a.jsonl", chats(4));
+    place.train("--eval-data a.jsonl --chat-template plain --steps 0");
+    assert_has(&place.run("eval out"), "of 4 examples");
+}

@@ -114,3 +114,24 @@ fn nothing_is_replaced_unasked() {
     );
     place.refuses("export model --format f32 --output new --gguf-type f16", "needs --format gguf");
 }
+
+#[test]
+fn a_replaced_model_leaves_no_shards_and_best_weights_are_not_replaced() {
+    let place = Place::new();
+    let commands = ["export model --format f32", "finetune --model model --steps 1 --eval-every 1"];
+    for command in commands {
+        place.copy(&crate::support::test_data("models/llama3"), "old");
+        let shards = || {
+            let names = place.path("old").read_dir().unwrap().map(|own| own.unwrap().file_name());
+            names
+                .filter(|name| {
+                    ["-of-", ".index."].iter().any(|own| name.to_str().unwrap().contains(own))
+                })
+                .count()
+        };
+        assert!(shards() > 2);
+        place.run(&format!("{command} --output old --overwrite"));
+        assert_eq!(shards(), 0);
+    }
+    place.refuses("export model --format f32 --output old/best --overwrite", "holds a run");
+}

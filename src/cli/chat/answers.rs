@@ -58,8 +58,7 @@ impl ChatTemplate {
             let span = self.span(chat, &messages[..=index], &own, index)?;
             ensure!(
                 own.text[span.clone()].contains(&thoughts),
-                "the chat template drops the reasoning of message {}: put it in the content, or \
-                 pass a --chat-template that keeps it",
+                "the chat template drops the reasoning of message {}: pass a --chat-template that keeps it",
                 index + 1
             );
             found.apart.push((own.text, span));
@@ -85,7 +84,7 @@ impl ChatTemplate {
         };
         let span = match (prefix(index, true), prefix(index + 1, false)) {
             (Some(start), Some(end)) if index > 0 => Some(start..end),
-            (start, _) => (self.probed_span(chat, messages, text, index)?)
+            (start, _) => (self.probed_span(chat, messages, text, index))
                 .map(|span| start.filter(|_| index > 0).unwrap_or(span.start)..span.end),
         };
         span.filter(|span| !span.is_empty()).with_context(|| {
@@ -104,23 +103,28 @@ impl ChatTemplate {
         messages: &[Value],
         text: &str,
         index: usize,
-    ) -> Result<Option<Range<usize>>> {
-        let mut probed = messages.to_vec();
-        probed[index] = message("assistant", PROBE);
-        let (all, as_last) = (
-            self.render(chat, &probed, false)?.text,
-            self.render(chat, &probed[..=index], false)?.text,
-        );
-        let (Some((head, tail)), Some((_, last_tail))) =
-            (all.split_once(PROBE), as_last.split_once(PROBE))
-        else {
-            return Ok(None);
+    ) -> Option<Range<usize>> {
+        // The text before the stand-in and after it, where `later` follows.
+        let around = |later: &[Value]| {
+            let probed = [&messages[..index], &[message("assistant", PROBE)], later].concat();
+            let own = self.render(chat, &probed, false).ok()?.text;
+            let (head, tail) = own.split_once(PROBE)?;
+            let start = shared_start(head, text);
+            (head.len() - start <= LONGEST_OPENING).then(|| (start, tail.to_owned()))
         };
-        let (start, later_turns) =
-            (shared_start(head, text), &tail[shared_start(tail, last_tail)..]);
-        let through =
-            text.strip_suffix(later_turns).filter(|_| head.len() - start <= LONGEST_OPENING);
-        Ok(through.map(|through| start..through.len()))
+        let (later, end) = (&messages[index + 1..], self.inner_end.as_ref().map(|own| &own.1));
+        let past_end = |part: &str| Some(part.find(end?)? + end?.len());
+        let Some((start, tail)) = around(later) else {
+            // A template may let only a call come before a tool's result.
+            let results = later.iter().take_while(|own| text_of(own, "role") != "user").count();
+            let (start, _) = around(&later[results..])?;
+            return Some(start..start + past_end(&text[start..])?);
+        };
+        // The last turn of a chat may close in another way than the others.
+        let as_last = around(&[]).map(|(_, last_tail)| shared_start(&tail, &last_tail));
+        let as_inner =
+            past_end(&tail).filter(|_| end.is_some_and(|end| tail.trim_start().starts_with(end)));
+        Some(start..text.strip_suffix(&tail[as_last.max(as_inner)?..])?.len())
     }
 
     /// Tags every content and every tool call, and looks for each tag in the text.

@@ -1,9 +1,10 @@
 //! A record's messages, in the one form that chat templates expect.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use minijinja::value::ValueKind;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Value, context};
 
+use super::python::Dumps;
 use crate::cli::input::{entries, parse_json};
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
@@ -91,6 +92,20 @@ impl Conversation {
         Ok(())
     }
 
+    /// Moves each answer's reasoning to a key that the template `reads`, if there is one.
+    pub fn rename_reasoning(&mut self, reads: impl Fn(&str) -> bool) {
+        for message in &mut self.messages {
+            let Some(given) = REASONING.into_iter().find(|key| field(message, key).is_true())
+            else {
+                continue;
+            };
+            let wanted =
+                [given].into_iter().chain(REASONING).find(|key| reads(key)).unwrap_or(given);
+            let kept = entries(message).filter(|(key, _)| key != given);
+            *message = kept.chain([(wanted.to_owned(), field(message, given))]).collect();
+        }
+    }
+
     pub fn set_tools(&mut self, tools: &Value) -> Result<()> {
         let all = object(tools).map_or_else(|| list(tools, "tools"), |only| Ok(vec![only]))?;
         let all: Option<Value> = all.iter().map(object).collect();
@@ -120,7 +135,7 @@ fn normalized(given: &Value) -> Result<(Value, bool)> {
     for (key, value) in entries(&given).filter(|(_, value)| !value.is_none()) {
         match key.trim().to_lowercase().as_str() {
             "role" | "from" => role = value.to_string().trim().to_lowercase(),
-            "content" | "value" => content = Some(joined(&value)?),
+            "content" | "value" => content = Some(value),
             "weight" | "train" | "training" => match value.to_string().to_lowercase().as_str() {
                 "0" | "0.0" | "false" => counts = false,
                 "1" | "1.0" | "true" => {}
@@ -138,7 +153,7 @@ fn normalized(given: &Value) -> Result<(Value, bool)> {
         "gpt" | "chatgpt" | "bot" | "model" | "ai" => "assistant",
         "observation" | "function" | "function_response" => "tool",
         "function_call" => {
-            let calls = tool_calls(&content.take().unwrap_or_default().into())?;
+            let calls = tool_calls(&content.take().unwrap_or_default())?;
             others.push(("tool_calls".to_owned(), calls));
             "assistant"
         }
@@ -146,7 +161,13 @@ fn normalized(given: &Value) -> Result<(Value, bool)> {
         _ => bail!("it needs a `role` from: {}", ROLES.join(", ")),
     };
     let has_calls = others.iter().any(|(key, _)| key == "tool_calls");
-    let content = content.or(has_calls.then(String::new)).context("it has no `content`")?;
+    let content = match content {
+        Some(result) if role == "tool" && result.kind() == ValueKind::Map => {
+            Dumps::new(&Kwargs::from_iter::<[(&str, Value); 0]>([]))?.write(&result, 0)
+        }
+        Some(content) => joined(&content)?,
+        None => has_calls.then(String::new).context("it has no `content`")?,
+    };
     Ok((entries(&message(role, &content)).chain(others).collect(), counts))
 }
 

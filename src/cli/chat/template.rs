@@ -2,31 +2,16 @@
 
 use std::fmt::Write;
 use std::ops::Range;
-use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use chrono::{NaiveDate, NaiveTime};
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
 use super::python::{self, Dumps};
-use super::{Conversation, message};
-use crate::cli::folder::{CHAT_TEMPLATE, TOKENIZER_CONFIG};
+use super::{Conversation, Sources, message};
 use crate::cli::hub::ModelFiles;
-use crate::cli::text;
 use crate::cli::vocabulary::Vocabulary;
-
-const CHATML: &str = r"{%- for message in messages %}
-{{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}";
-
-/// It needs no token beyond the end of a text.
-const PLAIN: &str = r"{%- for message in messages %}
-{{- '### ' + message.role | capitalize + ':\n' + message.content }}
-{{- eos_token + '\n' if message.role == 'assistant' else '\n\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}";
 
 /// Stands for a message's content, and passes unchanged through JSON.
 pub(super) const PROBE: &str = "Qz7probe";
@@ -34,7 +19,11 @@ pub(super) const PROBE: &str = "Qz7probe";
 const MARK: &str = "\u{FDD0}\u{FDEF}\u{FDD0}";
 
 pub struct ChatTemplate {
-    pub source: String,
+    pub sources: Sources,
+    /// The special token right after an answer that more turns follow, with its text.
+    pub inner_end: Option<(u32, String)>,
+    /// The prompt for another answer, if the template adds it unasked. It is no part of a chat.
+    stray_prompt: String,
     environment: Environment<'static>,
 }
 
@@ -44,30 +33,11 @@ pub struct Rendered {
     pub(super) marked: Vec<Range<usize>>,
 }
 
-fn source_of(files: &ModelFiles) -> Result<String> {
-    ChatTemplate::source_in(files)?.with_context(|| {
-        format!(
-            "{} has no chat template: pass --chat-template chatml, plain, a file, or another model",
-            files.name
-        )
-    })
-}
-
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, message)
 }
 
 impl ChatTemplate {
-    pub fn source_in(files: &ModelFiles) -> Result<Option<String>> {
-        if let Some(path) = files.find(CHAT_TEMPLATE)? {
-            return text::read(&path).map(Some);
-        }
-        let inline = &files.settings(TOKENIZER_CONFIG)?["chat_template"];
-        let named =
-            inline.as_array().and_then(|all| all.iter().find(|own| own["name"] == "default"));
-        Ok(named.map_or(inline, |entry| &entry["template"]).as_str().map(str::to_owned))
-    }
-
     /// The template that `--chat-template` names, or else that of `files`. Runs of format 1 have no
     /// date, and write values in Rust's way.
     pub fn open(
@@ -76,22 +46,10 @@ impl ChatTemplate {
         vocabulary: &Vocabulary,
         date: Option<NaiveDate>,
     ) -> Result<Self> {
-        let opening = vocabulary.decode(&vocabulary.opening)?;
-        let start = if vocabulary.named.get("bos_token") == Some(&opening) {
-            "{{- bos_token }}\n"
-        } else {
-            ""
+        let Some(choice) = choice.filter(|&own| own != "model") else {
+            return Self::new(Sources::of(files)?, vocabulary, date);
         };
-        let source = match choice {
-            None | Some("model") => return Self::new(source_of(files)?, vocabulary, date),
-            Some("chatml") => format!("{start}{CHATML}"),
-            Some("plain") => format!("{start}{PLAIN}"),
-            Some(path) if Path::new(path).is_file() || path.ends_with(".jinja") => text::read(path.as_ref())?,
-            Some(model) => ModelFiles::open(model).and_then(|other| source_of(&other)).context(
-                "--chat-template must be chatml, plain, model, a Jinja file, or a model that has one",
-            )?,
-        };
-        let template = Self::new(source, vocabulary, date)?;
+        let template = Self::new(Sources::chosen(choice, vocabulary)?, vocabulary, date)?;
         ensure!(
             template.turn_end(vocabulary)?.is_some(),
             "the chat template ends an answer with no special token of {}, so the model would \
@@ -101,7 +59,7 @@ impl ChatTemplate {
         Ok(template)
     }
 
-    pub fn new(source: String, vocabulary: &Vocabulary, date: Option<NaiveDate>) -> Result<Self> {
+    fn new(mut sources: Sources, vocabulary: &Vocabulary, date: Option<NaiveDate>) -> Result<Self> {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
@@ -116,6 +74,13 @@ impl ChatTemplate {
         environment
             .add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         if let Some(date) = date {
+            // Jinja's own tests, which minijinja's differ from.
+            let has_items = |value: Value| {
+                use ValueKind::{Iterable, Map, Seq, String, Undefined};
+                matches!(value.kind(), Iterable | Map | Seq | String | Undefined)
+            };
+            environment.add_test("iterable", has_items);
+            environment.add_test("sequence", has_items);
             environment.add_filter("string", |value: Value| python::string(&value));
             environment.set_formatter(|out, _, value| Ok(out.write_str(&python::string(value))?));
             environment.add_function("strftime_now", move |format: String| {
@@ -123,25 +88,55 @@ impl ChatTemplate {
                 let written = write!(text, "{}", date.and_time(NaiveTime::MIN).format(&format));
                 written.map(|()| text).map_err(|_| invalid(format!("`{format}` is no date format")))
             });
+        } else {
+            sources.tool_use = None;
         }
         for (name, text) in &vocabulary.named {
             environment.add_global(name.clone(), text.clone());
         }
-        environment
-            .add_template_owned(
-                "chat",
-                replace_generation_tags(&source, "filter marked", "endfilter"),
-            )
-            .map_err(|error| anyhow!("the chat template is invalid: {error}"))?;
-        Ok(Self { source, environment })
+        for (name, source) in ["chat", "tool_use"].into_iter().zip(sources.all()) {
+            let source = replace_generation_tags(source, "filter marked", "endfilter");
+            (environment.add_template_owned(name, source))
+                .map_err(|error| anyhow!("the chat template is invalid: {error}"))?;
+        }
+        let mut template =
+            Self { sources, inner_end: None, stray_prompt: String::new(), environment };
+        if date.is_some() {
+            template.stray_prompt = template.find_stray_prompt(vocabulary).unwrap_or_default();
+            template.inner_end = template.find_inner_end(vocabulary);
+        }
+        Ok(template)
+    }
+
+    /// The text after each turn of a chat of `count` turns.
+    fn after_turns(&self, count: usize) -> Result<Vec<String>> {
+        let roles = ["user", "assistant"].into_iter().cycle().take(count);
+        let messages: Vec<_> = roles.map(|role| message(role, PROBE)).collect();
+        let text = self.render(&Conversation::default(), &messages, false)?.text;
+        Ok(text.split(PROBE).skip(1).map(str::to_owned).collect())
+    }
+
+    fn find_stray_prompt(&self, vocabulary: &Vocabulary) -> Option<String> {
+        let [question, answer] = &self.after_turns(2).ok()?[..] else { return None };
+        let (_, end) = first_special(answer, vocabulary).ok()??;
+        let rest = answer.split_once(&end)?.1.trim_start();
+        question.ends_with(rest).then(|| rest.to_owned())
+    }
+
+    fn find_inner_end(&self, vocabulary: &Vocabulary) -> Option<(u32, String)> {
+        let [_, answer, _] = &self.after_turns(3).ok()?[..] else { return None };
+        first_special(answer, vocabulary)
+            .ok()?
+            .filter(|(_, end)| answer.trim_start().starts_with(end))
     }
 
     /// Whether the template could read a variable or a key of this name.
     pub fn mentions(&self, name: &str) -> bool {
         let is_word = |c: char| c.is_alphanumeric() || c == '_';
-        self.source.match_indices(name).any(|(at, _)| {
-            !self.source[..at].ends_with(is_word)
-                && !self.source[at + name.len()..].starts_with(is_word)
+        self.sources.all().any(|source| {
+            source.match_indices(name).any(|(at, _)| {
+                !source[..at].ends_with(is_word) && !source[at + name.len()..].starts_with(is_word)
+            })
         })
     }
 
@@ -158,9 +153,13 @@ impl ChatTemplate {
             ("add_generation_prompt", prompts.into()),
         ];
         let others = chat.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
-        let whole =
-            (self.environment.get_template("chat")?.render(others.chain(own).collect::<Value>()))
-                .map_err(|error| anyhow!("the chat template failed: {error}"))?;
+        let has_own = chat.tools.is_some() && self.sources.tool_use.is_some();
+        let whole = (self
+            .environment
+            .get_template(if has_own { "tool_use" } else { "chat" })?
+            .render(others.chain(own).collect::<Value>()))
+        .map_err(|error| anyhow!("the chat template failed: {error}"))?;
+        let whole = whole.strip_suffix(&self.stray_prompt).filter(|_| !prompts).unwrap_or(&whole);
         let mut rendered =
             Rendered { text: String::with_capacity(whole.len()), marked: Vec::new() };
         for (index, part) in whole.split(MARK).enumerate() {
@@ -173,14 +172,17 @@ impl ChatTemplate {
 
     /// The special token that follows an answer, at which generation must stop.
     pub fn turn_end(&self, vocabulary: &Vocabulary) -> Result<Option<u32>> {
-        let messages = [message("user", "Hello"), message("assistant", PROBE)];
-        let text = self.render(&Conversation::default(), &messages, false)?.text;
-        let closing = vocabulary.encode(text.split_once(PROBE).unwrap_or_default().1)?;
-        // Some tokenizers list runs of white space among their added tokens.
-        let is_visible =
-            |id: u32| vocabulary.decode(&[id]).is_ok_and(|text| !text.trim().is_empty());
-        Ok(closing.get_ids().iter().copied().find(|&id| vocabulary.is_added(id) && is_visible(id)))
+        let closing = self.after_turns(2)?.pop().unwrap_or_default();
+        Ok(first_special(&closing, vocabulary)?.map(|(id, _)| id))
     }
+}
+
+fn first_special(text: &str, vocabulary: &Vocabulary) -> Result<Option<(u32, String)>> {
+    let encoding = vocabulary.encode(text)?;
+    let added = encoding.get_ids().iter().filter(|&&id| vocabulary.is_added(id));
+    let mut all = added.filter_map(|&id| Some((id, vocabulary.decode(&[id]).ok()?)));
+    // Some tokenizers list runs of white space among their added tokens.
+    Ok(all.find(|(_, text)| !text.trim().is_empty()))
 }
 
 /// For a renderer that lacks transformers' `generation` block, which only marks text.

@@ -81,9 +81,11 @@ impl Encoder {
                     self.continuation(&prompt, if has_end { answer.trim_end() } else { &answer })?,
                 );
             }
-            Lesson::Chat(chat) => {
+            Lesson::Chat(mut chat) => {
+                let template = self.template()?;
+                chat.rename_reasoning(|key| template.mentions(key));
                 (encoded.examples, encoded.is_chat) = (self.conversation(&chat)?, true);
-                encoded.ignored.extend(unread_keys(&chat, self.template()?));
+                encoded.ignored.extend(unread_keys(&chat, template));
             }
             Lesson::Rejected => encoded.is_rejected = true,
             Lesson::Empty => {}

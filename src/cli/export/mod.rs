@@ -10,7 +10,7 @@ use clap::ValueEnum;
 
 use super::chat::ChatTemplate;
 use super::console::{quoted, say};
-use super::finetune::RUN;
+use super::finetune::Run;
 use super::folder::{self, ADAPTER, ADAPTER_CONFIG, MODEL};
 use super::model::{Model, ModelFlags};
 use crate::models::ExportFormat;
@@ -74,6 +74,7 @@ impl Args {
         model.save_text_files(&self.output, None, &stop_tokens)?;
         // transformers would prefer an adapter that was left there.
         folder::remove(&self.output, [ADAPTER_CONFIG, ADAPTER])?;
+        folder::remove_shards(&self.output)?;
         let reader = if self.format == Format::Fp8 { "vllm serve" } else { "msamp generate" };
         self.report(&self.output.join(MODEL), reader)
     }
@@ -96,7 +97,10 @@ impl Args {
                 !sources.iter().any(|own| folder::is_same(own, output)),
                 "--output is the model's own folder: choose another"
             );
-            ensure!(!output.join(RUN).exists(), "--output {shown} holds a run: choose another");
+            ensure!(
+                Run::that_made(output)?.is_none(),
+                "--output {shown} holds a run: choose another"
+            );
             folder::model_files().any(|name| output.join(name).exists())
         };
         if is_taken && !self.overwrite {

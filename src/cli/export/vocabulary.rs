@@ -8,7 +8,7 @@ use candle_core::quantized::gguf_file::Value;
 use serde_json::{Value as Json, json};
 
 use super::gguf::Metadata;
-use crate::cli::chat::{ChatTemplate, without_generation_tags};
+use crate::cli::chat::{Sources, without_generation_tags};
 use crate::cli::model::Model;
 use crate::cli::vocabulary::Vocabulary;
 
@@ -160,8 +160,10 @@ pub fn metadata(
 
     let mut all: Metadata =
         all.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect();
-    if let Some(source) = ChatTemplate::source_in(model.text_files())? {
-        all.push(("tokenizer.chat_template".to_owned(), string(&without_generation_tags(&source))));
+    if let Some(Sources { default, tool_use }) = Sources::find(model.text_files())? {
+        let entry = |suffix: &str, value| (format!("tokenizer.chat_template{suffix}"), value);
+        all.push(entry("", string(&without_generation_tags(&default))));
+        all.extend(tool_use.map(|own| entry(".tool_use", string(&without_generation_tags(&own)))));
     }
     Ok(all)
 }

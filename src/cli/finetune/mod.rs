@@ -24,7 +24,7 @@ use clap::{ArgMatches, Command, FromArgMatches};
 use inputs::Inputs;
 use job::{Ending, Job};
 use ranks::Ranks;
-pub use run::{RUN, Run};
+pub use run::Run;
 
 use super::console::note;
 

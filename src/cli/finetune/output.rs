@@ -87,6 +87,7 @@ impl Output {
         );
         if steps_done.is_none() {
             folder::remove(folder, own_files())?;
+            folder::remove_shards(folder)?;
             folder::remove(&folder.join(BEST), best_files())?;
             // It stays if it has files of the user's.
             let _ = fs::remove_dir(folder.join(BEST));

@@ -18,9 +18,13 @@ use crate::models::ExportFormat;
 pub fn weights(trainer: &Trainer, inputs: &Inputs, folder: &Path) -> Result<()> {
     let (Trainer { weights, settings, ranks, .. }, source) = (trainer, &inputs.source);
     if ranks.leads() {
-        std::fs::create_dir_all(folder)?;
         let stop_tokens = source.stop_tokens(&inputs.encoder.vocabulary, inputs.template())?;
-        let chosen = inputs.template().filter(|_| settings.reading.chat_template.is_some());
+        let chosen = inputs
+            .encoder
+            .template
+            .as_ref()
+            .ok()
+            .filter(|_| settings.reading.chat_template.is_some());
         source.save_text_files(folder, chosen, &stop_tokens)?;
         match settings.lora(source) {
             Some((lora, dropout)) => {

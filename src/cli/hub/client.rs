@@ -108,7 +108,10 @@ impl Client {
     ) -> Result<Vec<Response>> {
         let (mut url, mut hops) = (self.endpoint.clone(), Vec::new());
         if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().extend(id.split('/')).extend(["resolve", revision, file]);
+            path.pop_if_empty()
+                .extend(id.split('/'))
+                .extend(["resolve", revision])
+                .extend(file.split('/'));
         }
         while hops.len() < REDIRECTS {
             let response = self.send(method, &url, start)?;

@@ -123,7 +123,8 @@ impl Repository {
 
     /// Only a file that passes its checks gets its name. A later run goes on from a partial one.
     fn download(&self, file: &str, listing: &Listing, path: &Path) -> Result<()> {
-        let partial = self.cache.join("blobs").join(format!("{}-{file}.incomplete", self.commit));
+        let name = format!("{}-{}.incomplete", self.commit, file.replace('/', "--"));
+        let partial = self.cache.join("blobs").join(name);
         for folder in [&partial, path].into_iter().filter_map(Path::parent) {
             fs::create_dir_all(folder).with_context(|| folder.display().to_string())?;
         }

@@ -13,6 +13,7 @@ use download::Repository;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+use super::folder::{MODEL, SHARD_INDEX};
 use super::text;
 
 #[derive(Clone)]
@@ -97,18 +98,18 @@ impl ModelFiles {
 
     /// One safetensors file, or the shards that the index lists.
     pub fn weights(&self) -> Result<Vec<PathBuf>> {
-        const INDEX: &str = "model.safetensors.index.json";
-        const SINGLE: &str = "model.safetensors";
-        if self.find(SINGLE)?.is_some() || self.find(INDEX)?.is_none() {
-            return Ok(vec![self.get(SINGLE)?]);
+        if self.find(MODEL)?.is_some() || self.find(SHARD_INDEX)?.is_none() {
+            return Ok(vec![self.get(MODEL)?]);
         }
-        let index = self.json(INDEX)?;
-        let Some(map) = index["weight_map"].as_object() else { bail!("{INDEX} has no weight_map") };
+        let index = self.json(SHARD_INDEX)?;
+        let Some(map) = index["weight_map"].as_object() else {
+            bail!("{SHARD_INDEX} has no weight_map")
+        };
         let shards: BTreeSet<_> = map.values().filter_map(Value::as_str).collect();
         let get = |shard: &str| {
             ensure!(
                 Path::new(shard).file_name().is_some_and(|name| name == shard),
-                "{INDEX} names a path: {shard}"
+                "{SHARD_INDEX} names a path: {shard}"
             );
             self.get(shard)
         };
