@@ -81,8 +81,11 @@ impl Text {
         let goes_on = read == wanted;
         let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let is_broken = bytes.len() - valid.len() > if goes_on { 3 } else { 0 };
-        if let Some(offset) = valid.find('\0').or(is_broken.then_some(valid.len())) {
-            bail!("{}: this is not UTF-8 text: save the file as UTF-8", line(offset));
+        if let Some(offset) = valid.find('\0') {
+            bail!("{}: this is not UTF-8 text, or it has a NUL character", line(offset));
+        }
+        if is_broken {
+            bail!("{}: this is not UTF-8 text: save the file as UTF-8", line(valid.len()));
         }
         let whole = valid.strip_suffix('\r').filter(|_| goes_on).unwrap_or(valid);
         self.held.push_str(&whole.replace("\r\n", "\n").replace('\r', "\n"));
