@@ -14,7 +14,7 @@ tar -xzmf "$CARGO_TARGET_DIR/package/msamp-$version.crate" -C "$archive" --strip
 diff -r cuda/kernels "$archive/cuda/kernels"
 
 echo "== cargo install --example finetune"
-cargo install --locked --path "$archive" --features cli --example finetune --profile test --root "$work"
+cargo install --locked --path "$archive" --features cli --example finetune --debug --root "$work"
 (cd "$work" && bin/finetune --model "$archive/tests/data/models/llama" --steps 2 --seq-len 16)
 [ -s "$work/finetune-output/model.safetensors" ]
 
@@ -25,7 +25,7 @@ git -C "$work/repository" add --all
 git -C "$work/repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message archive
 for source in "--path $archive" "--git file://$work/repository"; do
     # shellcheck disable=SC2086
-    cargo install --locked $source --features cli --profile test --root "$work" --force
+    cargo install --locked $source --features cli --debug --root "$work" --force
     "$work/bin/msamp" export "$work/finetune-output" --format gguf --output "$work/model.gguf" --overwrite
     "$work/bin/msamp-vendor" --help > /dev/null
 done
