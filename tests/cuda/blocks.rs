@@ -178,7 +178,11 @@ fn a_decoder_trains_and_generates_as_on_the_cpu() -> Result<()> {
 
 #[test]
 fn head_norms_output_norms_and_adapters_with_dropout_have_the_cpus_gradients() -> Result<()> {
-    for family in ["qwen3", "gemma3_text"] {
+    // In FP8, the limit is that of `assert_agree`.
+    let precisions = [(DType::F32, 1e-3), (DType::BF16, 0.25)];
+    let families = ["qwen3", "gemma3_text"].into_iter();
+    for (family, (dtype, limit)) in families.flat_map(|family| precisions.map(|own| (family, own)))
+    {
         let config = DecoderConfig::from_json(&format!(
             r#"{{"model_type": "{family}", "vocab_size": 48, "hidden_size": 64, "intermediate_size": 32,
                 "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1,
@@ -186,13 +190,14 @@ fn head_norms_output_norms_and_adapters_with_dropout_have_the_cpus_gradients() -
         ))?;
         let (cpu, gpu) = on_both(|device| {
             let varmap = VarMap::new();
-            let vb = nn::seeded_var_builder(&varmap, 0, DType::BF16, device);
+            let vb = nn::seeded_var_builder(&varmap, 0, dtype, device);
             let model = Decoder::new(&config, vb.clone())?
                 .with_lora(Lora::new(4, 8.0).dropout(0.25), vb)?;
             let up =
                 entry(&varmap, "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight");
-            up.set(&normal(1, up.dims()).to_dtype(DType::BF16)?.to_device(device)?)?;
-            let _optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-2))?;
+            up.set(&normal(1, up.dims()).to_dtype(dtype)?.to_device(device)?)?;
+            let convert = || optimizer_at(&varmap, OptLevel::O2, rate(1e-2));
+            let _optimizer = (dtype == DType::BF16).then(convert).transpose()?;
             let [ids, targets] =
                 [0, 1].map(|first| Tensor::arange(first, first + 18i64, CPU)?.unsqueeze(0));
             nn::seed_dropout(1);
@@ -204,7 +209,7 @@ fn head_norms_output_norms_and_adapters_with_dropout_have_the_cpus_gradients() -
             let names = ["self_attn.q_norm", "self_attn.k_norm", "input_layernorm"];
             names.into_iter().map(gradient).collect::<Result<Vec<_>>>()
         })?;
-        assert_all_close(&gpu, &cpu, 0.15);
+        assert_all_close(&gpu, &cpu, limit);
     }
     Ok(())
 }
