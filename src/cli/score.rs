@@ -6,7 +6,7 @@ use candle_core::{DType, Device};
 use super::data::Batch;
 use super::model::Model;
 use crate::models::streamed::streamed_losses;
-use crate::models::{DecoderConfig, Lora};
+use crate::models::{Decoder, DecoderConfig, Lora};
 use crate::nn::VarBuilder;
 
 /// The tokens whose states go through the blocks together.
@@ -32,7 +32,13 @@ impl Score {
     ) -> Result<Self> {
         let vb = model.adapter.as_ref().map(|own| own.builder(DType::F32, device)).transpose()?;
         let adapters = model.adapter.as_ref().map(|own| &own.lora).zip(vb.as_ref());
-        Self::streamed(&model.config, &model.builder(None, DType::F32, device)?, adapters, batches)
+        Self::streamed(
+            &model.config,
+            &model.builder(None, DType::F32, device)?,
+            adapters,
+            None,
+            batches,
+        )
     }
 
     /// It has one block in memory at a time.
@@ -40,6 +46,7 @@ impl Score {
         config: &DecoderConfig,
         base: &VarBuilder,
         adapters: Option<(&Lora, &VarBuilder)>,
+        frozen: Option<&Decoder>,
         batches: impl Iterator<Item = Result<Batch>>,
     ) -> Result<Self> {
         let (mut batches, mut score) = (batches.peekable(), Self::default());
@@ -50,7 +57,7 @@ impl Score {
                 group.push(batch);
             }
             let packed: Vec<_> = group.iter().map(|batch| &batch.packed).collect();
-            let losses = streamed_losses(config, base, adapters, &packed)?;
+            let losses = streamed_losses(config, base, adapters, frozen, &packed)?;
             losses.into_iter().zip(&group).for_each(|(loss, batch)| score.add(loss, batch));
         }
         Ok(score)

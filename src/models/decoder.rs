@@ -35,21 +35,29 @@ pub struct Decoder {
 impl Decoder {
     /// A model with its weights from `vb`: files, or fresh variables to train from scratch.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let mut model = Self::without_blocks(config, &vb)?;
+        let mut model = Self::without_blocks(config, &vb, None)?;
         for index in 0..config.num_hidden_layers() {
             model.blocks.push(Arc::new(Block::new(config, index, &vb)?));
         }
         Ok(model)
     }
 
-    pub(super) fn without_blocks(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
+    /// `table` saves reading the embeddings from `vb`.
+    pub(super) fn without_blocks(
+        config: &DecoderConfig,
+        vb: &VarBuilder,
+        table: Option<Tensor>,
+    ) -> Result<Self> {
         let dtype = vb.dtype();
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F64) {
             let found = format!("{dtype:?}");
             return Err(Error::invalid("the model's dtype", found, "F32, F16, BF16 or F64"));
         }
         let (vocab_size, hidden_size) = (config.vocab_size(), config.hidden_size());
-        let embedding = nn::embedding(vocab_size, hidden_size, vb.pp(TABLE))?;
+        let embedding = match table {
+            Some(table) => nn::Embedding::new(table, hidden_size),
+            None => nn::embedding(vocab_size, hidden_size, vb.pp(TABLE))?,
+        };
         let head = if config.tie_word_embeddings() {
             nn::Linear::new(embedding.embeddings().clone(), None)
         } else {

@@ -16,14 +16,21 @@ pub(crate) struct Packed {
 }
 
 /// The loss of each batch, under the weights of `base` and any adapters. Each weight is read once.
+/// `frozen` is a model of the same base, whose embeddings are shared if they have its dtype.
 pub(crate) fn streamed_losses(
     config: &DecoderConfig,
     base: &VarBuilder,
     adapters: Option<(&Lora, &VarBuilder)>,
+    frozen: Option<&Decoder>,
     batches: &[&Packed],
 ) -> Result<Vec<f64>> {
+    let table = frozen
+        .map(|model| model.embedding.embeddings())
+        .filter(|table| table.dtype() == base.dtype());
+    // A view is another tensor, so a head tied to it does not follow the frozen model's recipe.
+    let table = table.map(|table| table.reshape(table.shape())).transpose()?;
     nn::no_grad(|| {
-        let ends = Decoder::without_blocks(config, base)?;
+        let ends = Decoder::without_blocks(config, base, table)?;
         let mut states = Vec::new();
         for batch in batches {
             let mut tokens = Tokens::read(&batch.ids, config.vocab_size())?;

@@ -86,9 +86,10 @@ fn the_best_weights_are_kept_and_scoring_leaves_the_run_as_it_was() {
 #[test]
 fn the_loss_before_is_the_base_models_at_any_precision() {
     let place = place();
-    let losses = ["--f32", "", "--lora-rank 2", "--recipe int8"].map(|flags| {
-        figure(&place.train(&format!("--data a.jsonl --steps 0 {flags}")), "loss before:")
-    });
+    let losses = ["--f32", "", "--lora-rank 2", "--recipe int8", "--recipe int8 --lora-rank 2"]
+        .map(|flags| {
+            figure(&place.train(&format!("--data a.jsonl --steps 0 {flags}")), "loss before:")
+        });
     assert!(losses.iter().all(|loss| (loss - losses[0]).abs() < 2e-4), "{losses:?}");
 }
 

@@ -71,7 +71,8 @@ pub fn peak_bytes(
     let in_chunks = 64e6 + if lora.is_some() { 0.0 } else { 4.0 * table };
     let head = (4.0 * tokens * config.vocab_size() as f64).min(in_chunks);
     // Scoring adapters reads the base again, as it is stored, a block at a time.
+    let untied_head = if config.tie_word_embeddings() { 0.0 } else { 6.0 * table };
     let scoring =
-        if lora.is_some() && !settings.f32 { 6.0 * table + 4.0 * block_weights } else { 0.0 };
+        if lora.is_some() && !settings.f32 { untied_head + 4.0 * block_weights } else { 0.0 };
     FIXED + parameters + (activations + head).max(scoring)
 }

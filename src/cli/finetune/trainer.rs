@@ -183,7 +183,7 @@ impl Trainer {
             .collect::<Result<_>>()?;
         let adapters = nn::VarBuilder::from_tensors(values, DType::F32, &self.device);
         let base = source.builder(None, DType::F32, &self.device)?;
-        Score::streamed(&source.config, &base, Some((lora, &adapters)), batches)
+        Score::streamed(&source.config, &base, Some((lora, &adapters)), Some(&self.model), batches)
     }
 
     /// Only rank 0 has the file, so it scores all the batches.
@@ -197,7 +197,7 @@ impl Trainer {
             return Ok(Score::default());
         }
         let whole = nn::streaming_var_builder(&[path], None, DType::F32, &self.device)?;
-        let score = Score::streamed(self.model.config(), &whole, None, batches);
+        let score = Score::streamed(self.model.config(), &whole, None, None, batches);
         drop(whole);
         std::fs::remove_file(path)?;
         score
