@@ -52,7 +52,7 @@ def reading(program: str, work: Path) -> None:
     """The tiny model's memory is nothing beside the data's, and its small vocabulary gives more tokens than a real one."""
     model, rows = ROOT / "tests/data/models/llama", []
     lines = "".join(json.dumps({"id": index, "prompt": words(5), "completion": words(5)}) + "\n" for index in range(10_000))
-    for name, suffix, part in [("JSON records of 90 bytes", "jsonl", lines), ("Plain text", "txt", words(200_000) + "\n")]:
+    for name, suffix, part in [("JSON records of 87 bytes", "jsonl", lines), ("Plain text", "txt", words(200_000) + "\n")]:
         path = work / f"large.{suffix}"
         with path.open("w") as file:
             while file.tell() < 1e9:
