@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use msamp::cli::input::{Contents, Record, entries};
+use msamp::cli::input::{Contents, Record, Wanted, entries};
 use unicode_normalization::UnicodeNormalization;
 
 #[derive(Debug, PartialEq)]
@@ -16,7 +16,9 @@ fn is_named(key: &str, name: &str) -> bool {
     key.trim().eq_ignore_ascii_case(name)
 }
 
-pub fn is_header(names: &[String]) -> bool {
+pub const TABLE: Wanted = Wanted { is_header: &is_header, is_mistakable: false };
+
+fn is_header(names: &[String]) -> bool {
     ["text", "label"].iter().all(|name| names.iter().any(|key| is_named(key, name)))
 }
 
@@ -67,7 +69,7 @@ mod tests {
     use super::*;
 
     fn parse(extension: &str, contents: &'static str) -> Result<Vec<Labelled>> {
-        super::parse(recognize(Text::new(contents.as_bytes()), extension, &is_header)?)
+        super::parse(recognize(Text::new(contents.as_bytes()), extension, TABLE)?)
     }
 
     #[test]
@@ -82,6 +84,7 @@ mod tests {
         assert_eq!(clean[0], Labelled { text: "one, two".into(), label: "a".into() });
         let forms = [
             ("csv", "Text,id,Label\n\"one, two\",1,a\n\n,,\nthree,2,b"),
+            ("csv", "My data, as of May\nlabel,text\na,\"one, two\"\nb,three\n"),
             ("txt", "My data\n\nlabel;text\na;one, two\nb; three \n"),
             (
                 "jsonl",

@@ -66,9 +66,9 @@ impl Task {
             None => labelled::parse(input::recognize(
                 Text::new(BUILT_IN.as_bytes()),
                 "tsv",
-                &labelled::is_header,
+                labelled::TABLE,
             )?)?,
-            Some(path) => labelled::parse(input::open(path, &labelled::is_header)?)
+            Some(path) => labelled::parse(input::open(path, labelled::TABLE)?)
                 .map_err(|error| anyhow!("{}:{error}", path.display()))?,
         };
         let mut by_label: BTreeMap<&str, Vec<&str>> = BTreeMap::new();

@@ -89,7 +89,8 @@ impl Loader<'_> {
     fn file(&mut self, path: &Path) -> Result<()> {
         let encoder = self.encoder;
         let is_header = |names: &[String]| !encoder.is_released && encoder.columns.is_header(names);
-        let contents = input::open(path, &is_header).map_err(|error| match error.to_string() {
+        let wanted = input::Wanted { is_header: &is_header, is_mistakable: true };
+        let contents = input::open(path, wanted).map_err(|error| match error.to_string() {
             text if text.contains(input::NO_HEADER) => {
                 anyhow!("{text}. Map them with --column NAME=KEY")
             }

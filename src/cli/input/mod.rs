@@ -18,8 +18,14 @@ use text::Text;
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
 pub const NO_HEADER: &str = "there is no header with known columns";
 
-/// Says whether these names, of a table's row, include the columns that the reader needs.
-pub type IsHeader<'a> = &'a dyn Fn(&[String]) -> bool;
+/// How a reader knows its tables.
+#[derive(Clone, Copy)]
+pub struct Wanted<'a> {
+    /// Says whether these names, of a table's row, include the columns that it needs.
+    pub is_header: &'a dyn Fn(&[String]) -> bool,
+    /// Prose or a row of data may pass for that header, so the rows around it must agree.
+    pub is_mistakable: bool,
+}
 
 pub enum Contents {
     Text(Text),
@@ -72,7 +78,7 @@ fn too_large() -> String {
 }
 
 /// Opens a file by what it holds. Its name only settles what the contents leave open.
-pub fn open(path: &Path, is_header: IsHeader) -> Result<Contents> {
+pub fn open(path: &Path, wanted: Wanted) -> Result<Contents> {
     let cannot_read = || format!("cannot read {}", path.display());
     let mut bytes = BufReader::new(File::open(path).with_context(cannot_read)?);
     let start = bytes.fill_buf().with_context(cannot_read)?;
@@ -97,8 +103,7 @@ pub fn open(path: &Path, is_header: IsHeader) -> Result<Contents> {
     } else {
         Text::new(bytes)
     };
-    recognize(text, &extension(path), is_header)
-        .map_err(|error| anyhow!("{}:{error}", path.display()))
+    recognize(text, &extension(path), wanted).map_err(|error| anyhow!("{}:{error}", path.display()))
 }
 
 /// In lower case, and from under any `.gz`.
@@ -109,12 +114,12 @@ fn extension(path: &Path) -> String {
 }
 
 /// An error starts with its line number.
-pub fn recognize(mut text: Text, extension: &str, is_header: IsHeader) -> Result<Contents> {
+pub fn recognize(mut text: Text, extension: &str, wanted: Wanted) -> Result<Contents> {
     text.grow()?;
     if matches!(extension, "json" | "jsonl" | "ndjson") || json::opens(text.rest()) {
         return Ok(Contents::Records { format: "JSON", records: Box::new(json::records(text)?) });
     }
-    Ok(match table::Header::find(text.rest(), extension, is_header)? {
+    Ok(match table::Header::find(text.rest(), extension, wanted)? {
         Some(header) => {
             Contents::Records { format: header.format(), records: Box::new(header.rows(text)) }
         }

@@ -7,7 +7,7 @@ use csv::StringRecord;
 use minijinja::Value;
 
 use super::text::Text;
-use super::{Body, IsHeader, MAX_RECORD_BYTES, NO_HEADER, Record, too_large};
+use super::{Body, MAX_RECORD_BYTES, NO_HEADER, Record, Wanted, too_large};
 
 /// How far down a header may be, under a title.
 const TITLE_ROWS: usize = 10;
@@ -78,7 +78,7 @@ impl Header {
     }
 
     /// The delimiter is the one that makes a row into the widest header.
-    pub fn find(text: &str, extension: &str, is_header: IsHeader) -> Result<Option<Self>> {
+    pub fn find(text: &str, extension: &str, wanted: Wanted) -> Result<Option<Self>> {
         let is_named = matches!(extension, "csv" | "tsv");
         let delimiters = if extension == "tsv" { *b"|;,\t" } else { *b"|;\t," };
         let starts = delimiters.map(|own| {
@@ -88,10 +88,10 @@ impl Header {
         let first = starts.iter().filter_map(|top| top.first()).max_by_key(|row| row.names.len());
         let first = first.map(|row| row.names.join(", ")).unwrap_or_default();
         let found = starts.into_iter().filter_map(|mut top| {
-            let index = top.iter().position(|row| is_header(&row.names))?;
+            let index = top.iter().position(|row| (wanted.is_header)(&row.names))?;
             let is_table =
                 if is_named { is_under_title(&top, index) } else { index == 0 && is_regular(&top) };
-            is_table.then(|| top.swap_remove(index))
+            (is_table || !wanted.is_mistakable).then(|| top.swap_remove(index))
         });
         let header = found.max_by_key(|row| row.names.len());
         if header.is_none() && is_named {
