@@ -70,7 +70,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--program", help="a built msamp, in place of a new release build")
     arguments = parser.parse_args()
-    program = arguments.program or build(["--features", "cli", "--bin", "msamp"])["msamp"]
+    program = arguments.program or build(["--bin", "msamp"])["msamp"]
     random.seed(0)
     with tempfile.TemporaryDirectory() as work:
         if "all" in arguments.sections or "packing" in arguments.sections:

@@ -34,8 +34,8 @@ fn find<'a>(list: &'a Value, field: &str, value: &str) -> Option<&'a Value> {
     list.as_array()?.iter().find(|item| item[field] == value)
 }
 
-/// The package's own dependency on msamp, in TOML, so that the copy uses the very same crate.
-fn msamp_dependency(shim: &Path) -> Result<String> {
+/// Where the package gets msamp, as TOML keys, so that the copy uses the very same crate.
+fn msamp_source(shim: &Path) -> Result<String> {
     let manifest = String::from_utf8(cargo(&["locate-project", "--message-format=plain"])?)?;
     let metadata: Value =
         serde_json::from_slice(&cargo(&["metadata", "--format-version=1", "--no-deps"])?)?;
@@ -49,17 +49,17 @@ fn msamp_dependency(shim: &Path) -> Result<String> {
             msamp["path"].as_str(),
             msamp["source"].as_str().and_then(|source| source.strip_prefix("git+")),
         ) {
-            (Some(path), _) => format!("{{ path = {} }}", json!(relative(Path::new(path), shim))),
+            (Some(path), _) => format!("path = {}", json!(relative(Path::new(path), shim))),
             (_, Some(url)) => match url
                 .split_once('?')
                 .and_then(|(url, query)| Some((url, query.split_once('=')?)))
             {
                 Some((url, (kind, name))) => {
-                    format!("{{ git = {}, {kind} = {} }}", json!(url), json!(name))
+                    format!("git = {}, {kind} = {}", json!(url), json!(name))
                 }
-                None => format!("{{ git = {} }}", json!(url)),
+                None => format!("git = {}", json!(url)),
             },
-            _ => msamp["req"].to_string(),
+            _ => format!("version = {}", msamp["req"]),
         },
     )
 }
@@ -112,22 +112,23 @@ fn copy_tree(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-fn shim_manifest(msamp: &str) -> String {
+fn shim_manifest(source: &str) -> String {
     let forwarded = ["accelerate", "cudnn", "metal", "metal-debug-labels", "mkl"];
     let features: String =
         forwarded.map(|feature| format!("{feature} = [\"candle-nn/{feature}\"]\n")).concat();
     format!(
         "[package]\nname = \"{SHIM}\"\nversion = \"0.0.0\"\nedition = \"2021\"\n\n[lib]\npath = \"lib.rs\"\n\n\
-         [dependencies]\ncandle-nn = \"{VERSION}\"\nmsamp = {msamp}\n\n[features]\ncuda = [\"candle-nn/cuda\"]\n{features}"
+         [dependencies]\ncandle-nn = \"{VERSION}\"\nmsamp = {{ {source}, default-features = false }}\n\n\
+         [features]\ncuda = [\"candle-nn/cuda\"]\n{features}"
     )
 }
 
 fn fill(folder: &Path) -> Result<()> {
     let shim = fs::canonicalize(folder)?.join(SHIM);
-    let msamp = msamp_dependency(&shim)?;
+    let source = msamp_source(&shim)?;
     copy_tree(&fetch(&folder.join("fetch"))?, folder)?;
     fs::create_dir(&shim)?;
-    fs::write(shim.join("Cargo.toml"), shim_manifest(&msamp))?;
+    fs::write(shim.join("Cargo.toml"), shim_manifest(&source))?;
     fs::write(shim.join("lib.rs"), "pub use msamp::nn::*;\n")?;
     let (path, theirs) =
         (folder.join("Cargo.toml"), format!("[dependencies.candle-nn]\nversion = \"{VERSION}\""));

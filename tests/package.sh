@@ -14,7 +14,7 @@ tar -xzmf "$CARGO_TARGET_DIR/package/msamp-$version.crate" -C "$archive" --strip
 diff -r cuda/kernels "$archive/cuda/kernels"
 
 echo "== cargo install --example finetune"
-cargo install --locked --path "$archive" --features cli --example finetune --debug --root "$work"
+cargo install --locked --path "$archive" --example finetune --debug --root "$work"
 (cd "$work" && bin/finetune --model "$archive/tests/data/models/llama" --steps 2 --seq-len 16)
 [ -s "$work/finetune-output/model.safetensors" ]
 
@@ -25,7 +25,7 @@ git -C "$work/repository" add --all
 git -C "$work/repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message archive
 for source in "--path $archive" "--git file://$work/repository"; do
     # shellcheck disable=SC2086
-    cargo install --locked $source --features cli --debug --root "$work" --force
+    cargo install --locked $source --debug --root "$work" --force
     "$work/bin/msamp" export "$work/finetune-output" --format gguf --output "$work/model.gguf" --overwrite
     "$work/bin/msamp-vendor" --help > /dev/null
 done
@@ -44,7 +44,7 @@ path = "quickstart.rs"
 [dependencies]
 anyhow = "1"
 candle-core = "0.11.1"
-msamp = { git = "file://$work/repository" }
+msamp = { git = "file://$work/repository", default-features = false }
 TOML
 (cd "$work/user" && cargo run && cargo tree --prefix none > "$work/tree")
 if grep -E '^(clap|minijinja|parquet|ureq) ' "$work/tree"; then

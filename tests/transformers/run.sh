@@ -22,12 +22,16 @@ path = "models.rs"
 [dependencies]
 anyhow = "1"
 candle-core = "0.11.1"
-msamp = { path = "$crate" }
+msamp = { path = "$crate", default-features = false }
 serde = "1"
 serde_json = "1"
 TOML
 
 cargo build --package msamp --bin msamp-vendor
 "$CARGO_TARGET_DIR/debug/msamp-vendor"
+cargo tree --prefix none > tree
+if grep '^clap ' tree; then
+    echo "error: the copy turns the program's crates on" >&2 && exit 1
+fi
 cargo test -- --nocapture
 cargo clippy --no-deps --tests -- -D warnings
