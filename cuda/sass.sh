@@ -21,6 +21,7 @@ else
     converts=$(grep -q '^\.target sm_89' "$ptx" && echo F2FP.SATFINITE.E4M3 F2FP.SATFINITE.E5M2 || true)
     cat << LIMITS
 adam_usual 128 5 5
+adam_factored_usual 128 3 3
 find_largest 64 0 1
 find_largest_of_swiglu 64 0 0
 find_largest_of_swiglu_gradients 64 0 0

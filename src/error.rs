@@ -138,7 +138,7 @@ pub enum Error {
     #[error("{} is damaged: {reason}. Restore it, or use another copy", path.display())]
     CorruptFile { path: PathBuf, reason: String },
 
-    #[error("{} has checkpoint format {found}, and this release reads up to {supported}: upgrade msamp", path.display())]
+    #[error("{} has checkpoint format {found}, which this release cannot read (its latest is {supported}): upgrade msamp", path.display())]
     NewerFormat { path: PathBuf, found: u64, supported: u64 },
 
     #[error("{}: {error}", path.display())]

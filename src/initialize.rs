@@ -73,6 +73,8 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
         options.seed = config.seed.unwrap_or(options.seed);
         options.f32_master |= config.f32_master;
         options.second_moment_8bit |= config.second_moment_8bit;
+        options.factored |= config.factored;
+        options.step_in_backward |= config.step_in_backward;
     })?;
     let plan = Plan::new(&varmap, &optimizer, &config)?;
     let report = plan.carry_out(&varmap, &mut optimizer, &config)?;

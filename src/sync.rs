@@ -1,6 +1,6 @@
 //! Locks and per-thread settings that survive a panic.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Nothing that this crate guards is left half-written by a panic, so poisoning is ignored.
@@ -22,4 +22,20 @@ pub(crate) fn with<T: Copy, R>(
     }
     let _restore = Restore(setting, setting.replace(value));
     work()
+}
+
+/// [`with`] for a value that is not `Copy`. It also returns what `work` has left in `setting`.
+pub(crate) fn with_owned<T, R>(
+    setting: &'static std::thread::LocalKey<RefCell<Option<T>>>,
+    value: Option<T>,
+    work: impl FnOnce() -> R,
+) -> (R, Option<T>) {
+    struct Restore<T: 'static>(&'static std::thread::LocalKey<RefCell<Option<T>>>, Option<T>);
+    impl<T> Drop for Restore<T> {
+        fn drop(&mut self) {
+            self.0.set(self.1.take());
+        }
+    }
+    let _restore = Restore(setting, setting.replace(value));
+    (work(), setting.take())
 }

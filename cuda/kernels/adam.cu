@@ -25,23 +25,27 @@ DEVICE void count_floored(const Job& job, const Place& place, u64 encoding, cons
 }
 
 // USUAL is a converted layer at O2 whose runs are all whole: its encodings are known when compiling.
-template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, const Place& place) {
+template <bool USUAL, bool FACTORED> DEVICE void update(const Job& job, const Array* terms, const Place& place) {
     Array weight = job.target, first = job.first, second = job.second;
     if (USUAL) weight.encoding = F16, first.encoding = SCALED_E4M3, second.encoding = POSITIVE_F16;
     bool has_master = !USUAL && job.master.values, has_peak = !USUAL && job.peak.values;
     Coefficients c = job.coefficients;
     u64 key = job.noise;
 
-    Run g, m, v;
-    if (USUAL || (job.folds && place.block_length % 32 == 0)) {
+    // With no first moment, beta1 is zero.
+    Run g, m = {}, v = {};
+    if (!FACTORED && (USUAL || (job.folds && place.block_length % 32 == 0))) {
         const Array& only = terms[job.first_term];
-        float g_factor, m_factor, v_factor;
+        float g_factor, m_factor = 0, v_factor;
         g = load_unscaled<USUAL>({only.values, only.scales, SCALED_E4M3}, place, g_factor);
-        m = load_unscaled<USUAL>({first.values, first.scales, SCALED_E4M3}, place, m_factor);
+        if (first.values) m = load_unscaled<USUAL>({first.values, first.scales, SCALED_E4M3}, place, m_factor);
         v = load_unscaled<USUAL>({second.values, second.scales, POSITIVE_F16}, place, v_factor);
         c.gradient_scale *= g_factor, c.beta1 *= m_factor, c.beta2 *= v_factor;
     } else {
-        g = load_gradient(job, terms, place), m = load(first, place), v = load(second, place);
+        if (USUAL) g = load<true>({terms[job.first_term].values, terms[job.first_term].scales, SCALED_E4M3}, place);
+        else g = load_gradient(job, terms, place);
+        if (first.values) m = load<USUAL>(first, place);
+        if (!FACTORED) v = load(second, place);
     }
     Run w = load<USUAL>(weight, place);
     if (has_master) prefer_master(w, load_floats(job.master.values, F32, place.start, place.count), weight.encoding);
@@ -51,15 +55,23 @@ template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, con
         m[i] = fmaf(m[i], c.beta1, gradient * c.gain1);
         v[i] = fmaf(v[i], c.beta2, gradient * c.gain2 * gradient);
     }
-    if (second.encoding >= POSITIVE_F16) count_floored(job, place, second.encoding, m, v);
-    store<USUAL>(first, place, m, key);
-    store<USUAL>(second, place, v, key);
-    if (has_peak) {
-        Run peak = load(job.peak, place);
-        EACH(i) v[i] = Max()(v[i], peak[i]);
-        store_peak(job.peak, place, v, key);
+    if (!FACTORED && second.encoding >= POSITIVE_F16) count_floored(job, place, second.encoding, m, v);
+    if (first.values) store<USUAL>(first, place, m, key);
+    if (FACTORED) {
+        const Factored& own = job.factored;
+        float row = sqrtf(own.rows[place.row]) * c.root_correction;
+        Run column = load_floats<USUAL>(own.scratch, F32, place.col, place.count);
+        EACH(i) m[i] = fmaxf(fminf(m[i] / fmaf(row, column[i], c.eps), own.limit), -own.limit);
+    } else {
+        store<USUAL>(second, place, v, key);
+        if (has_peak) {
+            Run peak = load(job.peak, place);
+            EACH(i) v[i] = Max()(v[i], peak[i]);
+            store_peak(job.peak, place, v, key);
+        }
+        EACH(i) m[i] /= fmaf(sqrtf(v[i]), c.root_correction, c.eps);
     }
-    EACH(i) w[i] -= fmaf(m[i] / fmaf(sqrtf(v[i]), c.root_correction, c.eps), c.step_size, w[i] * c.decay);
+    EACH(i) w[i] -= fmaf(m[i], c.step_size, w[i] * c.decay);
     if (weight.encoding == F16) {
         u32 saturated = 0;
         EACH(i) saturated += magnitude(w[i]) >= bits(65504.0f);
@@ -73,12 +85,13 @@ template <bool USUAL> DEVICE void update(const Job& job, const Array* terms, con
     }
 }
 
-KERNEL adam_usual(const Job* __restrict__ jobs, u64 count, const Array* __restrict__ terms) {
+template <bool USUAL, bool FACTORED> DEVICE void update_group(const Job* jobs, u64 count, const Array* terms) {
     const Job& job = job_of_group(jobs, count);
-    each_place(job, [&](const Place& place) { update<true>(job, terms, place); });
+    if (!is_shut(job)) each_place(job, [&](const Place& place) { update<USUAL, FACTORED>(job, terms, place); });
 }
 
-KERNEL_FOR(1) adam(const Job* __restrict__ jobs, u64 count, const Array* __restrict__ terms) {
-    const Job& job = job_of_group(jobs, count);
-    each_place(job, [&](const Place& place) { update<false>(job, terms, place); });
-}
+#define JOBS const Job* __restrict__ jobs, u64 count, const Array* __restrict__ terms
+KERNEL adam_usual(JOBS) { update_group<true, false>(jobs, count, terms); }
+KERNEL adam_factored_usual(JOBS) { update_group<true, true>(jobs, count, terms); }
+KERNEL_FOR(1) adam(JOBS) { update_group<false, false>(jobs, count, terms); }
+KERNEL_FOR(1) adam_factored(JOBS) { update_group<false, true>(jobs, count, terms); }

@@ -5,6 +5,7 @@
 #include "attention.cu"
 #include "cast.cu"
 #include "dropout.cu"
+#include "factored.cu"
 #include "gradient.cu"
 #include "loss.cu"
 #include "norm.cu"

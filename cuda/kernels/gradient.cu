@@ -50,3 +50,9 @@ KERNEL sum_groups(const Job* __restrict__ jobs, const double* of_group, double* 
     total = across_group(total, Add());
     if (threadIdx.x == 0) of_job[blockIdx.x] = total;
 }
+
+// Shuts the gate of later updates if one of `count` norms is not finite.
+KERNEL shut_gate(const double* norms, u64 count, u32* gate) {
+    u64 at = thread_index();
+    if (at < count && !(norms[at] < (double)infinity())) atomicMax(gate, 1u);
+}

@@ -10,6 +10,15 @@ struct Coefficients {
     float gradient_scale, l2, beta1, gain1, beta2, gain2, decay, step_size, root_correction, eps;
 };
 
+// A factored second moment, or null pointers.
+struct Factored {
+    float *rows, *columns;
+    // A row of column sums for each strip.
+    float* scratch;
+    u64 height, strip_height;
+    float limit, padding;
+};
+
 // Laid out as `Job` in src/backend/cuda/jobs.rs.
 struct Job {
     u64 first_group, groups, cols;
@@ -27,8 +36,13 @@ struct Job {
     // The three counts of `Limited`, in src/kernels/adam.
     u64* limited;
     Coefficients coefficients;
+    Factored factored;
+    // An update changes nothing if this is given and not zero.
+    const u32* gate;
 };
-static_assert(sizeof(Job) == 256, "the Rust side asserts the same");
+static_assert(sizeof(Job) == 312, "the Rust side asserts the same");
+
+DEVICE bool is_shut(const Job& job) { return job.gate && *job.gate; }
 
 DEVICE const Job& job_of_group(const Job* jobs, u64 count) {
     u64 low = 0;

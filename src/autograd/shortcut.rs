@@ -7,6 +7,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 
 use crate::backend::tensors;
+use crate::sync;
 
 /// One backward pass.
 struct Pass {
@@ -21,17 +22,11 @@ thread_local! {
 
 /// `loss.backward()`, with what [`take`] was given meanwhile put in its store.
 pub(super) fn backward(loss: &Tensor) -> Result<GradStore> {
-    /// Puts back an outer pass, even on a panic.
-    struct Outer(Option<Pass>);
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            PASS.set(self.0.take());
-        }
-    }
     let nodes = loss.sorted_nodes().into_iter().map(Tensor::id).collect();
-    let _outer = Outer(PASS.replace(Some(Pass { nodes, taken: HashMap::new() })));
-    let mut grads = loss.backward()?;
-    for (id, gradient) in PASS.take().into_iter().flat_map(|pass| pass.taken) {
+    let (grads, pass) =
+        sync::with_owned(&PASS, Some(Pass { nodes, taken: HashMap::new() }), || loss.backward());
+    let mut grads = grads?;
+    for (id, gradient) in pass.into_iter().flat_map(|pass| pass.taken) {
         let sum = plus(grads.get_id(id), gradient)?;
         grads.insert_id(id, sum);
     }

@@ -52,3 +52,9 @@ pub(crate) fn product_apart<R: Send>(
 pub(crate) fn is_shared_worker() -> bool {
     rayon::current_thread_index().is_some() && !pool::is_ours()
 }
+
+/// Runs a backward pass that also updates weights. On a rayon worker it moves to the optimizers' [`Pool`],
+/// unless it `is_queued`: a queue belongs to the thread that made the graph.
+pub(crate) fn among_steps<R: Send>(is_queued: bool, work: impl FnOnce() -> R + Send) -> R {
+    if is_shared_worker() && !is_queued { Pool::Steps.run(work) } else { work() }
+}

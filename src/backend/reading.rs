@@ -22,6 +22,11 @@ impl Reading {
         Self { queued: Some(vector), values: Arc::default() }
     }
 
+    /// The numbers on their device, if they were queued.
+    pub(super) fn on_device(&self) -> Option<&Tensor> {
+        self.queued.as_ref()
+    }
+
     /// `None` until a queued reading has been given to [`fetch`].
     pub fn values(&self) -> Option<&[f64]> {
         self.values.get().map(Vec::as_slice)

@@ -16,6 +16,24 @@ pub(crate) trait Steps {
 
     /// Applies every job. The reading has the three counts of a [`Limited`] for each.
     fn update(&self, jobs: Jobs<dyn UpdateJob + '_>) -> Result<Reading>;
+
+    /// [`Self::update`] that changes no weight and no state if `gate` has seen a norm that is not finite,
+    /// among these `norms` or earlier ones. The host does not wait, so a job may begin either way.
+    fn update_if_finite(
+        &self,
+        jobs: Jobs<dyn UpdateJob + '_>,
+        norms: &Reading,
+        gate: &mut Gate,
+    ) -> Result<Reading>;
+}
+
+/// Whether one device has met a gradient that is not finite.
+#[derive(Default)]
+pub(crate) struct Gate {
+    /// For norms that the host can read.
+    pub(super) is_shut: bool,
+    /// For the others: a U32 on the device, which is zero while the gate is open.
+    pub(super) flag: Option<Tensor>,
 }
 
 /// Work on the variables of one device. A back end asks each job for its data when it gets to it,
@@ -24,6 +42,8 @@ pub(crate) struct Jobs<'a, J: ?Sized> {
     pub device: &'a Device,
     /// About how many values the variables have together.
     pub values: usize,
+    /// Whether they come between the layers of a backward pass.
+    pub in_backward: bool,
     pub list: Vec<&'a mut J>,
 }
 
@@ -59,8 +79,9 @@ pub(crate) trait UpdateJob: Send {
 pub(crate) struct AdamStep<'a> {
     pub weight: &'a Tensor,
     pub gradient: &'a GradientSum<'a>,
-    pub first: &'a mut Array,
-    pub second: &'a mut Array,
+    /// Without one, `beta1` is zero.
+    pub first: Option<&'a mut Array>,
+    pub second: SecondMoment<'a>,
     /// AMSGrad's running maximum of the second moment.
     pub peak: Option<&'a mut Array>,
     /// An F32 copy of a 16-bit weight.
@@ -69,6 +90,14 @@ pub(crate) struct AdamStep<'a> {
     pub noise: NoiseKey,
     /// Whether rows that a row-sparse gradient lacks are left as they are.
     pub lazy: bool,
+}
+
+pub(crate) enum SecondMoment<'a> {
+    /// A value for each weight.
+    Whole(&'a mut Array),
+    /// The F32 means of each row and of each column. A weight's value is its row's, times its column's
+    /// over the mean of the columns'. That can be far too small, so `|m / spread|` stops at `limit`.
+    Factored { rows: &'a mut Array, columns: &'a mut Array, limit: f32 },
 }
 
 impl Limited {

@@ -104,6 +104,7 @@ fn checked(
     let refuse =
         |found: &str, expected: &str| Err(Error::invalid("the optimizer", found, expected));
     optimizer.require_names()?;
+    optimizer.options().validate_for_ranks(sharded)?;
     if optimizer.has_peers() {
         return refuse("distributed already", "wrapped once");
     }

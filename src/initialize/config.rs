@@ -27,6 +27,8 @@ pub struct Config<'a> {
     pub(super) exact_gemm: bool,
     pub(super) fast_accumulation: bool,
     pub(super) second_moment_8bit: bool,
+    pub(super) factored: bool,
+    pub(super) step_in_backward: bool,
     pub(super) allow_no_layers: bool,
 }
 
@@ -87,6 +89,17 @@ impl<'a> Config<'a> {
         Self { second_moment_8bit, ..self }
     }
 
+    /// Sets [`Options::factored`](crate::optim::Options::factored), for 4 bytes a weight.
+    pub fn factored(self, factored: bool) -> Self {
+        Self { factored, ..self }
+    }
+
+    /// Sets [`Options::step_in_backward`](crate::optim::Options::step_in_backward), which saves the
+    /// gradient's byte.
+    pub fn step_in_backward(self, step_in_backward: bool) -> Self {
+        Self { step_in_backward, ..self }
+    }
+
     /// Accepts a model with no layer to convert, which then gains only the low-bit optimizer state.
     pub fn allow_no_layers(self, allow_no_layers: bool) -> Self {
         Self { allow_no_layers, ..self }
@@ -110,6 +123,8 @@ impl std::fmt::Debug for Config<'_> {
             .field("exact_gemm", &self.exact_gemm)
             .field("fast_accumulation", &self.fast_accumulation)
             .field("second_moment_8bit", &self.second_moment_8bit)
+            .field("factored", &self.factored)
+            .field("step_in_backward", &self.step_in_backward)
             .field("allow_no_layers", &self.allow_no_layers)
             .finish_non_exhaustive()
     }

@@ -64,7 +64,8 @@ pub struct Report {
     pub trained_values: usize,
     /// The bytes of all the model's variables.
     pub weight_bytes: usize,
-    /// The bytes of one backward pass's gradients, not counting the rows of embedding tables.
+    /// The bytes of one backward pass's gradients, not counting the rows of embedding tables, or
+    /// those that `step_in_backward` frees at once.
     pub gradient_bytes: usize,
     /// The bytes of the optimizer's state once every variable has been updated.
     pub optimizer_bytes: usize,
@@ -99,12 +100,12 @@ impl Report {
                 .filter(|slot| slot.fp8().is_some() || slot.is_wanted(|wants| wants.packed));
             self.trained_values += grid.len();
             self.gradient_bytes += match packed {
+                Some(slot) if slot.fp8().is_some() && optimizer.options().step_in_backward => 0,
                 Some(slot) if slot.has(Role::Linear) => Encoding::ScaledE4m3.size_in_bytes(grid),
                 Some(_) => 0,
                 None => size_in_bytes(variable.var()),
             };
-            self.optimizer_bytes +=
-                variable.planned_state_bytes(optimizer.level(), optimizer.options());
+            self.optimizer_bytes += variable.planned_state_bytes(optimizer.layout());
         }
     }
 }

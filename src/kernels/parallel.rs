@@ -101,3 +101,25 @@ pub(crate) fn map<T, R: Default + Send>(
     for_each(tasks.zip(&mut results), |(task, result)| *result = work(task));
     results
 }
+
+/// Where the tasks of one variable's update run.
+#[derive(Clone, Copy)]
+pub(crate) enum Threads {
+    /// On the caller alone.
+    One,
+    /// On the rayon pool that the caller is in.
+    CurrentPool,
+    /// On those of the layers, which would spin against any others during backward. The caller is no
+    /// rayon worker.
+    Layers,
+}
+
+impl Threads {
+    pub fn for_each<T: Send>(self, tasks: Vec<T>, work: impl Fn(T) + Send + Sync) {
+        match self {
+            Self::One => tasks.into_iter().for_each(work),
+            Self::CurrentPool => tasks.into_par_iter().for_each(work),
+            Self::Layers => for_each(tasks.into_iter(), work),
+        }
+    }
+}

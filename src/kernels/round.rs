@@ -59,6 +59,25 @@ pub(crate) fn encode_four<const N: usize, S: Vector<N>>(
     s.to_signed_bytes(codes, x)
 }
 
+/// [`encode`] with noise for `values` times `scale`. Their number is a multiple of four.
+#[inline(always)]
+pub(crate) fn store_stochastic<const N: usize, S: Vector<N>>(
+    s: S,
+    format: Format,
+    values: &[S::F],
+    scale: f32,
+    mut noise: Noise<N, S>,
+    out: &mut [[u8; N]],
+) {
+    for (out, &four) in out.as_chunks_mut::<4>().0.iter_mut().zip(values.as_chunks::<4>().0) {
+        let mut codes = [s.splat_word(0); 4];
+        for (code, x) in codes.iter_mut().zip(four) {
+            *code = unsigned_code(s, format, x * s.splat(scale), Some(noise.draw()));
+        }
+        *out = s.to_signed_bytes(codes, four);
+    }
+}
+
 /// The code of `|x|`.
 #[inline(always)]
 pub(crate) fn unsigned_code<const N: usize, S: Vector<N>>(

@@ -12,7 +12,7 @@ use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
 use crate::backend::{SparseRows, Weight, tensors};
 use crate::fp8::Grid;
-use crate::param::carrier::{self, Piece};
+use crate::param::carrier::Piece;
 use crate::param::{Role, Route, Slot};
 
 /// A lookup table, which always keeps its variable and dtype.
@@ -70,10 +70,11 @@ impl Embedding {
         let grid = Grid::of(table.dims());
         let rows = self.rows_of(&table, indexes)?.to_dtype(self.slot.dtype)?;
         let Route::Carried(carrier) = route else { return Ok(rows) };
-        let (slot, operand, indexes) = (self.slot.clone(), carrier.clone(), indexes.flatten_all()?);
+        let (slot, operand, indexes) =
+            (self.slot.clone(), carrier.tensor.clone(), indexes.flatten_all()?);
         let backward = move |Backward { dy, .. }: Backward| {
             let rows = SparseRows::summing(&without_padding(&indexes)?, dy, grid)?;
-            Ok(vec![Some(carrier::send(&carrier, &slot, Piece::Rows(rows))?)])
+            Ok(vec![Some(carrier.send(&slot, Piece::Rows(rows))?)])
         };
         let value = (tensors::copied_storage(&rows)?, rows.dims());
         Ok(graph::attach("embedding", &[Some(&operand)], value, backward)?)

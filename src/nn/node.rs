@@ -7,7 +7,7 @@ use candle_core::{Storage, Tensor};
 use crate::autograd::graph::{self, Backward};
 use crate::backend::Gradients;
 use crate::error::Result;
-use crate::param::carrier::{self, Contribution};
+use crate::param::carrier::{Carrier, Contribution};
 
 /// Where the gradient of one of the [`Operands`] goes.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ pub(super) struct Place(usize);
 #[derive(Default)]
 pub(super) struct Operands {
     tensors: Vec<Tensor>,
-    carrier: Option<Tensor>,
+    carrier: Option<Carrier>,
 }
 
 /// What one backward has computed.
@@ -36,8 +36,11 @@ impl Operands {
     }
 
     /// The first one serves all layers.
-    pub fn add_carrier(&mut self, carrier: Tensor) {
-        self.carrier.get_or_insert(carrier);
+    pub fn add_carrier(&mut self, carrier: Carrier) {
+        match &self.carrier {
+            Some(first) => first.absorb(&carrier),
+            None => self.carrier = Some(carrier),
+        }
     }
 
     /// A tensor of `value`. `backward` is given its gradient.
@@ -47,14 +50,15 @@ impl Operands {
         value: (Storage, &[usize]),
         backward: impl Fn(&Tensor, &mut Collected) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let inputs: Vec<_> = self.tensors.iter().chain(&self.carrier).map(Some).collect();
+        let carried = self.carrier.as_ref().map(|carrier| &carrier.tensor);
+        let inputs: Vec<_> = self.tensors.iter().chain(carried).map(Some).collect();
         let (count, carrier) = (self.tensors.len(), self.carrier.clone());
         graph::attach(name, &inputs, value, move |Backward { dy, .. }| {
             let mut collected = Collected { dense: vec![None; count], packed: Vec::new() };
             backward(dy, &mut collected)?;
             let Collected { mut dense, packed } = collected;
             if let Some(carrier) = &carrier {
-                dense.push(Some(carrier::forward(carrier, packed)?));
+                dense.push(Some(carrier.forward(packed)?));
             }
             Ok(dense)
         })

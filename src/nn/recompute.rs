@@ -11,7 +11,8 @@ use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes::{self, CHECKING, FULL_PRECISION, GENERATOR, NO_GRAD, REPLAYING};
 use crate::backend::tensors;
 use crate::error::Error;
-use crate::param::{WeakMap, carrier};
+use crate::param::carrier::{self, Carrier};
+use crate::param::{WeakMap, early};
 use crate::sync::{self, lock};
 
 /// The blocks by their outputs.
@@ -63,7 +64,8 @@ pub fn recompute(
         Ok((output, input))
     };
     let finished_before = FINISHED.load(Ordering::Relaxed);
-    let (output, input) = run()?;
+    let (first_run, mut slots) = early::constant_reads(&run);
+    let (output, input) = first_run?;
     let nodes = with_deep_stack(|| output.sorted_nodes());
     let (captured, earlier): (Vec<_>, Vec<_>) = {
         let blocks = lock(&BLOCKS);
@@ -73,9 +75,10 @@ pub fn recompute(
     let variables = nodes.into_iter().filter(|node| node.is_variable() && node.id() != input.id());
     let (carriers, leaves): (Vec<_>, Vec<_>) = variables.cloned().partition(graph::is_carrier);
     // The second run makes carriers of its own, and this one takes over all that they receive.
-    let carrier = if carriers.is_empty() { None } else { Some(carrier::new(x.device())?) };
+    slots.extend(carriers.iter().filter_map(carrier::slots_of).flatten());
+    let carrier = (!slots.is_empty()).then(|| Carrier::new(x.device(), slots)).transpose()?;
 
-    let mut operands = vec![Some(x), carrier.as_ref()];
+    let mut operands = vec![Some(x), carrier.as_ref().map(|carrier| &carrier.tensor)];
     operands.extend(leaves.iter().chain(captured).map(Some));
     let number = FINISHED.fetch_add(1, Ordering::Relaxed);
     let identity = Arc::new(Block { number, diverted: Mutex::default() });
@@ -91,9 +94,8 @@ pub fn recompute(
             return Err(Error::RecomputeMismatch);
         }
         let (grads, diverted) = backward_up_to(&earlier, &seeded(&again, dy)?)?;
-        let packed = carrier
-            .as_ref()
-            .map(|carrier| carrier::forward(carrier, carrier::receive(&grads, |_| false)?));
+        let packed =
+            carrier.as_ref().map(|carrier| carrier.forward(carrier::receive(&grads, |_| false)?));
         // A gradient that kept its graph would keep the block's activations too.
         let of = |leaf: &Tensor| grads.get(leaf).map(Tensor::detach);
         let mut gradients = vec![of(&input), packed.transpose()?];
@@ -127,7 +129,8 @@ fn backward_up_to(
         .iter()
         .map(|block| Diversion(block, lock(&block.diverted).insert(thread, None)))
         .collect();
-    let grads = first_order_backward(loss)?;
+    // No weight may change until the whole block is done.
+    let grads = early::with_taker(None, || first_order_backward(loss))?;
     let arrived = |block: &Arc<Block>| lock(&block.diverted).get_mut(&thread)?.take();
     Ok((grads, blocks.iter().map(arrived).collect()))
 }

@@ -17,6 +17,7 @@ impl AnyAdam {
     /// A low-bit optimizer sums matrices in block-scaled, stochastically rounded F16: two bytes a
     /// weight until that step, however many stores are added.
     pub fn accumulate(&mut self, grads: &GradStore) -> Result<()> {
+        self.refuse_in_backward("`accumulate`")?;
         let mut all = self.gather(grads)?;
         let mut started = Vec::with_capacity(all.len());
         self.micro_batches += 1;
@@ -56,6 +57,7 @@ impl AnyAdam {
     /// repeat and be in any order. [`nn::Embedding`](crate::nn::Embedding) makes such gradients
     /// itself. The indexes are checked on the host, so keep them there.
     pub fn accumulate_rows(&mut self, name: &str, rows: &Tensor, values: &Tensor) -> Result<()> {
+        self.refuse_in_backward("`accumulate_rows`")?;
         let position = self.position(name)?;
         let variable = &mut self.variables[position];
         let (dims, grid) = (variable.whole_dims(), variable.whole_grid());

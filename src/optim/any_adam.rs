@@ -10,10 +10,10 @@ use super::hyperparameters::Hyperparameters;
 use super::limits::LimitLog;
 use super::peers::Peers;
 use super::trained_var::TrainedVar;
-use super::{Options, ParamsFusedAdam, StepReport};
+use super::{Layout, Options, ParamsFusedAdam, StepReport};
 use crate::autograd::backward::first_order_backward;
 use crate::backend::{self, Backend, HOST, Jobs, device, tensors};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::level::OptLevel;
 use crate::param::Slot;
 
@@ -34,7 +34,7 @@ pub(super) struct Site {
 
 impl Site {
     pub fn jobs<'a, J: ?Sized>(&'a self, list: Vec<&'a mut J>) -> Jobs<'a, J> {
-        Jobs { device: &self.device, values: self.values, list }
+        Jobs { device: &self.device, values: self.values, in_backward: false, list }
     }
 }
 
@@ -187,10 +187,25 @@ impl AnyAdam {
     pub fn configure(&mut self, change: impl FnOnce(&mut Options)) -> Result<()> {
         let mut options = self.options.clone();
         change(&mut options);
-        options.validate(self.level)?;
+        self.check_options(&options)?;
+        if options.step_in_backward && self.micro_batches > 0 {
+            let expected = "unset until a step has applied the accumulated gradients";
+            return Err(Error::invalid("`step_in_backward`", "set", expected));
+        }
         self.options = options;
         self.reindex();
         Ok(())
+    }
+
+    /// Fails unless this optimizer, with its level and its peers, can have `options`.
+    pub(super) fn check_options(&self, options: &Options) -> Result<()> {
+        options.validate(self.level)?;
+        let is_sharded = self.variables.iter().any(|variable| variable.shard.is_some());
+        if self.has_peers() { options.validate_for_ranks(is_sharded) } else { Ok(()) }
+    }
+
+    pub(crate) fn layout(&self) -> Layout<'_> {
+        Layout { level: self.level, options: &self.options, beta1: self.params().beta1 }
     }
 
     /// The current options.
@@ -260,6 +275,9 @@ impl Optimizer for AnyAdam {
     }
 
     fn backward_step(&mut self, loss: &Tensor) -> candle_core::Result<()> {
+        if self.options.step_in_backward {
+            return Ok(self.step_in_backward(loss)?);
+        }
         self.step(&first_order_backward(loss)?)
     }
 }

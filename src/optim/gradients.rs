@@ -8,10 +8,10 @@ use candle_core::backprop::GradStore;
 
 use super::trained_var::TrainedVar;
 use super::{AnyAdam, contributions};
-use crate::backend::{self, GradientSum, NormJob, Reading, Weight, device, tensors};
+use crate::backend::{self, GradientSum, Jobs, NormJob, Reading, Weight, device, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::{Encoding, NoiseKey};
-use crate::param::carrier;
+use crate::param::carrier::{self, Contribution};
 
 /// Measures one variable's gradient, after adding its dense term from `grads` if that is given.
 struct Job<'a, 'g> {
@@ -38,6 +38,18 @@ impl NormJob for Job<'_, '_> {
     }
 }
 
+impl TrainedVar {
+    /// Fails if the layer that gave `contribution` now has another master.
+    pub(super) fn require_current(&self, contribution: &Contribution) -> Result<()> {
+        let is_current = match contribution.slot.weight() {
+            Weight::Tensor(master) => master.id() == self.var.id(),
+            Weight::Fp8(_) => self.shard.is_some(),
+        };
+        let name = || contribution.slot.name().unwrap_or_else(|| self.name.clone());
+        is_current.then_some(()).ok_or_else(|| Error::StaleVariable { name: name() })
+    }
+}
+
 impl AnyAdam {
     /// For each variable, what was accumulated and what `grads` holds.
     pub(crate) fn gather<'a>(&self, grads: &'a GradStore) -> Result<Vec<GradientSum<'a>>> {
@@ -57,17 +69,7 @@ impl AnyAdam {
         }
         for contribution in received {
             let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
-            let variable = &self.variables[position];
-            let is_stale = match contribution.slot.weight() {
-                Weight::Tensor(master) => master.id() != variable.var.id(),
-                Weight::Fp8(_) => variable.shard.is_none(),
-            };
-            if is_stale {
-                let name = contribution.slot.name();
-                return Err(Error::StaleVariable {
-                    name: name.unwrap_or_else(|| variable.name.clone()),
-                });
-            }
+            self.variables[position].require_current(&contribution)?;
             by_position.entry(position).or_default().push(contribution);
         }
         let terms_of = |(position, variable): (usize, &TrainedVar)| {
@@ -109,26 +111,28 @@ impl AnyAdam {
     }
 
     /// [`Self::gather`] and [`Self::squared_norms`]. Measuring each gradient as it is found saves a
-    /// pass over thousands of small tensors.
+    /// pass over thousands of small tensors. The `earlier` readings are fetched with the norms.
     pub(super) fn gather_and_measure<'a>(
         &self,
         grads: &'a GradStore,
+        earlier: &[Reading],
     ) -> Result<(Vec<GradientSum<'a>>, Vec<f64>)> {
         let mut all = self.gather_packed(grads)?;
-        let norms = self.measure(&mut all, Some(grads))?;
+        let norms = self.measure(&mut all, Some(grads), earlier)?;
         self.warn_of_f16_gradients(&all);
         Ok((all, norms))
     }
 
     /// The sum of each gradient's squares.
     pub(crate) fn squared_norms(&self, all: &mut [GradientSum]) -> Result<Vec<f64>> {
-        self.measure(all, None)
+        self.measure(all, None, &[])
     }
 
     fn measure<'a>(
         &self,
         all: &mut [GradientSum<'a>],
         grads: Option<&'a GradStore>,
+        earlier: &[Reading],
     ) -> Result<Vec<f64>> {
         let mut readings = Vec::new();
         for (index, site) in self.sites.iter().enumerate() {
@@ -141,10 +145,29 @@ impl AnyAdam {
             let list = jobs.iter_mut().map(|job| job as &mut dyn NormJob).collect();
             readings.push(site.backend.squared_norms(site.jobs(list))?);
         }
-        self.fetch_with_counts(&readings)?;
+        self.fetch_with_counts(&[&readings, earlier].concat())?;
         let mut of_site: Vec<_> =
             readings.iter().map(|reading| reading.values().unwrap_or_default().iter()).collect();
         Ok(self.site_of.iter().filter_map(|&site| of_site[site].next().copied()).collect())
+    }
+
+    /// The squared norms of some gradients of one site, by position, without waiting for its device.
+    pub(super) fn measure_in_backward(
+        &self,
+        site: usize,
+        sums: &mut [(usize, GradientSum)],
+    ) -> Result<Reading> {
+        let mut jobs: Vec<_> = (sums.iter_mut())
+            .map(|(at, sum)| Job {
+                optimizer: self,
+                variable: &self.variables[*at],
+                sum,
+                grads: None,
+            })
+            .collect();
+        let site = &self.sites[site];
+        let jobs = site.jobs(jobs.iter_mut().map(|job| job as &mut dyn NormJob).collect());
+        site.backend.squared_norms(Jobs { in_backward: true, ..jobs })
     }
 
     /// The one place where a step waits for a device. The counts for its report come in the same
@@ -163,7 +186,7 @@ impl AnyAdam {
     pub fn grad_norm(&self, grads: &GradStore) -> Result<f64> {
         let norms = match &self.peers {
             Some(peers) => peers.measure(self, grads)?,
-            None => self.gather_and_measure(grads)?.1,
+            None => self.gather_and_measure(grads, &[])?.1,
         };
         Ok(norms.iter().sum::<f64>().sqrt() / self.world_size() as f64)
     }

@@ -21,6 +21,7 @@ mod fronts;
 mod gradients;
 mod groups;
 mod hyperparameters;
+mod in_backward;
 mod limits;
 mod names;
 mod options;
@@ -42,6 +43,7 @@ pub use hyperparameters::{ParamsAdam, ParamsFusedAdam};
 pub use options::Options;
 pub(crate) use peers::Peers;
 pub use report::{LimitedValues, SkipReason, StepReport};
+pub(crate) use rule::Layout;
 pub use schedule::Schedule;
 pub(crate) use trained_var::{Shard, TrainedVar};
 

@@ -26,6 +26,19 @@ pub struct Options {
     /// Stores the second moment of matrices in one byte. It needs level O2. With `amsgrad`, it is
     /// the maximum that takes one byte.
     pub second_moment_8bit: bool,
+    /// Keeps the second moment of a matrix as a mean for each row and each column, as Adafactor does,
+    /// and limits a weight's step to four times the learning rate. This is no longer Adam. It needs a
+    /// low-bit optimizer that is not sharded, without `amsgrad` or `second_moment_8bit`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub factored: bool,
+    /// Has `backward_step` update each converted layer as soon as its gradient is complete, and free
+    /// that gradient. The result is that of an ordinary step, unless one is cut short: see
+    /// [`StepReport::updated_before_skip`](super::StepReport::updated_before_skip).
+    ///
+    /// It needs a low-bit optimizer in one process. No step has all the gradients, so `max_grad_norm`,
+    /// `accumulate` and `step` are errors.
+    #[serde(skip)]
+    pub step_in_backward: bool,
     /// Scales the gradients down so that their joint L2 norm is at most this.
     pub max_grad_norm: Option<f64>,
     /// Multiplies the learning rate by a factor that follows the count of applied steps.
@@ -50,6 +63,8 @@ impl Default for Options {
             global_step: false,
             f32_master: false,
             second_moment_8bit: false,
+            factored: false,
+            step_in_backward: false,
             max_grad_norm: None,
             schedule: None,
             strict: false,
@@ -61,9 +76,42 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Fails unless several ranks can have these options.
+    pub(crate) fn validate_for_ranks(&self, is_sharded: bool) -> Result<()> {
+        if self.step_in_backward {
+            let expected = "unset on several ranks, which sum their gradients after backward";
+            return Err(Error::invalid("`step_in_backward`", "set", expected));
+        }
+        if self.factored && is_sharded {
+            let expected = "unset for a sharded optimizer, in which no rank has a whole column";
+            return Err(Error::invalid("`factored`", "set", expected));
+        }
+        Ok(())
+    }
+
     pub(crate) fn validate(&self, level: OptLevel) -> Result<()> {
         if self.second_moment_8bit && level != OptLevel::O2 {
             return Err(Error::invalid("the level", level, "O2 for `second_moment_8bit`"));
+        }
+        for (name, is_set) in
+            [("factored", self.factored), ("step_in_backward", self.step_in_backward)]
+        {
+            if is_set && level == OptLevel::O0 {
+                return Err(Error::invalid(
+                    "the level",
+                    level,
+                    format_args!("O1 or O2 for `{name}`"),
+                ));
+            }
+        }
+        if self.factored && (self.amsgrad || self.second_moment_8bit) {
+            let other = if self.amsgrad { "`amsgrad`" } else { "`second_moment_8bit`" };
+            let expected = "unset with `factored`, which keeps no second moment for each weight";
+            return Err(Error::invalid(other, "set", expected));
+        }
+        if self.step_in_backward && self.max_grad_norm.is_some() {
+            let expected = "unset with `step_in_backward`, which updates before the norm is known";
+            return Err(Error::invalid("`max_grad_norm`", "set", expected));
         }
         if self.max_skipped_steps == 0 {
             return Err(Error::invalid("max_skipped_steps", 0, "at least 1"));

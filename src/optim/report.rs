@@ -1,6 +1,6 @@
 use crate::param::LayerHealth;
 
-/// Why a step changed nothing.
+/// Why a step was skipped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SkipReason {
@@ -11,6 +11,9 @@ pub enum SkipReason {
     },
     /// The caller used [`AnyAdam::skip_step`](super::AnyAdam::skip_step).
     Requested,
+    /// Under [`Options::step_in_backward`](super::Options::step_in_backward), the step returned an error
+    /// after its first update.
+    Failed,
 }
 
 /// The values of one variable that a step could not update as Adam would.
@@ -32,7 +35,10 @@ pub struct LimitedValues {
 pub struct StepReport {
     /// `None` if the step was applied.
     pub skipped: Option<SkipReason>,
-    /// The joint L2 norm of the gradients, before clipping; 0 for a requested skip.
+    /// Under [`Options::step_in_backward`](super::Options::step_in_backward), the weights that a skipped
+    /// step had already updated, each by its own finite gradient. All others are as they were.
+    pub updated_before_skip: Vec<String>,
+    /// The joint L2 norm of the gradients, before clipping; 0 for a requested skip, or a failure.
     pub grad_norm: f64,
     /// The learning rate, with the schedule applied.
     pub learning_rate: f64,
@@ -46,7 +52,7 @@ pub struct StepReport {
 }
 
 impl StepReport {
-    /// Whether the weights were updated.
+    /// Whether the whole step was applied.
     pub fn applied(&self) -> bool {
         self.skipped.is_none()
     }

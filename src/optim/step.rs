@@ -10,16 +10,25 @@ use super::{AnyAdam, LayerHealth, SkipReason, StepReport};
 use crate::backend::GradientSum;
 use crate::error::{Error, FROZEN_CAUSE, MISSING_GRADIENT_CAUSE, Result, list, warn};
 
+/// What a step has found, for the fields of a [`StepReport`].
+#[derive(Default)]
+pub(super) struct Outcome {
+    pub grad_norm: f64,
+    pub missing_gradients: Vec<String>,
+    pub updated_before_skip: Vec<String>,
+}
+
 impl AnyAdam {
     /// `Optimizer::step`, with its report and a typed error.
     ///
     /// It applies `grads` plus anything accumulated. If any of that is not finite, the step is
     /// skipped: weights, moments and step counts keep their bytes, and the sum is dropped.
     pub fn step_with_report(&mut self, grads: &GradStore) -> Result<StepReport> {
+        self.refuse_in_backward("a step from stored gradients")?;
         if let Some(peers) = self.peers.clone() {
             return peers.step(self, Some(grads));
         }
-        let (all, norms) = self.gather_and_measure(grads)?;
+        let (all, norms) = self.gather_and_measure(grads, &[])?;
         self.apply(&all, &norms)
     }
 
@@ -38,17 +47,20 @@ impl AnyAdam {
 
     pub(crate) fn skip_on_request(&mut self) -> Result<StepReport> {
         self.fetch_with_counts(&[])?;
-        Ok(self.finish(Some(SkipReason::Requested), 0.0, Vec::new()))
+        Ok(self.finish(Some(SkipReason::Requested), Outcome::default()))
     }
 
     /// Validates the settings, and names the trainable variables that have no gradient.
-    fn check(&mut self, all: &[GradientSum]) -> Result<Vec<String>> {
+    pub(super) fn check(
+        &mut self,
+        has_gradient: impl Iterator<Item = bool>,
+    ) -> Result<Vec<String>> {
         self.hyperparameters.fused.validate()?;
         let absent = self
             .variables
             .iter()
-            .zip(all)
-            .filter(|(own, terms)| terms.is_empty() && !own.is_statistic());
+            .zip(has_gradient)
+            .filter(|(own, has_gradient)| !has_gradient && !own.is_statistic());
         let names: Vec<_> = absent.map(|(variable, _)| variable.name.clone()).collect();
         if !names.is_empty() && self.options.strict {
             return Err(Error::MissingGradients { names });
@@ -92,29 +104,40 @@ impl AnyAdam {
         all: &[GradientSum],
         squared_norms: &[f64],
     ) -> Result<StepReport> {
-        let (missing, ranks) = (self.check(all)?, self.world_size() as f64);
+        let missing_gradients = self.check(all.iter().map(|terms| !terms.is_empty()))?;
+        self.apply_checked(all, squared_norms, Outcome { missing_gradients, ..Outcome::default() })
+    }
+
+    /// [`Self::apply`] after [`Self::check`].
+    pub(super) fn apply_checked(
+        &mut self,
+        all: &[GradientSum],
+        squared_norms: &[f64],
+        outcome: Outcome,
+    ) -> Result<StepReport> {
+        let ranks = self.world_size() as f64;
         let norm = squared_norms.iter().sum::<f64>().sqrt() / ranks;
+        let outcome = Outcome { grad_norm: norm, ..outcome };
         if let Some(position) = squared_norms.iter().position(|norm| !norm.is_finite()) {
-            return self.skip_non_finite(self.variables[position].name.clone(), norm, missing);
+            return self.skip_non_finite(self.variables[position].name.clone(), outcome);
         }
         let clip = self.options.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
         self.update(all, clip / ranks)?;
-        Ok(self.finish(None, norm, missing))
+        Ok(self.finish(None, Outcome { updated_before_skip: Vec::new(), ..outcome }))
     }
 
-    fn skip_non_finite(
-        &mut self,
-        name: String,
-        norm: f64,
-        missing: Vec<String>,
-    ) -> Result<StepReport> {
+    fn skip_non_finite(&mut self, name: String, outcome: Outcome) -> Result<StepReport> {
         let report =
-            self.finish(Some(SkipReason::NonFiniteGradient { name: name.clone() }), norm, missing);
+            self.finish(Some(SkipReason::NonFiniteGradient { name: name.clone() }), outcome);
         self.counts.non_finite_in_a_row += 1;
         match self.counts.non_finite_in_a_row {
             count if count >= self.options.max_skipped_steps => {
                 return Err(Error::TooManySkippedSteps { count, name });
             }
+            1 if !report.updated_before_skip.is_empty() => warn(format_args!(
+                "cut a step short, because the gradient of `{name}` is not finite. It had updated {}",
+                list(&report.updated_before_skip)
+            )),
             1 => {
                 warn(format_args!("skipped a step, because the gradient of `{name}` is not finite"))
             }
@@ -128,12 +151,8 @@ impl AnyAdam {
             * self.options.schedule.map_or(1.0, |schedule| schedule.factor(self.counts.applied))
     }
 
-    fn finish(
-        &mut self,
-        skipped: Option<SkipReason>,
-        grad_norm: f64,
-        missing_gradients: Vec<String>,
-    ) -> StepReport {
+    pub(super) fn finish(&mut self, skipped: Option<SkipReason>, outcome: Outcome) -> StepReport {
+        let Outcome { grad_norm, missing_gradients, updated_before_skip } = outcome;
         let learning_rate = self.scheduled_rate();
         if skipped.is_some() {
             self.counts.skipped += 1;
@@ -146,6 +165,7 @@ impl AnyAdam {
         self.report
             .insert(StepReport {
                 skipped,
+                updated_before_skip,
                 grad_norm,
                 learning_rate,
                 missing_gradients,

@@ -7,7 +7,7 @@ use candle_core::{TensorId, Var};
 
 use super::Options;
 use super::groups::Overrides;
-use super::rule::{Encodings, State};
+use super::rule::{Encodings, Layout, State};
 use crate::backend::{self, Array, Backend, SparseRows, Weight, tensors};
 use crate::error::Result;
 use crate::fp8::{Grid, NoiseKey};
@@ -173,27 +173,34 @@ impl TrainedVar {
         self.claim = slot.map(|slot| {
             let table = slot.has(Role::Table) && self.var.rank() == 2;
             let rows = table && (low_bit || options.lazy_mode);
-            Claim::new(slot, Wants { rows, packed: table && low_bit, health: options.track_health })
+            let (health, early) = (options.track_health, options.step_in_backward);
+            Claim::new(slot, Wants { rows, packed: table && low_bit, health, early })
         });
     }
 
-    pub(super) fn encodings(&self, level: OptLevel, options: &Options) -> Encodings {
-        let level = if self.is_low_bit(level) { level } else { OptLevel::O0 };
-        Encodings::new(level, self.var.dtype(), options)
+    /// The optimizer's `layout`, with the `beta1` of this variable's group.
+    fn own_layout<'a>(&self, layout: Layout<'a>) -> Layout<'a> {
+        let betas = self.group.and_then(|group| group.betas);
+        Layout { beta1: betas.map_or(layout.beta1, |(beta1, _)| beta1), ..layout }
     }
 
-    pub(super) fn conform_state(&mut self, level: OptLevel, options: &Options) -> Result<()> {
-        let encodings = self.encodings(level, options);
+    pub(super) fn encodings(&self, layout: Layout) -> Encodings {
+        let is_low_bit = self.is_low_bit(layout.level);
+        Encodings::new(self.own_layout(layout), self.whole_dims(), self.var.dtype(), is_low_bit)
+    }
+
+    pub(super) fn conform_state(&mut self, layout: Layout) -> Result<()> {
+        let encodings = self.encodings(layout);
         if self.state.has(&encodings) {
             return Ok(());
         }
-        self.state.conform(&encodings, self.grid(), self.var.device())
+        self.state.conform(&encodings, self.var.dims(), self.var.device())
     }
 
     /// The bytes of its state once it has been updated.
-    pub fn planned_state_bytes(&self, level: OptLevel, options: &Options) -> usize {
-        let encodings = self.encodings(level, options);
-        encodings.iter().map(|(_, encoding)| encoding.size_in_bytes(self.grid())).sum()
+    pub fn planned_state_bytes(&self, layout: Layout) -> usize {
+        let is_low_bit = self.is_low_bit(layout.level);
+        self.own_layout(layout).state_bytes(self.var.dims(), self.var.dtype(), is_low_bit)
     }
 
     /// The bytes now held in its state and its accumulated gradient.

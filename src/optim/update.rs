@@ -1,16 +1,14 @@
-//! Applying checked gradients to every variable, in one call for each device.
+//! Applying checked gradients to variables, in one call for each device.
 
 use candle_core::Tensor;
 
 use super::rule::{Rule, Subject};
-use super::{AnyAdam, ParamsFusedAdam, TrainedVar};
-use crate::backend::{AdamStep, GradientSum, UpdateJob, device};
+use super::{AnyAdam, Layout, ParamsFusedAdam, TrainedVar};
+use crate::backend::{AdamStep, Gate, GradientSum, Jobs, Reading, UpdateJob, device};
 use crate::error::Result;
-use crate::level::OptLevel;
 
 struct Job<'a> {
     rule: &'a Rule<'a>,
-    level: OptLevel,
     variable: &'a mut TrainedVar,
     gradient: &'a GradientSum<'a>,
 }
@@ -25,9 +23,11 @@ impl UpdateJob for Job<'_> {
     }
 
     fn begin(&mut self) -> Result<AdamStep<'_>> {
-        let Self { rule, level, variable, gradient } = self;
-        variable.conform_state(*level, rule.options)?;
+        let Self { rule, variable, gradient } = self;
+        variable.conform_state(rule.layout())?;
         let seed = rule.options.seed ^ variable.stream_key()?;
+        // A step that was cut short has used up some variables' noise, and is not counted as applied.
+        let noise = variable.noise.child(seed).child(rule.applied.max(variable.steps));
         variable.steps += 1;
         Ok(rule.step(Subject {
             weight: &variable.var,
@@ -35,39 +35,70 @@ impl UpdateJob for Job<'_> {
             state: &mut variable.state,
             group: variable.group.unwrap_or_default(),
             steps: variable.steps,
-            noise: variable.noise.child(seed).child(rule.applied),
+            noise,
         }))
     }
 }
 
 impl AnyAdam {
     pub(super) fn update(&mut self, all: &[GradientSum], gradient_scale: f64) -> Result<()> {
-        let lr = self.scheduled_rate();
+        // Running out of memory must come before the first change.
+        if self.sites.iter().any(|site| device::allocation_can_fail(&site.device)) {
+            let layout = Layout {
+                level: self.level,
+                options: &self.options,
+                beta1: self.hyperparameters.fused.beta1,
+            };
+            for (variable, gradient) in self.variables.iter_mut().zip(all) {
+                if !gradient.is_empty() {
+                    variable.conform_state(layout)?;
+                }
+            }
+        }
+        for site in 0..self.sites.len() {
+            let own = all
+                .iter()
+                .enumerate()
+                .filter(|(at, gradient)| self.site_of[*at] == site && !gradient.is_empty());
+            self.update_site(site, &own.collect::<Vec<_>>(), gradient_scale, None)?;
+        }
+        Ok(())
+    }
+
+    /// Updates the variables of one site at the given positions, which rise. During backward, that is
+    /// behind a gate, with the reading of their norms.
+    pub(super) fn update_site(
+        &mut self,
+        site: usize,
+        gradients: &[(usize, &GradientSum)],
+        gradient_scale: f64,
+        gated: Option<(&Reading, &mut Gate)>,
+    ) -> Result<()> {
         let rule = Rule {
-            hyperparameters: ParamsFusedAdam { lr, ..self.hyperparameters.fused },
+            hyperparameters: ParamsFusedAdam {
+                lr: self.scheduled_rate(),
+                ..self.hyperparameters.fused
+            },
+            level: self.level,
             options: &self.options,
             applied: self.counts.applied,
             gradient_scale,
         };
-        // Running out of memory must come before the first change.
-        if self.sites.iter().any(|site| device::allocation_can_fail(&site.device)) {
-            for (variable, gradient) in self.variables.iter_mut().zip(all) {
-                if !gradient.is_empty() {
-                    variable.conform_state(self.level, rule.options)?;
-                }
+        let (site, mut variables) = (&self.sites[site], self.variables.iter_mut().enumerate());
+        let job = |&(position, gradient)| {
+            let (_, variable) =
+                variables.find(|(at, _)| *at == position).expect("the positions rise");
+            Job { rule: &rule, variable, gradient }
+        };
+        let mut jobs: Vec<_> = gradients.iter().map(job).collect();
+        let all = site.jobs(jobs.iter_mut().map(|job| job as &mut dyn UpdateJob).collect());
+        let counts = match gated {
+            Some((norms, gate)) => {
+                site.backend.update_if_finite(Jobs { in_backward: true, ..all }, norms, gate)?
             }
-        }
-        for (index, site) in self.sites.iter().enumerate() {
-            let mut jobs = Vec::with_capacity(all.len());
-            for (at, (variable, gradient)) in self.variables.iter_mut().zip(all).enumerate() {
-                if self.site_of[at] == index && !gradient.is_empty() {
-                    jobs.push(Job { rule: &rule, level: self.level, variable, gradient });
-                }
-            }
-            let list = jobs.iter_mut().map(|job| job as &mut dyn UpdateJob).collect();
-            let counts = site.backend.update(site.jobs(list))?;
-            self.limits.add(jobs.len(), |at| jobs[at].variable.name.clone(), counts);
-        }
+            None => site.backend.update(all)?,
+        };
+        self.limits.add(jobs.len(), |at| jobs[at].variable.name.clone(), counts);
         Ok(())
     }
 }

@@ -11,8 +11,8 @@ use candle_core::backprop::GradStore;
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Tensor, TensorId};
 
-use super::Slot;
 use super::weak_map::WeakMap;
+use super::{Slot, early};
 use crate::autograd::graph::{self, CARRIER_DIMS, is_carrier};
 use crate::autograd::modes::{self, CHECKING, NO_GRAD};
 use crate::backend::{Array, Factor, HOST, SparseRows, device, tensors};
@@ -25,6 +25,47 @@ use crate::sync::{self, lock};
 const MARK: f32 = 1e-30;
 
 static PARCELS: LazyLock<Mutex<WeakMap<Parcel>>> = LazyLock::new(Mutex::default);
+static USERS: LazyLock<Mutex<WeakMap<Users>>> = LazyLock::new(Mutex::default);
+
+/// The ids of the slots that a carrier's node reads in backward, or has gradients for.
+type Users = Mutex<Vec<TensorId>>;
+
+/// The node's backward must keep a clone.
+#[derive(Clone)]
+pub(crate) struct Carrier {
+    pub tensor: Tensor,
+    users: Arc<Users>,
+}
+
+impl Carrier {
+    pub fn new(device: &Device, slots: Vec<TensorId>) -> Result<Self> {
+        let carrier = Self { tensor: new_variable(device)?, users: Arc::new(Mutex::new(slots)) };
+        lock(&USERS).insert(carrier.tensor.id(), &carrier.users);
+        Ok(carrier)
+    }
+
+    /// Serves the slots of `other` too.
+    pub fn absorb(&self, other: &Self) {
+        lock(&self.users).append(&mut lock(&other.users));
+    }
+
+    /// The gradient to return for it, so that `piece` reaches the optimizer of `slot`.
+    pub fn send(&self, slot: &Arc<Slot>, piece: Piece) -> Result<Tensor> {
+        self.forward(vec![Contribution::new(slot, piece, None)])
+    }
+
+    /// The gradient to return for it, so that it carries `parcel`. An optimizer may update the slots at
+    /// once, so the node must be done with their weights.
+    pub fn forward(&self, parcel: Parcel) -> Result<Tensor> {
+        holder(&self.tensor, early::offer(self.tensor.id(), parcel)?)
+    }
+}
+
+/// The slots that a node of a graph serves, if it is a carrier.
+pub(crate) fn slots_of(node: &Tensor) -> Option<Vec<TensorId>> {
+    let users = is_carrier(node).then(|| lock(&USERS).get(node.id()))??;
+    Some(lock(&users).clone())
+}
 
 pub(crate) enum Piece {
     Packed(Arc<Array>),
@@ -83,9 +124,9 @@ impl Drop for Contribution {
     }
 }
 
-type Parcel = Vec<Arc<Contribution>>;
+pub(crate) type Parcel = Vec<Arc<Contribution>>;
 
-pub(crate) fn new(device: &Device) -> Result<Tensor> {
+fn new_variable(device: &Device) -> Result<Tensor> {
     let values = tensors::unread_storage(3, device)?;
     Ok(Tensor::from_storage(values, &CARRIER_DIMS, BackpropOp::none(), true))
 }
@@ -93,11 +134,6 @@ pub(crate) fn new(device: &Device) -> Result<Tensor> {
 /// How a forward that starts now packs its weight gradient.
 pub(crate) fn encoding() -> Encoding {
     if CHECKING.get() { Encoding::F32 } else { Encoding::ScaledE4m3 }
-}
-
-/// The gradient to return for `carrier`, so that `piece` reaches the optimizer of `slot`.
-pub(crate) fn send(carrier: &Tensor, slot: &Arc<Slot>, piece: Piece) -> Result<Tensor> {
-    forward(carrier, vec![Contribution::new(slot, piece, None)])
 }
 
 /// The gradient that `product` makes of two factors.
@@ -121,10 +157,10 @@ pub(crate) fn contribution_of_product(
     Ok(Contribution::new(slot, piece, checksum))
 }
 
-/// The gradient to return for `carrier`, so that it carries `parcel`.
-pub(crate) fn forward(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
+/// A gradient for `carrier` whose graph node owns `parcel`.
+fn holder(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
     if graph::is_served_by_host(carrier) {
-        return forward(&new(&HOST)?, parcel);
+        return holder(&new_variable(&HOST)?, parcel);
     }
     let parcel = Arc::new(parcel);
     let owned = parcel.clone();
@@ -172,8 +208,8 @@ fn holder_of(entry: &Tensor) -> Result<Option<TensorId>> {
 /// Whether candle adds a variable's first gradient to zeros, instead of storing it as it is.
 fn candle_adds_to_zeros() -> bool {
     fn probe() -> Result<bool> {
-        let carrier = new(&HOST)?;
-        let holder = forward(&carrier, Vec::new())?;
+        let carrier = new_variable(&HOST)?;
+        let holder = holder(&carrier, Vec::new())?;
         let (id, value) = (holder.id(), tensors::copied_storage(&Tensor::new(0f32, &HOST)?)?);
         let backward = move |_: graph::Backward| Ok(vec![Some(holder.clone())]);
         let loss = graph::attach("probe", &[Some(&carrier)], (value, &[]), backward)?;

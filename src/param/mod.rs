@@ -2,6 +2,7 @@
 
 mod assign;
 pub(crate) mod carrier;
+pub(crate) mod early;
 mod health;
 pub(crate) mod placeholder;
 mod slot;

@@ -2,24 +2,31 @@
 
 use std::sync::Mutex;
 
+use bytemuck::cast_slice_mut;
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
 
 use super::Cpu;
 use super::slices::{self, Locked};
 use crate::backend::{
-    AdamStep, Array, GradientSum, Jobs, Limited, NormJob, Reading, Steps, SumJob, UpdateJob,
+    AdamStep, Array, Gate, GradientSum, Jobs, Limited, NormJob, Reading, SecondMoment, Steps,
+    SumJob, UpdateJob,
 };
 use crate::error::Result;
 use crate::fp8::Grid;
-use crate::kernels::adam::{Arrays, Update};
+use crate::kernels::adam::{Arrays, Means, Update};
 use crate::kernels::blocks::{Blocks, BlocksMut};
 use crate::kernels::gradient::Gradient;
+use crate::kernels::parallel::Threads;
 use crate::kernels::pool::Pool;
 use crate::sync::lock;
 
 impl Steps for Cpu {
     fn squared_norms(&self, mut jobs: Jobs<dyn NormJob + '_>) -> Result<Reading> {
+        if is_among_layers(&jobs) {
+            let norms = jobs.list.into_iter().map(|job| self.squared_norm(job));
+            return norms.collect::<Result<_>>().map(Reading::known);
+        }
         let (batch, mut norms) = (batch_len(&jobs), vec![0.0; jobs.list.len()]);
         let batches = jobs.list.par_chunks_mut(batch).zip(norms.par_chunks_mut(batch));
         let measured = batches.map(|(jobs, norms)| {
@@ -27,8 +34,7 @@ impl Steps for Cpu {
             let dense: Vec<_> = jobs.iter().filter_map(|job| job.dense_term()).collect();
             slices::prefetch(dense.into_iter());
             for (job, norm) in jobs.iter_mut().zip(norms) {
-                let grid = Grid::of(job.variable().dims());
-                *norm = self.squared_norm(job.gather()?, grid)?;
+                *norm = self.squared_norm(*job)?;
             }
             Ok(())
         });
@@ -51,6 +57,13 @@ impl Steps for Cpu {
     /// Large variables are each spread over the threads, and the others are shared out whole. So no
     /// thread waits for one variable's lock while it holds another's.
     fn update(&self, mut jobs: Jobs<dyn UpdateJob + '_>) -> Result<Reading> {
+        if is_among_layers(&jobs) {
+            let mut counts = Vec::new();
+            for job in jobs.list {
+                counts.extend(self.apply(job.begin()?, Threads::Layers)?.counts());
+            }
+            return Ok(Reading::known(counts));
+        }
         let (batch, large) = (batch_len(&jobs), jobs.values / (8 * rayon::current_num_threads()));
         let mut counts = vec![[0.0; 3]; jobs.list.len()];
         let batches = jobs.list.par_chunks_mut(batch).zip(counts.par_chunks_mut(batch));
@@ -63,22 +76,35 @@ impl Steps for Cpu {
                     if job.variable().elem_count() > large {
                         lock(&waiting).push((job, counts));
                     } else {
-                        *counts = self.apply(job.begin()?, false)?.counts();
+                        *counts = self.apply(job.begin()?, Threads::One)?.counts();
                     }
                 }
                 Ok(())
             })?;
             for (job, counts) in lock(&waiting).drain(..) {
-                *counts = self.apply(job.begin()?, true)?.counts();
+                *counts = self.apply(job.begin()?, Threads::CurrentPool)?.counts();
             }
             Ok(())
         })?;
         Ok(Reading::known(counts.into_flattened()))
     }
+
+    fn update_if_finite(
+        &self,
+        jobs: Jobs<dyn UpdateJob + '_>,
+        norms: &Reading,
+        gate: &mut Gate,
+    ) -> Result<Reading> {
+        gate.is_shut |=
+            !norms.values().is_some_and(|norms| norms.iter().all(|norm| norm.is_finite()));
+        if gate.is_shut { Ok(Reading::known(Vec::new())) } else { self.update(jobs) }
+    }
 }
 
 impl Cpu {
-    fn squared_norm(&self, gradient: &GradientSum, grid: Grid) -> Result<f64> {
+    fn squared_norm(&self, job: &mut dyn NormJob) -> Result<f64> {
+        let grid = Grid::of(job.variable().dims());
+        let gradient = job.gather()?;
         match gradient.only_packed().and_then(|only| only.0.cpu().ok()?.squared_norm) {
             Some(known) => Ok(known),
             None if gradient.is_empty() => Ok(0.0),
@@ -86,23 +112,36 @@ impl Cpu {
         }
     }
 
-    fn apply(&self, step: AdamStep, threaded: bool) -> Result<Limited> {
+    fn apply(&self, step: AdamStep, threads: Threads) -> Result<Limited> {
         let AdamStep { weight, gradient, coefficients, noise, lazy, .. } = step;
         let grid = Grid::of(weight.dims());
         // candle refuses to write to some empty tensors.
         if grid.len() == 0 {
             return Ok(Limited::default());
         }
-        let (first, second) = (blocks_of(step.first)?, blocks_of(step.second)?);
+        let first = step.first.map(blocks_of).transpose()?;
+        let (second, means) = match step.second {
+            SecondMoment::Whole(second) => (Some(blocks_of(second)?), None),
+            SecondMoment::Factored { rows, columns, limit } => {
+                let [rows, columns] =
+                    [blocks_of(rows)?, blocks_of(columns)?].map(|own| cast_slice_mut(own.bytes));
+                (None, Some(Means { rows, columns, limit }))
+            }
+        };
         let peak = step.peak.map(blocks_of).transpose()?;
         let master = step.master.map(blocks_of).transpose()?;
         with_terms(gradient, grid, |gradient| {
-            let update = Update { isa: self.isa, gradient, coefficients, noise, lazy, threaded };
+            let update = Update { isa: self.isa, gradient, coefficients, noise, lazy, threads };
             slices::with_blocks_mut(weight, |weight| {
-                update.apply(Arrays { weight, master, first, second, peak })
+                update.apply(Arrays { weight, master, first, second, peak }, means)
             })
         })?
     }
+}
+
+/// Whether the jobs belong on the layers' threads.
+fn is_among_layers<J: ?Sized>(jobs: &Jobs<J>) -> bool {
+    jobs.in_backward && rayon::current_thread_index().is_none()
 }
 
 /// The jobs that one task takes, so that it can [`slices::prefetch`] them together.

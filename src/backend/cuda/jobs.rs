@@ -1,14 +1,14 @@
-//! The kernels that serve all parameters in one launch: norms, sums and the Adam update.
+//! The kernels that serve all parameters in one launch: their table of jobs, norms and sums.
 
 use bytemuck::{Pod, Zeroable, cast_slice};
 use candle_core::{DType, Device, Tensor};
 
-use super::{DeviceBlocks, DeviceRows, Path, Paths, THREADS, address, launch, output};
+use super::{DeviceBlocks, DeviceRows, THREADS, address, launch, output};
 use crate::backend::HOST;
 use crate::backend::tensors::uploaded;
 use crate::error::{Error, Result};
 use crate::fp8::{Grid, NoiseKey};
-use crate::kernels::adam::{Coefficients, DIRECT_ENCODINGS, DIRECT_MULTIPLE};
+use crate::kernels::adam::Coefficients;
 
 /// As in `jobs.cuh`.
 const GROUP_BLOCKS: usize = 64;
@@ -27,23 +27,10 @@ pub(super) struct Sum {
     pub noise: NoiseKey,
 }
 
-/// One variable's step; see `AdamStep`.
-pub(super) struct Update {
-    pub gradient: Gradient,
-    pub weight: DeviceBlocks,
-    pub first: DeviceBlocks,
-    pub second: DeviceBlocks,
-    pub peak: Option<DeviceBlocks>,
-    pub master: Option<DeviceBlocks>,
-    pub coefficients: Coefficients,
-    pub noise: NoiseKey,
-    pub lazy: bool,
-}
-
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Array {
-    values: u64,
+pub(super) struct Array {
+    pub values: u64,
     scales: u64,
     encoding: u64,
 }
@@ -51,7 +38,20 @@ struct Array {
 /// `jobs.cuh` explains the fields.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Job {
+pub(super) struct Factored {
+    pub rows: u64,
+    pub columns: u64,
+    pub scratch: u64,
+    pub height: u64,
+    pub strip_height: u64,
+    pub limit: f32,
+    pub padding: f32,
+}
+
+/// `jobs.cuh` explains the fields.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Job {
     first_group: u64,
     groups: u64,
     cols: u64,
@@ -61,16 +61,18 @@ struct Job {
     term_count: u64,
     slot_of_row: u64,
     row_values: u64,
-    arrays: [Array; 5],
-    noise: u64,
-    folds: u64,
-    limited: u64,
-    coefficients: Coefficients,
+    pub arrays: [Array; 5],
+    pub noise: u64,
+    pub folds: u64,
+    pub limited: u64,
+    pub coefficients: Coefficients,
+    pub factored: Factored,
+    pub gate: u64,
 }
-const _: () = assert!(size_of::<Job>() == 256);
+const _: () = assert!(size_of::<Job>() == 312);
 
 /// Jobs whose arrays all cover their grids, and live as long as the table does.
-struct Table<'a> {
+pub(super) struct Table<'a> {
     device: &'a Device,
     jobs: Vec<Job>,
     terms: Vec<Array>,
@@ -78,11 +80,11 @@ struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    fn new(device: &'a Device) -> Self {
+    pub fn new(device: &'a Device) -> Self {
         Self { device, jobs: Vec::new(), terms: Vec::new(), groups: 0 }
     }
 
-    fn array(&self, blocks: &'a DeviceBlocks, grid: Grid) -> Result<Array> {
+    pub fn array(&self, blocks: &'a DeviceBlocks, grid: Grid) -> Result<Array> {
         require_grid(blocks.grid, grid)?;
         let scales = blocks.scales.as_ref().map_or(Ok(0), |scales| address(scales, self.device))?;
         let values = address(&blocks.values, self.device)?;
@@ -90,7 +92,19 @@ impl<'a> Table<'a> {
     }
 
     /// With `lazy`, a gradient of rows alone has only those visited.
-    fn add(&mut self, gradient: &'a Gradient, lazy: bool, mut job: Job) -> Result<()> {
+    pub fn add(&mut self, gradient: &'a Gradient, lazy: bool, job: Job) -> Result<()> {
+        let per_row = gradient.grid.blocks_per_row();
+        self.add_in_groups(gradient, lazy, job, |visits| (visits * per_row).div_ceil(GROUP_BLOCKS))
+    }
+
+    /// [`Self::add`] for a kernel that takes so many `groups` for the rows that it visits.
+    pub fn add_in_groups(
+        &mut self,
+        gradient: &'a Gradient,
+        lazy: bool,
+        mut job: Job,
+        groups: impl FnOnce(usize) -> usize,
+    ) -> Result<()> {
         let Gradient { grid, dense, rows } = gradient;
         (job.first_term, job.term_count) = (self.terms.len() as u64, dense.len() as u64);
         for term in dense {
@@ -106,7 +120,7 @@ impl<'a> Table<'a> {
                 visits = rows.row_of_slot.elem_count();
             }
         }
-        let groups = (visits * grid.blocks_per_row()).div_ceil(GROUP_BLOCKS);
+        let groups = groups(visits);
         [job.first_group, job.groups, job.cols, job.visit_count] =
             [self.groups, groups, grid.cols, visits].map(|count| count as u64);
         self.groups += groups;
@@ -121,21 +135,24 @@ impl<'a> Table<'a> {
         Ok([both.narrow(0, 0, jobs.len())?, both.narrow(0, jobs.len(), terms.len())?])
     }
 
+    /// Runs `kernel` on the jobs' groups, and `then` on one group for each job.
+    ///
     /// # Safety
-    /// The jobs must have every array that `kernel` uses.
-    unsafe fn run(self, kernel: &str) -> Result<()> {
+    /// The jobs must have every array that the kernels use.
+    pub unsafe fn run(self, kernel: &str, then: Option<&str>) -> Result<()> {
         if self.groups == 0 {
             return Ok(());
         }
-        let [jobs, terms] = self.upload()?;
+        let ([jobs, terms], count) = (self.upload()?, self.jobs.len());
         // SAFETY: the table's invariant and the caller's condition.
         unsafe {
-            launch(self.device, kernel, self.groups * THREADS, &[&jobs, &self.jobs.len(), &terms])
+            launch(self.device, kernel, self.groups * THREADS, &[&jobs, &count, &terms])?;
+            then.map_or(Ok(()), |then| launch(self.device, then, count * THREADS, &[&jobs]))
         }
     }
 }
 
-fn require_grid(found: Grid, expected: Grid) -> Result<()> {
+pub(super) fn require_grid(found: Grid, expected: Grid) -> Result<()> {
     let wrong = || Error::invalid("an array", format!("{found:?}"), format!("{expected:?}"));
     (found == expected).then_some(()).ok_or_else(wrong)
 }
@@ -164,41 +181,5 @@ pub(super) fn sum_into(device: &Device, sums: &[Sum]) -> Result<()> {
         table.add(gradient, false, job)?;
     }
     // SAFETY: each job has its target.
-    unsafe { table.run("sum_gradients") }
-}
-
-/// Returns the three counts of `adam::Limited` for each update, as an I64 vector on the device.
-pub(super) fn apply(device: &Device, updates: &[Update]) -> Result<Tensor> {
-    let limited = Tensor::zeros(3 * updates.len(), DType::I64, device)?;
-    let (mut usual, mut others) = (Table::new(device), Table::new(device));
-    let has_usual = Paths::of(device)?.has(Path::UsualAdam);
-    for (index, update) in updates.iter().enumerate() {
-        let Update { gradient, weight, first, second, peak, master, .. } = update;
-        let folds = match (&gradient.dense[..], &gradient.rows, master, peak) {
-            ([only], None, None, None) => {
-                [only, weight, first, second].map(|array| array.encoding) == DIRECT_ENCODINGS
-            }
-            _ => false,
-        };
-        let (noise, coefficients) = (update.noise.bits(), update.coefficients);
-        let mut job = Job { noise, folds: folds.into(), coefficients, ..Job::zeroed() };
-        job.limited = address(&limited.narrow(0, 3 * index, 3)?, device)?;
-        // In the order of the kernel's fields.
-        let arrays = [Some(weight), master.as_ref(), Some(first), Some(second), peak.as_ref()];
-        for (entry, array) in job.arrays.iter_mut().zip(arrays) {
-            if let Some(array) = array {
-                *entry = usual.array(array, gradient.grid)?;
-            }
-        }
-        let whole = folds
-            && has_usual
-            && gradient.grid.cols.is_multiple_of(DIRECT_MULTIPLE)
-            && job.arrays.iter().all(|array| array.values.is_multiple_of(16))
-            && address(&gradient.dense[0].values, device)?.is_multiple_of(16);
-        if whole { &mut usual } else { &mut others }.add(gradient, update.lazy, job)?;
-    }
-    // SAFETY: each job has its weight, moments and counts, and the usual ones have the encodings and the
-    // alignment that their kernel assumes.
-    unsafe { usual.run("adam_usual").and_then(|()| others.run("adam")) }?;
-    Ok(limited)
+    unsafe { table.run("sum_gradients", None) }
 }

@@ -35,6 +35,7 @@ mod steps;
 mod swiglu;
 #[cfg(all(test, feature = "cuda"))]
 mod tests;
+mod update;
 mod whole_blocks;
 mod zeros;
 

@@ -1,7 +1,10 @@
-use candle_core::Device;
+use candle_core::{DType, Device, Tensor};
 
+use super::update::{self, Means, Update};
 use super::{Cuda, DeviceBlocks, jobs};
-use crate::backend::{Array, GradientSum, Jobs, NormJob, Reading, Steps, SumJob, UpdateJob};
+use crate::backend::{
+    Array, Gate, GradientSum, Jobs, NormJob, Reading, SecondMoment, Steps, SumJob, UpdateJob,
+};
 use crate::error::Result;
 use crate::fp8::Grid;
 
@@ -32,26 +35,52 @@ impl Steps for Cuda {
     }
 
     fn update(&self, jobs: Jobs<dyn UpdateJob + '_>) -> Result<Reading> {
-        let mut updates = Vec::new();
-        for job in jobs.list {
-            let step = job.begin()?;
-            updates.push(jobs::Update {
-                gradient: terms(step.gradient, Grid::of(step.weight.dims()))?,
-                weight: DeviceBlocks::of(step.weight)?,
-                first: blocks_of(step.first)?,
-                second: blocks_of(step.second)?,
-                peak: step.peak.as_deref().map(blocks_of).transpose()?,
-                master: step.master.as_deref().map(blocks_of).transpose()?,
-                coefficients: step.coefficients,
-                noise: step.noise,
-                lazy: step.lazy,
-            });
-        }
-        if updates.is_empty() {
-            return Ok(Reading::known(Vec::new()));
-        }
-        jobs::apply(jobs.device, &updates).map(Reading::queued)
+        update_behind(None, jobs)
     }
+
+    fn update_if_finite(
+        &self,
+        jobs: Jobs<dyn UpdateJob + '_>,
+        norms: &Reading,
+        gate: &mut Gate,
+    ) -> Result<Reading> {
+        let flag = match &gate.flag {
+            Some(flag) => flag,
+            None => gate.flag.insert(Tensor::zeros(1, DType::U32, jobs.device)?),
+        };
+        norms.on_device().map_or(Ok(()), |norms| update::shut_unless_finite(flag, norms))?;
+        update_behind(Some(flag), jobs)
+    }
+}
+
+fn update_behind(gate: Option<&Tensor>, jobs: Jobs<dyn UpdateJob + '_>) -> Result<Reading> {
+    let mut updates = Vec::new();
+    for job in jobs.list {
+        let step = job.begin()?;
+        let grid = Grid::of(step.weight.dims());
+        let (second, means) = match step.second {
+            SecondMoment::Whole(second) => (Some(blocks_of(second)?), None),
+            SecondMoment::Factored { rows, columns, limit } => {
+                (None, Some(Means::new(grid, blocks_of(rows)?, blocks_of(columns)?, limit)?))
+            }
+        };
+        updates.push(Update {
+            gradient: terms(step.gradient, grid)?,
+            weight: DeviceBlocks::of(step.weight)?,
+            first: step.first.as_deref().map(blocks_of).transpose()?,
+            second,
+            means,
+            peak: step.peak.as_deref().map(blocks_of).transpose()?,
+            master: step.master.as_deref().map(blocks_of).transpose()?,
+            coefficients: step.coefficients,
+            noise: step.noise,
+            lazy: step.lazy,
+        });
+    }
+    if updates.is_empty() {
+        return Ok(Reading::known(Vec::new()));
+    }
+    update::apply(jobs.device, &updates, gate).map(Reading::queued)
 }
 
 fn blocks_of(array: &Array) -> Result<DeviceBlocks> {

@@ -8,9 +8,14 @@ use crate::kernels::blocks::{BlocksRef, Encoding, Place};
 use crate::kernels::round::{self, Noise};
 use crate::kernels::simd::{LANES, Vector};
 
-/// Those of the gradient, the weight and the two moments.
-pub(crate) const DIRECT_ENCODINGS: [Encoding; 4] =
-    [Encoding::ScaledE4m3, Encoding::F16, Encoding::ScaledE4m3, Encoding::PositiveF16];
+/// Whether the gradient, the weight and those of the two moments that are kept have those encodings.
+pub(crate) fn is_direct([gradient, weight]: [Encoding; 2], moments: [Option<Encoding>; 2]) -> bool {
+    [gradient, weight] == [Encoding::ScaledE4m3, Encoding::F16]
+        && matches!(
+            moments,
+            [None | Some(Encoding::ScaledE4m3), None | Some(Encoding::PositiveF16)]
+        )
+}
 
 /// A block takes this path if its length is a multiple of this.
 pub(crate) const DIRECT_MULTIPLE: usize = 4 * LANES;
@@ -20,7 +25,7 @@ impl Update<'_> {
     /// work falls into three loops with short dependency chains: the square root and the division
     /// each overlap with rounding.
     #[inline(always)]
-    pub(super) fn apply_directly<const N: usize, S: Vector<N>>(
+    pub(super) fn apply_directly<const N: usize, S: Vector<N>, const HAS_FIRST: bool>(
         &self,
         s: S,
         gradient: &BlocksRef,
@@ -32,14 +37,18 @@ impl Update<'_> {
         let (n, unit) = (place.len / N, Format::E4M3.half_factor());
         let (w, m, v) = (&mut w[..n], &mut m[..n], &mut v[..n]);
         let (g_codes, g_scale) = gradient.block(place);
-        let (m_codes, m_scale) = arrays.first.block_mut(place);
-        let (v_bits, v_scale) = arrays.second.block_mut(place);
+        let (m_codes, m_scale) = match &mut arrays.first {
+            Some(first) if HAS_FIRST => first.block_mut(place),
+            _ => (&mut [][..], &mut [0.0][..]),
+        };
+        let (v_bits, v_scale) =
+            arrays.second.as_mut().expect("it is not factored").block_mut(place);
         let (w_bits, _) = arrays.weight.block_mut(place);
         for bytes in [g_codes, m_codes, v_bits, w_bits] {
             s.prefetch_after(bytes, 2 * bytes.len());
         }
         let g_codes: &[[u8; N]] = &cast_slice(g_codes)[..n];
-        let m_codes: &mut [[u8; N]] = &mut cast_slice_mut(m_codes)[..n];
+        let m_codes: &mut [[u8; N]] = &mut cast_slice_mut(m_codes)[..if HAS_FIRST { n } else { 0 }];
         let v_bits: &mut [[u16; N]] = &mut cast_slice_mut(v_bits)[..n];
         let w_bits: &mut [[u16; N]] = &mut cast_slice_mut(w_bits)[..n];
         let c = Coefficients {
@@ -51,12 +60,13 @@ impl Update<'_> {
         let (mut m_largest, mut v_largest) = (s.splat_word(0), s.splat_word(0));
         let mut v_smallest = s.splat(f32::MAX);
         for i in 0..n {
-            let (g, old_m) = (
-                round::decode_finite(s, Format::E4M3, g_codes[i]),
-                round::decode_finite(s, Format::E4M3, m_codes[i]),
-            );
             w[i] = s.widen_half(w_bits[i]);
-            (m[i], v[i]) = c.moments(s, g, w[i], old_m, s.widen_half(v_bits[i]));
+            let g = c.gradient(s, round::decode_finite(s, Format::E4M3, g_codes[i]), w[i]);
+            m[i] = match HAS_FIRST {
+                true => c.first_moment(s, g, round::decode_finite(s, Format::E4M3, m_codes[i])),
+                false => g,
+            };
+            v[i] = c.second_moment(s, g, s.widen_half(v_bits[i]));
             (m_largest, v_largest) =
                 (s.max_word(m_largest, s.magnitude(m[i])), s.max_word(v_largest, s.bits(v[i])));
             v_smallest = s.min(v_smallest, v[i]);
@@ -74,8 +84,8 @@ impl Update<'_> {
         // The codes of four vectors are packed together.
         let (m_fours, v_fours) = (m.as_chunks::<4>().0, v.as_chunks_mut::<4>().0);
         let (m_out, v_out) = (m_codes.as_chunks_mut::<4>().0, v_bits.as_chunks_mut::<4>().0);
-        let outputs = m_out.iter_mut().zip(v_out);
-        for ((m_codes, v_bits), (&m, v)) in outputs.zip(m_fours.iter().zip(v_fours)) {
+        for (at, (v_bits, (&m, v))) in v_out.iter_mut().zip(m_fours.iter().zip(v_fours)).enumerate()
+        {
             let mut codes = [s.splat_word(0); 4];
             for i in 0..4 {
                 let noise = noise.draw();
@@ -89,10 +99,12 @@ impl Update<'_> {
                     round::positive_half_stochastic(s, v[i] * s.splat(second.encode), noise);
                 v[i] = c.spread(s, v[i]);
             }
-            *m_codes = s.to_signed_bytes(codes, m);
+            if HAS_FIRST {
+                m_out[at] = s.to_signed_bytes(codes, m);
+            }
         }
         for i in 0..n {
-            w_bits[i] = round::half_stochastic(s, c.weight(s, w[i], m[i], v[i]), w_noise.draw());
+            w_bits[i] = round::half_stochastic(s, c.stepped(s, w[i], m[i] / v[i]), w_noise.draw());
         }
         limited.count_saturated(w_bits.as_flattened());
     }

@@ -1,80 +1,38 @@
 //! The Adam update: one pass, in place, in f32, whatever the arrays' encodings.
 
+mod coefficients;
 mod direct;
+mod factored;
 mod floats;
 mod limits;
 
-use std::ops::{Add, Range};
+use std::ops::Range;
+use std::sync::Mutex;
 
 use bytemuck::cast_slice;
-pub(crate) use direct::{DIRECT_ENCODINGS, DIRECT_MULTIPLE};
+pub(crate) use coefficients::Coefficients;
+pub(crate) use direct::{DIRECT_MULTIPLE, is_direct};
+use factored::Roots;
+pub(crate) use factored::{Means, strip_height};
 pub(crate) use limits::Limited;
-use rayon::prelude::*;
 
 use super::blocks::{BLOCK, BlocksMut, BlocksRef, Encoding, Grid, Place, TASK_BLOCKS, Vectors};
 use super::gradient::Gradient;
+use super::parallel::Threads;
 use super::round;
 use super::simd::{Isa, LANES, Simd, Vector, vectorised};
 use crate::fp8::NoiseKey;
-
-/// The scalars of one parameter's step:
-///
-/// ```text
-/// g = gradient * gradient_scale + l2 * w
-/// m = beta1 * m + gain1 * g
-/// v = beta2 * v + gain2 * g * g
-/// w = w - (decay * w + step_size * m / (sqrt(v) * root_correction + eps))
-/// ```
-#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(crate) struct Coefficients {
-    pub gradient_scale: f32,
-    pub l2: f32,
-    pub beta1: f32,
-    pub gain1: f32,
-    pub beta2: f32,
-    pub gain2: f32,
-    pub decay: f32,
-    pub step_size: f32,
-    pub root_correction: f32,
-    pub eps: f32,
-}
-
-impl Coefficients {
-    #[inline(always)]
-    fn moments<const N: usize, S: Vector<N>>(
-        &self,
-        s: S,
-        g: S::F,
-        w: S::F,
-        m: S::F,
-        v: S::F,
-    ) -> (S::F, S::F) {
-        let g = s.mul_add(g, s.splat(self.gradient_scale), w * s.splat(self.l2));
-        (
-            s.mul_add(m, s.splat(self.beta1), g * s.splat(self.gain1)),
-            s.mul_add(v, s.splat(self.beta2), g * s.splat(self.gain2) * g),
-        )
-    }
-
-    #[inline(always)]
-    fn spread<const N: usize, S: Vector<N>>(&self, s: S, v: S::F) -> S::F {
-        s.mul_add(s.sqrt(v), s.splat(self.root_correction), s.splat(self.eps))
-    }
-
-    #[inline(always)]
-    fn weight<const N: usize, S: Vector<N>>(&self, s: S, w: S::F, m: S::F, spread: S::F) -> S::F {
-        w - s.mul_add(m / spread, s.splat(self.step_size), w * s.splat(self.decay))
-    }
-}
+use crate::sync::lock;
 
 /// The arrays that a step rewrites.
 pub(crate) struct Arrays<'a> {
     pub weight: BlocksMut<'a>,
     /// An f32 copy of a 16-bit weight, which is then only its nearest rounding.
     pub master: Option<BlocksMut<'a>>,
-    pub first: BlocksMut<'a>,
-    pub second: BlocksMut<'a>,
+    /// Without one, `beta1` is zero.
+    pub first: Option<BlocksMut<'a>>,
+    /// Without one, the step has [`Means`].
+    pub second: Option<BlocksMut<'a>>,
     /// AMSGrad's running maximum of the second moment.
     pub peak: Option<BlocksMut<'a>>,
 }
@@ -84,8 +42,8 @@ impl Arrays<'_> {
         Self {
             weight: self.weight.split_front(grid, block),
             master: self.master.as_mut().map(|array| array.split_front(grid, block)),
-            first: self.first.split_front(grid, block),
-            second: self.second.split_front(grid, block),
+            first: self.first.as_mut().map(|array| array.split_front(grid, block)),
+            second: self.second.as_mut().map(|array| array.split_front(grid, block)),
             peak: self.peak.as_mut().map(|array| array.split_front(grid, block)),
         }
     }
@@ -100,12 +58,12 @@ pub(crate) struct Update<'a> {
     pub noise: NoiseKey,
     /// Whether rows that a row-sparse gradient lacks are left as they are.
     pub lazy: bool,
-    /// Whether to spread the blocks over the current rayon pool.
-    pub threaded: bool,
+    pub threads: Threads,
 }
 
 impl Update<'_> {
-    pub fn apply(&self, mut arrays: Arrays) -> Limited {
+    pub fn apply(&self, mut arrays: Arrays, means: Option<Means>) -> Limited {
+        let roots = means.map(|means| self.move_means(arrays.weight.as_ref(), means));
         let grid = self.gradient.grid;
         let (blocks, per_row) = (grid.blocks(), grid.blocks_per_row());
         let ranges: Vec<_> = match self.gradient.only_rows() {
@@ -114,11 +72,14 @@ impl Update<'_> {
             }
             _ if blocks <= TASK_BLOCKS => {
                 // A short array ends before the processor's own prefetching has begun.
-                let all = [&arrays.weight, &arrays.first, &arrays.second].map(BlocksMut::as_ref);
-                vectorised!(self.isa, |s| for array in all.iter().chain(self.gradient.dense) {
+                let all = [Some(&arrays.weight), arrays.first.as_ref(), arrays.second.as_ref()];
+                let all = all.into_iter().flatten().map(BlocksMut::as_ref);
+                vectorised!(self.isa, |s| for array in
+                    all.chain(self.gradient.dense.iter().copied())
+                {
                     s.prefetch_after(&array.bytes[..array.bytes.len().min(2048)], 0);
                 });
-                return self.apply_to(arrays, 0..blocks);
+                return self.apply_to(arrays, roots.as_ref(), 0..blocks);
             }
             _ => {
                 let share = blocks / (4 * rayon::current_num_threads());
@@ -128,32 +89,33 @@ impl Update<'_> {
         };
         let tasks: Vec<_> =
             ranges.into_iter().map(|range| (arrays.split_front(grid, range.end), range)).collect();
-        let apply = |(arrays, range)| self.apply_to(arrays, range);
-        if self.threaded {
-            tasks.into_par_iter().map(apply).reduce(Limited::default, Limited::add)
-        } else {
-            tasks.into_iter().map(apply).fold(Limited::default(), Limited::add)
-        }
+        let all = Mutex::new(Limited::default());
+        self.threads.for_each(tasks, |(arrays, range)| {
+            let own = self.apply_to(arrays, roots.as_ref(), range);
+            let mut all = lock(&all);
+            *all = *all + own;
+        });
+        *lock(&all)
     }
 
-    /// The gradient, if it is one term, and it, the weight and the two moments are all there is and
-    /// have `encodings`.
-    fn only_term(&self, arrays: &Arrays, encodings: [Encoding; 4]) -> Option<&BlocksRef<'_>> {
-        let Arrays { weight, master: None, first, second, peak: None } = arrays else {
-            return None;
-        };
+    /// The gradient, if it is one term, and there is no array but the weight and its moments.
+    fn only_term(&self, arrays: &Arrays) -> Option<&BlocksRef<'_>> {
         let Gradient { dense: [gradient], rows: None, .. } = self.gradient else { return None };
-        ([gradient.encoding, weight.encoding, first.encoding, second.encoding] == encodings)
-            .then_some(gradient)
+        (arrays.master.is_none() && arrays.peak.is_none()).then_some(gradient)
     }
 
-    fn apply_to(&self, mut arrays: Arrays, blocks: Range<usize>) -> Limited {
-        let mut limited = Limited::default();
-        if let Some(gradient) = self.only_term(&arrays, [Encoding::F32; 4]) {
-            self.apply_to_floats(gradient, arrays, blocks);
+    fn apply_to(&self, mut arrays: Arrays, roots: Option<&Roots>, blocks: Range<usize>) -> Limited {
+        let (mut limited, only) = (Limited::default(), self.only_term(&arrays));
+        if let (Some(gradient), Arrays { weight, first: Some(first), second: Some(second), .. }) =
+            (only, &mut arrays)
+            && [gradient.encoding, weight.encoding, first.encoding, second.encoding]
+                == [Encoding::F32; 4]
+        {
+            self.apply_to_floats(gradient, [weight, first, second], blocks);
             return limited;
         }
-        let direct = self.only_term(&arrays, DIRECT_ENCODINGS);
+        let moments = [&arrays.first, &arrays.second].map(|own| Some(own.as_ref()?.encoding));
+        let direct = only.filter(|own| is_direct([own.encoding, arrays.weight.encoding], moments));
         let grid = self.gradient.grid;
         if let Some(gradient) = direct
             && grid.cols.is_multiple_of(DIRECT_MULTIPLE)
@@ -161,7 +123,7 @@ impl Update<'_> {
             vectorised!(self.isa, dividing grid.cols / 4, |s| {
                 let [w, m, v] = &mut [[s.splat(0.0); BLOCK / LANES]; 3];
                 for place in grid.places(blocks) {
-                    self.apply_directly(s, gradient, &mut arrays, place, [w, m, v], &mut limited);
+                    self.apply_tuned(s, (gradient, roots), &mut arrays, place, [w, m, v], &mut limited);
                 }
             });
             return limited;
@@ -172,26 +134,47 @@ impl Update<'_> {
                 match direct {
                     Some(gradient) if place.len % DIRECT_MULTIPLE == 0 => {
                         let [w, m, v, ..] = buffers;
-                        self.apply_directly(
+                        self.apply_tuned(
                             s,
-                            gradient,
+                            (gradient, roots),
                             &mut arrays,
                             place,
                             [w, m, v],
                             &mut limited,
                         );
                     }
-                    _ => self.apply_to_block(s, &mut arrays, place, buffers, &mut limited),
+                    _ => self.apply_to_block(s, roots, &mut arrays, place, buffers, &mut limited),
                 }
             }
         });
         limited
     }
 
+    /// For the encodings that [`is_direct`] accepts.
+    #[inline(always)]
+    fn apply_tuned<const N: usize, S: Vector<N>>(
+        &self,
+        s: S,
+        (gradient, roots): (&BlocksRef, Option<&Roots>),
+        arrays: &mut Arrays,
+        place: Place,
+        [w, m, v]: [&mut [S::F]; 3],
+        limited: &mut Limited,
+    ) {
+        if let Some(roots) = roots {
+            self.apply_factored_directly(s, (gradient, roots), arrays, place, [w, m], limited);
+        } else if arrays.first.is_some() {
+            self.apply_directly::<N, S, true>(s, gradient, arrays, place, [w, m, v], limited);
+        } else {
+            self.apply_directly::<N, S, false>(s, gradient, arrays, place, [w, m, v], limited);
+        }
+    }
+
     #[inline(always)]
     fn apply_to_block<S: Simd>(
         &self,
         s: S,
+        roots: Option<&Roots>,
         arrays: &mut Arrays,
         place: Place,
         [w, g, m, v, spare]: &mut [Vectors<S>; 5],
@@ -207,29 +190,44 @@ impl Update<'_> {
             master.as_ref().load(s, place, spare);
             prefer_master(s, arrays.weight.encoding, w, spare);
         }
-        arrays.first.as_ref().load(s, place, m);
-        arrays.second.as_ref().load(s, place, v);
-
-        let mut v_smallest = s.splat(f32::MAX);
         for i in 0..n {
-            (m[i], v[i]) = c.moments(s, g[i], w[i], m[i], v[i]);
-            v_smallest = s.min(v_smallest, v[i]);
+            g[i] = c.gradient(s, g[i], w[i]);
         }
-        arrays.first.store(s, place, m, self.noise);
-        arrays.second.store(s, place, v, self.noise);
-        if arrays.second.encoding.is_scaled() {
-            let floor = c.floor(arrays.second.encoding, arrays.second.as_ref().block(place).1);
-            limited.count_floored(s, [m, v], v_smallest, floor, place.len);
-        }
-        if let Some(peak) = &mut arrays.peak {
-            peak.as_ref().load(s, place, spare);
-            for i in 0..n {
-                v[i] = s.max(v[i], spare[i]);
+        let m: &[_] = match &mut arrays.first {
+            Some(first) => {
+                first.as_ref().load(s, place, m);
+                for i in 0..n {
+                    m[i] = c.first_moment(s, g[i], m[i]);
+                }
+                first.store(s, place, m, self.noise);
+                m
             }
-            peak.store_peak(s, place, v, self.noise);
-        }
-        for i in 0..n {
-            w[i] = c.weight(s, w[i], m[i], c.spread(s, v[i]));
+            None => g,
+        };
+        if let Some(roots) = roots {
+            self.step_by_roots(s, roots, place, w, m);
+        } else if let Some(second) = &mut arrays.second {
+            second.as_ref().load(s, place, v);
+            let mut v_smallest = s.splat(f32::MAX);
+            for i in 0..n {
+                v[i] = c.second_moment(s, g[i], v[i]);
+                v_smallest = s.min(v_smallest, v[i]);
+            }
+            second.store(s, place, v, self.noise);
+            if second.encoding.is_scaled() {
+                let floor = c.floor(second.encoding, second.as_ref().block(place).1);
+                limited.count_floored(s, [m, v], v_smallest, floor, place.len);
+            }
+            if let Some(peak) = &mut arrays.peak {
+                peak.as_ref().load(s, place, spare);
+                for i in 0..n {
+                    v[i] = s.max(v[i], spare[i]);
+                }
+                peak.store_peak(s, place, v, self.noise);
+            }
+            for i in 0..n {
+                w[i] = c.stepped(s, w[i], m[i] / c.spread(s, v[i]));
+            }
         }
         match &mut arrays.master {
             Some(master) => {

@@ -4,6 +4,7 @@ use crate::kernels::adam::{Arrays, Coefficients, Update};
 use crate::kernels::blocks::Encoding::{self, *};
 use crate::kernels::blocks::{Blocks, Grid, Span};
 use crate::kernels::gradient::Gradient;
+use crate::kernels::parallel::Threads;
 use crate::kernels::simd::Isa;
 
 const COEFFICIENTS: Coefficients = Coefficients {
@@ -62,9 +63,12 @@ pub(super) fn run_on(
             coefficients: COEFFICIENTS,
             noise: NoiseKey::new(step),
             lazy: false,
-            threaded: true,
+            threads: Threads::CurrentPool,
         }
-        .apply(Arrays { weight, master: None, first, second, peak: None });
+        .apply(
+            Arrays { weight, master: None, first: Some(first), second: Some(second), peak: None },
+            None,
+        );
     }
     arrays
 }

@@ -97,8 +97,12 @@ fn nan_where_stale(dy: &Tensor, used: &Tensor, current: &Tensor) -> Result<Tenso
 /// The weight as a tensor, whose gradient is packed if the optimizer wants that.
 fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor> {
     let value = current_value(slot, dtype)?;
-    let Route::Carried(carrier) = route else { return Ok(value) };
-    let (slot, operand, encoding) = (slot.clone(), carrier.clone(), carrier::encoding());
+    let Route::Carried(carrier) = route else {
+        // In the master's own dtype it is no copy, and backward may read it after an update.
+        let must_copy = dtype == DType::F16 && slot.is_updated_early();
+        return Ok(if must_copy { value.force_contiguous()? } else { value });
+    };
+    let (slot, operand, encoding) = (slot.clone(), carrier.tensor.clone(), carrier::encoding());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
         let current = current_value(&slot, dtype)?;
@@ -108,7 +112,7 @@ fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor
         }
         let dy = nan_where_stale(dy, output, &current)?;
         let packed = Array::encoded(&dy, encoding)?;
-        Ok(vec![Some(carrier::send(&carrier, &slot, Piece::Packed(Arc::new(packed)))?)])
+        Ok(vec![Some(carrier.send(&slot, Piece::Packed(Arc::new(packed)))?)])
     };
     let value = (tensors::copied_storage(&value)?, value.dims());
     graph::attach("fp8-weight", &[Some(&operand)], value, backward)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::casts::{Needs, Shared};
-use crate::autograd::modes;
+use crate::autograd::modes::{self, REPLAYING};
 use crate::backend::tensors::{converted, untracked};
 use crate::backend::{self, Arithmetic, Backend, Factor, Output, Term, Weight};
 use crate::error::Result;
@@ -104,7 +104,9 @@ impl Product {
         let [b, weight_t] = match &weight {
             Weight::Fp8(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
             Weight::Tensor(master) => {
-                let needs = Needs { plain: true, transposed: tracks_input };
+                // The graph's casts would take the room that updating in backward saves.
+                let keeps_cast = REPLAYING.get() || !self.slot.is_updated_early();
+                let needs = Needs { plain: true, transposed: tracks_input && keeps_cast };
                 self.factors(&mut self.weight_operand(master), needs)?
             }
         };

@@ -56,7 +56,7 @@ pub fn linear_cross_entropy(
         let call =
             HeadCall { hidden, weight, bias, target, ignored: ignore_index, wanted, arithmetic };
         if let Some(loss) = ops_for(&[hidden])?.head_loss(call)? {
-            let loss = attach_loss(&head.slot, &[Some(hidden), route.operand(), bias], loss)?;
+            let loss = attach_loss(&head.slot, route, hidden, bias, loss)?;
             return head.sources.guard("Linear", loss);
         }
     }
@@ -65,19 +65,25 @@ pub fn linear_cross_entropy(
     of_logits(&logits, &target.flatten_all()?, ignore_index, working_dtype(hidden))
 }
 
-/// `inputs` are the hidden state, the operand of the weight's route, and the bias.
-fn attach_loss(slot: &Arc<Slot>, inputs: &[Option<&Tensor>; 3], loss: HeadLoss) -> Result<Tensor> {
-    let (slot, operand) = (slot.clone(), inputs[1].cloned());
+fn attach_loss(
+    slot: &Arc<Slot>,
+    route: Route,
+    hidden: &Tensor,
+    bias: Option<&Tensor>,
+    loss: HeadLoss,
+) -> Result<Tensor> {
+    let (slot, operand) = (slot.clone(), route.operand().cloned());
     let backward = move |Backward { dy, .. }: Backward| {
         let gradients = (loss.backward)(dy)?;
-        let weight = match (gradients.weight, &operand) {
+        let weight = match (gradients.weight, &route) {
             (Some(WeightGradient::Dense(gradient)), _) => Some(gradient),
-            (Some(WeightGradient::Packed(array)), Some(carrier)) => {
-                Some(carrier::send(carrier, &slot, Piece::Packed(array))?)
+            (Some(WeightGradient::Packed(array)), Route::Carried(carrier)) => {
+                Some(carrier.send(&slot, Piece::Packed(array))?)
             }
             _ => None,
         };
         Ok(vec![gradients.hidden, weight, gradients.bias])
     };
-    graph::attach("linear-cross-entropy", inputs, (loss.value, &[]), backward)
+    let inputs = [Some(hidden), operand.as_ref(), bias];
+    graph::attach("linear-cross-entropy", &inputs, (loss.value, &[]), backward)
 }

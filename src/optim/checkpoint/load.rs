@@ -8,10 +8,10 @@ use safetensors::Dtype;
 use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::file::TensorFile;
 use crate::fp8::Encoding;
-use crate::optim::rule::StateName;
+use crate::optim::rule::{Layout, StateName};
 use crate::optim::trained_var::{Shard, TrainedVar};
 use crate::optim::{AnyAdam, Options};
 use crate::param::{Stream, assign};
@@ -41,8 +41,20 @@ impl AnyAdam {
         let variables = self.saved_variables(varmap)?;
         let file = TensorFile::open(path)?;
         let (mut manifest, checksum) = read_manifest(&file)?;
-        let Options { f32_master, second_moment_8bit, .. } = self.options;
-        manifest.options = Options { f32_master, second_moment_8bit, ..manifest.options };
+        let Options { f32_master, second_moment_8bit, factored, step_in_backward, .. } =
+            self.options;
+        if manifest.options.factored && !factored {
+            warn(
+                "the checkpoint's second moment is factored, and this optimizer's is not: it goes on as Adam",
+            );
+        }
+        manifest.options = Options {
+            f32_master,
+            second_moment_8bit,
+            factored,
+            step_in_backward,
+            ..manifest.options
+        };
         self.check_settings(&manifest)?;
         check_weights(&file, &variables)?;
         self.check_state(&file, &manifest)?;
@@ -63,13 +75,15 @@ impl AnyAdam {
                 assign(&name, &var, &most_precise_value(file, &name, shard)?)?;
             }
         }
+        let layout =
+            Layout { level: self.level, options: &manifest.options, beta1: manifest.params.beta1 };
         for variable in &mut self.variables {
             read_state(file, variable, &manifest.variables[&variable.name])?;
             // Ranks need one key, and would draw theirs from different shards.
             if let (Stream::After(key), Some(_)) = (variable.stream, &self.peers) {
                 variable.restore_stream(Stream::Key(key));
             }
-            let encodings = variable.encodings(self.level, &manifest.options);
+            let encodings = variable.encodings(layout);
             if variable.steps == 0 {
                 continue;
             }
@@ -78,7 +92,7 @@ impl AnyAdam {
                 let value = value.to_device(variable.var.device())?;
                 variable.state.master = Some(Array::encoded(&value, encoding)?);
             }
-            variable.conform_state(self.level, &manifest.options)?;
+            variable.conform_state(layout)?;
         }
         GENERATOR.set(manifest.generator(self.peers.as_ref().map_or(0, |peers| peers.rank())));
         self.clear_accumulated();
@@ -103,7 +117,7 @@ impl AnyAdam {
             ));
         }
         saved.validate()?;
-        manifest.options.validate(self.level)?;
+        self.check_options(&manifest.options)?;
         manifest
             .variables
             .values()
@@ -126,9 +140,8 @@ impl AnyAdam {
                 )
             };
             let trained = manifest.variables.get(&variable.name).ok_or_else(untrained)?;
-            let has_moments =
-                StateName::MOMENTS.iter().all(|name| trained.arrays.contains_key(name.as_str()));
-            if has_moments != (trained.steps > 0) || trained.steps > manifest.counts.applied {
+            let steps = manifest.counts.applied.saturating_add(manifest.counts.skipped);
+            if !trained.is_whole() || trained.steps > steps {
                 return Err(Error::corrupt(
                     &file.path,
                     format_args!("the state of `{}` is incomplete", variable.name),
@@ -158,18 +171,21 @@ fn read_manifest(file: &TensorFile) -> Result<(Manifest, [u8; 4])> {
             "it is not a checkpoint; read plain weights with `Fp8Model::load`",
         ));
     }
-    match file.metadata("version").and_then(|version| version.parse().ok()) {
-        Some(VERSION) => {}
-        Some(found) if found > VERSION => {
+    let version = match file.metadata("version").and_then(|version| version.parse().ok()) {
+        Some(known @ (1 | VERSION)) => known,
+        Some(found @ 2..) => {
             return Err(Error::NewerFormat { path: file.path.clone(), found, supported: VERSION });
         }
         _ => return Err(Error::corrupt(&file.path, "it has no valid format version")),
-    }
+    };
     let checksum = file.verify_checksum()?;
-    let manifest =
-        serde_json::from_str(file.metadata("manifest").unwrap_or_default()).map_err(|error| {
+    let manifest: Manifest = serde_json::from_str(file.metadata("manifest").unwrap_or_default())
+        .map_err(|error| {
             Error::corrupt(&file.path, format_args!("its manifest is invalid ({error})"))
         })?;
+    if manifest.version() > version {
+        return Err(Error::corrupt(&file.path, "the state of a variable is incomplete"));
+    }
     Ok((manifest, checksum))
 }
 
@@ -194,10 +210,12 @@ fn check_array(
         return Err(Error::mismatch(&variable.name, format!("it has an unknown state `{array}`")));
     };
     let ([values, scales], grid) = (array_keys(array, &variable.name), variable.whole_grid());
+    let is_mean = matches!(array, StateName::Rows | StateName::Columns);
     let is = |key: &str, dtype: Dtype, dims: &[usize]| {
         file.info(key).map(|info| info.dtype == dtype && info.shape == dims)
     };
-    let whole = is(&values, stored_dtype(encoding), variable.whole_dims())?
+    let whole = is(&values, stored_dtype(encoding), &array.dims(variable.whole_dims()))?
+        && (!is_mean || encoding == Encoding::F32)
         && (!encoding.is_scaled() || is(&scales, Dtype::F32, &[grid.rows, grid.blocks_per_row()])?);
     whole.then_some(()).ok_or_else(|| {
         Error::mismatch(values, "its shape or dtype is not that of the variable's state")
@@ -227,11 +245,12 @@ fn read_state(file: &TensorFile, variable: &mut TrainedVar, trained: &Trained) -
     (variable.steps, variable.group, variable.state) =
         (trained.steps, trained.group, Default::default());
     variable.restore_stream(trained.stream);
-    let (grid, first_row) =
-        (variable.grid(), variable.shard.as_ref().map_or(0, |shard| shard.rows.start));
     for name in StateName::ALL {
         let Some(&encoding) = trained.arrays.get(name.as_str()) else { continue };
-        let [values, scales] = array_keys(name, &variable.name);
+        let ([values, scales], grid) =
+            (array_keys(name, &variable.name), name.grid(variable.var.dims()));
+        let shard = variable.shard.as_ref().filter(|_| name != StateName::Columns);
+        let first_row = shard.map_or(0, |shard| shard.rows.start);
         let array = Array::filled(encoding, grid, variable.var.device(), |stored| {
             file.read(&values, first_row * grid.cols * encoding.width(), stored.values)?;
             if encoding.is_scaled() {

@@ -26,7 +26,8 @@ use crate::param::{Slot, Stream, placeholder};
 use crate::sync::lock;
 
 const FORMAT: &str = "msamp-checkpoint";
-const VERSION: u64 = 1;
+/// The latest format. There is no format 2: programs rely on that number being refused.
+const VERSION: u64 = 3;
 const WEIGHT: &str = "weight/";
 
 /// Everything but the arrays, stored as JSON in the header.
@@ -45,6 +46,18 @@ struct Manifest {
     recipes: BTreeMap<String, String>,
 }
 
+impl Manifest {
+    /// The first format that can hold it. Writing that one lets earlier releases read the file.
+    fn version(&self) -> u64 {
+        let is_in_first = |trained: &Trained| {
+            trained.steps <= self.counts.applied
+                && (trained.steps == 0
+                    || (trained.has(StateName::First) && trained.has(StateName::Second)))
+        };
+        if !self.options.factored && self.variables.values().all(is_in_first) { 1 } else { VERSION }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 struct Trained {
     steps: u64,
@@ -52,6 +65,20 @@ struct Trained {
     stream: Stream,
     group: Option<Overrides>,
     arrays: BTreeMap<String, Encoding>,
+}
+
+impl Trained {
+    fn has(&self, name: StateName) -> bool {
+        self.arrays.contains_key(name.as_str())
+    }
+
+    /// Whether it has one form of the second moment once it has been updated, and no state before.
+    fn is_whole(&self) -> bool {
+        match [StateName::Second, StateName::Rows, StateName::Columns].map(|name| self.has(name)) {
+            [true, false, false] | [false, true, true] => self.steps > 0,
+            _ => self.steps == 0 && self.arrays.is_empty(),
+        }
+    }
 }
 
 /// A variable as a file has it, of which this rank may hold only some rows.
@@ -111,9 +138,11 @@ impl AnyAdam {
 
     /// Restores what [`Self::save_checkpoint`] wrote, or fails and changes nothing.
     ///
-    /// The hyperparameters, options and groups become the file's. The precision (the level,
-    /// `f32_master` and `second_moment_8bit`) stays this optimizer's, and the state is converted
-    /// to it. The layers take the file's recipe, unless [`Config::recipe`](crate::Config::recipe) gave
+    /// The hyperparameters, options and groups become the file's. What decides the memory (the level,
+    /// `f32_master`, `second_moment_8bit`, `factored` and `step_in_backward`) stays this optimizer's,
+    /// and the state is converted to it.
+    ///
+    /// The layers take the file's recipe, unless [`Config::recipe`](crate::Config::recipe) gave
     /// them one. Either way, a difference draws a warning.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.load(None, path.as_ref())

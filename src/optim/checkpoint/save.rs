@@ -4,7 +4,7 @@ use std::path::Path;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, stored_dtype};
+use super::{FORMAT, Manifest, Saved, Trained, WEIGHT, array_keys, stored_dtype};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -15,12 +15,13 @@ use crate::optim::trained_var::TrainedVar;
 
 /// The values of an array, and its scales if it has any. One at a time is brought to the host.
 fn array_entries<'a>(variable: &TrainedVar, name: StateName, array: &'a Array) -> Vec<Entry<'a>> {
-    let ([values, scales], grid) = (array_keys(name, &variable.name), variable.whole_grid());
+    let [values, scales] = array_keys(name, &variable.name);
+    let (dims, grid) = (name.dims(variable.whole_dims()), name.grid(variable.whole_dims()));
     let is_shard = variable.shard.is_some();
     let mut entries = vec![Entry {
         name: values,
         dtype: stored_dtype(array.encoding()),
-        dims: variable.whole_dims().to_vec(),
+        dims,
         produce: Box::new(|sink: Sink| array.with_stored(|stored| sink(stored.values))?),
         is_shard,
     }];
@@ -79,12 +80,13 @@ impl AnyAdam {
                     .flat_map(|(name, array)| array_entries(variable, name, array)),
             );
         }
-        let manifest = serde_json::to_string(&self.manifest(generators, &weights))
-            .map_err(|error| Error::io(path)(error.into()))?;
+        let manifest = self.manifest(generators, &weights);
+        let json =
+            serde_json::to_string(&manifest).map_err(|error| Error::io(path)(error.into()))?;
         let metadata = vec![
             ("format", FORMAT.to_owned()),
-            ("version", VERSION.to_string()),
-            ("manifest", manifest),
+            ("version", manifest.version().to_string()),
+            ("manifest", json),
         ];
         Ok(NewFile { metadata, entries, checksum: true })
     }

@@ -6,17 +6,24 @@
 mod state;
 
 use candle_core::Tensor;
+pub(crate) use state::Layout;
 pub(super) use state::{Encodings, State, StateName};
 
 use super::groups::Overrides;
 use super::{Options, ParamsFusedAdam};
-use crate::backend::{AdamStep, Coefficients, GradientSum};
+use crate::backend::{AdamStep, Coefficients, GradientSum, SecondMoment};
 use crate::fp8::NoiseKey;
+use crate::level::OptLevel;
+
+/// Under a factored second moment, no weight moves by more than this many times the learning rate. Adam
+/// moves a rare row by up to 3.2 times.
+const LARGEST_STEP: f64 = 4.0;
 
 /// What all the variables of one step share.
 pub(super) struct Rule<'a> {
     /// With the scheduled learning rate.
     pub hyperparameters: ParamsFusedAdam,
+    pub level: OptLevel,
     pub options: &'a Options,
     /// The optimizer's applied steps before this one.
     pub applied: u64,
@@ -37,15 +44,25 @@ pub(super) struct Subject<'a> {
 }
 
 impl Rule<'_> {
+    pub fn layout(&self) -> Layout<'_> {
+        Layout { level: self.level, options: self.options, beta1: self.hyperparameters.beta1 }
+    }
+
     pub fn step<'a>(&self, subject: Subject<'a>) -> AdamStep<'a> {
-        let State { first: Some(first), second: Some(second), peak, master } = subject.state else {
-            unreachable!("all encodings have both moments");
-        };
+        let State { first, second, rows, columns, peak, master } = subject.state;
         let steps = if self.options.global_step { self.applied + 1 } else { subject.steps };
+        let second = match (second, rows, columns) {
+            (Some(whole), ..) => SecondMoment::Whole(whole),
+            (_, Some(rows), Some(columns)) => {
+                let correction = self.correction(self.betas(subject.group).0, steps);
+                SecondMoment::Factored { rows, columns, limit: (LARGEST_STEP * correction) as f32 }
+            }
+            _ => unreachable!("all encodings have a second moment"),
+        };
         AdamStep {
             weight: subject.weight,
             gradient: subject.gradient,
-            first,
+            first: first.as_mut(),
             second,
             peak: peak.as_mut(),
             master: master.as_mut(),
@@ -55,14 +72,21 @@ impl Rule<'_> {
         }
     }
 
+    fn betas(&self, group: Overrides) -> (f64, f64) {
+        group.betas.unwrap_or((self.hyperparameters.beta1, self.hyperparameters.beta2))
+    }
+
+    /// The share of its full size that a moment has after `steps`.
+    fn correction(&self, beta: f64, steps: u64) -> f64 {
+        let exponent = i32::try_from(steps).unwrap_or(i32::MAX);
+        if self.hyperparameters.bias_correction { 1.0 - beta.powi(exponent) } else { 1.0 }
+    }
+
     fn coefficients(&self, group: Overrides, steps: u64) -> Coefficients {
         let shared = &self.hyperparameters;
-        let (beta1, beta2) = group.betas.unwrap_or((shared.beta1, shared.beta2));
+        let (beta1, beta2) = self.betas(group);
         let lr = shared.lr * group.lr_ratio.unwrap_or(1.0);
         let decay = group.weight_decay.unwrap_or(shared.weight_decay);
-        let exponent = i32::try_from(steps).unwrap_or(i32::MAX);
-        let correction =
-            |beta: f64| if shared.bias_correction { 1.0 - beta.powi(exponent) } else { 1.0 };
         let (l2, decoupled) = if shared.adam_w_mode { (0.0, lr * decay) } else { (decay, 0.0) };
         let direction = if self.options.maximize { -1.0 } else { 1.0 };
         Coefficients {
@@ -73,8 +97,8 @@ impl Rule<'_> {
             beta2: beta2 as f32,
             gain2: (1.0 - beta2) as f32,
             decay: decoupled as f32,
-            step_size: (lr / correction(beta1)) as f32,
-            root_correction: correction(beta2).sqrt().recip() as f32,
+            step_size: (lr / self.correction(beta1, steps)) as f32,
+            root_correction: self.correction(beta2, steps).sqrt().recip() as f32,
             eps: shared.eps as f32,
         }
     }

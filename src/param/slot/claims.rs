@@ -17,6 +17,8 @@ pub(crate) struct Wants {
     /// The gradient of a head that is tied to a table as FP8.
     pub packed: bool,
     pub health: bool,
+    /// To update a converted layer during backward.
+    pub early: bool,
 }
 
 pub(super) struct Claims {
@@ -57,6 +59,11 @@ impl Drop for Claim {
 impl Slot {
     pub fn is_wanted(&self, want: impl Fn(&Wants) -> bool) -> bool {
         self.state().claims.wants.iter().any(|claim| want(claim))
+    }
+
+    /// Whether an optimizer may update the weight while backward is still running.
+    pub fn is_updated_early(&self) -> bool {
+        self.is_wanted(|wants| wants.early) && self.fp8().is_some()
     }
 
     /// candle's optimizers cannot see a packed gradient, and would skip the weight in silence.

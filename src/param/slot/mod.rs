@@ -11,8 +11,9 @@ use claims::Claims;
 pub(crate) use claims::{Claim, Wants};
 pub(crate) use mode::Fp8Mode;
 
+use super::carrier::Carrier;
 use super::weak_map::WeakMap;
-use super::{Measured, Operand, carrier};
+use super::{Measured, Operand, early};
 use crate::autograd::graph;
 use crate::autograd::modes::NO_GRAD;
 use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
@@ -62,14 +63,14 @@ pub(crate) enum Route {
     /// To this tensor, as any candle op would.
     Dense(Tensor),
     /// Packed, to this carrier.
-    Carried(Tensor),
+    Carried(Carrier),
 }
 
 impl Route {
     pub fn operand(&self) -> Option<&Tensor> {
         match self {
             Self::Nowhere => None,
-            Self::Dense(tensor) | Self::Carried(tensor) => Some(tensor),
+            Self::Dense(tensor) | Self::Carried(Carrier { tensor, .. }) => Some(tensor),
         }
     }
 }
@@ -195,20 +196,24 @@ impl Slot {
 
     /// The route of a forward that can pack its gradient in the way that `want` names.
     pub fn route(&self, want: impl Fn(&Wants) -> bool) -> Result<Route> {
-        let wanted = self.is_wanted(want);
+        let (wanted, is_early) = (self.is_wanted(want), self.is_updated_early());
+        let carried = || Carrier::new(&self.device, vec![self.id]).map(Route::Carried);
         let state = self.state();
         Ok(match &state.weight {
             Weight::Tensor(tensor) if graph::tracks(tensor) && !state.frozen => {
                 if wanted || state.fp8.is_some() {
-                    Route::Carried(carrier::new(&self.device)?)
+                    carried()?
                 } else {
                     Route::Dense(tensor.clone())
                 }
             }
-            Weight::Fp8(_) if state.sharded && !NO_GRAD.get() => {
-                Route::Carried(carrier::new(&self.device)?)
+            Weight::Fp8(_) if state.sharded && !NO_GRAD.get() => carried()?,
+            _ => {
+                if is_early {
+                    early::note_constant_read(self.id);
+                }
+                Route::Nowhere
             }
-            _ => Route::Nowhere,
         })
     }
 }

@@ -7,7 +7,8 @@ use candle_core::{DType, Tensor};
 
 use super::trial::{IN_F32, Trial};
 use crate::backend::{
-    AdamStep, Array, Coefficients, GradientSum, Jobs, NormJob, SparseRows, UpdateJob,
+    AdamStep, Array, Coefficients, Gate, GradientSum, Jobs, NormJob, SecondMoment, SparseRows,
+    UpdateJob,
 };
 use crate::error::Result;
 use crate::fp8::{Encoding, Grid, NoiseKey};
@@ -32,11 +33,15 @@ const COEFFICIENTS: Coefficients = Coefficients {
 /// The results should have the CPU's bits. This much leaves room for one that rounds the other way.
 const ONE_ROUNDING: f64 = 1e-2;
 
+const AT_O2: [Encoding; 2] = [Encoding::ScaledE4m3, Encoding::PositiveF16];
+
 struct Variable {
     weight: Tensor,
     gradient: GradientSum<'static>,
-    first: Array,
+    first: Option<Array>,
+    /// The rows' means, if there are `columns`.
     second: Array,
+    columns: Option<Array>,
     peak: Option<Array>,
     master: Option<Array>,
     steps: u64,
@@ -67,14 +72,21 @@ impl UpdateJob for Variable {
 
     fn begin(&mut self) -> Result<AdamStep<'_>> {
         self.steps += 1;
+        let without_first = Coefficients { beta1: 0.0, gain1: 1.0, ..COEFFICIENTS };
+        let coefficients = if self.first.is_some() { COEFFICIENTS } else { without_first };
         Ok(AdamStep {
             weight: &self.weight,
             gradient: &self.gradient,
-            first: &mut self.first,
-            second: &mut self.second,
+            first: self.first.as_mut(),
+            second: match &mut self.columns {
+                Some(columns) => {
+                    SecondMoment::Factored { rows: &mut self.second, columns, limit: 0.5 }
+                }
+                None => SecondMoment::Whole(&mut self.second),
+            },
             peak: self.peak.as_mut(),
             master: self.master.as_mut(),
-            coefficients: COEFFICIENTS,
+            coefficients,
             noise: NoiseKey::new(self.steps),
             lazy: false,
         })
@@ -87,17 +99,25 @@ fn variable(trial: &mut Trial, dtype: DType, [first, second]: [Encoding; 2]) -> 
     Ok(Variable {
         weight: trial.normal(&DIMS, dtype)?,
         gradient: GradientSum { packed: vec![Arc::new(packed)], ..GradientSum::default() },
-        first: Array::zeros(first, GRID, &trial.device)?,
+        first: Some(Array::zeros(first, GRID, &trial.device)?),
         second: Array::zeros(second, GRID, &trial.device)?,
+        columns: None,
         peak: None,
         master: None,
         steps: 0,
     })
 }
 
-/// A layer at O2, a tied table with one-byte moments, and a weight at O1 with AMSGrad and an F32 master.
-fn variables(trial: &mut Trial) -> Result<[Variable; 3]> {
-    let usual = variable(trial, DType::F16, [Encoding::ScaledE4m3, Encoding::PositiveF16])?;
+fn factored(trial: &mut Trial, dtype: DType) -> Result<Variable> {
+    let means = |grid| Array::zeros(Encoding::F32, grid, &trial.device);
+    let (second, columns) = (means(Grid { cols: 1, ..GRID })?, means(Grid { rows: 1, ..GRID })?);
+    Ok(Variable { second, columns: Some(columns), ..variable(trial, dtype, AT_O2)? })
+}
+
+/// A layer at O2, a tied table with one-byte moments, a weight at O1 with AMSGrad and an F32 master, a
+/// layer with no first moment, a factored one, and a factored table with no first moment.
+fn variables(trial: &mut Trial) -> Result<[Variable; 6]> {
+    let usual = variable(trial, DType::F16, AT_O2)?;
     let mut table = variable(trial, DType::BF16, [Encoding::ScaledE4m3, Encoding::PositiveRoot8])?;
     let (rows, values) =
         (Tensor::new(&[4i64, 1, 4], &trial.device)?, trial.normal(&[3, GRID.cols], DType::F32)?);
@@ -106,26 +126,36 @@ fn variables(trial: &mut Trial) -> Result<[Variable; 3]> {
     precise.gradient.dense = Some(Cow::Owned(trial.normal(&DIMS, DType::BF16)?));
     precise.peak = Some(Array::zeros(Encoding::F32, GRID, &trial.device)?);
     precise.master = Some(Array::zeros(Encoding::F32, GRID, &trial.device)?);
-    Ok([usual, table, precise])
+    let without_first = Variable { first: None, ..variable(trial, DType::F16, AT_O2)? };
+    let least = Variable { first: None, ..factored(trial, DType::BF16)? };
+    Ok([usual, table, precise, without_first, factored(trial, DType::F16)?, least])
 }
 
 pub(super) fn optimizer(trial: &mut Trial) -> Result<()> {
-    let (mut all, device, values) = (variables(trial)?, &trial.device.clone(), 3 * GRID.len());
-    let list = all.iter_mut().map(|own| own as &mut dyn NormJob).collect();
-    trial.keep_reading(
-        "a gradient's norm",
-        &trial.backend.squared_norms(Jobs { device, values, list })?,
-        IN_F32,
-    )?;
-    for _ in 0..2 {
+    let (mut all, device, backend) = (variables(trial)?, &trial.device.clone(), trial.backend);
+    let (values, in_backward, mut gate) = (all.len() * GRID.len(), false, Gate::default());
+    // The last step has a gradient that is not finite, and must change nothing.
+    let infinite = (trial.normal(&DIMS, DType::F32)? * f64::INFINITY)?;
+    for fault in [None, None, Some(infinite)] {
+        let is_finite = fault.is_none();
+        all[0].gradient.dense = fault.map(Cow::Owned);
+        let list = all.iter_mut().map(|own| own as &mut dyn NormJob).collect();
+        let norms = backend.squared_norms(Jobs { device, values, in_backward, list })?;
+        if is_finite {
+            trial.keep_reading("a gradient's norm", &norms, IN_F32)?;
+        }
         let list = all.iter_mut().map(|own| own as &mut dyn UpdateJob).collect();
-        trial.backend.update(Jobs { device, values, list })?;
+        backend.update_if_finite(Jobs { device, values, in_backward, list }, &norms, &mut gate)?;
     }
-    for Variable { weight, gradient, first, second, peak, master, .. } in &all {
+    all[0].gradient.dense = None;
+    for Variable { weight, gradient, first, second, columns, peak, master, .. } in &all {
         trial.keep("a weight", weight, ONE_ROUNDING)?;
         let sum = gradient.summed(GRID, device, Encoding::ScaledF16, NoiseKey::new(0))?;
-        for array in [first, second, &sum].into_iter().chain(peak).chain(master) {
-            trial.keep("the state of a weight", &array.decoded(&DIMS)?, ONE_ROUNDING)?;
+        for array in
+            [second, &sum].into_iter().chain([first, columns, peak, master].into_iter().flatten())
+        {
+            let Grid { rows, cols } = array.grid();
+            trial.keep("the state of a weight", &array.decoded(&[rows, cols])?, ONE_ROUNDING)?;
         }
     }
     Ok(())
