@@ -34,6 +34,8 @@ thread_local! {
     /// Set while a recomputed block runs for the second time.
     pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
     pub(crate) static FREEZING: Cell<Option<Freezing>> = const { Cell::new(None) };
+    /// Set while new layers fetch their weights as F16.
+    pub(crate) static NARROWING: Cell<bool> = const { Cell::new(false) };
     /// Set during a gradient check, in which nothing is rounded to FP8.
     pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
     /// Set while layers multiply by their masters, and round no operand.
@@ -47,6 +49,7 @@ thread_local! {
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
     let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
     let work = || with(&CHECKING, false, || with(&FULL_PRECISION, false, work));
+    let work = || with(&NARROWING, false, work);
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZING, None, work)))
 }
 

@@ -84,8 +84,8 @@ impl Report {
         for var in varmap.all_vars().iter().filter(|var| seen.insert(var.id())) {
             self.weight_bytes += size_in_bytes(var);
             self.model_values += var.elem_count();
-            if let Some(slot) = Slot::find(var).filter(|slot| slot.fp8().is_some()) {
-                self.fp8_values += var.elem_count();
+            if let Some(slot) = Slot::find(var) {
+                self.fp8_values += slot.fp8().map_or(0, |_| var.elem_count());
                 self.has_narrowed_entries |= slot.dtype != var.dtype();
             }
         }
@@ -103,6 +103,9 @@ impl Report {
                 Some(slot) if slot.fp8().is_some() && optimizer.options().step_in_backward => 0,
                 Some(slot) if slot.has(Role::Linear) => Encoding::ScaledE4m3.size_in_bytes(grid),
                 Some(_) => 0,
+                None if variable.slot().is_some_and(|slot| slot.is_narrowed()) => {
+                    Encoding::F32.size_in_bytes(grid)
+                }
                 None => size_in_bytes(variable.var()),
             };
             self.optimizer_bytes += variable.planned_state_bytes(optimizer.layout());

@@ -6,8 +6,8 @@ use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::derived::Sources;
-use super::ops_for;
 use super::precision::{in_f32, is_16_bit};
+use super::{ops_for, scopes};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
 use crate::backend::{SparseRows, Weight, tensors};
@@ -15,7 +15,8 @@ use crate::fp8::Grid;
 use crate::param::carrier::Piece;
 use crate::param::{Role, Route, Slot};
 
-/// A lookup table, which always keeps its variable and dtype.
+/// A lookup table, which always keeps its variable and dtype. For a 16-bit table in an F32 model, see
+/// [`weights_in_f16`](super::weights_in_f16).
 ///
 /// Under a low-bit optimizer, or one in lazy mode, a lookup's gradient holds only the rows that it
 /// touched. A [`Linear`](super::Linear) built from [`Self::embeddings`] is a tied head: it
@@ -125,6 +126,8 @@ fn without_padding(indexes: &Tensor) -> Result<Tensor> {
 
 /// A table of `in_size` rows, initialised as candle's is.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
-    let table = candle_nn::embedding(in_size, out_size, vb)?;
-    Ok(Embedding::new(table.embeddings().clone(), out_size))
+    let fetch =
+        |vb: VarBuilder| Ok(candle_nn::embedding(in_size, out_size, vb)?.embeddings().clone());
+    let (table, _slot) = scopes::fetch_weight(&vb, Role::Table, fetch)?;
+    Ok(Embedding::new(table, out_size))
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use candle_core::{DType, Module, Result, Tensor};
-use candle_nn::VarBuilder;
+use candle_nn::init::DEFAULT_KAIMING_NORMAL;
+use candle_nn::{Init, VarBuilder};
 
 use super::derived::Sources;
 use super::precision::add_bias;
@@ -99,7 +100,7 @@ impl Linear {
         let bias = self.bias();
         match (route, self.slot.weight(), self.slot.fp8()) {
             (Route::Dense(weight), ..) => add_bias(product(x, &weight)?, bias),
-            (Route::Nowhere, Weight::Tensor(weight), None) => {
+            (Route::Nowhere, Weight::Tensor(weight), None) if !self.slot.is_narrowed() => {
                 add_bias(product_with_constant(x, weight.detach())?, bias)
             }
             (route, ..) if bias.is_some_and(|bias| bias.dims() != &self.slot.shape.dims()[..1]) => {
@@ -162,10 +163,14 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 
 /// A layer with or without a bias, initialised as candle's is.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    if in_dim == 0 {
-        // candle's initial values divide by the number of inputs.
-        let bias = bias.then(|| vb.get(out_dim, "bias")).transpose()?;
-        return Ok(Linear::new(vb.get((out_dim, 0), "weight")?, bias));
-    }
-    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Linear::from)
+    // The initial values divide by the number of inputs.
+    let bound = 1.0 / (in_dim as f64).sqrt();
+    let [of_weight, of_bias] = match in_dim {
+        0 => [Init::Const(0.0); 2],
+        _ => [DEFAULT_KAIMING_NORMAL, Init::Uniform { lo: -bound, up: bound }],
+    };
+    let fetch = |vb: VarBuilder| vb.get_with_hints((out_dim, in_dim), "weight", of_weight);
+    let (weight, _slot) = scopes::fetch_weight(&vb, Role::Linear, fetch)?;
+    let bias = bias.then(|| vb.get_with_hints(out_dim, "bias", of_bias)).transpose()?;
+    Ok(Linear::new(weight, bias))
 }

@@ -52,6 +52,7 @@ pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub use scopes::{
     frozen_as_fp8, frozen_as_fp8_with, full_precision, isolated, no_grad, seed_dropout,
+    weights_in_f16,
 };
 
 use candle_core::{DType, Tensor};

@@ -1,11 +1,16 @@
 use std::cell::RefCell;
+use std::sync::Arc;
+
+use candle_core::{DType, Tensor};
+use candle_nn::VarBuilder;
 
 use crate::autograd::modes::{
-    self, FREEZING, FULL_PRECISION, Freezing, GENERATOR, Generator, NO_GRAD,
+    self, FREEZING, FULL_PRECISION, Freezing, GENERATOR, Generator, NARROWING, NO_GRAD,
 };
 use crate::backend::{self, HOST};
 use crate::error::Error;
 use crate::fp8::Recipe;
+use crate::param::{Role, Slot};
 use crate::sync;
 
 thread_local! {
@@ -67,6 +72,47 @@ pub fn seed_dropout(seed: u64) {
 /// task in this.
 pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
     modes::isolated(Generator::seeded(seed), task)
+}
+
+/// Runs `build` so that [`linear`](fn@super::linear), its variants and [`embedding`](fn@super::embedding)
+/// fetch their weights as F16, while the layers keep their builder's dtype, F32 or BF16.
+///
+/// A table then takes two bytes a value, and is updated with stochastic rounding; one that is BF16 stays
+/// so. A Linear starts out as the master that [`initialize`](crate::initialize) would make, so a model
+/// never exists in full precision. As after `initialize`, only the optimizers of [`optim`](crate::optim)
+/// see these weights' gradients. [`frozen_as_fp8`] comes first for a Linear.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use msamp::nn::{self, Module};
+/// let varmap = nn::VarMap::new();
+/// let vb = nn::seeded_var_builder(&varmap, 0, DType::F32, &Device::Cpu);
+/// let table = nn::weights_in_f16(|| nn::embedding(100, 8, vb))?;
+/// assert_eq!(table.embeddings().dtype(), DType::F16);
+/// assert_eq!(table.forward(&Tensor::new(&[3u32], &Device::Cpu)?)?.dtype(), DType::F32);
+/// # Ok::<(), msamp::Error>(())
+/// ```
+pub fn weights_in_f16<R>(build: impl FnOnce() -> R) -> R {
+    sync::with(&NARROWING, true, build)
+}
+
+/// The weight that `fetch` gets from `vb`, in F16 under [`weights_in_f16`]. The slot that remembers the
+/// layer's dtype must live until the layer has joined it.
+pub(super) fn fetch_weight(
+    vb: &VarBuilder,
+    role: Role,
+    fetch: impl FnOnce(VarBuilder) -> candle_core::Result<Tensor>,
+) -> candle_core::Result<(Tensor, Option<Arc<Slot>>)> {
+    let is_narrowed = match role {
+        Role::Linear => matches!(vb.dtype(), DType::F32 | DType::BF16) && FREEZING.get().is_none(),
+        _ => vb.dtype() == DType::F32,
+    };
+    if !(NARROWING.get() && is_narrowed) {
+        return Ok((fetch(vb.clone())?, None));
+    }
+    let weight = fetch(vb.to_dtype(DType::F16))?;
+    let slot = Slot::join_as(&weight, role, vb.dtype());
+    Ok((weight, Some(slot)))
 }
 
 /// Runs `build` so that each [`Linear`](super::Linear) it makes from a constant (not a variable)

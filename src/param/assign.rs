@@ -10,8 +10,8 @@ pub(crate) fn assign(name: &str, var: &Var, value: &Tensor) -> Result<()> {
         return Ok(());
     }
     let slot = Slot::find(var);
-    let is_master =
-        var.dtype() == DType::F16 && slot.as_ref().is_some_and(|slot| slot.fp8().is_some());
+    let is_master = var.dtype() == DType::F16
+        && slot.as_ref().is_some_and(|slot| slot.fp8().is_some() || slot.is_narrowed());
     if is_master && range::vanishes_in_f16(value)? {
         warn(format_args!(
             "the values for `{name}` are too small for its F16 master, and are mostly lost: load \

@@ -131,9 +131,10 @@ fn new_variable(device: &Device) -> Result<Tensor> {
     Ok(Tensor::from_storage(values, &CARRIER_DIMS, BackpropOp::none(), true))
 }
 
-/// How a forward that starts now packs its weight gradient.
-pub(crate) fn encoding() -> Encoding {
-    if CHECKING.get() { Encoding::F32 } else { Encoding::ScaledE4m3 }
+/// How a forward that starts now packs the gradient of `slot`.
+pub(crate) fn encoding(slot: &Slot) -> Encoding {
+    let is_low_bit = slot.fp8().is_some() || slot.is_wanted(|wants| wants.packed);
+    if is_low_bit && !CHECKING.get() { Encoding::ScaledE4m3 } else { Encoding::F32 }
 }
 
 /// The gradient that `product` makes of two factors.

@@ -102,7 +102,7 @@ fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor
         let must_copy = dtype == DType::F16 && slot.is_updated_early();
         return Ok(if must_copy { value.force_contiguous()? } else { value });
     };
-    let (slot, operand, encoding) = (slot.clone(), carrier.tensor.clone(), carrier::encoding());
+    let (encoding, slot, operand) = (carrier::encoding(slot), slot.clone(), carrier.tensor.clone());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
         let current = current_value(&slot, dtype)?;
@@ -120,7 +120,7 @@ fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor
 
 pub(super) fn weight(slot: &Arc<Slot>) -> Result<Tensor> {
     match (slot.fp8(), slot.weight()) {
-        (None, Weight::Tensor(weight)) => Ok(graph::finish(weight)),
+        (None, Weight::Tensor(weight)) if !slot.is_narrowed() => Ok(graph::finish(weight)),
         _ => packing_weight(slot, slot.route(|_| true)?, slot.dtype),
     }
 }

@@ -54,7 +54,7 @@ impl Product {
             slot: slot.clone(),
             backend,
             mode,
-            gradient_encoding: carrier::encoding(),
+            gradient_encoding: carrier::encoding(slot),
             shifts_weight: false,
             for_input: None,
             for_weight: None,

@@ -47,7 +47,7 @@ pub fn linear_cross_entropy(
         let wanted = Wanted {
             input: graph::tracks(hidden),
             weight: route.operand().is_some(),
-            packed: matches!(route, Route::Carried(_)).then(carrier::encoding),
+            packed: matches!(route, Route::Carried(_)).then(|| carrier::encoding(&head.slot)),
             bias: bias.is_some_and(graph::tracks),
         };
         let weight = head.slot.weight();

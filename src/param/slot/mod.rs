@@ -48,9 +48,10 @@ struct State {
 }
 
 pub(crate) struct Slot {
-    /// The id, shape and dtype of the tensor that the layer was built with.
+    /// The id and shape of the tensor that the layer was built with.
     pub id: TensorId,
     pub shape: Shape,
+    /// The layer's: that tensor's, or its builder's under `weights_in_f16`.
     pub dtype: DType,
     pub device: Device,
     pub kept_casts: KeptCasts,
@@ -78,6 +79,10 @@ impl Route {
 impl Slot {
     /// A slot that no other layer shares.
     pub fn private(tensor: &Tensor) -> Arc<Self> {
+        Self::new(tensor, tensor.dtype())
+    }
+
+    fn new(tensor: &Tensor, dtype: DType) -> Arc<Self> {
         let state = State {
             weight: Weight::Tensor(tensor.clone()),
             name: None,
@@ -94,7 +99,7 @@ impl Slot {
         Arc::new(Self {
             id: tensor.id(),
             shape: tensor.shape().clone(),
-            dtype: tensor.dtype(),
+            dtype,
             device: tensor.device().clone(),
             kept_casts: KeptCasts::default(),
             state: Mutex::new(state),
@@ -103,8 +108,13 @@ impl Slot {
 
     /// The slot of `tensor`, made if no living layer has one.
     pub fn join(tensor: &Tensor, role: Role) -> Arc<Self> {
+        Self::join_as(tensor, role, tensor.dtype())
+    }
+
+    /// [`Self::join`] for a layer of `dtype`.
+    pub fn join_as(tensor: &Tensor, role: Role, dtype: DType) -> Arc<Self> {
         let mut slots = lock(&SLOTS);
-        let slot = slots.get(tensor.id()).unwrap_or_else(|| Self::private(tensor));
+        let slot = slots.get(tensor.id()).unwrap_or_else(|| Self::new(tensor, dtype));
         slots.insert(tensor.id(), &slot);
         slot.state().roles[role as usize] = true;
         slot
@@ -129,6 +139,11 @@ impl Slot {
 
     pub fn weight(&self) -> Weight {
         self.state().weight.clone()
+    }
+
+    /// Whether the weight is a tensor of another dtype than the layer's, which candle's ops cannot use.
+    pub fn is_narrowed(&self) -> bool {
+        matches!(&self.state().weight, Weight::Tensor(tensor) if tensor.dtype() != self.dtype)
     }
 
     pub fn fp8(&self) -> Option<Fp8Mode> {
@@ -201,7 +216,7 @@ impl Slot {
         let state = self.state();
         Ok(match &state.weight {
             Weight::Tensor(tensor) if graph::tracks(tensor) && !state.frozen => {
-                if wanted || state.fp8.is_some() {
+                if wanted || state.fp8.is_some() || tensor.dtype() != self.dtype {
                     carried()?
                 } else {
                     Route::Dense(tensor.clone())
