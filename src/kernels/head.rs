@@ -6,6 +6,7 @@ use super::gemm::{self, Gemm, Matrix};
 use super::parallel::{self, rows_per_task};
 use super::simd::{Isa, Simd, each_vector, vectorised};
 use super::{memory, softmax};
+use crate::fp8::NoiseKey;
 
 /// The most logits held at once: 64 MiB.
 const CHUNK_ELEMENTS: usize = if cfg!(test) { 1 << 10 } else { 1 << 24 };
@@ -23,7 +24,26 @@ pub(crate) struct Wanted {
     pub weight: bool,
     /// How to pack the weight's, if at all.
     pub packed: Option<Encoding>,
+    /// Whether chunks of one that is packed to FP8 are summed in block-scaled F16, and not in f32.
+    pub sums_in_f16: bool,
     pub bias: bool,
+}
+
+impl Wanted {
+    /// Whether the weight's gradient is wanted in FP8, and must never be whole in f32.
+    pub fn is_narrow(self) -> bool {
+        self.weight && self.sums_in_f16 && self.packed == Some(Encoding::ScaledE4m3)
+    }
+
+    /// How many of `rows` go in a chunk, for a weight of `grid`. `None` if all go in one, whose gradient
+    /// is packed at once. It needs no sum then, and its logits can have that room.
+    pub fn chunk_rows(self, rows: usize, grid: Grid) -> Option<usize> {
+        let (usual, of_sum) =
+            (CHUNK_ELEMENTS / grid.rows, grid.cols / if self.is_narrow() { 2 } else { 1 });
+        let is_direct =
+            self.packed == Some(Encoding::ScaledE4m3) && (1..=usual + of_sum).contains(&rows);
+        (!is_direct).then_some(usual.max(1))
+    }
 }
 
 pub(crate) enum WeightGradient {
@@ -198,17 +218,17 @@ impl Head<'_> {
         let counted: Vec<usize> =
             (0..targets.len()).filter(|&row| targets[row].is_some()).collect();
         let grid = Grid { rows: classes, cols: width };
-        // One chunk needs no weight gradient in f32, whose room its logits can have.
-        let is_direct = wanted.packed == Some(Encoding::ScaledE4m3)
-            && (1..=width + CHUNK_ELEMENTS / classes).contains(&counted.len());
-        let most = if is_direct { counted.len() } else { (CHUNK_ELEMENTS / classes).max(1) };
-        let chunks = counted.len().div_ceil(most).max(1);
+        let most = wanted.chunk_rows(counted.len(), grid);
+        let chunks = most.map_or(1, |most| counted.len().div_ceil(most).max(1));
         let (height, share) =
             (counted.len().div_ceil(chunks).max(1), 1.0 / counted.len().max(1) as f64);
 
         let mut dx = wanted.input.then(|| vec![0.0; x.len()]);
         let mut db = wanted.bias.then(|| vec![0.0; classes]);
-        let mut dw = (wanted.weight && !is_direct).then(|| memory::zeroed(classes * width));
+        let is_summed = wanted.weight && most.is_some();
+        let mut dw = (is_summed && !wanted.is_narrow()).then(|| memory::zeroed(classes * width));
+        let mut narrow =
+            (is_summed && wanted.is_narrow()).then(|| Blocks::zeros(Encoding::ScaledF16, grid));
         let (mut loss, mut packed) = (0.0, None);
         for (index, rows) in counted.chunks(height).enumerate() {
             let chunk: Vec<f32> =
@@ -221,6 +241,8 @@ impl Head<'_> {
             let dy = Matrix::new(Elements::F32(&logits), rows.len(), classes);
             if let Some(dw) = &mut dw {
                 gemm::multiply_tall(gemm, dy.t(), input.t(), index == 0, dw);
+            } else if let Some(sum) = &mut narrow {
+                gemm::add_to_blocks(gemm, dy.t(), input.t(), sum, NoiseKey::new(index as u64));
             } else if wanted.weight {
                 packed =
                     Some(WeightGradient::Packed(gemm::multiply_to_fp8(gemm, dy.t(), input.t())));
@@ -238,6 +260,10 @@ impl Head<'_> {
             }
         }
 
+        if let Some(sum) = narrow {
+            let codes = Blocks::transcoded(self.isa, sum.as_ref(), grid, Encoding::ScaledE4m3);
+            packed = Some(WeightGradient::Packed(codes));
+        }
         let weight = dw.map(|dw| match wanted.packed {
             Some(encoding) => {
                 WeightGradient::Packed(Blocks::encoded(self.isa, &dw, grid, encoding))

@@ -103,16 +103,16 @@ pub(super) fn fetch_weight(
     role: Role,
     fetch: impl FnOnce(VarBuilder) -> candle_core::Result<Tensor>,
 ) -> candle_core::Result<(Tensor, Option<Arc<Slot>>)> {
-    let is_narrowed = match role {
-        Role::Linear => matches!(vb.dtype(), DType::F32 | DType::BF16) && FREEZING.get().is_none(),
-        _ => vb.dtype() == DType::F32,
+    let stored = match (role, vb.dtype()) {
+        _ if !NARROWING.get() => None,
+        (Role::Linear, _) if FREEZING.get().is_some() => None,
+        (Role::Table, DType::BF16) => Some(DType::BF16),
+        (_, DType::F32 | DType::BF16) => Some(DType::F16),
+        _ => None,
     };
-    if !(NARROWING.get() && is_narrowed) {
-        return Ok((fetch(vb.clone())?, None));
-    }
-    let weight = fetch(vb.to_dtype(DType::F16))?;
-    let slot = Slot::join_as(&weight, role, vb.dtype());
-    Ok((weight, Some(slot)))
+    let weight = fetch(vb.to_dtype(stored.unwrap_or(vb.dtype())))?;
+    let slot = stored.map(|_| Slot::join_as(&weight, role, Some(vb.dtype())));
+    Ok((weight, slot))
 }
 
 /// Runs `build` so that each [`Linear`](super::Linear) it makes from a constant (not a variable)

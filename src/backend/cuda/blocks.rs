@@ -67,6 +67,20 @@ impl DeviceBlocks {
         [&self.values].into_iter().chain(&self.scales)
     }
 
+    /// A view of `count` rows from `first` on, of an array that [`Self::zeros`] made.
+    pub(super) fn rows(&self, first: usize, count: usize) -> Result<Self> {
+        Ok(Self {
+            encoding: self.encoding,
+            grid: Grid { rows: count, ..self.grid },
+            values: self.values.narrow(0, first, count)?,
+            scales: self
+                .scales
+                .as_ref()
+                .map(|scales| scales.narrow(0, first, count))
+                .transpose()?,
+        })
+    }
+
     pub fn device(&self) -> &Device {
         self.values.device()
     }

@@ -2,26 +2,28 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::floats::Ratio;
 use super::loss::{DeviceTargets, Losses, read_on_host};
 use super::matmul::{Write, matmul};
 use super::norm::column_sums;
 use super::products::refuse_int8;
-use super::{DeviceBlocks, Floats, Path, Paths, THREADS, launch, output, padded};
+use super::{DeviceBlocks, Floats, Path, Paths, THREADS, jobs, launch, output, padded};
 use crate::backend::tensors::{self, uploaded};
 use crate::backend::{
-    Arithmetic, HOST, HeadCall, HeadGradients, HeadLoss, LARGE_HEAD, Targets, Weight,
+    Arithmetic, HOST, HeadCall, HeadGradients, HeadLoss, LARGE_HEAD, Targets, Wanted, Weight,
     WeightGradient,
 };
 use crate::error::Result;
-use crate::fp8::Encoding;
+use crate::fp8::{Encoding, Grid, NoiseKey};
 
 /// The logits that a chunk aims for: 512 MiB in F32.
 const CHUNK_ELEMENTS: usize = 1 << 27;
 /// With fewer rows, adding to the weight's gradient takes longer than multiplying.
 const LEAST_ROWS: usize = 1024;
+/// A narrow sum is added to in so many slabs of classes, each of which is in F32 meanwhile.
+const SLABS: usize = 16;
 /// The place of a row that is left out.
 const LEFT_OUT: i64 = -1;
 
@@ -65,8 +67,51 @@ impl Scored {
 /// The gradients of the sum of the losses, in F32.
 struct Sums {
     x: Option<Tensor>,
-    weight: Option<Tensor>,
+    weight: Option<WeightSum>,
     bias: Option<Tensor>,
+}
+
+enum WeightSum {
+    Whole(Tensor),
+    /// In block-scaled F16.
+    Narrow(DeviceBlocks),
+}
+
+impl WeightSum {
+    fn new(wanted: Wanted, grid: Grid, device: &Device) -> Result<Self> {
+        Ok(match wanted.is_narrow() {
+            true => Self::Narrow(DeviceBlocks::zeros(Encoding::ScaledF16, grid, device)?),
+            false => Self::Whole(output(device, DType::F32, &[grid.rows, grid.cols])?),
+        })
+    }
+
+    /// Adds `dy^T x`, for the chunk that starts at row `first`.
+    fn add(&self, dy: &Tensor, x: &Tensor, first: usize) -> Result<()> {
+        let sum = match self {
+            Self::Whole(sum) => {
+                return matmul(
+                    &dy.t()?,
+                    x,
+                    sum,
+                    if first == 0 { Write::Replace } else { Write::Add },
+                );
+            }
+            Self::Narrow(sum) => sum,
+        };
+        // Such a height keeps each slab aligned.
+        let (Grid { rows: classes, cols }, device) = (sum.grid, sum.device());
+        let height = classes.div_ceil(SLABS).next_multiple_of(16);
+        for class in (0..classes).step_by(height) {
+            let target = sum.rows(class, height.min(classes - class))?;
+            let part = output(device, DType::F32, &[target.grid.rows, cols])?;
+            matmul(&dy.narrow(1, class, target.grid.rows)?.t()?, x, &part, Write::Replace)?;
+            let dense = vec![DeviceBlocks::of(&part)?, target.clone()];
+            let gradient = jobs::Gradient { grid: target.grid, dense, rows: None };
+            let noise = NoiseKey::new(first as u64).child(class as u64);
+            jobs::sum_into(device, &[jobs::Sum { gradient, target, noise }])?;
+        }
+        Ok(())
+    }
 }
 
 /// A weight in F32 or BF16, and a bias of its rows' number.
@@ -129,7 +174,7 @@ impl Head {
             matmul(&dy, &self.weight, &dx.narrow(0, first, count)?, Write::Replace)?;
         }
         if let Some(dw) = &sums.weight {
-            matmul(&dy.t()?, &x, dw, if first == 0 { Write::Replace } else { Write::Add })?;
+            dw.add(&dy, &x, first)?;
         }
         if let Some(db) = &mut sums.bias {
             *db = (&*db + column_sums(&padded_dy, DType::F32)?.narrow(0, 0, classes)?)?;
@@ -148,7 +193,13 @@ enum Waiting {
 }
 
 impl Waiting {
-    fn new(sum: &Tensor, call: &HeadCall) -> Result<Self> {
+    fn new(sum: &WeightSum, call: &HeadCall) -> Result<Self> {
+        let sum = match sum {
+            WeightSum::Whole(sum) => sum,
+            WeightSum::Narrow(sum) => {
+                return sum.transcoded(Encoding::ScaledE4m3).map(Self::Packed);
+            }
+        };
         Ok(match (call.wanted.packed, &call.weight) {
             (Some(encoding), _) if encoding.is_scaled() => {
                 Self::Packed(DeviceBlocks::of(sum)?.transcoded(encoding)?)
@@ -187,7 +238,10 @@ pub(super) fn head_loss(call: HeadCall) -> Result<HeadLoss> {
     let rows = scored.x.dim(0)?;
     let mut sums = Sums {
         x: wanted.input.then(|| output(device, DType::F32, &[rows, width])).transpose()?,
-        weight: wanted.weight.then(|| output(device, DType::F32, &[classes, width])).transpose()?,
+        weight: wanted
+            .weight
+            .then(|| WeightSum::new(wanted, Grid { rows: classes, cols: width }, device))
+            .transpose()?,
         bias: wanted.bias.then(|| Tensor::zeros(classes, DType::F32, device)).transpose()?,
     };
     let most = Paths::of(device)?.chunk_rows((CHUNK_ELEMENTS / classes).max(LEAST_ROWS));

@@ -17,7 +17,7 @@ mod tile;
 pub(crate) use matrix::Matrix;
 pub(crate) use micro::Gemm;
 pub(crate) use sums::{Sum, Term, multiply, multiply_sums};
-pub(crate) use tall::{multiply_tall, multiply_to_fp8};
+pub(crate) use tall::{add_to_blocks, multiply_tall, multiply_to_fp8};
 
 /// Adds as much of `term` as both slices have.
 #[inline(always)]

@@ -7,6 +7,7 @@ use super::micro::{Gemm, PANEL, Side};
 use super::packed::Packed;
 use super::tile::Tile;
 use super::{Matrix, add};
+use crate::fp8::NoiseKey;
 use crate::kernels::blocks::{BLOCK, Blocks, Encoding, Grid, read_floats};
 use crate::kernels::gradient::sum_of_squares;
 use crate::kernels::parallel;
@@ -58,6 +59,27 @@ pub(crate) fn multiply_tall(gemm: Gemm, a: Matrix, b: Matrix, first: bool, out: 
             let (out, product) = (&mut out[cols.clone()], &tile.row(row)[..cols.len()]);
             if first { out.copy_from_slice(product) } else { add(out, product) }
         }
+    });
+}
+
+/// Adds `a b^T` to `sum` tile by tile, with stochastic rounding.
+pub(crate) fn add_to_blocks(gemm: Gemm, a: Matrix, b: Matrix, sum: &mut Blocks, noise: NoiseKey) {
+    let (grid, height) = (sum.grid, gemm.strip_width(a.rows, 3 * PANEL));
+    let strips = sum.as_mut().tasks(grid, height * grid.blocks_per_row());
+    multiply_by_rows(gemm, a, b, height, strips, |(out, _), tile, rows, cols| {
+        vectorised!(gemm.isa, |s| {
+            let [old, new] = &mut [[s.splat(0.0); BLOCK / LANES]; 2];
+            for (index, row) in rows.enumerate() {
+                let place = grid.place(row, cols.start);
+                let (old, new) = (&mut old[..place.vectors()], &mut new[..place.vectors()]);
+                out.as_ref().load(s, place, old);
+                read_floats(s, &tile.row(index)[..place.len], new);
+                for (new, &old) in new.iter_mut().zip(&*old) {
+                    *new = *new + old;
+                }
+                out.store(s, place, new, noise);
+            }
+        });
     });
 }
 

@@ -88,7 +88,7 @@ fn a_chunked_head_equals_the_mean_of_its_rows() {
         let outcome = head.mean_loss(
             x,
             targets,
-            Wanted { input: true, weight: true, packed: None, bias: true },
+            Wanted { input: true, weight: true, packed: None, sums_in_f16: false, bias: true },
         );
         let Some(WeightGradient::Dense(weight)) = outcome.weight else { panic!("not dense") };
         ([vec![outcome.loss], weight, outcome.bias.unwrap()].concat(), outcome.input.unwrap())

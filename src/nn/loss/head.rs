@@ -22,6 +22,9 @@ use crate::param::{Fp8Mode, Route, Slot};
 /// as any head does under [`Recipe::Int8`](crate::Recipe::Int8), and the logits of the target and the
 /// likely classes are then summed again in f32.
 ///
+/// A head from [`weights_in_f16`](crate::nn::weights_in_f16), or under `step_in_backward`, never has a
+/// whole low-bit gradient in f32: chunks of rows are summed in block-scaled F16.
+///
 /// The loss of a 16-bit `hidden` is F32.
 pub fn linear_cross_entropy(
     head: &Linear,
@@ -48,6 +51,7 @@ pub fn linear_cross_entropy(
             input: graph::tracks(hidden),
             weight: route.operand().is_some(),
             packed: matches!(route, Route::Carried(_)).then(|| carrier::encoding(&head.slot)),
+            sums_in_f16: head.slot.is_built_narrow || head.slot.is_wanted(|wants| wants.early),
             bias: bias.is_some_and(graph::tracks),
         };
         let weight = head.slot.weight();

@@ -53,6 +53,8 @@ pub(crate) struct Slot {
     pub shape: Shape,
     /// The layer's: that tensor's, or its builder's under `weights_in_f16`.
     pub dtype: DType,
+    /// Whether it was built under `weights_in_f16`.
+    pub is_built_narrow: bool,
     pub device: Device,
     pub kept_casts: KeptCasts,
     state: Mutex<State>,
@@ -79,10 +81,10 @@ impl Route {
 impl Slot {
     /// A slot that no other layer shares.
     pub fn private(tensor: &Tensor) -> Arc<Self> {
-        Self::new(tensor, tensor.dtype())
+        Self::new(tensor, None)
     }
 
-    fn new(tensor: &Tensor, dtype: DType) -> Arc<Self> {
+    fn new(tensor: &Tensor, narrowed_from: Option<DType>) -> Arc<Self> {
         let state = State {
             weight: Weight::Tensor(tensor.clone()),
             name: None,
@@ -99,7 +101,8 @@ impl Slot {
         Arc::new(Self {
             id: tensor.id(),
             shape: tensor.shape().clone(),
-            dtype,
+            dtype: narrowed_from.unwrap_or(tensor.dtype()),
+            is_built_narrow: narrowed_from.is_some(),
             device: tensor.device().clone(),
             kept_casts: KeptCasts::default(),
             state: Mutex::new(state),
@@ -108,13 +111,13 @@ impl Slot {
 
     /// The slot of `tensor`, made if no living layer has one.
     pub fn join(tensor: &Tensor, role: Role) -> Arc<Self> {
-        Self::join_as(tensor, role, tensor.dtype())
+        Self::join_as(tensor, role, None)
     }
 
-    /// [`Self::join`] for a layer of `dtype`.
-    pub fn join_as(tensor: &Tensor, role: Role, dtype: DType) -> Arc<Self> {
+    /// [`Self::join`] with the layer's dtype, if it is built under `weights_in_f16`.
+    pub fn join_as(tensor: &Tensor, role: Role, narrowed_from: Option<DType>) -> Arc<Self> {
         let mut slots = lock(&SLOTS);
-        let slot = slots.get(tensor.id()).unwrap_or_else(|| Self::new(tensor, dtype));
+        let slot = slots.get(tensor.id()).unwrap_or_else(|| Self::new(tensor, narrowed_from));
         slots.insert(tensor.id(), &slot);
         slot.state().roles[role as usize] = true;
         slot

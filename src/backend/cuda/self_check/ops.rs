@@ -152,14 +152,15 @@ fn head(trial: &mut Trial, dtype: DType, limit: f64) -> Result<()> {
     let (hidden, weight) =
         (trial.normal(&[rows, width], dtype)?, trial.spread(&[classes, width], dtype, 0.4)?);
     let (bias, target) = (trial.normal(&[classes], dtype)?, targets(rows, classes)?);
-    for packed in [None, Some(Encoding::ScaledE4m3)] {
+    let fp8 = Some(Encoding::ScaledE4m3);
+    for (packed, sums_in_f16) in [(None, false), (fp8, false), (fp8, true)] {
         let call = HeadCall {
             hidden: &hidden,
             weight: Weight::Tensor(weight.clone()),
             bias: Some(&bias),
             target: &target,
             ignored: Some(IGNORED),
-            wanted: Wanted { input: true, weight: true, packed, bias: true },
+            wanted: Wanted { input: true, weight: true, packed, sums_in_f16, bias: true },
             arithmetic: Arithmetic::Exact,
         };
         let loss = trial.backend.head_loss(call)?.expect("both back ends have this op");
