@@ -30,6 +30,7 @@ mod generate;
 pub(crate) mod layout;
 mod load;
 pub(crate) mod lora;
+mod memory;
 pub(crate) mod rope;
 #[cfg(feature = "cli")]
 pub(crate) mod streamed;
@@ -41,4 +42,5 @@ pub use decoder::Decoder;
 pub use export::ExportFormat;
 pub use generate::Generation;
 pub use lora::Lora;
+pub use memory::Training;
 pub use tokens::IGNORE_INDEX;

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use candle_core::backprop::GradStore;
 use candle_core::{Tensor, TensorId};
 
+use super::any_adam::Counts;
 use super::step::Outcome;
 use super::{AnyAdam, SkipReason, contributions};
 use crate::autograd::backward::{first_order_backward, with_deep_stack};
@@ -172,7 +173,7 @@ impl Pass {
         optimizer.apply_checked(&all, &norms, outcome).map(drop)
     }
 
-    /// After an error, counts and reports the step if it has changed a weight.
+    /// After an error or a panic, counts and reports the step if it has changed a weight.
     fn abandon(&self, optimizer: &mut AnyAdam) {
         // A device that fails here too has lost its weights, whatever the report says.
         let _ = optimizer.fetch_with_counts(&self.readings());
@@ -197,16 +198,21 @@ fn take_back(optimizer: &mut AnyAdam, variables: Vec<(usize, u64)>) {
     }
 }
 
-/// candle's graph takes no borrowed value, so the optimizer moves here for a pass. It goes home even on
-/// a panic.
+/// candle's graph takes no borrowed value, so the optimizer moves here for a pass. Even after a panic,
+/// it goes home with a report of what has changed.
 struct Lent<'a> {
     home: &'a mut AnyAdam,
+    counts_before: Counts,
     away: Arc<Mutex<(AnyAdam, Pass)>>,
 }
 
 impl Drop for Lent<'_> {
     fn drop(&mut self) {
-        std::mem::swap(self.home, &mut lock(&self.away).0);
+        let (optimizer, pass) = &mut *lock(&self.away);
+        if optimizer.counts == self.counts_before {
+            pass.abandon(optimizer);
+        }
+        std::mem::swap(self.home, optimizer);
     }
 }
 
@@ -223,22 +229,17 @@ impl AnyAdam {
     pub(super) fn step_in_backward(&mut self, loss: &Tensor) -> Result<()> {
         let is_queued = self.sites.iter().any(|site| device::is_queued(&site.device));
         device::among_steps(is_queued || device::is_queued(loss.device()), || {
-            let (pass, counts) = (Pass::plan(self, loss)?, self.counts);
+            let (pass, counts_before) = (Pass::plan(self, loss)?, self.counts);
             let stand_in = Self::build(Vec::new(), self.params().clone(), self.level)?;
             let away = Arc::new(Mutex::new((std::mem::replace(self, stand_in), pass)));
-            let lent = Lent { home: self, away: away.clone() };
+            let lent = Lent { home: self, counts_before, away: away.clone() };
             let taker = Arc::new(move |carrier, parcel| {
                 let (optimizer, pass) = &mut *lock(&away);
                 pass.take(optimizer, carrier, parcel)
             });
             let grads = early::with_taker(Some(taker), || first_order_backward(loss));
             let (optimizer, pass) = &mut *lock(&lent.away);
-            let result =
-                grads.map_err(Error::from).and_then(|grads| pass.finish(optimizer, &grads));
-            if result.is_err() && optimizer.counts == counts {
-                pass.abandon(optimizer);
-            }
-            result
+            pass.finish(optimizer, &grads?)
         })
     }
 }

@@ -11,8 +11,8 @@ pub enum SkipReason {
     },
     /// The caller used [`AnyAdam::skip_step`](super::AnyAdam::skip_step).
     Requested,
-    /// Under [`Options::step_in_backward`](super::Options::step_in_backward), the step returned an error
-    /// after its first update.
+    /// Under [`Options::step_in_backward`](super::Options::step_in_backward), an error or a panic ended
+    /// the step after its first update.
     Failed,
 }
 

@@ -99,7 +99,8 @@ fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor
     let value = current_value(slot, dtype)?;
     let Route::Carried(carrier) = route else {
         // In the master's own dtype it is no copy, and backward may read it after an update.
-        let must_copy = dtype == DType::F16 && slot.is_updated_early();
+        let must_copy = slot.is_updated_early()
+            && matches!(slot.weight(), Weight::Tensor(master) if master.dtype() == dtype);
         return Ok(if must_copy { value.force_contiguous()? } else { value });
     };
     let (encoding, slot, operand) = (carrier::encoding(slot), slot.clone(), carrier.tensor.clone());

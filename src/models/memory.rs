@@ -1,0 +1,261 @@
+//! The memory that training will need, from the model's shape alone.
+
+use candle_core::DType;
+
+use super::layout::{HEAD, Stored, TABLE, block_path};
+use super::{DecoderConfig, Lora};
+use crate::backend::Wanted;
+use crate::error::{Error, Result};
+use crate::fp8::{Encoding, Grid, Recipe};
+use crate::level::OptLevel;
+use crate::optim::{Layout, Options};
+
+/// How a [`Decoder`](super::Decoder) is to be trained, for [`DecoderConfig::training_bytes`].
+///
+/// ```
+/// use msamp::models::{DecoderConfig, Training};
+/// # let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/models/llama/config.json");
+/// let config = DecoderConfig::from_json(&std::fs::read_to_string(path)?)?;
+/// let mut training = Training::new(msamp::OptLevel::O2, 512);
+/// let as_adam = config.training_bytes(&training)?;
+/// training.options.factored = true;
+/// assert!(config.training_bytes(&training)? < as_adam);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Training {
+    /// O0 for a model that is not initialized.
+    pub level: OptLevel,
+    /// In the largest micro-batch.
+    pub tokens: usize,
+    /// The model's. F32 at first.
+    pub dtype: DType,
+    /// That of the converted layers.
+    pub recipe: Recipe,
+    /// The optimizer's.
+    pub options: Options,
+    /// The optimizer's. 0.9 at first.
+    pub beta1: f64,
+    /// Whether the model is built in [`weights_in_f16`](crate::nn::weights_in_f16).
+    pub weights_in_f16: bool,
+    /// See [`Decoder::with_recompute`](super::Decoder::with_recompute).
+    pub recompute: bool,
+    /// Whether a step has several micro-batches.
+    pub accumulates: bool,
+    /// Adapters, over a base that is frozen as FP8 unless the level is O0.
+    pub lora: Option<Lora>,
+    /// The processes that train together. 1 at first.
+    pub ranks: usize,
+    /// Whether they shard the weights and the optimizer's state.
+    pub sharded: bool,
+}
+
+impl Training {
+    /// A full fine-tune with AdamW's defaults.
+    pub fn new(level: OptLevel, tokens: usize) -> Self {
+        Self {
+            level,
+            tokens,
+            dtype: DType::F32,
+            recipe: Recipe::default(),
+            options: Options::default(),
+            beta1: 0.9,
+            weights_in_f16: false,
+            recompute: false,
+            accumulates: false,
+            lora: None,
+            ranks: 1,
+            sharded: false,
+        }
+    }
+
+    fn validate(&self, config: &DecoderConfig) -> Result<()> {
+        self.options.validate(self.level)?;
+        if self.ranks == 0 {
+            return Err(Error::invalid("the number of ranks", 0, "at least 1"));
+        }
+        if self.ranks > 1 {
+            self.options.validate_for_ranks(self.sharded)?;
+        }
+        if self.accumulates && self.options.step_in_backward {
+            return Err(Error::invalid("`step_in_backward`", "set", "unset to accumulate"));
+        }
+        self.lora.as_ref().map_or(Ok(()), |lora| lora.validate(config))
+    }
+
+    fn is_low_bit(&self) -> bool {
+        self.level != OptLevel::O0
+    }
+
+    /// The bytes of a value in the model's dtype.
+    fn width(&self) -> f64 {
+        self.dtype.size_in_bytes() as f64
+    }
+
+    /// Whether the graph holds an FP8 copy of each trained weight.
+    fn keeps_casts(&self) -> bool {
+        self.is_low_bit() && self.recipe == Recipe::PerTensor
+    }
+
+    /// What one variable of `dims` adds.
+    fn bytes_of(&self, dims: &[usize], kind: Kind) -> Bytes {
+        let (grid, is_packed) = (Grid::of(dims), self.is_low_bit() && kind != Kind::Vector);
+        let (len, fp8) = (grid.len() as f64, Encoding::ScaledE4m3.size_in_bytes(grid) as f64);
+        let is_converted = is_packed && kind == Kind::Linear;
+        let loaded =
+            if self.weights_in_f16 && kind != Kind::Vector { DType::F16 } else { self.dtype };
+        let dtype = if is_converted && !self.options.f32_master { DType::F16 } else { loaded };
+        let layout = Layout { level: self.level, options: &self.options, beta1: self.beta1 };
+        let own =
+            len * dtype.size_in_bytes() as f64 + layout.state_bytes(dims, dtype, is_packed) as f64;
+        let gradient = match kind {
+            Kind::Table if is_packed => 4.0 * grid.cols as f64 * grid.rows.min(self.tokens) as f64,
+            _ if is_packed => fp8,
+            _ => len * self.width(),
+        };
+        let is_summed = self.accumulates && !(is_packed && kind == Kind::Table);
+        let sum = if is_summed { len * if is_packed { 2.0 } else { 4.0 } } else { 0.0 };
+        let (held, received) = match is_converted && self.sharded {
+            // Per row, a sharded weight is gathered in two casts.
+            true => (
+                own / self.ranks as f64
+                    + len * if self.recipe == Recipe::PerRow { 2.0 } else { 1.0 },
+                gradient / self.ranks as f64,
+            ),
+            false => (own, if self.ranks > 1 { gradient } else { 0.0 }),
+        };
+        let is_freed = is_converted && self.options.step_in_backward;
+        let keeps_cast =
+            is_converted && self.keeps_casts() && !(is_freed || self.recompute || self.sharded);
+        Bytes {
+            loaded: len * loaded.size_in_bytes() as f64,
+            held: held + sum + if keeps_cast { len } else { 0.0 },
+            gradients: if is_freed { 0.0 } else { gradient + received },
+        }
+    }
+
+    /// What a weight of the base adds, under adapters.
+    fn bytes_of_constant(&self, dims: &[usize], kind: Kind) -> Bytes {
+        let width = match kind {
+            Kind::Linear if self.is_low_bit() => 1.0,
+            Kind::Vector => self.width(),
+            _ if self.weights_in_f16 => 2.0,
+            _ => self.width(),
+        };
+        let held = width * Grid::of(dims).len() as f64;
+        Bytes { loaded: held, held, gradients: 0.0 }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Linear,
+    Table,
+    TiedTable,
+    Vector,
+}
+
+#[derive(Default)]
+struct Bytes {
+    /// Before `initialize`.
+    loaded: f64,
+    /// When a forward ends.
+    held: f64,
+    /// What backward adds.
+    gradients: f64,
+}
+
+impl DecoderConfig {
+    /// An estimate of one process's peak memory while it loads and trains this model, in bytes.
+    ///
+    /// It counts weights, state, gradients and activations, as the CPU's kernels hold them. A GPU
+    /// needs more, for its context and its workspaces. Settings that could not train are an error.
+    pub fn training_bytes(&self, training: &Training) -> Result<u64> {
+        training.validate(self)?;
+        let Bytes { loaded, held, gradients } = self.variable_bytes(training);
+        let (kept, of_one_block) = self.activation_bytes(training);
+        let [of_head, head_gradient] = self.head_bytes(training);
+        let in_backward = of_one_block + gradients.max(head_gradient);
+        Ok(loaded.max(held + kept + in_backward.max(of_head + head_gradient)) as u64)
+    }
+
+    fn variable_bytes(&self, training: &Training) -> Bytes {
+        let kind_of = |tensor: &Stored| match tensor.name.trim_end_matches(".weight") {
+            TABLE if self.tie_word_embeddings() => Kind::TiedTable,
+            TABLE => Kind::Table,
+            path if path == HEAD || tensor.is_projection => Kind::Linear,
+            _ => Kind::Vector,
+        };
+        let of_base =
+            if training.lora.is_some() { Training::bytes_of_constant } else { Training::bytes_of };
+        let mut all: Vec<_> =
+            self.tensors().iter().map(|own| of_base(training, &own.dims, kind_of(own))).collect();
+        if let Some(lora) = &training.lora {
+            for block in (0..self.num_hidden_layers()).map(block_path) {
+                let adapted = self
+                    .projections()
+                    .into_iter()
+                    .filter(|own| lora.adapts(&format!("{block}.{}", own.name)));
+                let dims =
+                    adapted.flat_map(|own| [[lora.rank, own.inputs], [own.outputs, lora.rank]]);
+                all.extend(dims.map(|dims| training.bytes_of(&dims, Kind::Linear)));
+            }
+        }
+        all.into_iter().fold(Bytes::default(), |sum, own| Bytes {
+            loaded: sum.loaded + own.loaded,
+            held: sum.held + own.held,
+            gradients: sum.gradients + own.gradients,
+        })
+    }
+
+    /// What the graph keeps, and what the block that is in backward adds.
+    fn activation_bytes(&self, training: &Training) -> (f64, f64) {
+        let (input, inner) = match training.recipe {
+            _ if !training.is_low_bit() => (4.0, 4.0),
+            Recipe::Int8 => (2.0, 2.0),
+            _ => (1.0, 2.0),
+        };
+        let projections @ [query, key, value, output, gate, up, down] = self.projections();
+        let (tokens, layers) = (training.tokens as f64, self.num_hidden_layers() as f64);
+        let state = tokens * training.width() * self.hidden_size() as f64;
+        // A block keeps its two outputs, its layers' inputs, and what those layers give its core.
+        let block = 2.0 * state
+            + tokens * input * (query.inputs + output.inputs + gate.inputs + down.inputs) as f64
+            + tokens
+                * inner
+                * (query.outputs + key.outputs + value.outputs + gate.outputs + up.outputs) as f64;
+        // Its casts, and under `step_in_backward` its gradients.
+        let is_cast = training.is_low_bit() && training.lora.is_none();
+        let copies = u8::from(is_cast) * (1 + u8::from(training.options.step_in_backward));
+        let weights: f64 = projections.iter().map(|own| (own.inputs * own.outputs) as f64).sum();
+        let in_backward = 2.0 * block + f64::from(copies) * weights;
+        if training.recompute {
+            (layers * state, block + in_backward)
+        } else {
+            (layers * block, in_backward)
+        }
+    }
+
+    /// What the loss holds for a while, and the packed gradient that it leaves.
+    fn head_bytes(&self, training: &Training) -> [f64; 2] {
+        let grid = Grid { rows: self.vocab_size(), cols: self.hidden_size() };
+        let trains = training.lora.is_none();
+        let wanted = Wanted {
+            input: true,
+            weight: trains,
+            packed: (trains && training.is_low_bit()).then_some(Encoding::ScaledE4m3),
+            sums_in_f16: training.weights_in_f16 || training.options.step_in_backward,
+            bias: false,
+        };
+        let chunk = wanted.chunk_rows(training.tokens, grid);
+        let logits =
+            4.0 * chunk.unwrap_or(usize::MAX).min(training.tokens) as f64 * grid.rows as f64;
+        let (sum, gradient) = match (wanted.packed, chunk) {
+            (None, _) => (0.0, if trains { 4.0 } else { 0.0 }),
+            (Some(_), None) => (0.0, 1.0),
+            (Some(_), Some(_)) => (if wanted.is_narrow() { 2.0 } else { 4.0 }, 1.0),
+        };
+        [logits + sum * grid.len() as f64, gradient * grid.len() as f64]
+    }
+}
