@@ -1,11 +1,16 @@
 //! The device of this process.
 
+use std::num::NonZeroU32;
+
 use anyhow::{Context, Result, bail};
 use candle_core::Device;
 
 /// Where launchers put a process's number on its machine. Slurm's is last, because an `mpirun` inside
 /// an allocation hands one value of it to all of a machine's ranks.
 const LOCAL_RANKS: [&str; 3] = ["OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"];
+
+/// Where they put the number of processes there.
+const LOCAL_SIZES: [&str; 2] = ["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 
 /// The GPU with this process's number, or the only one that the launcher has left it.
 fn own_ordinal(variable: impl Fn(&str) -> Option<String>) -> Result<usize> {
@@ -40,6 +45,46 @@ pub fn capability(name: &str) -> Result<(i32, i32)> {
         #[cfg(feature = "cuda")]
         Device::Cuda(gpu) => Ok(gpu.cuda_stream().context().compute_capability()?),
         _ => Ok((0, 0)),
+    }
+}
+
+/// The bytes that one process can have on a device: at best, and beside what runs now.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub total: f64,
+    pub free: f64,
+}
+
+impl Room {
+    /// `None` where the system does not say.
+    pub fn on(device: &Device) -> Option<Self> {
+        match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) => {
+                let (free, total) = gpu.cuda_stream().context().mem_get_info().ok()?;
+                Some(Self { total: total as f64, free: free as f64 })
+            }
+            _ => Self::on_host(),
+        }
+    }
+
+    /// Swap counts, and the ranks of one machine have equal shares.
+    fn on_host() -> Option<Self> {
+        let mut system = sysinfo::System::new();
+        system.refresh_memory();
+        let (mut total, mut free) = (system.total_memory(), system.available_memory());
+        if let Some(container) = system.cgroup_limits() {
+            total = total.min(container.total_memory);
+            free = free.min(container.total_memory.saturating_sub(container.rss));
+        }
+        let sharers =
+            LOCAL_SIZES.into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok());
+        let share =
+            |bytes: u64| bytes as f64 / sharers.map_or(1.0, |count: NonZeroU32| count.get().into());
+        (total > 0).then(|| Self {
+            total: share(total + system.total_swap()),
+            free: share(free + system.free_swap()),
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! The values of flags that several commands have.
 
+use std::num::ParseFloatError;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 
@@ -31,6 +33,13 @@ pub fn non_negative(text: &str) -> Result<f64> {
         value @ 0.0..=1e30 => Ok(value),
         _ => bail!("it must be a finite number, 0 or more"),
     }
+}
+
+/// In the width that is used, since a value just below 1 may round to it.
+pub fn fraction<T: FromStr<Err = ParseFloatError> + Into<f64> + Copy>(text: &str) -> Result<T> {
+    let value: T = text.parse()?;
+    ensure!((0.0..1.0).contains(&value.into()), "it must be 0 or more, and below 1");
+    Ok(value)
 }
 
 pub fn positive(text: &str) -> Result<f64> {

@@ -3,16 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use candle_core::DType;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use crate::cli::data::{DataFlags, paths};
 use crate::cli::device::{SM_80, SM_89, capability};
-use crate::cli::flags::{count, device, dtype, non_negative, positive, settle_name, settle_paths};
+use crate::cli::flags::{
+    count, device, dtype, fraction, non_negative, positive, settle_name, settle_paths,
+};
 use crate::cli::model::Model;
 use crate::models::Lora;
-use crate::optim::Schedule;
+use crate::optim::{Options, Schedule};
 use crate::{OptLevel, Recipe};
 
 /// Fine-tunes a language model in FP8, and writes a folder that transformers loads
@@ -36,6 +39,9 @@ pub struct Args {
     pub preview: Option<usize>,
     #[command(flatten)]
     pub settings: Settings,
+    /// Refuse a run whose estimate is above so many GiB [default: the device's memory]
+    #[arg(long, value_name = "GIB", value_parser = positive, help_heading = MACHINE)]
+    pub max_memory: Option<f64>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -90,8 +96,12 @@ pub struct Settings {
     /// Decoupled weight decay, except on norms and biases
     #[arg(long, value_name = "DECAY", default_value_t = 0.0, value_parser = non_negative, help_heading = RUN)]
     pub weight_decay: f64,
-    /// The largest gradient norm; 0 for no clipping
-    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = non_negative, help_heading = RUN)]
+    /// Adam's momentum. At 0 it is not stored, which saves a byte a weight
+    #[arg(long, value_name = "BETA", default_value_t = default_beta1(), value_parser = fraction::<f64>, help_heading = RUN)]
+    #[serde(default = "default_beta1")]
+    pub beta1: f64,
+    /// The largest gradient norm; 0 for no clipping, as under --step-in-backward
+    #[arg(long, value_name = "NORM", default_value_t = 1.0, default_value_if("step_in_backward", "true", "0"), value_parser = non_negative, help_heading = RUN)]
     pub clip: f64,
     /// Seeds the order of the data, the adapters, dropout and the rounding
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
@@ -113,7 +123,7 @@ pub struct Settings {
     #[arg(long, value_name = "ALPHA", value_parser = positive, help_heading = LORA)]
     pub lora_alpha: Option<f64>,
     /// Dropout on the adapters' input [default: 0, or that of --adapter]
-    #[arg(long, value_name = "P", value_parser = probability, help_heading = LORA)]
+    #[arg(long, value_name = "P", value_parser = fraction::<f32>, help_heading = LORA)]
     pub lora_dropout: Option<f32>,
     /// The projections to adapt, such as q_proj,v_proj [default: all]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = LORA)]
@@ -134,11 +144,19 @@ pub struct Settings {
     #[serde(default = "default_recipe")]
     pub recipe: String,
     /// Train in full precision, without `initialize`
-    #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "exact_gemm", "fast_accumulation", "dtype", "shard"], help_heading = MACHINE)]
+    #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "factored", "step_in_backward", "exact_gemm", "fast_accumulation", "dtype", "shard"], help_heading = MACHINE)]
     pub f32: bool,
     /// Store Adam's second moment in one byte (O2 only)
     #[arg(long, help_heading = MACHINE)]
     pub second_moment_8bit: bool,
+    /// Keep the second moment for each row and column, not each weight: 2 bytes a weight less
+    #[arg(long, conflicts_with_all = ["second_moment_8bit", "shard"], help_heading = MACHINE)]
+    #[serde(default)]
+    pub factored: bool,
+    /// Update each layer during backward, and free its gradient. No clipping, --grad-accum or ranks
+    #[arg(long, help_heading = MACHINE)]
+    #[serde(default)]
+    pub step_in_backward: bool,
     /// Sum the FP8 products in true f32, instead of on the faster path
     #[arg(long, conflicts_with_all = ["lora_rank", "adapter"], help_heading = MACHINE)]
     pub exact_gemm: bool,
@@ -184,11 +202,8 @@ fn recipe(text: &str) -> Result<String> {
     Ok(text.parse::<Recipe>()?.to_string())
 }
 
-fn probability(text: &str) -> Result<f32> {
-    match text.parse()? {
-        value @ 0.0..1.0 => Ok(value),
-        _ => bail!("it must be 0 or more, and below 1"),
-    }
+fn default_beta1() -> f64 {
+    0.9
 }
 
 impl Settings {
@@ -209,6 +224,23 @@ impl Settings {
 
     pub fn is_lora(&self) -> bool {
         self.lora_rank.is_some() || self.adapter.is_some()
+    }
+
+    pub fn dtype(&self) -> Result<DType> {
+        Ok(self.dtype.as_deref().unwrap_or("f32").parse()?)
+    }
+
+    /// Whether the table has 16 bits, and the other matrices have from the start.
+    pub fn has_f16_weights(&self) -> bool {
+        (self.factored || self.beta1 == 0.0 || self.step_in_backward)
+            && !self.f32
+            && !self.is_lora()
+    }
+
+    pub fn set_memory_options(&self, options: &mut Options) {
+        options.second_moment_8bit = self.second_moment_8bit;
+        options.factored = self.factored;
+        options.step_in_backward = self.step_in_backward;
     }
 
     /// The adapters to train, with the dropout that they have.
@@ -261,6 +293,18 @@ impl Settings {
         }
         if self.second_moment_8bit && self.opt_level != "O2" {
             bail!("--second-moment-8bit needs --opt-level O2");
+        }
+        let needing_all_gradients = [
+            ("--clip", self.clip > 0.0),
+            ("--grad-accum", self.grad_accum > 1),
+            ("several ranks", ranks > 1),
+        ];
+        if let Some((other, _)) =
+            needing_all_gradients.iter().find(|(_, is_set)| *is_set && self.step_in_backward)
+        {
+            bail!(
+                "--step-in-backward cannot go with {other}: it updates each layer before the other gradients exist"
+            );
         }
         Ok(())
     }

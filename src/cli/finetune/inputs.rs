@@ -7,9 +7,9 @@ use chrono::{Datelike, NaiveDate};
 use clap::ArgMatches;
 
 use super::args::{Args, Settings, is_given};
-use super::output;
 use super::ranks::Ranks;
 use super::run::{Data, FORMAT, RUN, Run};
+use super::{memory, output};
 use crate::cli::adapter::Adapter;
 use crate::cli::chat::ChatTemplate;
 use crate::cli::console::{self, counted, note, percent, say};
@@ -107,6 +107,8 @@ impl Inputs {
         let mut inputs = Self { folder, run, resumes: saved.is_some(), source, encoder, data };
         inputs.warn();
         if trains {
+            // Before the weights are even fetched.
+            memory::check(&inputs, ranks, args.max_memory)?;
             inputs.identify()?;
             saved.map_or(Ok(()), |saved| inputs.run.require_same(&saved, &inputs.folder))?;
         }

@@ -10,8 +10,8 @@ use super::output::{BEST, BEST_SCORE, Best, CHECKPOINT, Output, PLOT};
 use super::progress::Progress;
 use super::ranks::Ranks;
 use super::run::Run;
+use super::save;
 use super::trainer::Trainer;
-use super::{estimate, save};
 use crate::cli::console::{quoted, say};
 use crate::cli::data::Shuffle;
 use crate::cli::device::open_device;
@@ -20,8 +20,6 @@ use crate::models::Generation;
 
 /// A run that skips so many steps in a row will not recover.
 const MOST_SKIPPED: usize = 20;
-/// The micro-batches among which the memory estimate looks for the largest.
-const BATCHES_ESTIMATED: usize = 10_000;
 
 #[derive(Debug, PartialEq)]
 pub enum Ending {
@@ -38,25 +36,6 @@ pub struct Job {
     loss_before: f64,
 }
 
-fn show_memory(Inputs { run, source, data, .. }: &Inputs, order: &mut Shuffle, ranks: usize) {
-    let settings = &run.settings;
-    let size = |index| {
-        order
-            .batch(index, settings.batch_size)
-            .iter()
-            .map(|&own| data.training.positions(own))
-            .sum()
-    };
-    let tokens =
-        (0..BATCHES_ESTIMATED.min(settings.steps * run.micro_batches)).map(size).max().unwrap_or(0);
-    let lora = settings.lora(source).map(|(lora, _)| lora);
-    let gib = estimate::peak_bytes(&source.config, settings, lora.as_ref(), tokens, ranks)
-        / f64::from(1 << 30);
-    let each = if ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
-    let bound = if settings.device == "cpu" { "about" } else { "likely more than" };
-    say!("memory: {bound} {gib:.1} GiB at the peak{each}");
-}
-
 impl Job {
     pub fn prepare(inputs: Inputs, ranks: Ranks) -> Result<Self> {
         let Inputs { run, source, data, folder, .. } = &inputs;
@@ -69,8 +48,7 @@ impl Job {
             "the ranks have different flags, models or data"
         );
         let device = open_device(&run.settings.device)?;
-        let mut order = Shuffle::new(data.training.len(), run.settings.seed);
-        show_memory(&inputs, &mut order, ranks.count());
+        let order = Shuffle::new(data.training.len(), run.settings.seed);
 
         let mut trainer = Trainer::new(source, run.settings.clone(), ranks.clone(), &device)?;
         // Its advice on saving is for those who call the library.

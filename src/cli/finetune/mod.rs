@@ -2,9 +2,9 @@
 
 mod args;
 mod config_file;
-mod estimate;
 mod inputs;
 mod job;
+mod memory;
 mod output;
 mod progress;
 mod ranks;

@@ -32,6 +32,9 @@ pub struct Metrics {
     pub grad_norm: Option<f64>,
     pub lr: f64,
     pub skipped: bool,
+    /// Of a step that `--step-in-backward` cut short: the layers that it had updated.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub updated_layers: Option<usize>,
     pub tokens: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub held_out_loss: Option<f64>,

@@ -114,6 +114,7 @@ fn the_output_folder_is_a_model_that_has_learned() -> Result<()> {
         "--recipe per-row",
         "--recipe int8",
         "--lora-rank 4 --merge",
+        "--factored --beta1 0 --step-in-backward",
     ] {
         let folder = tempfile::tempdir()?;
         run(folder.path(), &format!("--steps 40 --seq-len 64 {flags}"), 0)?;
@@ -146,6 +147,10 @@ fn the_same_flags_give_the_same_bytes_and_each_flag_takes_effect() -> Result<()>
         "--clip 0",
         "--warmup 5",
         "--weight-decay 1",
+        "--factored",
+        "--beta1 0",
+        "--beta1 0.5",
+        "--step-in-backward",
     ];
     for flags in changes {
         let results = finished(flags)?;
@@ -167,6 +172,9 @@ fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
         "--recipe per-row --lora-rank 2 --recompute",
         "--recipe int8",
         "--recipe int8 --lora-rank 2",
+        "--factored --grad-accum 2",
+        "--factored --beta1 0 --step-in-backward --recompute --dtype bf16",
+        "--factored --step-in-backward --lora-rank 2",
     ] {
         let folder = tempfile::tempdir()?;
         let (checkpoint, older) =
@@ -194,7 +202,7 @@ fn a_run_that_names_no_recipe_resumes_per_tensor_and_cannot_change() -> Result<(
     run(folder.path(), "", 3)?;
     let path = folder.path().join("run.json");
     let mut saved: Value = serde_json::from_slice(&std::fs::read(&path)?)?;
-    for later in ["recipe", "fast_accumulation"] {
+    for later in ["recipe", "fast_accumulation", "beta1", "factored", "step_in_backward"] {
         saved["settings"].as_object_mut().unwrap().remove(later).unwrap();
     }
     std::fs::write(path, saved.to_string())?;

@@ -14,6 +14,7 @@ use crate::cli::score::Score;
 use crate::distributed::{DataParallel, FsdpAdamW};
 use crate::models::streamed::Packed;
 use crate::models::{Decoder, Lora};
+use crate::nn::Optimizer;
 use crate::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW};
 use crate::sync::lock;
 use crate::{Fp8Model, nn};
@@ -34,9 +35,11 @@ fn load(
     varmap: &nn::VarMap,
     device: &Device,
 ) -> Result<Decoder> {
-    let dtype = settings.dtype.as_deref().unwrap_or("f32").parse()?;
+    let dtype = settings.dtype()?;
     let Some((lora, _)) = settings.lora(source) else {
-        return Ok(Decoder::new(&source.config, source.builder(Some(varmap), dtype, device)?)?);
+        let variables = source.builder(Some(varmap), dtype, device)?;
+        let build = || Decoder::new(&source.config, variables);
+        return Ok(if settings.has_f16_weights() { nn::weights_in_f16(build) } else { build() }?);
     };
     let constants = source.builder(None, dtype, device)?;
     let build = || Decoder::new(&source.config, constants);
@@ -59,6 +62,7 @@ impl Trainer {
 
         let params = ParamsAdamW {
             lr: settings.lr.unwrap_or_default(),
+            beta1: settings.beta1,
             weight_decay: settings.weight_decay,
             ..Default::default()
         };
@@ -77,6 +81,8 @@ impl Trainer {
             let config = crate::Config::new(settings.opt_level.parse()?)
                 .recipe(settings.recipe.parse()?)
                 .second_moment_8bit(settings.second_moment_8bit)
+                .factored(settings.factored)
+                .step_in_backward(settings.step_in_backward)
                 .exact_gemm(settings.exact_gemm)
                 .fast_accumulation(settings.fast_accumulation);
             let (weights, optimizer) = crate::initialize_with(&varmap, adamw, config)?;
@@ -119,10 +125,17 @@ impl Trainer {
             // The optimizer takes the mean over the ranks.
             let share = (ranks * batch.scored) as f64 / scored as f64;
             let loss = (self.loss(batch)? * share)?;
-            grads = Some(crate::backward(&loss)?);
+            if self.settings.step_in_backward {
+                self.optimizer.backward_step(&loss)?;
+            } else {
+                grads = Some(crate::backward(&loss)?);
+            }
             losses.push(loss.detach());
         }
-        let report = self.optimizer.step_with_report(&grads.unwrap_or_default())?;
+        let report = match self.optimizer.last_report().filter(|_| self.settings.step_in_backward) {
+            Some(report) => report.clone(),
+            None => self.optimizer.step_with_report(&grads.unwrap_or_default())?,
+        };
         let own_loss = losses.iter().map(scalar).sum::<Result<f64>>()?;
         let mean_loss = self.ranks.sum(own_loss)? / ranks as f64;
         Ok(Metrics {
@@ -131,6 +144,7 @@ impl Trainer {
             grad_norm: Some(report.grad_norm).filter(|norm| norm.is_finite()),
             lr: report.learning_rate,
             skipped: !report.applied(),
+            updated_layers: Some(report.updated_before_skip.len()).filter(|&count| count > 0),
             tokens: batches.iter().map(|batch| batch.packed.ids.elem_count()).sum(),
             held_out_loss: None,
         })
