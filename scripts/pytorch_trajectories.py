@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim import Adam, AdamW, Optimizer, SparseAdam, lr_scheduler
+from torch.optim import Adafactor, Adam, AdamW, Optimizer, SparseAdam, lr_scheduler
 
 STEPS = 12
 SHAPES = {"bias": (4,), "weight": (3, 4)}
@@ -45,6 +45,9 @@ OPTIMIZERS: dict[str, Callable[[Tensors], Optimizer]] = {
     "amsgrad_maximize_l2": lambda w: Adam(w.values(), amsgrad=True, maximize=True, weight_decay=0.9, **COMMON),
     "no_bias_correction": without_bias_correction,
     "groups": grouped,
+    "no_momentum": lambda w: Adam(w.values(), **COMMON | {"betas": (0.0, 0.7)}),
+    # A plain mean of the squares, no clipping, and a rate of 0.05 whatever the weights' size.
+    "adafactor": lambda w: Adafactor(w.values(), lr=5e-5, beta2_decay=-1.0, eps=(1e-15, 1e3), d=1e9),
     "lazy": lambda w: SparseAdam(w.values(), **COMMON),
 }
 

@@ -4,6 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
+use msamp::models::{Decoder, DecoderConfig, Training};
 use msamp::nn::attention::ScaledDotProduct;
 use msamp::nn::{self, Module, Optimizer, VarMap};
 use msamp::optim::{AdamW, AnyAdam};
@@ -72,6 +73,100 @@ fn a_weight_costs_what_its_level_promises() -> Result<()> {
         let each = live / f64::from(6 << 20);
         assert!((bytes..bytes + 0.15).contains(&each), "{each} bytes a weight at {level}");
     }
+    Ok(())
+}
+
+#[test]
+fn each_lean_option_takes_its_bytes_off_the_peak_from_loading_on() -> Result<()> {
+    let _turn = alone();
+    // An ordinary step's peak has the graph's FP8 copies too.
+    for (beta1, in_backward, bytes) in [(0.9, false, 5.0), (0.0, false, 4.0), (0.0, true, 2.0)] {
+        let ((), _, peak) = measure(|| {
+            let (model, varmap) = nn::weights_in_f16(|| stack(48, 512))?;
+            let adamw =
+                AdamW::from_varmap(&varmap, nn::ParamsAdamW { beta1, ..Default::default() })?;
+            let config = Config::new(OptLevel::O2).factored(true).step_in_backward(in_backward);
+            let mut optimizer = initialize_with(&varmap, adamw, config)?.1;
+            (0..2).try_for_each(|_| optimizer.backward_step(&loss(&model, 512)?))?;
+            assert_eq!(optimizer.applied_steps(), 2);
+            Ok(())
+        })?;
+        let each = peak / f64::from(48 << 18);
+        assert!((bytes..bytes + 0.35).contains(&each), "{each} bytes a weight, and not {bytes}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_estimate_is_near_a_decoders_peak() -> Result<()> {
+    let _turn = alone();
+    let config = DecoderConfig::from_json(
+        r#"{"model_type": "llama", "vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768,
+            "num_hidden_layers": 12, "num_attention_heads": 4, "tie_word_embeddings": true}"#,
+    )?;
+    let ids = Tensor::arange(0u32, 129, CPU)?.unsqueeze(0)?;
+    for (level, is_lean, recompute) in [
+        (OptLevel::O0, false, false),
+        (OptLevel::O2, false, false),
+        (OptLevel::O2, true, false),
+        (OptLevel::O2, true, true),
+    ] {
+        let mut training = Training::new(level, 128);
+        (training.options.factored, training.options.step_in_backward) = (is_lean, is_lean);
+        (training.weights_in_f16, training.recompute) = (is_lean, recompute);
+        let ((), _, peak) = measure(|| {
+            let varmap = VarMap::new();
+            let build =
+                || Decoder::new(&config, nn::seeded_var_builder(&varmap, 0, DType::F32, CPU));
+            let model = if is_lean { nn::weights_in_f16(build) } else { build() }?
+                .with_recompute(recompute);
+            let adamw = AdamW::from_varmap(&varmap, Default::default())?;
+            let mut optimizer: AnyAdam = match level {
+                OptLevel::O0 => adamw.into(),
+                _ => initialize(&varmap, adamw, level)?.1.into(),
+            };
+            optimizer.configure(|options| *options = training.options.clone())?;
+            (0..2).try_for_each(|_| {
+                Ok(optimizer.backward_step(
+                    &model.loss(&ids.narrow(1, 0, 128)?, &ids.narrow(1, 1, 128)?)?,
+                )?)
+            })
+        })?;
+        let ratio = config.training_bytes(&training)? as f64 / peak;
+        assert!((0.85..1.15).contains(&ratio), "{ratio} for {training:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_narrow_heads_gradient_is_never_whole_in_f32() -> Result<()> {
+    let _turn = alone();
+    // Too many rows for one chunk, whose logits take 64 MiB at most.
+    let (rows, classes, width) = (640, 1 << 16, 256);
+    let run = |is_narrow: bool| -> Result<(Tensor, f64)> {
+        let varmap = VarMap::new();
+        let build =
+            || nn::embedding(classes, width, nn::VarBuilder::from_varmap(&varmap, DType::F32, CPU));
+        let table = if is_narrow { nn::weights_in_f16(build) } else { build() }?;
+        let head = nn::Linear::new(table.embeddings().clone(), None);
+        let config = Config::new(OptLevel::O2).allow_no_layers(true);
+        let (handle, optimizer) = initialize_with(&varmap, None, config)?;
+        let hidden = (Tensor::arange(0f32, (rows * width) as f32, CPU)?.sin()? / 8.0)?
+            .reshape((rows, width))?;
+        handle.set([("weight", &Tensor::zeros((classes, width), DType::F32, CPU)?)])?;
+        let targets = Tensor::arange(0u32, rows as u32, CPU)?;
+        let (grads, _, peak) = measure(|| {
+            Ok(nn::loss::linear_cross_entropy(&head, &hidden, &targets, None)?.backward()?)
+        })?;
+        Ok((optimizer.gradient("weight", &grads)?.unwrap(), peak))
+    };
+    let ((narrow, narrow_peak), (wide, wide_peak)) = (run(true)?, run(false)?);
+    assert!(
+        narrow_peak < wide_peak - 1.5 * (classes * width) as f64,
+        "{narrow_peak} against {wide_peak}"
+    );
+    let size = |x: Tensor| x.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>();
+    assert!(size((narrow - &wide)?)? < 0.02 * size(wide)?);
     Ok(())
 }
 

@@ -135,6 +135,26 @@ fn every_format_gives_the_cpus_bits() -> Result<()> {
 }
 
 #[test]
+fn a_factored_moment_and_no_first_one_give_the_cpus_bits() -> Result<()> {
+    let factored: Change = |options| options.factored = true;
+    let lazy: Change = |options| (options.factored, options.lazy_mode) = (true, true);
+    let cases: [(_, _, _, Change); 5] = [
+        (OptLevel::O2, 0.9, true, factored),
+        (OptLevel::O2, 0.0, true, factored),
+        (OptLevel::O2, 0.0, false, lazy),
+        (OptLevel::O2, 0.0, true, |_| {}),
+        (OptLevel::O1, 0.9, false, factored),
+    ];
+    for (index, (level, beta1, adam_w_mode, change)) in cases.into_iter().enumerate() {
+        let params = ParamsFusedAdam { beta1, adam_w_mode, ..decaying() };
+        let train = |device: &Device| trained(device, level, DType::F32, params.clone(), change);
+        let (cpu, gpu) = on_both(|device| nn::weights_in_f16(|| train(device)))?;
+        assert_same_state(&cpu, &gpu, &format!("case {index}"))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn another_seed_gives_other_bits() -> Result<()> {
     let cpu = trained(CPU, OptLevel::O2, DType::F32, decaying(), |_| {})?;
     let reseeded =

@@ -79,6 +79,24 @@ fn a_large_head_multiplies_in_bf16_once_it_is_converted() -> Result<()> {
 }
 
 #[test]
+fn a_narrow_head_sums_its_gradient_in_slabs() -> Result<()> {
+    let case = Case {
+        sizes: [9, 301, 21],
+        dtype: DType::F32,
+        is_converted: true,
+        has_targets_on_device: false,
+    };
+    let mut found = Vec::new();
+    if let Some(seen) =
+        events(|| nn::weights_in_f16(|| half_loss(&gpu(), case)).map(|all| found = all))?
+    {
+        assert!(count(&seen, "launch sum_gradients") >= 10);
+    }
+    assert_close(&found[3], &half_loss(CPU, case)?[3], 0.02);
+    Ok(())
+}
+
+#[test]
 fn a_frozen_head_agrees_with_the_cpu() -> Result<()> {
     for recipe in RECIPES {
         let (cpu, gpu) = on_both(|device| {

@@ -83,6 +83,53 @@ fn a_step_waits_once_and_fetches_only_scalars() -> Result<()> {
 }
 
 #[test]
+fn a_step_in_backward_has_an_ordinary_ones_bits_and_waits_once() -> Result<()> {
+    let trained = |in_backward: bool| -> Result<Snapshot> {
+        let (model, mut optimizer) = nn::weights_in_f16(|| Model::new(&gpu(), DType::F32))?;
+        optimizer.configure(|options| {
+            (options.max_grad_norm, options.factored, options.step_in_backward) =
+                (None, true, in_backward);
+        })?;
+        optimizer.backward_step(&model.loss()?)?;
+        let seen = events(|| Ok(optimizer.backward_step(&model.loss()?)?))?;
+        assert!(seen.is_none_or(|seen| count(&seen, "wait") == 1));
+        state_tensors(&optimizer)
+    };
+    assert!(trained(true)? == trained(false)?);
+    Ok(())
+}
+
+#[test]
+fn a_step_in_backward_stops_at_a_gradient_that_is_not_finite_as_on_the_cpu() -> Result<()> {
+    for (earlier_steps, factored) in [(0, false), (1, false), (1, true)] {
+        let (cpu, gpu) = on_both(|device| {
+            let (model, mut optimizer) = Model::new(device, DType::F32)?;
+            optimizer.configure(|options| {
+                (options.max_grad_norm, options.strict) = (None, false);
+                (options.factored, options.step_in_backward) = (factored, true);
+            })?;
+            (0..earlier_steps)
+                .try_for_each(|_| anyhow::Ok(optimizer.backward_step(&model.loss()?)?))?;
+            let (before, [a, b, c]) = (state_tensors(&optimizer)?, &model.mlp.0);
+            let x = model.table.forward(&model.ids)?.apply(a)?.apply(b)?;
+            optimizer.backward_step(&(&x + (&x - x.detach())?.sqrt()?)?.apply(c)?.sum_all()?)?;
+            let changed = state_tensors(&optimizer)?
+                .into_iter()
+                .filter(|(name, own)| before.get(name) != Some(own));
+            let changed: Vec<_> = changed.map(|(name, _)| name).collect();
+            assert!(
+                !changed.is_empty() && changed.iter().all(|name| name.contains("mlp.c.weight")),
+                "{changed:?}"
+            );
+            let report = optimizer.last_report().unwrap();
+            Ok((report.skipped.clone(), report.updated_before_skip.clone()))
+        })?;
+        assert!(gpu == cpu && gpu.1 == ["mlp.c.weight"], "{gpu:?} against {cpu:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn running_out_of_memory_in_initialize_leaves_the_model_as_it_was() -> Result<()> {
     // Only the stand-in can refuse just the last master, of 257 by 131 halves.
     let runs_out = std::env::var("STAND_IN_REFUSED_SIZE").is_ok_and(|size| size == "67334");

@@ -36,6 +36,7 @@ macro_rules! each_scenario {
             one_ranks_bad_gradient_or_request_skips_the_step_on_all
             checkpoints_resume_exactly_and_load_in_one_process
             no_route_saves_partial_weights
+            lean_options_train_alike_on_all_ranks_or_are_refused
             differing_ranks_get_a_typed_error
             one_ranks_error_is_an_error_on_all);
     };

@@ -402,3 +402,38 @@ pub(crate) fn one_ranks_error_is_an_error_on_all(rank: &Rank) -> Result<()> {
     assert!(rank.checkpoint(&model, &optimizer, "again")? == saved);
     Ok(())
 }
+
+pub(crate) fn lean_options_train_alike_on_all_ranks_or_are_refused(rank: &Rank) -> Result<()> {
+    let o2 = || Config::new(OptLevel::O2);
+    for sharded in [false, true] {
+        let start = || {
+            let (net, model, mut optimizer) =
+                nn::weights_in_f16(|| rank.start_with(sharded, o2().factored(!sharded)))?;
+            optimizer.set_params(ParamsFusedAdam { beta1: 0.0, ..optimizer.params().clone() });
+            anyhow::Ok((net, model, optimizer))
+        };
+        let ((net, model, mut optimizer), (other, other_model, mut loader)) = (start()?, start()?);
+        let loss = || anyhow::Ok(scalar(&nn::isolated(0, || nn::no_grad(|| net.loss(0)))?));
+        let before = loss()?;
+        rank.train(&net, &mut optimizer, 0..2)?;
+        rank.checkpoint(&model, &optimizer, "lean")?;
+        rank.train(&net, &mut optimizer, 2..3)?;
+        let expected = rank.checkpoint(&model, &optimizer, "first")?;
+        rank.assert_all_have(&(loss()?, values(net.table.embeddings())))?;
+        assert!(loss()? < before);
+        other_model.load_checkpoint(&mut loader, rank.folder.join("lean"))?;
+        rank.train(&other, &mut loader, 2..3)?;
+        assert!(rank.checkpoint(&other_model, &loader, "second")? == expected);
+
+        assert_fails!(
+            optimizer.configure(|options| options.step_in_backward = true),
+            Error::InvalidArgument { .. }
+        );
+        assert_eq!(optimizer.configure(|options| options.factored = true).is_err(), sharded);
+    }
+    for (sharded, config) in [(true, o2().factored(true)), (false, o2().step_in_backward(true))] {
+        let error = rank.start_with(sharded, config).map(drop).unwrap_err();
+        assert!(matches!(error.downcast_ref(), Some(Error::InvalidArgument { .. })), "{error}");
+    }
+    Ok(())
+}

@@ -5,6 +5,7 @@ mod export;
 mod files;
 mod generate;
 mod hub;
+mod memory;
 mod models;
 mod records;
 mod run;

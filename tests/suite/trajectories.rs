@@ -80,8 +80,9 @@ fn trajectory(figures: &Value, case: &str, level: OptLevel) -> Result<Vec<f64>> 
     let varmap = map_of(&[("bias", &bias), ("weight", &weight)]);
     let (bias, weight) = (entry(&varmap, "bias"), entry(&varmap, "weight"));
     let params = ParamsFusedAdam {
-        beta1: 0.8,
-        beta2: 0.7,
+        beta1: if matches!(case, "no_momentum" | "adafactor" | "whole") { 0.0 } else { 0.8 },
+        // With bias correction, this gives a plain mean of the squares.
+        beta2: if matches!(case, "adafactor" | "whole") { 1.0 - 0.5f64.powi(22) } else { 0.7 },
         weight_decay: match case {
             "l2" | "amsgrad_maximize_l2" => 0.9,
             "decoupled" | "groups" => 0.3,
@@ -95,6 +96,7 @@ fn trajectory(figures: &Value, case: &str, level: OptLevel) -> Result<Vec<f64>> 
     optimizer.configure(|options| {
         (options.amsgrad, options.maximize, options.lazy_mode) =
             (case.contains("amsgrad"), case.contains("maximize"), case == "lazy");
+        options.factored = case == "adafactor";
         options.max_grad_norm = (case == "clip").then_some(0.5);
         options.schedule = match case {
             "linear" => Some(Schedule::linear(4, 12)),
@@ -132,15 +134,17 @@ fn each_option_matches_pytorch_and_a_control_without_it_does_not() -> Result<()>
         path.iter().zip(start.iter().cycle()).map(|(w, start)| w - start).collect::<Vec<_>>()
     };
     let cases = figures["after_every_third_step"].as_object().unwrap();
-    assert_eq!(cases.len(), 14);
+    assert_eq!(cases.len(), 16);
     for (case, expected) in cases {
         let expected = change(expected.as_array().unwrap().iter().flat_map(floats).collect());
         let control = match case.as_str() {
             "plain" => "amsgrad",
             "lazy" => "sparse",
+            "adafactor" => "whole",
             _ => "plain",
         };
-        for (level, tolerance) in PRECISIONS.into_iter().zip([1e-5, 1e-5, 0.04]) {
+        let levels = PRECISIONS.into_iter().zip([1e-5, 1e-5, 0.04]);
+        for (level, tolerance) in levels.skip(usize::from(case == "adafactor")) {
             let error = |case: &str| {
                 anyhow::Ok(distance(&change(trajectory(&figures, case, level)?), &expected))
             };

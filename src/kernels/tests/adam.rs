@@ -1,6 +1,6 @@
 use super::{normal, on_threads, read, relative_error, widened};
 use crate::fp8::NoiseKey;
-use crate::kernels::adam::{Arrays, Coefficients, Update};
+use crate::kernels::adam::{Arrays, Coefficients, Means, Update};
 use crate::kernels::blocks::Encoding::{self, *};
 use crate::kernels::blocks::{Blocks, Grid, Span};
 use crate::kernels::gradient::Gradient;
@@ -117,5 +117,51 @@ fn a_second_moment_never_rounds_to_zero_beside_a_large_one() {
     for encoding in [PositiveF16, PositiveRoot8] {
         let stored = read(&blocks(&[1.0, 1e-30, 0.0, 0.0], grid, encoding));
         assert!(stored[1] > 0.0 && stored[1] < 1e-8 && stored[2..] == [0.0, 0.0], "{stored:?}");
+    }
+}
+
+/// The weight, any first moment, and the means, after three factored steps.
+fn run_factored(
+    isa: Isa,
+    grid: Grid,
+    has_first: bool,
+    terms: usize,
+) -> (Vec<Vec<u8>>, [Vec<f32>; 2]) {
+    let mut weight = blocks(&normal(0, grid.len()), grid, F16);
+    let mut first = has_first.then(|| Blocks::zeros(ScaledE4m3, grid));
+    let [mut rows, mut columns] = [vec![0.0; grid.rows], vec![0.0; grid.cols]];
+    for step in 1..=3 {
+        let own = [blocks(&normal(step, grid.len()), grid, ScaledE4m3), Blocks::zeros(F32, grid)];
+        let gradient =
+            Gradient { grid, dense: &own.each_ref().map(Blocks::as_ref)[..terms], rows: None };
+        let (coefficients, noise) = (COEFFICIENTS, NoiseKey::new(step));
+        let first = first.as_mut().map(Blocks::as_mut);
+        Update { isa, gradient, coefficients, noise, lazy: false, threads: Threads::CurrentPool }
+            .apply(
+                Arrays { weight: weight.as_mut(), master: None, first, second: None, peak: None },
+                Some(Means { rows: &mut rows, columns: &mut columns, limit: 4.0 }),
+            );
+    }
+    (
+        [Some(weight), first].iter().flatten().map(|own| own.as_ref().bytes.to_vec()).collect(),
+        [rows, columns],
+    )
+}
+
+/// A second term of zeros keeps a step off the tuned path.
+#[test]
+fn a_factored_step_has_the_same_bits_on_every_path_and_thread_count() {
+    for grid in
+        [Grid { rows: 9, cols: 7 }, Grid { rows: 3, cols: 257 }, Grid { rows: 100, cols: 576 }]
+    {
+        for has_first in [false, true] {
+            let expected = on_threads(1, || run_factored(Isa::Portable, grid, has_first, 2));
+            for isa in Isa::available() {
+                assert!(
+                    on_threads(3, || run_factored(isa, grid, has_first, 1)) == expected,
+                    "{grid:?}"
+                );
+            }
+        }
     }
 }

@@ -337,3 +337,22 @@ fn shifted_targets_draw_none_even_on_a_run_of_one_token() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn every_family_steps_in_backward_to_an_ordinary_steps_bits() -> Result<()> {
+    for name in MODELS {
+        let trained = |in_backward: bool, recompute: bool| -> Result<Snapshot> {
+            let (model, varmap) = nn::weights_in_f16(|| trainable(name))?;
+            let mut optimizer =
+                optimizer_at(&varmap, OptLevel::O2, ParamsFusedAdam { beta1: 0.0, ..rate(0.01) })?;
+            optimizer.configure(|options| {
+                (options.factored, options.step_in_backward) = (true, in_backward)
+            })?;
+            train(&model.with_recompute(recompute), &mut optimizer, 3)?;
+            state_tensors(&optimizer)
+        };
+        let expected = trained(false, false)?;
+        assert!(trained(true, false)? == expected && trained(true, true)? == expected, "{name}");
+    }
+    Ok(())
+}
