@@ -112,6 +112,8 @@ impl Training {
         let gradient = match kind {
             Kind::Table if is_packed => 4.0 * grid.cols as f64 * grid.rows.min(self.tokens) as f64,
             _ if is_packed => fp8,
+            // The head's, the lookups', and their sum.
+            Kind::TiedTable => 3.0 * len * self.width(),
             _ => len * self.width(),
         };
         let is_summed = self.accumulates && !(is_packed && kind == Kind::Table);

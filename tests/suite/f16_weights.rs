@@ -117,3 +117,13 @@ fn values_that_f16_cannot_hold_are_never_lost_in_silence() -> Result<()> {
         Ok(nn::weights_in_f16(|| nn::embedding(4, 4, vb.pp("small"))).map(drop)?)
     })
 }
+
+#[test]
+fn the_gradient_check_confirms_such_a_model() -> Result<()> {
+    let varmap = VarMap::new();
+    let net = nn::weights_in_f16(|| Net::new(seeded(&varmap, 0)))?;
+    let _optimizer = initialize(&varmap, None, OptLevel::O2)?;
+    let report = msamp::check_gradients(&varmap, || Ok((net.tiny_loss().unwrap() * 1e9)?))?;
+    assert_eq!(report.right.len(), 3, "{report}");
+    Ok(())
+}

@@ -135,12 +135,12 @@ pub fn check(inputs: &Inputs, ranks: usize, max_gib: Option<f64>) -> Result<()> 
     let bytes = estimator.bytes(settings)?;
     let each = if ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
     let bound = if device.is_cpu() { "about" } else { "likely more than" };
-    say!("memory: {bound} {:.1} GiB at the peak{each}", bytes / GIB);
+    say!("memory: {bound} {:.2} GiB at the peak{each}", bytes / GIB);
 
     let given = max_gib.map(|gib| Room { total: gib * GIB, free: gib * GIB });
     let Some(Room { total, free }) = given.or_else(|| Room::on(&device)) else { return Ok(()) };
     // With no steps, there is no optimizer state and no gradient.
-    if settings.steps == 0 || bytes <= free {
+    if (settings.steps == 0 && given.is_none()) || bytes <= free {
         return Ok(());
     }
     let (needed, advice) = (bytes / GIB, estimator.advice(free));

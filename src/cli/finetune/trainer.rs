@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use super::args::Settings;
 use super::output::Metrics;
 use super::ranks::Ranks;
+use crate::autograd::backward::first_order_backward;
 use crate::cli::data::{Batch, Dataset, Shuffle};
 use crate::cli::model::Model;
 use crate::cli::score::Score;
@@ -128,7 +129,7 @@ impl Trainer {
             if self.settings.step_in_backward {
                 self.optimizer.backward_step(&loss)?;
             } else {
-                grads = Some(crate::backward(&loss)?);
+                grads = Some(first_order_backward(&loss)?);
             }
             losses.push(loss.detach());
         }
