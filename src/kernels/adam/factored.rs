@@ -6,9 +6,10 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Arrays, Limited, Update};
 use crate::fp8::{Format, Scale};
-use crate::kernels::blocks::{BLOCK, BlocksRef, Grid, Place};
+use crate::kernels::blocks::{BLOCK, BlocksRef, Encoding, Grid, Place};
+use crate::kernels::gradient::Gradient;
 use crate::kernels::round::{self, Noise};
-use crate::kernels::simd::{LANES, Vector, vectorised};
+use crate::kernels::simd::{LANES, Simd, Vector, vectorised};
 
 /// No mean square is stored above this, so that their sums stay finite.
 const LARGEST_MEAN: f32 = 1e30;
@@ -44,6 +45,12 @@ fn folded(values: &mut [f32; BLOCK]) -> f32 {
         }
     }
     values[0]
+}
+
+#[inline(always)]
+fn add_square<S: Simd>(s: S, (row, column): (&mut [f32; LANES], &mut [f32; LANES]), x: S::F) {
+    *row = s.to_floats(s.mul_add(x, x, s.floats(*row)));
+    *column = s.to_floats(s.mul_add(x, x, s.floats(*column)));
 }
 
 impl Update<'_> {
@@ -83,6 +90,13 @@ impl Update<'_> {
     fn add_squares(&self, weight: BlocksRef, first: usize, means: &mut [f32], columns: &mut [f32]) {
         let (grid, c) = (self.gradient.grid, self.coefficients);
         let visited = self.gradient.only_rows().filter(|_| self.lazy);
+        // A converted layer's gradient is read straight from its codes.
+        let packed = match self.gradient {
+            Gradient { dense: [only], rows: None, .. } if c.l2 == 0.0 => {
+                Some(only).filter(|only| only.encoding == Encoding::ScaledE4m3)
+            }
+            _ => None,
+        };
         vectorised!(self.isa, |s| {
             let [g, w, spare] = &mut [[s.splat(0.0); BLOCK / LANES]; 3];
             for (row, mean) in (first..).zip(means) {
@@ -93,17 +107,25 @@ impl Update<'_> {
                 for (block, of_columns) in columns.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate()
                 {
                     let place = grid.place(row, block * BLOCK);
+                    let sums =
+                        of_row.as_chunks_mut().0.iter_mut().zip(of_columns.as_chunks_mut().0);
+                    if let Some(packed) = packed.filter(|_| place.len.is_multiple_of(LANES)) {
+                        let (codes, scale) = packed.block(place);
+                        s.prefetch_after(codes, 2 * codes.len());
+                        let factor = s.splat(scale * Format::E4M3.half_factor());
+                        for (sums, &codes) in sums.zip(codes.as_chunks().0) {
+                            let g = round::decode_finite(s, Format::E4M3, codes) * factor;
+                            add_square(s, sums, g * s.splat(c.gradient_scale));
+                        }
+                        continue;
+                    }
                     let n = place.vectors();
                     self.gradient.load(s, place, &mut g[..n], spare);
                     if c.l2 != 0.0 {
                         weight.load(s, place, &mut w[..n]);
                     }
-                    let (of_row, of_columns) =
-                        (of_row.as_chunks_mut().0, of_columns.as_chunks_mut().0);
-                    for i in 0..n {
-                        let x = c.gradient(s, g[i], w[i]);
-                        of_row[i] = s.to_floats(s.mul_add(x, x, s.floats(of_row[i])));
-                        of_columns[i] = s.to_floats(s.mul_add(x, x, s.floats(of_columns[i])));
+                    for (sums, (&g, &w)) in sums.zip(g[..n].iter().zip(&*w)) {
+                        add_square(s, sums, c.gradient(s, g, w));
                     }
                 }
                 *mean = self.moved(*mean, folded(&mut of_row), grid.cols);

@@ -134,7 +134,8 @@ fn run_factored(
         let own = [blocks(&normal(step, grid.len()), grid, ScaledE4m3), Blocks::zeros(F32, grid)];
         let gradient =
             Gradient { grid, dense: &own.each_ref().map(Blocks::as_ref)[..terms], rows: None };
-        let (coefficients, noise) = (COEFFICIENTS, NoiseKey::new(step));
+        let l2 = if step == 2 { COEFFICIENTS.l2 } else { 0.0 };
+        let (coefficients, noise) = (Coefficients { l2, ..COEFFICIENTS }, NoiseKey::new(step));
         let first = first.as_mut().map(Blocks::as_mut);
         Update { isa, gradient, coefficients, noise, lazy: false, threads: Threads::CurrentPool }
             .apply(
