@@ -100,6 +100,14 @@ class Sections:
         modes = {"O2": "o2", "O2, int8": "o2 --recipe int8", "msamp, f32": "f32", "LoRA, O2": "o2 --lora-rank 8"}
         self.beside_pytorch(1, 2048, modes, {})
 
+    def lean(self) -> None:
+        heap = run([self.programs["memory"]])
+        rows = {"o2": "", "no_momentum": "--beta1 0", "in_backward": "--step-in-backward", "factored": "--factored",
+                "factored_no_momentum": "--factored --beta1 0", "all_three": "--factored --beta1 0 --step-in-backward"}
+        time = run(self.speed("lean"))
+        table(["`finetune`", "Bytes a weight", "Step time, O2 = 1"],
+              [[f"`{flags}`" if flags else "O2", f"{heap[key]:.2f}", f"{time[key]:.2f}"] for key, flags in rows.items()])
+
     def avx2(self) -> None:
         limit = ["env", "MSAMP_KERNELS=avx2", "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2"]
         jobs = {"PyTorch f32": [*self.peer, "finetune"], "O2": self.speed("finetune o2 --runs 3"),
@@ -180,7 +188,7 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "long", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
+    names = ["step", "long", "lean", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)

@@ -2,32 +2,42 @@
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
-use msamp::OptLevel;
 use msamp::nn::attention::ScaledDotProduct;
 use msamp::nn::{self, Module, Optimizer};
+use msamp::{Config, OptLevel};
 use peak_alloc::PeakAlloc;
 use serde_json::json;
 
 #[global_allocator]
 static HEAP: PeakAlloc = PeakAlloc;
 
-/// After a step and a second backward, with the graph dropped and the gradients held.
-fn bytes_per_weight(level: OptLevel, second_moment_8bit: bool) -> Result<f64> {
-    const LAYERS: usize = 16;
+/// After a step and a second backward, with the graph dropped and the gradients held. With
+/// `step_in_backward`, the peak of that second pass, with its graph and the layer that is in hand.
+fn bytes_per_weight(config: Config, beta1: f64) -> Result<f64> {
+    const LAYERS: usize = 64;
     let before = HEAP.current_usage();
     let varmap = nn::VarMap::new();
     let vb = nn::seeded_var_builder(&varmap, 0, DType::F32, &Device::Cpu);
     let model = (0..LAYERS).try_fold(nn::seq(), |model, index| {
-        nn::linear_no_bias(1024, 1024, vb.pp(index)).map(|layer| model.add(layer))
+        nn::linear_no_bias(1024, 1024, vb.pp(index))
+            .map(|layer| model.add(layer).add_fn(|x| x.tanh()))
     })?;
-    let (_, mut optimizer) =
-        msamp::initialize(&varmap, nn::AdamW::new_lr(varmap.all_vars(), 1e-4)?, level)?;
-    optimizer.configure(|options| options.second_moment_8bit = second_moment_8bit)?;
+    let params = nn::ParamsAdamW { lr: 1e-4, beta1, ..Default::default() };
+    let adamw = nn::AdamW::new(varmap.all_vars(), params)?;
+    let (_, mut optimizer) = msamp::initialize_with(&varmap, adamw, config)?;
     let loss =
-        || model.forward(&Tensor::randn(0f32, 1.0, (8, 1024), &Device::Cpu)?)?.sqr()?.mean_all();
+        || model.forward(&Tensor::randn(0f32, 1.0, (1, 1024), &Device::Cpu)?)?.sqr()?.mean_all();
     optimizer.backward_step(&loss()?)?;
-    let _grads = loss()?.backward()?;
-    Ok((HEAP.current_usage() - before) as f64 / (LAYERS << 20) as f64)
+    let bytes = if optimizer.options().step_in_backward {
+        HEAP.reset_peak_usage();
+        optimizer.backward_step(&loss()?)?;
+        HEAP.peak_usage()
+    } else {
+        let _grads = loss()?.backward()?;
+        HEAP.current_usage()
+    };
+    anyhow::ensure!(optimizer.skipped_steps() == 0, "a skipped step allocates no state");
+    Ok((bytes - before) as f64 / (LAYERS << 20) as f64)
 }
 
 /// The peak of a forward and backward, beyond the inputs.
@@ -41,10 +51,16 @@ fn attention_mib(tokens: usize) -> Result<f64> {
 }
 
 fn main() -> Result<()> {
+    let o2 = || Config::new(OptLevel::O2);
     let figures = json!({
-        "o1": bytes_per_weight(OptLevel::O1, false)?,
-        "o2": bytes_per_weight(OptLevel::O2, false)?,
-        "o2_8bit": bytes_per_weight(OptLevel::O2, true)?,
+        "o1": bytes_per_weight(Config::new(OptLevel::O1), 0.9)?,
+        "o2": bytes_per_weight(o2(), 0.9)?,
+        "o2_8bit": bytes_per_weight(o2().second_moment_8bit(true), 0.9)?,
+        "no_momentum": bytes_per_weight(o2(), 0.0)?,
+        "in_backward": bytes_per_weight(o2().step_in_backward(true), 0.9)?,
+        "factored": bytes_per_weight(o2().factored(true), 0.9)?,
+        "factored_no_momentum": bytes_per_weight(o2().factored(true), 0.0)?,
+        "all_three": bytes_per_weight(o2().factored(true).step_in_backward(true), 0.0)?,
         "attention_128": attention_mib(128)?,
         "attention_1280": attention_mib(1280)?,
     });

@@ -18,19 +18,44 @@ use serde_json::json;
 
 const BATCH: usize = 12;
 const TOKENS: usize = 64;
-/// The name, the level, the recipe, and whether the second moment has 8 bits.
-type Variant = (&'static str, OptLevel, Recipe, bool);
 
-const VARIANTS: [Variant; 6] = [
-    ("f32", OptLevel::O0, Recipe::PerTensor, false),
-    ("O1", OptLevel::O1, Recipe::PerTensor, false),
-    ("O2", OptLevel::O2, Recipe::PerTensor, false),
-    ("O2, 8-bit second moment", OptLevel::O2, Recipe::PerTensor, true),
-    ("O2, per-row", OptLevel::O2, Recipe::PerRow, false),
-    ("O2, int8", OptLevel::O2, Recipe::Int8, false),
+#[derive(Clone, Copy)]
+struct Variant {
+    name: &'static str,
+    level: OptLevel,
+    recipe: Recipe,
+    second_moment_8bit: bool,
+    factored: bool,
+    beta1: f64,
+    step_in_backward: bool,
+}
+
+const O2: Variant = Variant {
+    name: "O2",
+    level: OptLevel::O2,
+    recipe: Recipe::PerTensor,
+    second_moment_8bit: false,
+    factored: false,
+    beta1: 0.9,
+    step_in_backward: false,
+};
+const FACTORED: Variant = Variant { name: "O2, factored", factored: true, ..O2 };
+
+const VARIANTS: [Variant; 11] = [
+    Variant { name: "f32", level: OptLevel::O0, ..O2 },
+    Variant { name: "O1", level: OptLevel::O1, ..O2 },
+    O2,
+    Variant { name: "O2, 8-bit second moment", second_moment_8bit: true, ..O2 },
+    Variant { name: "O2, per-row", recipe: Recipe::PerRow, ..O2 },
+    Variant { name: "O2, int8", recipe: Recipe::Int8, ..O2 },
+    Variant { name: "O2, beta1 0", beta1: 0.0, ..O2 },
+    Variant { name: "O2, step in backward", step_in_backward: true, ..O2 },
+    FACTORED,
+    Variant { name: "O2, factored, beta1 0", beta1: 0.0, ..FACTORED },
+    Variant { name: "O2, all three", beta1: 0.0, step_in_backward: true, ..FACTORED },
 ];
 
-/// Compares training from scratch in f32, at O1, and at O2 under each recipe.
+/// Compares training from scratch in f32, at O1, and at O2 under each recipe and option.
 #[derive(Parser)]
 struct Args {
     /// A text file; its last tenth is for validation
@@ -39,6 +64,9 @@ struct Args {
     steps: u64,
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..))]
     seeds: u64,
+    /// Run only this row of the table. It may be repeated
+    #[arg(long, value_name = "NAME", value_parser = VARIANTS.map(|own| own.name))]
+    only: Vec<String>,
     /// Where to write the curves, as SVG
     #[arg(long, default_value = "convergence.svg")]
     plot: PathBuf,
@@ -86,11 +114,16 @@ impl Study {
     }
 
     /// A seed fixes the initial weights and the batches, the same for every precision.
-    fn run(&self, seed: u64, (_, level, recipe, second_moment_8bit): Variant) -> Result<Outcome> {
-        let (model, varmap) = self.model(seed)?;
+    fn run(&self, seed: u64, variant: Variant) -> Result<Outcome> {
+        let Variant { level, recipe, factored, beta1, step_in_backward, .. } = variant;
+        // The table has 16 bits where `msamp finetune` would give it so few.
+        let (model, varmap) = match factored || beta1 == 0.0 || step_in_backward {
+            true => nn::weights_in_f16(|| self.model(seed))?,
+            false => self.model(seed)?,
+        };
         let mut adamw = AdamW::from_varmap(
             &varmap,
-            ParamsAdamW { lr: 2e-3, weight_decay: 0.1, ..Default::default() },
+            ParamsAdamW { lr: 2e-3, beta1, weight_decay: 0.1, ..Default::default() },
         )?;
         adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
         let mut optimizer: AnyAdam = match level {
@@ -100,8 +133,9 @@ impl Study {
             }
         };
         optimizer.configure(|options| {
-            (options.seed, options.second_moment_8bit, options.max_grad_norm) =
-                (seed, second_moment_8bit, Some(1.0));
+            (options.seed, options.second_moment_8bit) = (seed, variant.second_moment_8bit);
+            (options.factored, options.step_in_backward) = (factored, step_in_backward);
+            options.max_grad_norm = (!step_in_backward).then_some(1.0);
             options.schedule = Some(Schedule::cosine(self.steps / 20, self.steps).with_floor(0.1));
         })?;
         let (mut generator, mut curve) = (ChaCha8Rng::seed_from_u64(seed), Vec::new());
@@ -146,10 +180,12 @@ fn main() -> Result<()> {
     let study = Study { config, training, validation, steps: args.steps };
 
     println!(
-        "| Precision | Each seed | Mean | Against f32 | Scored through its own layers |\n|---|---|---|---|---|"
+        "| Precision | Each seed | Mean | Against the first | Scored through its own layers |\n|---|---|---|---|---|"
     );
     let (mut curves, mut baseline) = (Vec::new(), None);
-    for variant @ (name, ..) in VARIANTS {
+    let is_chosen =
+        |own: &Variant| args.only.is_empty() || args.only.iter().any(|name| name == own.name);
+    for variant @ Variant { name, .. } in VARIANTS.into_iter().filter(is_chosen) {
         let runs =
             (0..args.seeds).map(|seed| study.run(seed, variant)).collect::<Result<Vec<_>>>()?;
         let mean =

@@ -2,6 +2,7 @@
 
 mod finetune;
 mod layers;
+mod lean;
 mod ops;
 mod peak;
 mod plain_llama;
@@ -26,6 +27,8 @@ struct Args {
 enum Job {
     /// Seconds for a training step of a real model
     Finetune(finetune::Args),
+    /// The time of a step under each option that saves memory, over O2's
+    Lean(lean::Args),
     /// Seconds for a gradient check of a real model
     Check(finetune::CheckArgs),
     /// Nats by which each recipe, and an int8 head, move a real model's predictions
@@ -68,6 +71,7 @@ fn main() -> Result<()> {
         .unwrap_or(Job::Linear { exact: false, recipe: Recipe::default() })
     {
         Job::Finetune(args) => finetune::run(&args),
+        Job::Lean(args) => lean::run(&args),
         Job::Check(args) => finetune::check(&args),
         Job::Recipes(args) => recipes::run(&args),
         Job::Linear { exact, recipe } => layers::linear(exact, recipe),
