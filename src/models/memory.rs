@@ -171,8 +171,8 @@ struct Bytes {
 impl DecoderConfig {
     /// An estimate of one process's peak memory while it loads and trains this model, in bytes.
     ///
-    /// It counts weights, state, gradients and activations, as the CPU's kernels hold them. A GPU
-    /// needs more, for its context and its workspaces. Settings that could not train are an error.
+    /// It counts weights, state, gradients and activations, as the CPU holds them under `backward_step`.
+    /// A GPU needs more, for its context and its workspaces. Settings that could not train are an error.
     pub fn training_bytes(&self, training: &Training) -> Result<u64> {
         training.validate(self)?;
         let Bytes { loaded, held, gradients } = self.variable_bytes(training);

@@ -54,6 +54,10 @@ fn a_run_that_will_not_fit_is_refused_with_the_least_lossy_flags_that_would() {
     refuses("--max-memory 17", "With --recompute, it would take");
     refuses("--max-memory 12", "With --second-moment-8bit --step-in-backward, it");
     refuses("--max-memory 6.5", "With --step-in-backward --factored --beta1 0, it");
+    refuses(
+        "--max-memory 6.5 --second-moment-8bit",
+        "--factored (in place of --second-moment-8bit)",
+    );
     refuses("--max-memory 4", "--lora-rank 8, it");
     refuses("--max-memory 1", "No flags bring it under");
     refuses("--max-memory 99", "does not match");

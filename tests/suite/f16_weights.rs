@@ -123,7 +123,7 @@ fn the_gradient_check_confirms_such_a_model() -> Result<()> {
     let varmap = VarMap::new();
     let net = nn::weights_in_f16(|| Net::new(seeded(&varmap, 0)))?;
     let _optimizer = initialize(&varmap, None, OptLevel::O2)?;
-    let report = msamp::check_gradients(&varmap, || Ok((net.tiny_loss().unwrap() * 1e9)?))?;
+    let report = msamp::check_gradients(&varmap, || net.tiny_loss().unwrap() * 1e9)?;
     assert_eq!(report.right.len(), 3, "{report}");
     Ok(())
 }

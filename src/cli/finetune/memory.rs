@@ -26,15 +26,22 @@ const SAVINGS: [Saving; 9] = [
     },
     |own| {
         own.opt_level = OptLevel::O2.to_string();
-        if std::mem::take(&mut own.f32) { "--opt-level O2 (for --f32)" } else { "--opt-level O2" }
-            .to_owned()
+        if std::mem::take(&mut own.f32) {
+            "--opt-level O2 (in place of --f32)"
+        } else {
+            "--opt-level O2"
+        }
+        .to_owned()
     },
     |own| switch(&mut own.second_moment_8bit, "--second-moment-8bit"),
     |own| {
         own.clip = 0.0;
         switch(&mut own.step_in_backward, "--step-in-backward")
     },
-    |own| switch(&mut own.factored, "--factored"),
+    |own| match std::mem::take(&mut own.second_moment_8bit) {
+        true => switch(&mut own.factored, "--factored (in place of --second-moment-8bit)"),
+        false => switch(&mut own.factored, "--factored"),
+    },
     |own| {
         own.beta1 = 0.0;
         "--beta1 0".to_owned()
