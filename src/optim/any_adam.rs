@@ -177,6 +177,11 @@ impl AnyAdam {
         Ok(())
     }
 
+    /// Whether reading some variable makes the host wait.
+    pub(super) fn has_queued_site(&self) -> bool {
+        self.sites.iter().any(|site| device::is_queued(&site.device))
+    }
+
     /// The number of ranks whose gradients a step averages.
     pub(super) fn world_size(&self) -> usize {
         self.peers.as_ref().map_or(1, |peers| peers.world_size())

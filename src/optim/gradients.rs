@@ -8,7 +8,7 @@ use candle_core::backprop::GradStore;
 
 use super::trained_var::TrainedVar;
 use super::{AnyAdam, contributions};
-use crate::backend::{self, GradientSum, Jobs, NormJob, Reading, Weight, device, tensors};
+use crate::backend::{self, GradientSum, Jobs, NormJob, Reading, Weight, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::{Encoding, NoiseKey};
 use crate::param::carrier::{self, Contribution};
@@ -173,7 +173,7 @@ impl AnyAdam {
     /// The one place where a step waits for a device. The counts for its report come in the same
     /// transfer as `readings`.
     pub(super) fn fetch_with_counts(&self, readings: &[Reading]) -> Result<()> {
-        if !self.sites.iter().any(|site| device::is_queued(&site.device)) {
+        if !self.has_queued_site() {
             return Ok(());
         }
         let slots = self.variables.iter().filter_map(TrainedVar::slot);

@@ -227,8 +227,7 @@ impl AnyAdam {
     }
 
     pub(super) fn step_in_backward(&mut self, loss: &Tensor) -> Result<()> {
-        let is_queued = self.sites.iter().any(|site| device::is_queued(&site.device));
-        device::among_steps(is_queued || device::is_queued(loss.device()), || {
+        device::among_steps(self.has_queued_site() || device::is_queued(loss.device()), || {
             let (pass, counts_before) = (Pass::plan(self, loss)?, self.counts);
             let stand_in = Self::build(Vec::new(), self.params().clone(), self.level)?;
             let away = Arc::new(Mutex::new((std::mem::replace(self, stand_in), pass)));
