@@ -15,7 +15,7 @@ use crate::cli::flags::{
 };
 use crate::cli::model::Model;
 use crate::models::Lora;
-use crate::optim::{Options, Schedule};
+use crate::optim::Schedule;
 use crate::{OptLevel, Recipe};
 
 /// Fine-tunes a language model in FP8, and writes a folder that transformers loads
@@ -235,12 +235,6 @@ impl Settings {
         (self.factored || self.beta1 == 0.0 || self.step_in_backward)
             && !self.f32
             && !self.is_lora()
-    }
-
-    pub fn set_memory_options(&self, options: &mut Options) {
-        options.second_moment_8bit = self.second_moment_8bit;
-        options.factored = self.factored;
-        options.step_in_backward = self.step_in_backward;
     }
 
     /// The adapters to train, with the dropout that they have.

@@ -17,7 +17,7 @@ const BATCHES_ESTIMATED: usize = 10_000;
 /// Changes the settings, and gives the flags that would.
 type Saving = fn(&mut Settings) -> String;
 
-/// From the least lossy to the most. The first two change no result.
+/// From the least lossy to the most. The first two change at most the rounding.
 const SAVINGS: [Saving; 9] = [
     |own| switch(&mut own.recompute, "--recompute"),
     |own| {
@@ -73,7 +73,9 @@ impl Estimator<'_> {
         let level = if settings.f32 { OptLevel::O0 } else { settings.opt_level.parse()? };
         let is_resized = settings.batch_size != run.settings.batch_size;
         let mut training = Training::new(level, self.tokens[usize::from(is_resized)]);
-        settings.set_memory_options(&mut training.options);
+        training.options.second_moment_8bit = settings.second_moment_8bit;
+        training.options.factored = settings.factored;
+        training.options.step_in_backward = settings.step_in_backward;
         training.dtype = settings.dtype()?;
         training.recipe = settings.recipe.parse()?;
         training.beta1 = settings.beta1;
