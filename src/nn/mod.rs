@@ -7,6 +7,7 @@ pub mod activation;
 pub mod attention;
 pub mod batch_norm;
 mod blocks;
+mod buffer;
 mod builders;
 pub mod conv;
 mod derived;
@@ -35,6 +36,7 @@ pub use attention::varlen as varlen_attention;
 pub use batch_norm::{BatchNorm, batch_norm};
 pub(crate) use blocks::Norm;
 pub use blocks::{AttentionBlock, GatedMlp, Positions, Projection};
+pub use buffer::Buffer;
 pub use builders::{seeded_var_builder, streaming_var_builder};
 pub use candle_nn::*;
 pub use conv::{

@@ -26,7 +26,7 @@ static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
 pub(crate) enum Role {
     Linear,
     Table,
-    /// Updated by the forward, and never given a gradient.
+    /// Never given a gradient. The forward may update it.
     Statistic,
 }
 
