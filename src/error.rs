@@ -153,7 +153,7 @@ pub(crate) const MISSING_GRADIENT_CAUSE: &str = "Either the forward does not use
     backward. `msamp::check_gradients` tells which";
 
 pub(crate) const FROZEN_CAUSE: &str = "A layer that `Config::freeze` matched stays frozen under any \
-    later optimizer: leave it out of this one, or build the model again to train it";
+    later optimizer: leave it out of this one, or `unfreeze` it";
 
 /// The first few names, and a count of the rest.
 pub(crate) fn list(names: &[String]) -> String {

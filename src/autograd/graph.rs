@@ -10,7 +10,7 @@ use candle_core::{
 };
 
 use crate::autograd::modes::{self, FIRST_ORDER, NO_GRAD};
-use crate::autograd::shortcut;
+use crate::autograd::{frozen, shortcut};
 use crate::backend::{BackwardFn, Gradients, device, tensors};
 use crate::error::{Error, Result};
 use crate::sync::lock;
@@ -19,7 +19,7 @@ pub(crate) use crate::backend::Backward;
 
 /// Whether a gradient could be asked for `tensor`.
 pub(crate) fn tracks(tensor: &Tensor) -> bool {
-    tensor.track_op() && !NO_GRAD.get()
+    tensor.track_op() && !NO_GRAD.get() && !(tensor.is_variable() && frozen::is_frozen(tensor.id()))
 }
 
 /// The result of candle's own ops, with its graph dropped in evaluation mode.
@@ -53,7 +53,11 @@ pub(crate) fn attach(
     backward: impl Fn(Backward) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let tracked: Vec<bool> = inputs.iter().map(|input| input.is_some_and(tracks)).collect();
-    let operands: Vec<&Tensor> = inputs.iter().flatten().copied().filter(|x| tracks(x)).collect();
+    let operands: Vec<&Tensor> = inputs
+        .iter()
+        .zip(&tracked)
+        .filter_map(|(input, &tracked)| input.filter(|_| tracked))
+        .collect();
     let backward = move |context: Backward| {
         let all = backward(context)?.into_iter().zip(&tracked);
         Ok(all.filter_map(|(gradient, &tracked)| tracked.then_some(gradient)).collect())

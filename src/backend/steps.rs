@@ -1,8 +1,8 @@
 //! The optimizer's work on a device. Each call serves all its variables at once.
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 
-use super::{Array, GradientSum, Reading};
+use super::{Array, GradientSum, Reading, tensors};
 use crate::error::Result;
 use crate::fp8::NoiseKey;
 pub(crate) use crate::kernels::adam::{Coefficients, Limited};
@@ -25,6 +25,12 @@ pub(crate) trait Steps {
         norms: &Reading,
         gate: &mut Gate,
     ) -> Result<Reading>;
+
+    /// `average += share * (weight - average)`, in place. `average` is F32, contiguous and not empty.
+    fn blend(&self, average: &Tensor, weight: &Tensor, share: f32) -> Result<()> {
+        let change = ((tensors::converted(weight, DType::F32)? - average)? * f64::from(share))?;
+        Ok(average.flatten_all()?.slice_set(&(average + change)?.flatten_all()?, 0, 0)?)
+    }
 }
 
 /// Whether one device has met a gradient that is not finite.

@@ -14,6 +14,7 @@ pub use report::GradientReport;
 use variable::{Direction, Restorer, Variable, epsilon, norm, values_of, write};
 
 use crate::autograd::backward::first_order_backward;
+use crate::autograd::frozen;
 use crate::autograd::modes::{self, CHECKING, GENERATOR};
 use crate::backend::tensors;
 use crate::error::{Error, Result};
@@ -49,7 +50,7 @@ const DIRECTIONS: [Direction; 3] =
 ///
 /// - Every variable, batch norm's statistics and the dropout generator end as they began, to the bit.
 /// - It works before and after [`initialize`](crate::initialize): converted layers multiply in full
-///   precision meanwhile. Frozen layers, integers and what the forward itself writes are passed over.
+///   precision meanwhile. Frozen variables, integers and what the forward itself writes are passed over.
 /// - A variable of all zeros gets small values meanwhile. Otherwise it would hide the others behind
 ///   it, as LoRA's B does A, or sit on a ReLU's kink.
 ///
@@ -119,7 +120,8 @@ fn variables_of(varmap: &VarMap) -> Result<(BTreeMap<String, Var>, Vec<Var>)> {
         }
         match Slot::find(&var) {
             Some(slot) if slot.has(Role::Statistic) => statistics.push(var),
-            Some(slot) if slot.is_frozen() => {}
+            Some(slot) if slot.is_frozen() || frozen::is_frozen(slot.id) => {}
+            None if frozen::is_frozen(var.id()) => {}
             _ => drop(trained.insert(name, var)),
         }
     }

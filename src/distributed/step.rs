@@ -92,7 +92,11 @@ impl Peers for Team {
     }
 
     fn step(&self, optimizer: &mut AnyAdam, grads: Option<&GradStore>) -> Result<StepReport> {
-        let mut report = match self.sum(Purpose::Step, optimizer, grads)? {
+        let sums = self.sum(Purpose::Step, optimizer, grads)?;
+        // Each rank's forward moved its own running statistics, which the step may average.
+        let statistics = optimizer.variables().iter().filter(|own| own.is_statistic());
+        self.broadcast(&statistics.map(|own| own.var().clone()).collect::<Vec<_>>())?;
+        let mut report = match sums {
             Some(mut sums) => {
                 let norms = self.squared_norms(optimizer, &mut sums)?;
                 optimizer.apply(&sums, &norms)?
@@ -106,9 +110,6 @@ impl Peers for Team {
         if report.applied() {
             self.gather_weights(optimizer)?;
         }
-        // Each rank's forward moved its own running statistics.
-        let statistics = optimizer.variables().iter().filter(|own| own.is_statistic());
-        self.broadcast(&statistics.map(|own| own.var().clone()).collect::<Vec<_>>())?;
         Ok(report)
     }
 

@@ -46,7 +46,9 @@ impl<'a> Config<'a> {
 
     /// Stops training the matching variables, which keep their values and dtype. A frozen Linear
     /// multiplies in FP8 unless it is also excluded, and computes no weight gradient, under any later
-    /// optimizer too.
+    /// optimizer too. Backward stops where nothing before it trains.
+    ///
+    /// For variables that are to train later, prefer the optimizer's [`freeze`](crate::optim::AnyAdam::freeze).
     pub fn freeze(mut self, filter: impl Fn(&str) -> bool + 'a) -> Self {
         self.frozen.push(Box::new(filter));
         self
@@ -64,7 +66,7 @@ impl<'a> Config<'a> {
     }
 
     /// Keeps the master weights in F32 and leaves the VarMap's entries untouched, for code that
-    /// reads or writes them itself, as target networks and weight averaging do. It costs an F32
+    /// reads or writes them itself, as a target network does. It costs an F32
     /// model two more bytes a weight; the optimizer keeps an F32 copy of a 16-bit one.
     pub fn f32_master(self, f32_master: bool) -> Self {
         Self { f32_master, ..self }

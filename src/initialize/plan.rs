@@ -8,6 +8,7 @@ use candle_nn::VarMap;
 
 use super::config::{Config, Filter};
 use super::{LeftReason, Report};
+use crate::autograd::frozen::{self, Hold, Stance};
 use crate::autograd::modes;
 use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
@@ -21,6 +22,8 @@ struct Decision {
     slot: Option<Arc<Slot>>,
     excluded: bool,
     frozen: bool,
+    /// Frozen only for as long as adapters lie over it.
+    is_base: bool,
     /// For a Linear layer: `Ok` if it is converted.
     conversion: Option<Result<(), LeftReason>>,
 }
@@ -125,6 +128,7 @@ impl Plan {
         config: &Config,
     ) -> Result<Report> {
         optimizer.edit_variables(|trained| self.make_masters(varmap, trained, config))?;
+        self.set_frozen_aside(optimizer);
         let mode = config.mode();
         let mut report = Report {
             level: config.level,
@@ -133,11 +137,11 @@ impl Plan {
             warnings: self.warnings,
             ..Report::default()
         };
-        for Decision { name, slot, excluded, frozen, conversion, .. } in self.decisions {
+        for Decision { name, slot, excluded, frozen, is_base, conversion, .. } in self.decisions {
             if let Some(slot) = &slot {
                 slot.set_name(&name);
-                if frozen {
-                    slot.freeze();
+                if frozen && !is_base {
+                    slot.set_frozen(true);
                 }
                 if conversion == Some(Ok(())) {
                     slot.convert(mode);
@@ -165,11 +169,20 @@ impl Plan {
         Ok(report)
     }
 
-    /// Drops the frozen variables, and gives each converted one its F16 master.
+    fn set_frozen_aside(&self, optimizer: &mut AnyAdam) {
+        let frozen = self.decisions.iter().filter(|decision| decision.frozen);
+        let ids: HashSet<_> =
+            frozen.map(|own| own.slot.as_ref().map_or(own.id, |slot| slot.id)).collect();
+        let owned: HashSet<_> = optimizer.variables().iter().map(TrainedVar::id).collect();
+        let others = ids.difference(&owned).map(|&id| Hold::new(id, Stance::Rests)).collect();
+        optimizer.set_aside(|variable| ids.contains(&variable.id()), others);
+    }
+
+    /// Gives each converted variable that trains its F16 master.
     fn make_masters(
         &self,
         varmap: &VarMap,
-        trained: &mut Vec<TrainedVar>,
+        trained: &mut [TrainedVar],
         config: &Config,
     ) -> Result<()> {
         let by_id: HashMap<_, _> =
@@ -187,7 +200,6 @@ impl Plan {
                 masters.insert(var.id(), to_master(slot, var)?);
             }
         }
-        trained.retain(|own| !by_id.get(&own.var().id()).is_some_and(|decision| decision.frozen));
         let mut names: HashMap<_, Vec<_>> = HashMap::new();
         for (name, var) in lock(varmap.data()).iter() {
             names.entry(var.id()).or_default().push(name.clone());
@@ -232,11 +244,15 @@ fn beyond_f16(var: &Var) -> Result<Option<LeftReason>> {
 impl Decision {
     /// A variable goes by the first of its `names`, and a filter may match any.
     fn new(names: &[&str], var: &Var, owned: bool, config: &Config) -> Result<Self> {
-        let (name, excluded, frozen) =
-            (names[0], passes(&config.excluded, names), passes(&config.frozen, names));
+        let (name, excluded) = (names[0], passes(&config.excluded, names));
         placeholder::refuse(name, var)?;
         let slot = Slot::find(var);
+        let is_asked = passes(&config.frozen, names);
+        let is_base =
+            !is_asked && frozen::is_pinned(slot.as_ref().map_or(var.id(), |slot| slot.id));
+        let frozen = is_asked || is_base;
         let conversion = match &slot {
+            Some(slot) if slot.fp8().is_some() && is_base => None,
             Some(slot) if slot.fp8().is_some() && (owned || frozen) => {
                 return Err(Error::AlreadyInitialized { name: name.to_owned() });
             }
@@ -255,6 +271,14 @@ impl Decision {
             }
             _ => None,
         };
-        Ok(Self { name: name.to_owned(), id: var.id(), slot, excluded, frozen, conversion })
+        Ok(Self {
+            name: name.to_owned(),
+            id: var.id(),
+            slot,
+            excluded,
+            frozen,
+            is_base,
+            conversion,
+        })
     }
 }

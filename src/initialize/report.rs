@@ -54,7 +54,8 @@ pub struct Report {
     pub converted: Vec<String>,
     /// The other Linear layers.
     pub left: Vec<(String, LeftReason)>,
-    /// The variables that [`Config::freeze`](crate::Config::freeze) matched.
+    /// The variables that [`Config::freeze`](crate::Config::freeze) matched, and the base of
+    /// [`Adapters`](crate::Adapters).
     pub frozen: Vec<String>,
     /// The number of values in all the model's variables.
     pub model_values: usize,

@@ -3,6 +3,7 @@
 pub(crate) mod activation;
 pub(crate) mod adam;
 pub(crate) mod attention;
+pub(crate) mod average;
 pub(crate) mod blocks;
 pub(crate) mod cast;
 mod contention;

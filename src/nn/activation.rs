@@ -19,7 +19,13 @@ wrap_layer! {
 
 impl Module for PReLU {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        let y = in_f32([xs, self.weight()], |[x, weight]| {
+        self.1.run("PReLU", xs, |xs| self.activate(xs))
+    }
+}
+
+impl PReLU {
+    fn activate(&self, xs: &Tensor) -> Result<Tensor> {
+        in_f32([xs, self.weight()], |[x, weight]| {
             let slopes = if self.is_scalar() {
                 weight.reshape(())?
             } else if x.rank() < 2 || x.shape() == weight.shape() {
@@ -33,7 +39,6 @@ impl Module for PReLU {
                 return Err(Error::invalid("the number of channels", x.dim(1)?, expected).into());
             };
             x.gt(0.0)?.where_cond(x, &x.broadcast_mul(&slopes)?)
-        })?;
-        self.1.guard("PReLU", y)
+        })
     }
 }

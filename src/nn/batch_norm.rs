@@ -86,6 +86,12 @@ impl BatchNorm {
 
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.sources.run("BatchNorm", x, |x| self.normalize(x, train))
+    }
+}
+
+impl BatchNorm {
+    fn normalize(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         if train && x.rank() >= 2 && x.elem_count() < 2 * x.dim(1)? {
             let expected = "two or more values a channel, or the running variance becomes NaN";
             return Err(Error::invalid(
@@ -110,6 +116,6 @@ impl ModuleT for BatchNorm {
                 Var::from_tensor(own)?.set(&updated.detach().to_dtype(own.dtype())?)?;
             }
         }
-        self.sources.guard("BatchNorm", y)
+        Ok(y)
     }
 }

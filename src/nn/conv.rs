@@ -66,11 +66,12 @@ macro_rules! module {
         impl Module for $layer {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
                 let config = *self.config();
-                let y = with_bias([x, self.weight()], self.bias(), |x, kernel| {
-                    let tracked = graph::tracks(x) || graph::tracks(kernel);
-                    apart(x.device(), || $convolve(x, kernel, config, tracked))
-                })?;
-                self.1.guard(stringify!($layer), y)
+                self.1.run(stringify!($layer), x, |x| {
+                    with_bias([x, self.weight()], self.bias(), |x, kernel| {
+                        let tracked = graph::tracks(x) || graph::tracks(kernel);
+                        apart(x.device(), || $convolve(x, kernel, config, tracked))
+                    })
+                })
             }
         }
     )+};

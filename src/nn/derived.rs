@@ -8,6 +8,7 @@ use std::sync::Arc;
 use candle_core::{Result, Tensor};
 
 use crate::autograd::backward::with_deep_stack;
+use crate::autograd::frozen::Cut;
 use crate::autograd::graph;
 use crate::autograd::modes::CHECKING;
 use crate::backend::tensors;
@@ -16,9 +17,14 @@ use crate::error::Error;
 /// The most variables that are watched behind one weight.
 const VARIABLES: usize = 32;
 
-/// The variables behind a layer's derived weights, each with a sample of its values at the time.
+/// What a layer knows of the variables behind it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sources(Arc<[(Tensor, Tensor)]>);
+pub(super) struct Sources {
+    /// Those of its derived weights, each with a sample of its values at the time.
+    watched: Arc<[(Tensor, Tensor)]>,
+    /// At its input and at its output.
+    cuts: Arc<[Cut; 2]>,
+}
 
 impl Sources {
     pub fn of<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Self {
@@ -37,7 +43,7 @@ impl Sources {
                 |variable: &Tensor| Some((variable.clone(), tensors::sample(variable).ok()?));
             watched.extend(nodes.into_iter().filter(is_source).take(VARIABLES).filter_map(sampled));
         }
-        Self(watched.into())
+        Self { watched: watched.into(), cuts: Arc::default() }
     }
 
     /// Always false in evaluation mode, where nothing needs to know, and in a gradient check, which
@@ -46,7 +52,9 @@ impl Sources {
         if CHECKING.get() {
             return Ok(false);
         }
-        for (variable, before) in self.0.iter().filter(|(variable, _)| graph::tracks(variable)) {
+        for (variable, before) in
+            self.watched.iter().filter(|(variable, _)| graph::tracks(variable))
+        {
             // NaN is no change: it gets a step skipped instead.
             let changed = (tensors::sample(variable)? - before)?.abs()?.gt(0.0)?;
             if changed.max_all()?.to_scalar::<u8>()? > 0 {
@@ -54,6 +62,22 @@ impl Sources {
             }
         }
         Ok(false)
+    }
+
+    pub fn cut_input(&self, x: &Tensor) -> Tensor {
+        self.cuts[0].apply(x)
+    }
+
+    /// `forward(x)` for a layer: [guarded](Self::guard), and without a graph in which all is frozen.
+    pub fn run(
+        &self,
+        layer: &'static str,
+        x: &Tensor,
+        forward: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let x = self.cut_input(x);
+        let y = forward(&x)?;
+        self.guard(layer, if x.track_op() { y } else { self.cuts[1].apply(&y) })
     }
 
     /// The layer's `output`, whose backward fails if a source has changed.

@@ -49,7 +49,7 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
-        self.sources.guard("Embedding", self.look_up(indexes)?)
+        self.sources.run("Embedding", indexes, |indexes| self.look_up(indexes))
     }
 }
 

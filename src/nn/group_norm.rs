@@ -52,10 +52,9 @@ pub fn group_norm(
 
 impl Module for GroupNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        let y = match self.1.in_f32()? {
-            Some(wide) => in_f32([xs], |[x]| wide.forward(x))?,
-            None => graph::finish(self.0.forward(xs)?),
-        };
-        self.1.sources.guard("GroupNorm", y)
+        self.1.sources.run("GroupNorm", xs, |xs| match self.1.in_f32()? {
+            Some(wide) => in_f32([xs], |[x]| wide.forward(x)),
+            None => self.0.forward(xs).map(graph::finish),
+        })
     }
 }

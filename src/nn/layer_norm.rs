@@ -35,8 +35,9 @@ impl LayerNorm {
 
 impl Module for LayerNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        let y = normalize(xs, self.weight(), self.bias(), self.eps(), self.remove_mean())?;
-        self.1.guard("LayerNorm", y)
+        self.1.run("LayerNorm", xs, |xs| {
+            normalize(xs, self.weight(), self.bias(), self.eps(), self.remove_mean())
+        })
     }
 }
 
@@ -68,6 +69,6 @@ impl From<RmsNorm> for LayerNorm {
 
 impl Module for RmsNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        self.1.guard("RmsNorm", normalize(xs, self.weight(), None, self.eps(), false)?)
+        self.1.run("RmsNorm", xs, |xs| normalize(xs, self.weight(), None, self.eps(), false))
     }
 }

@@ -93,7 +93,7 @@ impl Linear {
     }
 
     pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
-        self.sources.guard("Linear", self.apply(route, x)?)
+        self.sources.run("Linear", x, |x| self.apply(route, x))
     }
 
     fn apply(&self, route: Route, x: &Tensor) -> Result<Tensor> {

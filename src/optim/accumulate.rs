@@ -23,6 +23,10 @@ impl AnyAdam {
         self.micro_batches += 1;
         for (variable, terms) in self.variables.iter_mut().zip(&mut all) {
             let (grid, low_bit) = (variable.whole_grid(), variable.is_low_bit(self.level));
+            if variable.is_frozen() {
+                started.push(false);
+                continue;
+            }
             let sum = &mut variable.accumulated;
             sum.rows = terms.rows.take();
             started.push(sum.dense.is_some());
@@ -60,6 +64,13 @@ impl AnyAdam {
         self.refuse_in_backward("`accumulate_rows`")?;
         let position = self.position(name)?;
         let variable = &mut self.variables[position];
+        if variable.is_frozen() {
+            return Err(Error::invalid(
+                format_args!("`{name}`"),
+                "frozen",
+                "trained to take a gradient",
+            ));
+        }
         let (dims, grid) = (variable.whole_dims(), variable.whole_grid());
         let fits = dims.len() >= 2
             && rows.rank() == 1

@@ -12,6 +12,7 @@ use super::peers::Peers;
 use super::trained_var::TrainedVar;
 use super::{Layout, Options, ParamsFusedAdam, StepReport};
 use crate::autograd::backward::first_order_backward;
+use crate::autograd::frozen::Hold;
 use crate::backend::{self, Backend, HOST, Jobs, device, tensors};
 use crate::error::{Error, Result};
 use crate::level::OptLevel;
@@ -73,6 +74,10 @@ pub struct AnyAdam {
     pub(super) site_of: Vec<usize>,
     /// The layers that were converted along with its own, but do not train.
     pub(super) frozen_layers: Vec<Weak<Slot>>,
+    /// The variables that `Config::freeze` took out, which `unfreeze` can bring back.
+    pub(super) set_aside: Vec<TrainedVar>,
+    /// On the variables of `Config::freeze` that it never had.
+    pub(super) foreign_holds: Vec<Hold>,
     pub(super) peers: Option<Arc<dyn Peers>>,
     pub(super) level: OptLevel,
     pub(super) hyperparameters: Hyperparameters,
@@ -104,6 +109,8 @@ impl AnyAdam {
             sites: Vec::new(),
             site_of: Vec::new(),
             frozen_layers: Vec::new(),
+            set_aside: Vec::new(),
+            foreign_holds: Vec::new(),
             peers: None,
             level,
             hyperparameters: params.into(),
@@ -197,6 +204,9 @@ impl AnyAdam {
             let expected = "unset until a step has applied the accumulated gradients";
             return Err(Error::invalid("`step_in_backward`", "set", expected));
         }
+        if options.average_decay.is_none() {
+            self.variables.iter_mut().for_each(|variable| variable.average = None);
+        }
         self.options = options;
         self.reindex();
         Ok(())
@@ -243,7 +253,7 @@ impl AnyAdam {
         self.report.as_ref()
     }
 
-    /// The bytes now held in moments, master copies and accumulated gradients.
+    /// The bytes now held in moments, master copies, averages and accumulated gradients.
     pub fn state_bytes(&self) -> usize {
         self.variables.iter().map(TrainedVar::held_bytes).sum()
     }

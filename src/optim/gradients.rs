@@ -73,6 +73,9 @@ impl AnyAdam {
             by_position.entry(position).or_default().push(contribution);
         }
         let terms_of = |(position, variable): (usize, &TrainedVar)| {
+            if variable.is_frozen() {
+                return Ok(GradientSum::default());
+            }
             let mut terms =
                 GradientSum { rows: variable.accumulated.rows.clone(), ..GradientSum::default() };
             if let Some(own) = by_position.remove(&position) {
@@ -89,6 +92,9 @@ impl AnyAdam {
         variable: &TrainedVar,
         grads: &'a GradStore,
     ) -> Result<Option<Cow<'a, Tensor>>> {
+        if variable.is_frozen() {
+            return Ok(None);
+        }
         let TrainedVar { var, name, shard, .. } = variable;
         let mut replaced =
             [variable.id()].into_iter().chain(shard.as_ref().map(|shard| shard.master));

@@ -61,8 +61,10 @@ impl Pass {
                 slots.iter().filter_map(|id| optimizer.positions.get(id).copied()).collect();
             positions.iter().for_each(|&at| is_reached[at] = true);
             // candle's own ops may read a leaf or a table until backward ends.
-            positions
-                .retain(|&at| !is_leaf[at] && optimizer.variables[at].converted_slot().is_some());
+            positions.retain(|&at| {
+                let variable = &optimizer.variables[at];
+                !is_leaf[at] && variable.converted_slot().is_some() && !variable.is_frozen()
+            });
             positions.iter().for_each(|&at| pass.waiting.entry(at).or_default().nodes += 1);
             pass.carriers.insert(node.id(), positions);
         }

@@ -15,8 +15,10 @@
 
 mod accumulate;
 mod any_adam;
+mod average;
 mod checkpoint;
 mod contributions;
+mod freezing;
 mod fronts;
 mod gradients;
 mod groups;

@@ -19,7 +19,8 @@ pub struct Options {
     /// that a step costs only the rows present. Otherwise they count as zeros.
     pub lazy_mode: bool,
     /// Corrects every variable's bias by the optimizer's step count, as candle does, instead of by
-    /// the number of gradients that the variable has had, as PyTorch does.
+    /// the number of gradients that the variable has had, as PyTorch does. A variable that has been
+    /// frozen counts its own.
     pub global_step: bool,
     /// Keeps an F32 copy of each 16-bit variable, instead of rounding its updates stochastically.
     pub f32_master: bool,
@@ -43,6 +44,11 @@ pub struct Options {
     pub max_grad_norm: Option<f64>,
     /// Multiplies the learning rate by a factor that follows the count of applied steps.
     pub schedule: Option<Schedule>,
+    /// Keeps an exponential average of the weights in F32, at four bytes each, for
+    /// [`AnyAdam::with_average`](super::AnyAdam::with_average). The first applied step copies them, and
+    /// each later one keeps this share of the average. Unsetting it drops the average.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub average_decay: Option<f64>,
     /// Makes a variable without a gradient an error, before anything is updated, not a warning.
     pub strict: bool,
     /// Measures each FP8 cast for [`StepReport::health`](super::StepReport::health), which costs
@@ -67,6 +73,7 @@ impl Default for Options {
             step_in_backward: false,
             max_grad_norm: None,
             schedule: None,
+            average_decay: None,
             strict: false,
             track_health: false,
             seed: 0,
@@ -112,6 +119,9 @@ impl Options {
         if self.step_in_backward && self.max_grad_norm.is_some() {
             let expected = "unset with `step_in_backward`, which updates before the norm is known";
             return Err(Error::invalid("`max_grad_norm`", "set", expected));
+        }
+        if let Some(decay) = self.average_decay.filter(|decay| !(0.0..1.0).contains(decay)) {
+            return Err(Error::invalid("`average_decay`", decay, "in [0, 1)"));
         }
         if self.max_skipped_steps == 0 {
             return Err(Error::invalid("max_skipped_steps", 0, "at least 1"));

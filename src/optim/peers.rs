@@ -61,9 +61,12 @@ impl AnyAdam {
     /// What may change during a run and must be the same on all ranks: a label and a value a line.
     pub(crate) fn shared_settings(&self) -> String {
         let groups: Vec<_> = self.variables.iter().map(|own| (&own.name, own.group)).collect();
+        let frozen: Vec<_> =
+            self.variables.iter().map(|own| (own.is_frozen(), own.freezing)).collect();
         format!(
             "their level\t{}\ntheir hyperparameters\t{:?}\ntheir options\t{:?}\n\
-             their step counts\t{:?}\ntheir parameter groups\t{groups:?}\n",
+             their step counts\t{:?}\ntheir parameter groups\t{groups:?}\n\
+             their frozen variables\t{frozen:?}\n",
             self.level, self.hyperparameters.fused, self.options, self.counts
         )
     }

@@ -56,11 +56,10 @@ impl AnyAdam {
         has_gradient: impl Iterator<Item = bool>,
     ) -> Result<Vec<String>> {
         self.hyperparameters.fused.validate()?;
-        let absent = self
-            .variables
-            .iter()
-            .zip(has_gradient)
-            .filter(|(own, has_gradient)| !has_gradient && !own.is_statistic());
+        let absent =
+            self.variables.iter().zip(has_gradient).filter(|(own, has_gradient)| {
+                !has_gradient && !own.is_statistic() && !own.is_frozen()
+            });
         let names: Vec<_> = absent.map(|(variable, _)| variable.name.clone()).collect();
         if !names.is_empty() && self.options.strict {
             return Err(Error::MissingGradients { names });
@@ -121,9 +120,15 @@ impl AnyAdam {
         if let Some(position) = squared_norms.iter().position(|norm| !norm.is_finite()) {
             return self.skip_non_finite(self.variables[position].name.clone(), outcome);
         }
-        let clip = self.options.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
-        self.update(all, clip / ranks)?;
-        Ok(self.finish(None, Outcome { updated_before_skip: Vec::new(), ..outcome }))
+        self.update(all, self.clipping(norm) / ranks)?;
+        let report = self.finish(None, Outcome { updated_before_skip: Vec::new(), ..outcome });
+        self.update_averages()?;
+        Ok(report)
+    }
+
+    /// The factor on gradients whose joint norm is `norm`.
+    pub(super) fn clipping(&self, norm: f64) -> f64 {
+        self.options.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0))
     }
 
     fn skip_non_finite(&mut self, name: String, outcome: Outcome) -> Result<StepReport> {

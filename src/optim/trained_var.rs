@@ -3,11 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use candle_core::{TensorId, Var};
+use candle_core::{Tensor, TensorId, Var};
 
 use super::Options;
+use super::freezing::Freezing;
 use super::groups::Overrides;
 use super::rule::{Encodings, Layout, State};
+use crate::autograd::frozen::{Hold, Stance};
 use crate::backend::{self, Array, Backend, SparseRows, Weight, tensors};
 use crate::error::Result;
 use crate::fp8::{Grid, NoiseKey};
@@ -45,11 +47,15 @@ pub(crate) struct TrainedVar {
     /// Excluded from all low-bit storage.
     pub(super) precise: bool,
     pub(super) group: Option<Overrides>,
+    pub(super) freezing: Freezing,
+    pub(super) hold: Hold,
     /// The updates that this variable has had.
     pub(super) steps: u64,
     /// Allocated by the first update.
     pub(super) state: State,
     pub(super) accumulated: Accumulated,
+    /// In F32, under `Options::average_decay`.
+    pub(super) average: Option<Tensor>,
 }
 
 impl TrainedVar {
@@ -65,6 +71,9 @@ impl TrainedVar {
         placeholder::refuse(&name, &var)?;
         tensors::encoding(var.dtype())?;
         let mut variable = Self {
+            hold: Hold::new(slot.as_ref().map_or(var.id(), |slot| slot.id), Stance::Trains),
+            freezing: Freezing::default(),
+            average: None,
             backend: backend::named(&name, var.device())?,
             var,
             shard: None,
@@ -141,6 +150,13 @@ impl TrainedVar {
         self.stream.key(self.id(), &self.var)
     }
 
+    /// The rounding noise of its update in the step after `applied` others.
+    pub(super) fn step_noise(&mut self, seed: u64, applied: u64) -> Result<NoiseKey> {
+        let seed = seed ^ self.stream_key()?;
+        // A step that was cut short has used up some variables' noise, and is not counted as applied.
+        Ok(self.noise.child(seed).child(applied.max(self.steps)))
+    }
+
     pub fn restore_stream(&mut self, stream: Stream) {
         self.stream.restore(self.id(), &self.var, stream);
     }
@@ -200,14 +216,16 @@ impl TrainedVar {
     /// The bytes of its state once it has been updated.
     pub fn planned_state_bytes(&self, layout: Layout) -> usize {
         let is_low_bit = self.is_low_bit(layout.level);
-        self.own_layout(layout).state_bytes(self.var.dims(), self.var.dtype(), is_low_bit)
+        let average = layout.options.average_decay.map_or(0, |_| 4 * self.var.elem_count());
+        self.own_layout(layout).state_bytes(self.var.dims(), self.var.dtype(), is_low_bit) + average
     }
 
-    /// The bytes now held in its state and its accumulated gradient.
+    /// The bytes now held in its state, its average and its accumulated gradient.
     pub(super) fn held_bytes(&self) -> usize {
         let Accumulated { dense, rows } = &self.accumulated;
         let arrays = self.state.iter().map(|(_, array)| array).chain(dense.as_deref());
         let rows = rows.as_ref().map_or(0, |rows| 4 * rows.count() * self.grid().cols);
-        arrays.map(Array::size_in_bytes).sum::<usize>() + rows
+        let average = self.average.as_ref().map_or(0, |average| 4 * average.elem_count());
+        arrays.map(Array::size_in_bytes).sum::<usize>() + rows + average
     }
 }

@@ -25,9 +25,7 @@ impl UpdateJob for Job<'_> {
     fn begin(&mut self) -> Result<AdamStep<'_>> {
         let Self { rule, variable, gradient } = self;
         variable.conform_state(rule.layout())?;
-        let seed = rule.options.seed ^ variable.stream_key()?;
-        // A step that was cut short has used up some variables' noise, and is not counted as applied.
-        let noise = variable.noise.child(seed).child(rule.applied.max(variable.steps));
+        let noise = variable.step_noise(rule.options.seed, rule.applied)?;
         variable.steps += 1;
         Ok(rule.step(Subject {
             weight: &variable.var,
@@ -35,6 +33,7 @@ impl UpdateJob for Job<'_> {
             state: &mut variable.state,
             group: variable.group.unwrap_or_default(),
             steps: variable.steps,
+            has_rested: variable.freezing.has_rested,
             noise,
         }))
     }

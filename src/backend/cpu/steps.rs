@@ -15,6 +15,7 @@ use crate::backend::{
 use crate::error::Result;
 use crate::fp8::Grid;
 use crate::kernels::adam::{Arrays, Means, Update};
+use crate::kernels::average;
 use crate::kernels::blocks::{Blocks, BlocksMut};
 use crate::kernels::gradient::Gradient;
 use crate::kernels::parallel::Threads;
@@ -98,6 +99,14 @@ impl Steps for Cpu {
         gate.is_shut |=
             !norms.values().is_some_and(|norms| norms.iter().all(|norm| norm.is_finite()));
         if gate.is_shut { Ok(Reading::known(Vec::new())) } else { self.update(jobs) }
+    }
+
+    fn blend(&self, average: &Tensor, weight: &Tensor, share: f32) -> Result<()> {
+        slices::with_elements(weight, |weight| {
+            slices::with_blocks_mut(average, |own| {
+                average::blend(self.isa, cast_slice_mut(own.bytes), weight, share)
+            })
+        })?
     }
 }
 

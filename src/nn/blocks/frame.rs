@@ -85,7 +85,11 @@ impl Frame {
 
     /// Whether [`Self::fused`] can serve `x`, beside the core's `constants`.
     pub fn can_fuse(&self, x: &Tensor, constants: &[&Tensor]) -> Result<bool> {
-        let biases = self.layers().filter_map(Linear::bias).chain(self.norm.layer.bias());
+        let biases = self
+            .projections
+            .iter()
+            .filter_map(|own| own.base().bias())
+            .chain(self.norm.layer.bias());
         let tensors: Vec<_> = [x, self.norm.layer.weight()]
             .into_iter()
             .chain(biases)
@@ -115,6 +119,16 @@ impl Frame {
     /// `core` is given a matrix from each input layer. Its backward gives their gradients, and then
     /// one for each of its `gains` that is tracked.
     pub fn fused(
+        &self,
+        name: &'static str,
+        x: &Tensor,
+        gains: &[Tensor],
+        core: impl FnOnce(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>,
+    ) -> candle_core::Result<Tensor> {
+        self.norm.layer.sources().run("LayerNorm", x, |x| self.node(name, x, gains, core))
+    }
+
+    fn node(
         &self,
         name: &'static str,
         x: &Tensor,
@@ -175,7 +189,6 @@ impl Frame {
             }
             Ok(())
         })?;
-        let y = self.norm.layer.sources().guard("LayerNorm", y)?;
         let y = self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))?;
         if adds_input { Ok(y) } else { self.joined(x, y) }
     }

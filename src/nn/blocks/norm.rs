@@ -1,5 +1,6 @@
 use candle_core::{Module, Result, Tensor};
 
+use crate::autograd::graph;
 use crate::nn::ops::normalize;
 use crate::nn::{LayerNorm, working_dtype};
 
@@ -21,7 +22,8 @@ impl Norm {
         let weight = self.layer.weight();
         // In 16 bits, adding one would lose most of a small weight.
         if self.is_offset {
-            weight.to_dtype(working_dtype(weight))? + 1.0
+            let gain = (weight.to_dtype(working_dtype(weight))? + 1.0)?;
+            Ok(if graph::tracks(weight) { gain } else { gain.detach() })
         } else {
             Ok(weight.clone())
         }
@@ -31,7 +33,8 @@ impl Norm {
 impl Module for Norm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let layer = &self.layer;
-        let y = normalize(x, &self.gain()?, layer.bias(), layer.eps(), layer.remove_mean())?;
-        layer.sources().guard("LayerNorm", y)
+        layer.sources().run("LayerNorm", x, |x| {
+            normalize(x, &self.gain()?, layer.bias(), layer.eps(), layer.remove_mean())
+        })
     }
 }

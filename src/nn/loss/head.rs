@@ -11,7 +11,8 @@ use crate::nn::{Linear, ops_for, working_dtype};
 use crate::param::carrier::{self, Piece};
 use crate::param::{Fp8Mode, Route, Slot};
 
-/// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits.
+/// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits, unless the
+/// head has an [adapter](crate::Adapters).
 ///
 /// `hidden` is `[.., width]` and `target` is `[..]`. Rows whose target is `ignore_index` are not
 /// computed at all, unless the targets are on a GPU. The gradients are computed during this call, so
@@ -46,6 +47,7 @@ pub fn linear_cross_entropy(
         }
     };
     let (route, bias) = (head.route()?, head.bias());
+    let hidden = &head.sources.cut_input(hidden);
     if classes > 0 && bias.is_none_or(|bias| bias.dims() == [classes]) {
         let wanted = Wanted {
             input: graph::tracks(hidden),

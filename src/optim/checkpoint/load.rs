@@ -1,16 +1,19 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype};
+use super::{
+    AVERAGE, FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype,
+};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result, warn};
 use crate::file::TensorFile;
 use crate::fp8::Encoding;
+use crate::optim::average::own_copy;
 use crate::optim::rule::{Layout, StateName};
 use crate::optim::trained_var::{Shard, TrainedVar};
 use crate::optim::{AnyAdam, Options};
@@ -19,7 +22,7 @@ use crate::param::{Stream, assign};
 impl AnyAdam {
     /// Checks the whole file first. Then it is read again, in place, one variable at a time.
     pub(crate) fn load(&mut self, varmap: Option<&VarMap>, path: &Path) -> Result<()> {
-        let checked = self.check_file(varmap, path);
+        let checked = self.open(varmap, path);
         let Some(peers) = self.peers.clone() else {
             let (file, manifest, _) = checked?;
             return self.restore(varmap, &file, manifest);
@@ -33,14 +36,40 @@ impl AnyAdam {
         peers.after_load(self, restored)
     }
 
-    fn check_file(
-        &self,
+    /// A file that fits. Of the variables that `Config::freeze` took out, this optimizer then has
+    /// those that the file's had.
+    fn open(
+        &mut self,
         varmap: Option<&VarMap>,
         path: &Path,
     ) -> Result<(TensorFile, Manifest, [u8; 4])> {
-        let variables = self.saved_variables(varmap)?;
+        self.saved_variables(varmap)?;
         let file = TensorFile::open(path)?;
         let (mut manifest, checksum) = read_manifest(&file)?;
+        let before: HashSet<_> = self.set_aside.iter().map(|own| own.name.clone()).collect();
+        let is_trained = |own: &TrainedVar| {
+            let is_inside = !before.contains(&own.name);
+            match manifest.variables.get(&own.name) {
+                Some(saved) => is_inside || saved.freezing.was_set_aside,
+                // Only a file that can undo its training may set it aside again.
+                None => is_inside && file.info(&format!("{WEIGHT}{}", own.name)).is_err(),
+            }
+        };
+        self.rearrange(|own| !own.freezing.was_set_aside || is_trained(own))?;
+        if let Err(error) = self.check_file(varmap, &file, &mut manifest) {
+            self.rearrange(|own| !before.contains(&own.name))?;
+            return Err(error);
+        }
+        Ok((file, manifest, checksum))
+    }
+
+    fn check_file(
+        &self,
+        varmap: Option<&VarMap>,
+        file: &TensorFile,
+        manifest: &mut Manifest,
+    ) -> Result<()> {
+        let variables = self.saved_variables(varmap)?;
         let Options { f32_master, second_moment_8bit, factored, step_in_backward, .. } =
             self.options;
         if manifest.options.factored && !factored {
@@ -53,13 +82,13 @@ impl AnyAdam {
             second_moment_8bit,
             factored,
             step_in_backward,
-            ..manifest.options
+            average_decay: manifest.options.average_decay.or(self.options.average_decay),
+            ..manifest.options.clone()
         };
-        self.check_settings(&manifest)?;
-        check_weights(&file, &variables)?;
-        self.check_state(&file, &manifest)?;
-        self.layers_of(&variables).differences(&manifest.recipes)?;
-        Ok((file, manifest, checksum))
+        self.check_settings(manifest)?;
+        check_weights(file, &variables)?;
+        self.check_state(file, manifest)?;
+        self.layers_of(&variables).differences(&manifest.recipes).map(drop)
     }
 
     fn restore(
@@ -94,6 +123,10 @@ impl AnyAdam {
             }
             variable.conform_state(layout)?;
         }
+        for variable in &mut self.set_aside {
+            variable.put_aside();
+            variable.group = manifest.frozen_groups.get(&variable.name).copied().or(variable.group);
+        }
         GENERATOR.set(manifest.generator(self.peers.as_ref().map_or(0, |peers| peers.rank())));
         self.clear_accumulated();
         (self.hyperparameters, self.options, self.counts) =
@@ -118,11 +151,8 @@ impl AnyAdam {
         }
         saved.validate()?;
         self.check_options(&manifest.options)?;
-        manifest
-            .variables
-            .values()
-            .filter_map(|trained| trained.group)
-            .try_for_each(|group| group.validate())
+        let groups = manifest.variables.values().filter_map(|trained| trained.group.as_ref());
+        groups.chain(manifest.frozen_groups.values()).try_for_each(|group| group.validate())
     }
 
     fn check_state(&self, file: &TensorFile, manifest: &Manifest) -> Result<()> {
@@ -150,6 +180,10 @@ impl AnyAdam {
             for (array, &encoding) in &trained.arrays {
                 check_array(file, variable, array, encoding)?;
             }
+            if trained.averaged {
+                let layout = (variable.whole_dims(), DType::F32);
+                file.check_assignable(&format!("{AVERAGE}{}", variable.name), layout)?;
+            }
         }
         Ok(())
     }
@@ -164,7 +198,7 @@ impl Manifest {
 }
 
 /// The manifest and the checksum of a whole file.
-fn read_manifest(file: &TensorFile) -> Result<(Manifest, [u8; 4])> {
+pub(super) fn read_manifest(file: &TensorFile) -> Result<(Manifest, [u8; 4])> {
     if file.metadata("format") != Some(FORMAT) {
         return Err(Error::mismatch(
             file.path.display(),
@@ -172,7 +206,7 @@ fn read_manifest(file: &TensorFile) -> Result<(Manifest, [u8; 4])> {
         ));
     }
     let version = match file.metadata("version").and_then(|version| version.parse().ok()) {
-        Some(known @ (1 | VERSION)) => known,
+        Some(known @ (1 | 3..=VERSION)) => known,
         Some(found @ 2..) => {
             return Err(Error::NewerFormat { path: file.path.clone(), found, supported: VERSION });
         }
@@ -222,13 +256,14 @@ fn check_array(
     })
 }
 
+fn own_rows(whole: Tensor, shard: Option<&Shard>) -> Result<Tensor> {
+    let Some(Shard { rows, .. }) = shard else { return Ok(whole) };
+    Ok(whole.narrow(0, rows.start, rows.len())?)
+}
+
 /// A saved weight or this rank's rows of it, from its F32 master wherever that still rounds to it.
 fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> Result<Tensor> {
-    let read = |key: &str| -> Result<Tensor> {
-        let whole = file.stored(key)?;
-        let Some(Shard { rows, .. }) = shard else { return Ok(whole) };
-        Ok(whole.narrow(0, rows.start, rows.len())?)
-    };
+    let read = |key: &str| own_rows(file.stored(key)?, shard);
     let (weight, [master, _]) =
         (read(&format!("{WEIGHT}{name}"))?, array_keys(StateName::Master, name));
     if file.info(&master).is_err() {
@@ -245,6 +280,16 @@ fn read_state(file: &TensorFile, variable: &mut TrainedVar, trained: &Trained) -
     (variable.steps, variable.group, variable.state) =
         (trained.steps, trained.group, Default::default());
     variable.restore_stream(trained.stream);
+    if variable.freezing.was_set_aside {
+        variable.thaw();
+    }
+    variable.set_freezing(trained.freezing);
+    variable.average = None;
+    if trained.averaged {
+        let whole = file.tensor(&format!("{AVERAGE}{}", variable.name), DType::F32)?;
+        let rows = own_copy(&own_rows(whole, variable.shard.as_ref())?)?;
+        variable.average = Some(rows.to_device(variable.var.device())?);
+    }
     for name in StateName::ALL {
         let Some(&encoding) = trained.arrays.get(name.as_str()) else { continue };
         let ([values, scales], grid) =

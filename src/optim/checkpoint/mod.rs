@@ -14,6 +14,7 @@ use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use super::any_adam::Counts;
+use super::freezing::Freezing;
 use super::groups::Overrides;
 use super::rule::StateName;
 use super::trained_var::Shard;
@@ -27,8 +28,9 @@ use crate::sync::lock;
 
 const FORMAT: &str = "msamp-checkpoint";
 /// The latest format. There is no format 2: programs rely on that number being refused.
-const VERSION: u64 = 3;
+const VERSION: u64 = 4;
 const WEIGHT: &str = "weight/";
+const AVERAGE: &str = "average/";
 
 /// Everything but the arrays, stored as JSON in the header.
 #[derive(Serialize, Deserialize)]
@@ -44,17 +46,24 @@ struct Manifest {
     /// By the name of each converted weight whose recipe is not the default.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     recipes: BTreeMap<String, String>,
+    /// The groups of the variables that `Config::freeze` has set aside.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    frozen_groups: BTreeMap<String, Overrides>,
 }
 
 impl Manifest {
     /// The first format that can hold it. Writing that one lets earlier releases read the file.
     fn version(&self) -> u64 {
+        let needs_fourth = |trained: &Trained| trained.averaged || !trained.freezing.is_untouched();
+        if self.options.average_decay.is_some() || self.variables.values().any(needs_fourth) {
+            return 4;
+        }
         let is_in_first = |trained: &Trained| {
             trained.steps <= self.counts.applied
                 && (trained.steps == 0
                     || (trained.has(StateName::First) && trained.has(StateName::Second)))
         };
-        if !self.options.factored && self.variables.values().all(is_in_first) { 1 } else { VERSION }
+        if !self.options.factored && self.variables.values().all(is_in_first) { 1 } else { 3 }
     }
 }
 
@@ -65,6 +74,10 @@ struct Trained {
     stream: Stream,
     group: Option<Overrides>,
     arrays: BTreeMap<String, Encoding>,
+    #[serde(default, skip_serializing_if = "Freezing::is_untouched")]
+    freezing: Freezing,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    averaged: bool,
 }
 
 impl Trained {
@@ -138,9 +151,10 @@ impl AnyAdam {
 
     /// Restores what [`Self::save_checkpoint`] wrote, or fails and changes nothing.
     ///
-    /// The hyperparameters, options and groups become the file's. What decides the memory (the level,
+    /// The hyperparameters, options, groups and what is frozen become the file's. What decides the memory (the level,
     /// `f32_master`, `second_moment_8bit`, `factored` and `step_in_backward`) stays this optimizer's,
-    /// and the state is converted to it.
+    /// and the state is converted to it. If the file keeps no average and this optimizer does, a new
+    /// one begins.
     ///
     /// The layers take the file's recipe, unless [`Config::recipe`](crate::Config::recipe) gave
     /// them one. Either way, a difference draws a warning.

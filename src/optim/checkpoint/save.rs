@@ -4,7 +4,7 @@ use std::path::Path;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{FORMAT, Manifest, Saved, Trained, WEIGHT, array_keys, stored_dtype};
+use super::{AVERAGE, FORMAT, Manifest, Saved, Trained, WEIGHT, array_keys, stored_dtype};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -79,6 +79,11 @@ impl AnyAdam {
                     .iter()
                     .flat_map(|(name, array)| array_entries(variable, name, array)),
             );
+            entries.extend(variable.average.as_ref().map(|average| Entry {
+                dims: variable.whole_dims().to_vec(),
+                is_shard: variable.shard.is_some(),
+                ..Entry::tensor(format!("{AVERAGE}{}", variable.name), average, average.dtype())
+            }));
         }
         let manifest = self.manifest(generators, &weights);
         let json =
@@ -96,6 +101,8 @@ impl AnyAdam {
             steps: variable.steps,
             stream: variable.stream.saved(variable.id()),
             group: variable.group,
+            freezing: variable.freezing,
+            averaged: variable.average.is_some(),
             arrays: variable
                 .state
                 .iter()
@@ -108,6 +115,11 @@ impl AnyAdam {
             counts: self.counts,
             dropout: generators[0],
             recipes: self.layers_of(weights).recipes(),
+            frozen_groups: self
+                .set_aside
+                .iter()
+                .filter_map(|own| Some((own.name.clone(), own.group?)))
+                .collect(),
             other_dropout: generators[1..].to_vec(),
             variables: self
                 .variables

@@ -40,6 +40,7 @@ pub(super) struct Subject<'a> {
     pub group: Overrides,
     /// Its updates, this one included.
     pub steps: u64,
+    pub has_rested: bool,
     pub noise: NoiseKey,
 }
 
@@ -50,7 +51,8 @@ impl Rule<'_> {
 
     pub fn step<'a>(&self, subject: Subject<'a>) -> AdamStep<'a> {
         let State { first, second, rows, columns, peak, master } = subject.state;
-        let steps = if self.options.global_step { self.applied + 1 } else { subject.steps };
+        let is_global = self.options.global_step && !subject.has_rested;
+        let steps = if is_global { self.applied + 1 } else { subject.steps };
         let second = match (second, rows, columns) {
             (Some(whole), ..) => SecondMoment::Whole(whole),
             (_, Some(rows), Some(columns)) => {

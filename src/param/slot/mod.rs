@@ -4,6 +4,7 @@
 mod claims;
 mod mode;
 
+use std::any::Any;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
@@ -14,8 +15,8 @@ pub(crate) use mode::Fp8Mode;
 use super::carrier::Carrier;
 use super::weak_map::WeakMap;
 use super::{Measured, Operand, early};
-use crate::autograd::graph;
 use crate::autograd::modes::NO_GRAD;
+use crate::autograd::{frozen, graph};
 use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
 use crate::error::Result;
 use crate::sync::lock;
@@ -37,6 +38,8 @@ struct State {
     tied_head: Option<Fp8Mode>,
     /// For an adapter, the layer that it adapts.
     base: Weak<Slot>,
+    /// What `nn` adds to the output of every layer with this slot.
+    adapter: Option<Arc<dyn Any + Send + Sync>>,
     frozen: bool,
     /// Trained although it is FP8: the ranks hold its master between them.
     sharded: bool,
@@ -91,6 +94,7 @@ impl Slot {
             fp8: None,
             tied_head: None,
             base: Weak::new(),
+            adapter: None,
             frozen: false,
             sharded: false,
             health: Default::default(),
@@ -162,12 +166,21 @@ impl Slot {
         self.state().name = Some(name.to_owned());
     }
 
+    pub fn adapter<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.state().adapter.clone()?.downcast().ok()
+    }
+
+    pub fn set_adapter(&self, adapter: Option<Arc<dyn Any + Send + Sync>>) {
+        let _dropped_after_the_lock = std::mem::replace(&mut self.state().adapter, adapter);
+    }
+
     pub fn is_frozen(&self) -> bool {
         self.state().frozen
     }
 
-    pub fn freeze(&self) {
-        self.state().frozen = true;
+    /// Unlike an optimizer's hold, this outlasts the optimizer.
+    pub fn set_frozen(&self, frozen: bool) {
+        self.state().frozen = frozen;
     }
 
     pub fn is_sharded(&self) -> bool {
@@ -217,15 +230,16 @@ impl Slot {
         let (wanted, is_early) = (self.is_wanted(want), self.is_updated_early());
         let carried = || Carrier::new(&self.device, vec![self.id]).map(Route::Carried);
         let state = self.state();
+        let trains = !state.frozen && !frozen::is_frozen(self.id);
         Ok(match &state.weight {
-            Weight::Tensor(tensor) if graph::tracks(tensor) && !state.frozen => {
+            Weight::Tensor(tensor) if trains && graph::tracks(tensor) => {
                 if wanted || state.fp8.is_some() || tensor.dtype() != self.dtype {
                     carried()?
                 } else {
                     Route::Dense(tensor.clone())
                 }
             }
-            Weight::Fp8(_) if state.sharded && !NO_GRAD.get() => carried()?,
+            Weight::Fp8(_) if trains && state.sharded && !NO_GRAD.get() => carried()?,
             _ => {
                 if is_early {
                     early::note_constant_read(self.id);
