@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::AnyAdam;
 use super::hyperparameters::{betas, non_negative};
+use super::{AnyAdam, TrainedVar};
 use crate::error::{Error, Result};
 
 /// What a group sets for its variables. The rest follows the optimizer.
@@ -13,6 +13,16 @@ pub(crate) struct Overrides {
 }
 
 impl Overrides {
+    /// These settings, and those of `earlier` that they leave open.
+    fn over(self, earlier: Option<Self>) -> Self {
+        let earlier = earlier.unwrap_or_default();
+        Self {
+            weight_decay: self.weight_decay.or(earlier.weight_decay),
+            betas: self.betas.or(earlier.betas),
+            lr_ratio: self.lr_ratio.or(earlier.lr_ratio),
+        }
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         non_negative("a group's weight_decay", self.weight_decay.unwrap_or(0.0))?;
         non_negative("a group's lr_ratio", self.lr_ratio.unwrap_or(1.0))?;
@@ -25,7 +35,7 @@ enum Members<'a> {
     Vectors,
 }
 
-/// Variables with settings of their own, for [`AnyAdam::add_group`].
+/// Variables with settings of their own, for [`AnyAdam::set_group`] and [`AnyAdam::add_group`].
 pub struct ParamGroup<'a> {
     members: Members<'a>,
     overrides: Overrides,
@@ -59,6 +69,13 @@ impl<'a> ParamGroup<'a> {
         self.overrides.lr_ratio = Some(ratio);
         self
     }
+
+    fn has(&self, variable: &TrainedVar) -> bool {
+        match &self.members {
+            Members::Named(filter) => filter(&variable.name),
+            Members::Vectors => variable.var.rank() < 2,
+        }
+    }
 }
 
 impl std::fmt::Debug for ParamGroup<'_> {
@@ -67,35 +84,74 @@ impl std::fmt::Debug for ParamGroup<'_> {
     }
 }
 
+fn empty_group() -> Error {
+    Error::invalid("the group", "empty", "a match for at least one of the optimizer's variables")
+}
+
 impl AnyAdam {
     /// Gives a group of variables settings of their own, which `initialize` and checkpoints keep.
     ///
-    /// A group that is empty, or that shares a variable with an earlier one, is an error.
-    pub fn add_group(&mut self, group: ParamGroup) -> Result<()> {
-        group.overrides.validate()?;
-        if matches!(group.members, Members::Named(_)) {
-            self.require_names()?;
+    /// Groups combine: a member keeps each earlier setting that this group does not give. Call it again
+    /// at any step to change one. An empty group is an error.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// # use msamp::{nn, optim::ParamGroup, OptLevel};
+    /// # let varmap = nn::VarMap::new();
+    /// # let vb = nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu);
+    /// # let layers = [nn::linear(2, 2, vb.pp("layers.0"))?, nn::linear(2, 2, vb.pp("layers.1"))?];
+    /// # let (_, mut optimizer) = msamp::initialize(&varmap, None, OptLevel::O2)?;
+    /// optimizer.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
+    /// for (layer, ratio) in [("layers.0.", 0.5), ("layers.1.", 0.75)] {
+    ///     optimizer.set_group(ParamGroup::matching(|name| name.starts_with(layer)).lr_ratio(ratio))?;
+    /// }
+    /// # Ok::<(), msamp::Error>(())
+    /// ```
+    pub fn set_group(&mut self, group: ParamGroup) -> Result<()> {
+        self.check_group(&group)?;
+        if !self.variables.iter().chain(&self.set_aside).any(|variable| group.has(variable)) {
+            return Err(empty_group());
         }
-        let members = self.variables.iter_mut().filter(|variable| match &group.members {
-            Members::Named(filter) => filter(&variable.name),
-            Members::Vectors => variable.var.rank() < 2,
-        });
-        let members: Vec<_> = members.collect();
+        self.apply_group(&group);
+        Ok(())
+    }
+
+    /// [`Self::set_group`] for groups that must not overlap: sharing a variable with an earlier one is
+    /// an error.
+    pub fn add_group(&mut self, group: ParamGroup) -> Result<()> {
+        self.check_group(&group)?;
+        let members: Vec<_> =
+            self.variables.iter().filter(|variable| group.has(variable)).collect();
         if let Some(taken) = members.iter().find(|variable| variable.group.is_some()) {
+            let expected = "in at most one";
             return Err(Error::invalid(
                 format_args!("`{}`", taken.name),
                 "in two groups",
-                "in at most one",
+                expected,
             ));
         }
         if members.is_empty() {
-            return Err(Error::invalid(
-                "the group",
-                "empty",
-                "a match for at least one of the optimizer's variables",
-            ));
+            return Err(empty_group());
         }
-        members.into_iter().for_each(|variable| variable.group = Some(group.overrides));
+        self.apply_group(&group);
         Ok(())
+    }
+
+    /// Has every variable follow the optimizer's own settings again.
+    pub fn clear_groups(&mut self) {
+        self.variables.iter_mut().chain(&mut self.set_aside).for_each(|own| own.group = None);
+    }
+
+    fn check_group(&self, group: &ParamGroup) -> Result<()> {
+        group.overrides.validate()?;
+        if matches!(group.members, Members::Named(_)) { self.require_names() } else { Ok(()) }
+    }
+
+    fn apply_group(&mut self, group: &ParamGroup) {
+        for variable in
+            self.variables.iter_mut().chain(&mut self.set_aside).filter(|own| group.has(own))
+        {
+            variable.group = Some(group.overrides.over(variable.group));
+        }
     }
 }
