@@ -41,6 +41,7 @@ pub mod nn;
 pub mod optim;
 mod param;
 mod parse;
+mod pretrained;
 mod scaled;
 mod sync;
 #[doc(hidden)]
@@ -55,4 +56,5 @@ pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };
 pub use level::OptLevel;
+pub use pretrained::{LoadReport, Pretrained};
 pub use scaled::{Fp8Format, ScaledTensor};

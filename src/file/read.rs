@@ -81,7 +81,7 @@ impl TensorFile {
         self.read_at(self.data_start + (start + offset) as u64, out)
     }
 
-    fn dtype(&self, name: &str) -> Result<DType> {
+    pub fn dtype(&self, name: &str) -> Result<DType> {
         let dtype = self.info(name)?.dtype;
         DType::try_from(dtype)
             .map_err(|_| Error::mismatch(name, format!("candle has no dtype {dtype}")))

@@ -80,7 +80,12 @@ fn header(metadata: &[(&str, String)], entries: &[Entry], checksum: bool) -> Vec
     [&(text.len() as u64).to_le_bytes()[..], &text].concat()
 }
 
-impl NewFile<'_> {
+impl<'a> NewFile<'a> {
+    /// A file for other programs to read. transformers refuses one that does not name a framework.
+    pub fn of_weights(entries: Vec<Entry<'a>>) -> Self {
+        Self { metadata: vec![("format", "pt".to_owned())], entries, checksum: false }
+    }
+
     /// Writes the file so that `path` always holds either its old contents or all the new.
     pub fn write_atomically(self, path: &Path) -> Result<()> {
         let Self { metadata, mut entries, checksum } = self;

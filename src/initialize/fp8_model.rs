@@ -53,7 +53,7 @@ impl Fp8Model {
     }
 
     /// Reads every variable from a safetensors file, one at a time. Other tensors in the file are
-    /// passed over, as in candle.
+    /// passed over, as in candle. For a file that fits only in part, see [`Pretrained`](crate::Pretrained).
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
         let (file, variables) = (TensorFile::open(path.as_ref())?, self.variables()?);
         variables
@@ -134,12 +134,7 @@ impl Fp8Model {
                 dtype.filter(|_| var.dtype().is_float()).or_else(original).unwrap_or(var.dtype()),
             )
         };
-        Ok(NewFile {
-            // transformers refuses a file that does not name a framework.
-            metadata: vec![("format", "pt".to_owned())],
-            entries: variables.into_iter().map(entry).collect(),
-            checksum: false,
-        })
+        Ok(NewFile::of_weights(variables.into_iter().map(entry).collect()))
     }
 
     /// [`AnyAdam::save_checkpoint`], with the variables that the optimizer does not train as well.

@@ -79,9 +79,7 @@ impl DecoderConfig {
             }
         }
         std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        // transformers refuses a file that does not name a framework.
-        NewFile { metadata: vec![("format", "pt".to_owned())], entries, checksum: false }
-            .write_atomically(&folder.join("model.safetensors"))?;
+        NewFile::of_weights(entries).write_atomically(&folder.join("model.safetensors"))?;
         self.write(folder, format)
     }
 

@@ -38,7 +38,7 @@ mod update;
 
 pub use any_adam::AnyAdam;
 pub use candle_nn::ParamsAdamW;
-pub(crate) use checkpoint::Saved;
+pub(crate) use checkpoint::{Saved, weight_prefix};
 pub use custom::Parameter;
 pub(crate) use fronts::optimizer_front;
 pub use fronts::{Adam, AdamW, DsAdam, FusedAdam, LbAdam, LbAdamW};

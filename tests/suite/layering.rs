@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those of lower layers.
-const LAYERS: [&[&str]; 9] = [
+const LAYERS: [&[&str]; 10] = [
     &["level", "sync"],
     &["error", "fp8"],
     &["kernels", "parse"],
@@ -12,7 +12,8 @@ const LAYERS: [&[&str]; 9] = [
     &["autograd", "file", "scaled"],
     &["param"],
     &["nn", "optim"],
-    &["check", "distributed", "initialize", "models"],
+    &["check", "distributed", "initialize", "models", "pretrained"],
+    &["adapters"],
     &["bin", "cli", "lib", "vendor"],
 ];
 

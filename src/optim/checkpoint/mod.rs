@@ -21,7 +21,7 @@ use super::trained_var::Shard;
 use super::{AnyAdam, Options, ParamsFusedAdam};
 use crate::autograd::modes::Generator;
 use crate::error::{Error, Result};
-use crate::file::Entry;
+use crate::file::{Entry, TensorFile};
 use crate::fp8::Encoding;
 use crate::param::{Slot, Stream, placeholder};
 use crate::sync::lock;
@@ -122,6 +122,15 @@ impl Saved<'_> {
     pub fn entry(&self, name: String, dtype: DType) -> Entry<'static> {
         let (dims, is_shard) = (self.dims().to_vec(), self.shard.is_some());
         Entry { dims, is_shard, ..Entry::tensor(name, &self.var, dtype) }
+    }
+}
+
+/// What comes before a variable's name in `file`, which may be a checkpoint. One is checked whole.
+pub(crate) fn weight_prefix(file: &TensorFile) -> Result<&'static str> {
+    if file.metadata("format") == Some(FORMAT) {
+        load::read_manifest(file).map(|_| WEIGHT)
+    } else {
+        Ok("")
     }
 }
 

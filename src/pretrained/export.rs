@@ -1,0 +1,111 @@
+//! A trained model's tensors, together with those of its files that it did not change.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::rc::Rc;
+
+use candle_core::{DType, Tensor};
+use candle_nn::VarMap;
+
+use super::Pretrained;
+use crate::backend::tensors;
+use crate::error::Result;
+use crate::file::{Entry, NewFile, Sink};
+use crate::param::{Role, Slot, placeholder};
+use crate::sync::lock;
+
+/// A tensor that is read when its turn in the file comes.
+#[derive(Clone)]
+pub(crate) struct Exported {
+    pub dims: Vec<usize>,
+    pub dtype: DType,
+    pub read: Rc<dyn Fn() -> Result<Tensor>>,
+}
+
+pub(crate) type Tensors = BTreeMap<String, Exported>;
+
+impl Exported {
+    pub fn of(tensor: Tensor, dtype: DType) -> Self {
+        Self { dims: tensor.dims().to_vec(), dtype, read: Rc::new(move || Ok(tensor.clone())) }
+    }
+}
+
+/// Each variable, in the dtype that its layer was built with.
+pub(crate) fn variables(varmap: &VarMap) -> Result<Tensors> {
+    let mut all = Tensors::new();
+    for (name, var) in lock(varmap.data()).clone() {
+        placeholder::refuse(&name, &var)?;
+        let dtype = Slot::find(&var).map_or(var.dtype(), |slot| slot.dtype);
+        all.insert(name, Exported::of(var.detach(), dtype));
+    }
+    Ok(all)
+}
+
+pub(crate) fn write(tensors: Tensors, path: &Path) -> Result<()> {
+    let entry = |(name, Exported { dims, dtype, read }): (String, Exported)| {
+        let label = name.clone();
+        let produce =
+            move |sink: Sink| (Entry::tensor(label.clone(), &read()?, dtype).produce)(sink);
+        Entry { name, dtype: dtype.into(), dims, produce: Box::new(produce), is_shard: false }
+    };
+    NewFile::of_weights(tensors.into_iter().map(entry).collect()).write_atomically(path)
+}
+
+impl Pretrained {
+    /// Writes a whole model, atomically: the variables in the dtypes that they were built with, and every
+    /// other tensor of the files as it is there.
+    ///
+    /// An unused tensor that the files hold as a copy of an embedding table, as a tied head is, gets the
+    /// trained table. For adapters, see [`Adapters::export_merged`](crate::Adapters::export_merged).
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        write(self.tensors()?, path.as_ref())
+    }
+
+    pub(crate) fn tensors(&self) -> Result<Tensors> {
+        let mut all = variables(&self.varmap)?;
+        let tables = self.trained_tables();
+        for (name, (file, key)) in self.stored.iter() {
+            if all.contains_key(name) {
+                continue;
+            }
+            let tensor = match self.original_of(name, &tables)? {
+                Some(table) => all[table].clone(),
+                None => {
+                    let (dims, dtype) = (file.info(key)?.shape.clone(), file.dtype(key)?);
+                    let (file, key) = (file.clone(), key.clone());
+                    Exported { dims, dtype, read: Rc::new(move || file.stored(&key)) }
+                }
+            };
+            all.insert(name.clone(), tensor);
+        }
+        Ok(all)
+    }
+
+    fn trained_tables(&self) -> Vec<String> {
+        let variables = lock(self.varmap.data()).clone().into_iter();
+        let tables =
+            variables.filter(|(_, var)| Slot::find(var).is_some_and(|slot| slot.has(Role::Table)));
+        tables.map(|(name, _)| name).filter(|name| self.stored.contains_key(name)).collect()
+    }
+
+    /// The one of `tables` that the files hold a second time as the unused `name`.
+    fn original_of<'a>(&self, name: &str, tables: &'a [String]) -> Result<Option<&'a String>> {
+        if lock(&self.log).read.contains(name) {
+            return Ok(None);
+        }
+        let (file, key) = &self.stored[name];
+        for table in tables {
+            let (table_file, table_key) = &self.stored[table];
+            if file.info(key)?.shape != table_file.info(table_key)?.shape {
+                continue;
+            }
+            let (copy, original) = (file.stored(key)?, table_file.stored(table_key)?);
+            if tensors::with_bytes(&copy, |copy| {
+                tensors::with_bytes(&original, |own| own == copy)
+            })?? {
+                return Ok(Some(table));
+            }
+        }
+        Ok(None)
+    }
+}
