@@ -22,6 +22,7 @@
 
 #![deny(unsafe_code)]
 
+mod adapters;
 mod autograd;
 mod backend;
 mod check;
@@ -47,6 +48,7 @@ mod sync;
 #[doc(hidden)]
 pub mod vendor;
 
+pub use adapters::{Adapters, Base};
 pub use autograd::backward::backward;
 pub use backend::{SelfCheckReport, self_check};
 pub use check::{GradientReport, check_gradients};

@@ -40,6 +40,8 @@ thread_local! {
     pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
     /// Set while layers multiply by their masters, and round no operand.
     pub(crate) static FULL_PRECISION: Cell<bool> = const { Cell::new(false) };
+    /// Set while layers leave their adapters out.
+    pub(crate) static WITHOUT_ADAPTERS: Cell<bool> = const { Cell::new(false) };
     /// Set during a backward pass whose gradients go straight to an optimizer.
     pub(crate) static FIRST_ORDER: Cell<bool> = const { Cell::new(false) };
     pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
@@ -49,7 +51,7 @@ thread_local! {
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
     let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
     let work = || with(&CHECKING, false, || with(&FULL_PRECISION, false, work));
-    let work = || with(&NARROWING, false, work);
+    let work = || with(&NARROWING, false, || with(&WITHOUT_ADAPTERS, false, work));
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZING, None, work)))
 }
 

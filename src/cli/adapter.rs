@@ -3,33 +3,17 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
 
 use super::folder::{self, ADAPTER, ADAPTER_CONFIG};
 use super::hub::ModelFiles;
+use crate::adapters::peft::{self, tensor_names};
 use crate::file::TensorFile;
 use crate::models::layout::block_path;
-use crate::models::lora::PEFT_ROOT;
 use crate::models::{DecoderConfig, Lora};
 use crate::nn::{self, VarBuilder};
-
-/// Settings with which PEFT computes something other than `W + scale * B A`.
-const UNSUPPORTED: [&str; 12] = [
-    "use_dora",
-    "use_qalora",
-    "fan_in_fan_out",
-    "lora_bias",
-    "rank_pattern",
-    "alpha_pattern",
-    "modules_to_save",
-    "layer_replication",
-    "trainable_token_indices",
-    "target_parameters",
-    "alora_invocation_tokens",
-    "arrow_config",
-];
 
 pub struct Adapter {
     pub files: ModelFiles,
@@ -37,10 +21,6 @@ pub struct Adapter {
     pub lora: Lora,
     pub dropout: f32,
     json: Value,
-}
-
-fn is_set(value: &Value) -> bool {
-    ![Value::Null, json!(false), json!([]), json!({})].contains(value)
 }
 
 /// The path of every projection, with its input and output widths.
@@ -52,37 +32,21 @@ fn projections(config: &DecoderConfig) -> impl Iterator<Item = (String, usize, u
     })
 }
 
-fn tensor_names(path: &str) -> [String; 2] {
-    ["A", "B"].map(|half| format!("{PEFT_ROOT}.{path}.lora_{half}.weight"))
-}
-
 impl Adapter {
     pub fn open(files: ModelFiles) -> Result<Self> {
         let json = files.json(ADAPTER_CONFIG)?;
-        let refuse = |field: &str| {
-            bail!("{}: an adapter with `{field}` of {} is not supported", files.name, json[field])
-        };
-        let start = json["init_lora_weights"].as_str().unwrap_or_default();
-        let checks = [
-            ("peft_type", json["peft_type"] != "LORA"),
-            ("bias", is_set(&json["bias"]) && json["bias"] != "none"),
-            // The other ways to start an adapter also change the base.
-            ("init_lora_weights", !matches!(start, "" | "gaussian" | "eva" | "orthogonal")),
-        ];
-        let mut all =
-            checks.into_iter().chain(UNSUPPORTED.map(|field| (field, is_set(&json[field]))));
-        if let Some((field, _)) = all.find(|(_, is_refused)| *is_refused) {
-            return refuse(field);
-        }
-        let Some(rank) = json["r"].as_u64() else { return refuse("r") };
-        let Some(alpha) = json["lora_alpha"].as_f64() else { return refuse("lora_alpha") };
-        // Rank-stabilised LoRA divides by the rank's root.
-        let alpha = if is_set(&json["use_rslora"]) { alpha * (rank as f64).sqrt() } else { alpha };
-        let dropout = json["lora_dropout"].as_f64().unwrap_or(0.0) as f32;
+        let lora = peft::settings(&json).and_then(|lora| {
+            if lora.also_trained.is_empty() {
+                Ok(lora)
+            } else {
+                Err(peft::refusal(&json, "modules_to_save"))
+            }
+        });
+        let lora = lora.map_err(|error| anyhow!("{}: {error}", files.name))?;
         Ok(Self {
             weights: files.get(ADAPTER)?,
-            lora: Lora::new(rank as usize, alpha),
-            dropout,
+            dropout: lora.drop_p,
+            lora: lora.dropout(0.0),
             files,
             json,
         })
@@ -158,13 +122,8 @@ pub fn describe(
             targets.extend(adapted);
         }
     }
-    let alpha =
-        if lora.alpha.fract() == 0.0 { json!(lora.alpha as i64) } else { json!(lora.alpha) };
-    let description = json!({
-        "peft_type": "LORA", "task_type": "CAUSAL_LM", "bias": "none",
-        "base_model_name_or_path": base.name, "revision": base.commit(),
-        "r": lora.rank, "lora_alpha": alpha, "lora_dropout": dropout.to_string().parse::<f64>()?,
-        "target_modules": targets,
-    });
+    let mut description = peft::config(&lora.clone().dropout(dropout), &targets, Some(&base.name));
+    (description["task_type"], description["revision"]) =
+        (json!("CAUSAL_LM"), json!(base.commit()));
     folder::write_json(&folder.join(ADAPTER_CONFIG), &description)
 }

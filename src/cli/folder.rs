@@ -9,8 +9,8 @@ use serde::de::DeserializeOwned;
 
 pub const MODEL: &str = "model.safetensors";
 pub const CONFIG: &str = "config.json";
-pub const ADAPTER: &str = "adapter_model.safetensors";
-pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER: &str = crate::adapters::peft::WEIGHTS;
+pub const ADAPTER_CONFIG: &str = crate::adapters::peft::CONFIG;
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";

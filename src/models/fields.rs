@@ -12,7 +12,7 @@ pub(super) fn refusal(reason: impl Into<String>) -> Error {
     Error::ModelConfig { reason: reason.into() }
 }
 
-pub(super) fn parse(text: &str) -> serde_json::Result<Value> {
+pub(crate) fn parse(text: &str) -> serde_json::Result<Value> {
     serde_json::from_str(text.strip_prefix('\u{FEFF}').unwrap_or(text))
 }
 

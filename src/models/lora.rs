@@ -13,19 +13,21 @@ pub(crate) const PEFT_ROOT: &str = "base_model.model";
 /// Far above any rank in use, and low enough that an adapter's size cannot overflow.
 const LARGEST_RANK: usize = 1 << 16;
 
-/// The low-rank adapters that [`Decoder::with_lora`] adds.
+/// The low-rank adapters that [`Decoder::with_lora`] and [`Adapters::attach`](crate::Adapters::attach) add.
 #[derive(Clone, Debug)]
 pub struct Lora {
     pub(crate) rank: usize,
     pub(crate) alpha: f64,
-    drop_p: f32,
-    targets: Option<Vec<String>>,
+    pub(crate) drop_p: f32,
+    pub(crate) targets: Option<Vec<String>>,
+    pub(crate) also_trained: Vec<String>,
+    pub(crate) seed: Option<u64>,
 }
 
 impl Lora {
-    /// An adapter on every projection of every block, scaled by `alpha / rank`.
+    /// Adapters scaled by `alpha / rank`. A [`Decoder`] gets one on every projection of every block.
     pub fn new(rank: usize, alpha: f64) -> Self {
-        Self { rank, alpha, drop_p: 0.0, targets: None }
+        Self { rank, alpha, drop_p: 0.0, targets: None, also_trained: Vec::new(), seed: None }
     }
 
     /// Dropout on each adapter's input, except under [`no_grad`](crate::nn::no_grad).
@@ -39,12 +41,23 @@ impl Lora {
         Self { targets: Some(names.into_iter().map(Into::into).collect()), ..self }
     }
 
+    /// For [`Adapters`](crate::Adapters): trains and saves whole the modules whose paths end in one of
+    /// `names`, such as a new `classifier`, as PEFT's `modules_to_save` does. Each name must match one.
+    pub fn also_train(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { also_trained: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// For [`Adapters`](crate::Adapters): seeds the initial values; 0 by default.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
     /// Whether the projection at `path` gets an adapter.
     pub(crate) fn adapts(&self, path: &str) -> bool {
         self.targets.as_ref().is_none_or(|names| names.iter().any(|name| ends_in(path, name)))
     }
 
-    pub(crate) fn validate(&self, config: &DecoderConfig) -> Result<()> {
+    pub(crate) fn validate_numbers(&self) -> Result<()> {
         if !(1..=LARGEST_RANK).contains(&self.rank) {
             return Err(Error::invalid(
                 "LoRA's rank",
@@ -55,7 +68,15 @@ impl Lora {
         if !self.alpha.is_finite() {
             return Err(Error::invalid("LoRA's alpha", self.alpha, "finite"));
         }
-        ops::require_probability(self.drop_p)?;
+        Ok(ops::require_probability(self.drop_p)?)
+    }
+
+    pub(crate) fn validate(&self, config: &DecoderConfig) -> Result<()> {
+        self.validate_numbers()?;
+        if self.seed.is_some() || !self.also_trained.is_empty() {
+            let expected = "unset for `with_lora`, whose VarBuilder gives the variables";
+            return Err(Error::invalid("`seed` or `also_train`", "set", expected));
+        }
         let kinds = config.projections().map(|shape| shape.name);
         let is_known = |name: &&String| {
             let mut blocks = (0..config.num_hidden_layers()).map(block_path);
@@ -86,7 +107,7 @@ impl Lora {
     }
 }
 
-fn ends_in(path: &str, name: &str) -> bool {
+pub(crate) fn ends_in(path: &str, name: &str) -> bool {
     path.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 

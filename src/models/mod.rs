@@ -25,7 +25,7 @@ mod config;
 mod decoder;
 pub(crate) mod export;
 mod families;
-mod fields;
+pub(crate) mod fields;
 mod generate;
 pub(crate) mod layout;
 mod load;

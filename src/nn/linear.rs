@@ -8,9 +8,9 @@ use candle_nn::{Init, VarBuilder};
 
 use super::derived::Sources;
 use super::precision::add_bias;
-use super::{fp8_linear, scopes, working_dtype};
+use super::{LowRank, fp8_linear, scopes, working_dtype};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, FREEZING, FULL_PRECISION};
+use crate::autograd::modes::{self, FREEZING, FULL_PRECISION, WITHOUT_ADAPTERS};
 use crate::backend::device::{apart, product_apart, require_indexable};
 use crate::backend::{Weight, tensors};
 use crate::error::{Error, warn};
@@ -43,7 +43,8 @@ impl Linear {
         Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }
     }
 
-    /// The current weight, in the dtype that the layer was built with.
+    /// The current weight, in the dtype that the layer was built with, and with that of any
+    /// [attached adapter](crate::Adapters) added.
     ///
     /// Unlike candle's this is owned, because a converted layer makes it from its master. A
     /// gradient through it, such as a weight penalty's, adds to the layer's. Call it for each
@@ -62,18 +63,31 @@ impl Linear {
 
     /// [`Self::weight`], or the error of a device that cannot make it.
     pub fn try_weight(&self) -> crate::Result<Tensor> {
-        fp8_linear::weight(&self.slot)
+        let weight = fp8_linear::weight(&self.slot)?;
+        match self.adapter() {
+            Some(adapter) => Ok((weight + adapter.weight()?)?),
+            None => Ok(weight),
+        }
     }
 
-    /// The weight in F32, unless it is F64, and outside the graph. [`Self::weight`] would round a
+    /// The one that is attached, unless it is switched off.
+    pub(super) fn adapter(&self) -> Option<Arc<LowRank>> {
+        self.slot.adapter().filter(|_| !WITHOUT_ADAPTERS.get())
+    }
+
+    /// The weight in F32, unless it is F64, outside the graph and with any adapter. [`Self::weight`] would round a
     /// master to the layer's dtype, or give a sharded one's FP8 copy.
     pub(crate) fn master(&self) -> Result<Tensor> {
-        match self.slot.weight() {
+        let own = match self.slot.weight() {
             Weight::Tensor(master) => master.detach().to_dtype(working_dtype(&master)),
             Weight::Fp8(_) if self.slot.is_sharded() => {
                 Err(Error::Sharded { name: self.slot.name().unwrap_or_default() }.into())
             }
-            Weight::Fp8(_) => self.try_weight()?.to_dtype(DType::F32),
+            Weight::Fp8(_) => fp8_linear::weight(&self.slot)?.to_dtype(DType::F32),
+        }?;
+        match self.adapter() {
+            Some(adapter) => own + adapter.delta()?,
+            None => Ok(own),
         }
     }
 
@@ -93,7 +107,10 @@ impl Linear {
     }
 
     pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
-        self.sources.run("Linear", x, |x| self.apply(route, x))
+        self.sources.run("Linear", x, |x| match self.adapter() {
+            Some(adapter) => adapter.forward(x, || self.apply(route, x)),
+            None => self.apply(route, x),
+        })
     }
 
     fn apply(&self, route: Route, x: &Tensor) -> Result<Tensor> {

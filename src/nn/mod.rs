@@ -49,12 +49,13 @@ pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use lora::LoraLinear;
+pub(crate) use lora::LowRank;
 pub use ops::Dropout;
 pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub use scopes::{
     frozen_as_fp8, frozen_as_fp8_with, full_precision, isolated, no_grad, seed_dropout,
-    weights_in_f16,
+    weights_in_f16, without_adapters,
 };
 
 use candle_core::{DType, Tensor};

@@ -8,7 +8,9 @@ use candle_core::{Result, Tensor, Var};
 
 use crate::autograd::backward::{first_order_backward, with_deep_stack};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, CHECKING, FULL_PRECISION, GENERATOR, NO_GRAD, REPLAYING};
+use crate::autograd::modes::{
+    self, CHECKING, FULL_PRECISION, GENERATOR, NO_GRAD, REPLAYING, WITHOUT_ADAPTERS,
+};
 use crate::backend::tensors;
 use crate::error::Error;
 use crate::param::carrier::{self, Carrier};
@@ -56,10 +58,13 @@ pub fn recompute(
     }
     let (generator, tracked) = (GENERATOR.get(), graph::tracks(x));
     let (saved, checking, is_precise) = (x.detach(), CHECKING.get(), FULL_PRECISION.get());
+    let is_reference = WITHOUT_ADAPTERS.get();
     let run = move || -> Result<(Tensor, Tensor)> {
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
         let output = sync::with(&CHECKING, checking, || {
-            sync::with(&FULL_PRECISION, is_precise, || block(&input))
+            sync::with(&FULL_PRECISION, is_precise, || {
+                sync::with(&WITHOUT_ADAPTERS, is_reference, || block(&input))
+            })
         })?;
         Ok((output, input))
     };

@@ -6,6 +6,7 @@ use candle_nn::VarBuilder;
 
 use crate::autograd::modes::{
     self, FREEZING, FULL_PRECISION, Freezing, GENERATOR, Generator, NARROWING, NO_GRAD,
+    WITHOUT_ADAPTERS,
 };
 use crate::backend::{self, HOST};
 use crate::error::Error;
@@ -56,6 +57,15 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
 /// ```
 pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
     sync::with(&FULL_PRECISION, true, work)
+}
+
+/// Runs `work` on this thread with every low-rank adapter switched off, for a reference pass. That covers
+/// [`Adapters`](crate::Adapters) and each [`LoraLinear`](super::LoraLinear).
+///
+/// Other trained variables, such as a new head, keep their trained values. A key-value cache holds what
+/// the model gave when it was filled, so do not share one across this call.
+pub fn without_adapters<R>(work: impl FnOnce() -> R) -> R {
+    sync::with(&WITHOUT_ADAPTERS, true, work)
 }
 
 /// Seeds this thread's dropout masks. Checkpoints save and restore the generator.

@@ -124,6 +124,17 @@ impl AnyAdam {
         names
     }
 
+    /// An optimizer from before `Adapters::attach` would train nothing, and miss no gradient.
+    pub(super) fn require_adapters(&self) -> Result<()> {
+        let mut all = self.variables.iter().chain(&self.set_aside);
+        let has_base = all.clone().any(|own| frozen::is_pinned(own.hold.id));
+        if !has_base || all.any(|own| own.slot().is_some_and(|slot| slot.is_adapter())) {
+            return Ok(());
+        }
+        let found = "over a model with adapters, but without their variables";
+        Err(Error::invalid("the optimizer", found, "built after they were attached"))
+    }
+
     fn matching(
         &mut self,
         call: &str,

@@ -56,6 +56,7 @@ impl AnyAdam {
         has_gradient: impl Iterator<Item = bool>,
     ) -> Result<Vec<String>> {
         self.hyperparameters.fused.validate()?;
+        self.require_adapters()?;
         let absent =
             self.variables.iter().zip(has_gradient).filter(|(own, has_gradient)| {
                 !has_gradient && !own.is_statistic() && !own.is_frozen()

@@ -16,6 +16,7 @@ pub use report::LoadReport;
 use crate::error::{Error, Result};
 use crate::file::TensorFile;
 use crate::optim::weight_prefix;
+use crate::param::Slot;
 use crate::sync::lock;
 
 type Filter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
@@ -123,6 +124,19 @@ impl Pretrained {
             initialized: log.initialized.iter().cloned().collect(),
             unused: self.stored.keys().filter(|name| !log.read.contains(*name)).cloned().collect(),
         }
+    }
+
+    pub(crate) fn varmap(&self) -> &VarMap {
+        &self.varmap
+    }
+
+    /// The living layers whose weights are constants of these files.
+    pub(crate) fn constant_slots(&self) -> Vec<(String, Arc<Slot>)> {
+        let constants = lock(&self.log).constants.clone();
+        constants
+            .into_iter()
+            .filter_map(|(name, id)| Some((name, Slot::of_constant(id)?)))
+            .collect()
     }
 }
 

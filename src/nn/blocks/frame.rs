@@ -50,7 +50,7 @@ impl Frame {
         self.projections.split_at(self.projections.len() - 1)
     }
 
-    fn layers(&self) -> impl Iterator<Item = &Linear> {
+    fn layers(&self) -> impl Iterator<Item = Linear> {
         self.projections.iter().flat_map(Projection::layers)
     }
 
@@ -95,11 +95,12 @@ impl Frame {
             .chain(biases)
             .chain(constants.iter().copied())
             .collect();
-        let is_served = |layer: &Linear| {
+        let is_served = |layer: Linear| {
             layer.slot.device.same_device(x.device())
                 && matches!(layer.slot.dtype, DType::F32 | DType::F16 | DType::BF16)
         };
         Ok(self.layers().all(is_served)
+            && !self.projections.iter().any(Projection::has_two_adapters)
             && ops_for(&tensors)?.serves_blocks(x.device(), self.is_rounded())?)
     }
 

@@ -1,14 +1,16 @@
 //! A block's linear layers, and the products of those that read one input.
 
+use std::sync::Arc;
+
 use candle_core::{DType, Module, Storage, Tensor};
 
-use crate::autograd::modes;
+use crate::autograd::modes::{self, WITHOUT_ADAPTERS};
 use crate::backend::tensors::{self, untracked};
 use crate::backend::{Backend, LazyMatrix, Step, Sum, Term};
 use crate::error::{Error, Result};
 use crate::nn::fp8_linear::{Product, Shared};
 use crate::nn::node::{Collected, Operands};
-use crate::nn::{Fp8Linear, Linear, LoraLinear};
+use crate::nn::{Fp8Linear, Linear, LoraLinear, LowRank};
 use crate::param::Operand;
 
 /// A layer of a block: a [`Linear`], an [`Fp8Linear`] or a [`LoraLinear`].
@@ -61,9 +63,23 @@ impl Projection {
         }
     }
 
-    pub(super) fn layers(&self) -> impl Iterator<Item = &Linear> {
-        let adapter = self.adapter().into_iter().flat_map(|own| [&own.down, &own.up]);
-        [self.base()].into_iter().chain(adapter)
+    /// The adapter of this forward: its own, or else one that is attached to it.
+    fn low_rank(&self) -> Option<Arc<LowRank>> {
+        match self.adapter() {
+            Ok(adapted) => (!WITHOUT_ADAPTERS.get()).then(|| adapted.adapter.clone()),
+            Err(plain) => plain.adapter(),
+        }
+    }
+
+    /// A [`Group`] serves only one.
+    pub(super) fn has_two_adapters(&self) -> bool {
+        self.adapter().is_ok() && self.base().adapter().is_some()
+    }
+
+    pub(super) fn layers(&self) -> impl Iterator<Item = Linear> {
+        let adapter =
+            self.low_rank().into_iter().flat_map(|own| [own.down.clone(), own.up.clone()]);
+        [self.base().clone()].into_iter().chain(adapter)
     }
 
     /// Its number of outputs. It fails unless it has `inputs`, and `outputs` if those are given.
@@ -145,7 +161,8 @@ impl Group {
         };
         let (input_dims, mut shared) = (x.dims(), Shared::new(x.clone(), Operand::Input));
         let (mut downs, mut reductions) = (Vec::new(), Vec::new());
-        for adapted in projections.iter().flat_map(Projection::adapter) {
+        let low_ranks: Vec<_> = projections.iter().map(Projection::low_rank).collect();
+        for adapted in low_ranks.iter().flatten() {
             let drop = |drop_p| {
                 Step::of(backend.dropout(&x.values()?, drop_p, modes::draw()), &input_dims)
             };
@@ -159,10 +176,10 @@ impl Group {
         let mut reduced = downs.into_iter().zip(backend.multiply_sums(&reductions)?);
 
         let (mut members, mut sums) = (Vec::new(), Vec::new());
-        for projection in projections {
+        for (projection, low_rank) in projections.iter().zip(&low_ranks) {
             let (base, term) = apply(projection.base(), &mut shared, is_tracked)?;
             let (mut terms, mut adapter) = (vec![term], None);
-            if let Ok(&LoraLinear { ref up, scale, .. }) = projection.adapter() {
+            if let Some(&LowRank { ref up, scale, .. }) = low_rank.as_deref() {
                 let ((dropout, down, rank), values) =
                     reduced.next().expect("each adapter has been reduced");
                 let low_rank = (untracked(values, &[input_dims[0], rank]) * scale)?;

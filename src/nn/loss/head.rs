@@ -48,7 +48,7 @@ pub fn linear_cross_entropy(
     };
     let (route, bias) = (head.route()?, head.bias());
     let hidden = &head.sources.cut_input(hidden);
-    if classes > 0 && bias.is_none_or(|bias| bias.dims() == [classes]) {
+    if classes > 0 && head.adapter().is_none() && bias.is_none_or(|bias| bias.dims() == [classes]) {
         let wanted = Wanted {
             input: graph::tracks(hidden),
             weight: route.operand().is_some(),

@@ -1,13 +1,18 @@
 //! How a converted layer multiplies, and how its recipe reaches weights that are in no VarMap.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
-use candle_core::Tensor;
+use candle_core::{Tensor, TensorId};
 
 use super::Slot;
 use crate::backend::{Arithmetic, Fp8Weight, Weight};
 use crate::fp8::Recipe;
+use crate::param::WeakMap;
+use crate::sync::lock;
+
+/// The private slots of [`Slot::in_fp8`], by the tensors that they were cast from.
+static CAST_FROM: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     static FP8_CONSTANTS: RefCell<Vec<Weak<Slot>>> = const { RefCell::new(Vec::new()) };
@@ -60,11 +65,17 @@ impl Slot {
         let slot = Self::private(tensor);
         slot.state().weight = Weight::Fp8(codes);
         slot.convert(mode);
+        lock(&CAST_FROM).insert(tensor.id(), &slot);
         FP8_CONSTANTS.with_borrow_mut(|known| {
             known.retain(|slot| slot.strong_count() > 0);
             known.push(Arc::downgrade(&slot));
         });
         slot
+    }
+
+    /// The slot of a layer that was built from the constant `id`, even if it kept only its FP8 cast.
+    pub fn of_constant(id: TensorId) -> Option<Arc<Self>> {
+        Self::find_by_id(id).or_else(|| lock(&CAST_FROM).get(id))
     }
 
     pub fn convert(&self, mode: Fp8Mode) {
@@ -102,6 +113,10 @@ impl Slot {
     /// Marks this slot as an adapter of `base`.
     pub fn set_base(&self, base: &Arc<Self>) {
         self.state().base = Arc::downgrade(base);
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.state().base.strong_count() > 0
     }
 
     /// A base that is stored in FP8 is in no VarMap, so only its adapter can tell it the recipe.
