@@ -142,3 +142,38 @@ fn running_out_of_memory_in_initialize_leaves_the_model_as_it_was() -> Result<()
     }
     Ok(())
 }
+
+#[test]
+fn a_rule_of_ones_own_and_the_average_give_what_the_cpu_does() -> Result<()> {
+    for dtype in [DType::F16, DType::BF16] {
+        let (cpu, gpu) = on_both(|device| {
+            let varmap = map_of(&[("w", &normal_on(device, dtype, 0, &[5, 300])?)]);
+            let (weight, mut optimizer) =
+                (entry(&varmap, "w"), optimizer_at(&varmap, OptLevel::O2, rate(1.0))?);
+            optimizer.configure(|options| options.average_decay = Some(0.75))?;
+            for seed in 1..4 {
+                let grads = store(&[(&weight, &normal_on(device, dtype, seed, &[5, 300])?)]);
+                optimizer.step_with(&grads, |own| Ok(Some((own.gradient()? / 1024.0)?)))?;
+            }
+            Ok((values(&weight), optimizer.with_average(|| values(&weight))?))
+        })?;
+        assert!(gpu == cpu && gpu.0 != gpu.1, "{dtype:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn adapters_train_over_a_frozen_base() -> Result<()> {
+    let (varmap, x) = (VarMap::new(), normal_on(&gpu(), DType::F32, 1, &[24, 16])?);
+    let mlp = Mlp::new(nn::seeded_var_builder(&varmap, 0, DType::F32, &gpu()))?;
+    let mut adapters =
+        msamp::Adapters::attach(&varmap, msamp::models::Lora::new(4, 8.0), |_| true)?;
+    let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-2))?;
+    let loss = || mlp.forward(&x)?.sqr()?.mean_all();
+    let before = scalar(&loss()?);
+    (0..10).try_for_each(|_| optimizer.backward_step(&loss()?))?;
+    assert_eq!(scalar(&nn::without_adapters(loss)?), before);
+    adapters.merge()?;
+    assert!(scalar(&loss()?) < 0.5 * before);
+    Ok(())
+}

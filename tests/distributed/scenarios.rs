@@ -437,3 +437,40 @@ pub(crate) fn lean_options_train_alike_on_all_ranks_or_are_refused(rank: &Rank) 
     }
     Ok(())
 }
+
+pub(crate) fn freezing_and_the_average_work_on_shards(rank: &Rank) -> Result<()> {
+    let (net, model, mut optimizer) = rank.start(true)?;
+    optimizer.configure(|options| (options.average_decay, options.strict) = (Some(0.5), true))?;
+    optimizer.freeze(|name| name.starts_with("spare."))?;
+    let (start, mut trained) = (rank.exported(&model, &optimizer)?, Vec::new());
+    for step in 0..2 {
+        rank.train(&net, &mut optimizer, step..step + 1)?;
+        trained.push(rank.exported(&model, &optimizer)?);
+    }
+    assert_eq!(trained[1]["spare.weight"], start["spare.weight"]);
+    let saved = rank.checkpoint(&model, &optimizer, "averaged")?;
+    let average =
+        values(&candle_core::safetensors::load_buffer(&saved, CPU)?["average/wide.weight"]);
+    let steps = trained[0]["wide.weight"].iter().zip(&trained[1]["wide.weight"]);
+    assert!(distance(&average, &steps.map(|(a, b)| (a + b) / 2.0).collect::<Vec<_>>()) < 1e-6);
+
+    let codes = values(&net.wide.weight());
+    let averaged = optimizer.with_average(|| values(&net.wide.weight()))?;
+    rank.assert_all_have(&averaged)?;
+    assert!(averaged != codes && values(&net.wide.weight()) == codes);
+    let (_net, model, mut resumed) = rank.start(true)?;
+    model.load_checkpoint(&mut resumed, rank.folder.join("averaged"))?;
+    assert!(rank.checkpoint(&model, &resumed, "again")? == saved);
+
+    assert_fails!(
+        optimizer.step_with(&GradStore::default(), |_| Ok(None)),
+        Error::InvalidArgument { .. }
+    );
+    if rank.size() > 1 {
+        if rank.number() == 0 {
+            optimizer.unfreeze(|_| true)?;
+        }
+        assert_fails!(optimizer.step_accumulated(), Error::RanksDiffer { .. });
+    }
+    Ok(())
+}

@@ -18,6 +18,7 @@ mod initialize;
 mod int8;
 mod layer;
 mod layering;
+mod loops;
 mod low_level;
 mod optimizers;
 mod precision;

@@ -1,0 +1,110 @@
+use msamp::Pretrained;
+
+use super::{Reference, data, layer, tensors_in};
+use crate::support::*;
+
+/// `b` and `c` of the file, the latter with three classes, and a new `extra`.
+fn rebuild(vb: nn::VarBuilder) -> candle_core::Result<[nn::Linear; 3]> {
+    Ok([
+        nn::linear(32, 32, vb.pp("b"))?,
+        nn::linear(32, 3, vb.pp("c"))?,
+        nn::linear_no_bias(3, 3, vb.pp("extra"))?,
+    ])
+}
+
+#[test]
+fn a_new_head_is_initialized_and_listed() -> Result<()> {
+    let build = |seed| -> Result<_> {
+        let varmap = VarMap::new();
+        let weights = Reference::files(&varmap)?.allow_new(|_| true).seed(seed);
+        rebuild(weights.variables(DType::F32, CPU))?;
+        Ok((weights.report(), snapshot(&varmap)))
+    };
+    let (report, found) = build(0)?;
+    assert_eq!(report.loaded, ["b.bias", "b.weight"]);
+    assert_eq!(report.initialized, ["c.bias", "c.weight", "extra.weight"]);
+    assert_eq!(report.unused, ["a.bias", "a.weight", "c.bias", "c.weight"]);
+    assert!(report.to_string().contains("initialized: c.bias, c.weight, extra.weight"));
+    assert_eq!(
+        found["b.weight"],
+        values(&tensors_in(data().join("model.safetensors"))["b.weight"])
+    );
+    assert!(found == build(0)?.1 && found["c.weight"] != build(1)?.1["c.weight"]);
+    Ok(())
+}
+
+#[test]
+fn what_was_not_allowed_stays_an_error() -> Result<()> {
+    for (allowed, refused) in [("c.", "extra.weight"), ("extra.", "c.weight")] {
+        let weights = Reference::files(&VarMap::new())?.allow_new(layer(allowed));
+        assert_fails!(rebuild(weights.variables(DType::F32, CPU)), Error::Mismatch { name, .. } if name == refused);
+    }
+    let (_model, taken) = Mlp::seeded(0)?;
+    assert_fails!(
+        nn::linear(16, 32, Reference::files(&taken)?.variables(DType::F32, CPU).pp("a")),
+        Error::Mismatch { .. }
+    );
+    let path = data().join("model.safetensors");
+    assert_fails!(Pretrained::open(&[&path, &path], &taken), Error::Mismatch { .. });
+    assert_fails!(
+        Pretrained::open(&[data().join("adapter_config.json")], &taken),
+        Error::CorruptFile { .. }
+    );
+    assert_fails!(Pretrained::open(&[&path; 0], &taken), Error::InvalidArgument { .. });
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_gives_its_weights_if_it_is_whole() -> Result<()> {
+    let ((model, trained), folder) = (Mlp::seeded(0)?, tempfile::tempdir()?);
+    let (mut optimizer, path) =
+        (optimizer_at(&trained, OptLevel::O2, rate(0.01))?, folder.path().join("run"));
+    model.train(&mut optimizer, 0..2)?;
+    optimizer.save_checkpoint(&path)?;
+    let varmap = VarMap::new();
+    let weights = Pretrained::open(&[&path], &varmap)?.allow_new(|name| !name.starts_with("b."));
+    rebuild(weights.variables(DType::F32, CPU))?;
+    assert_eq!(snapshot(&varmap)["b.weight"], snapshot(&trained)["b.weight"]);
+    assert_eq!(weights.report().unused, ["a.bias", "a.weight", "c.bias", "c.weight"]);
+
+    let mut bytes = std::fs::read(&path)?;
+    *bytes.iter_mut().nth_back(100).unwrap() ^= 1;
+    std::fs::write(&path, bytes)?;
+    assert_fails!(Pretrained::open(&[&path], &varmap), Error::CorruptFile { .. });
+    Ok(())
+}
+
+#[test]
+fn an_export_has_what_the_model_did_not_read_and_keeps_a_tie() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, table) = (folder.path().join("model"), normal(0, &[10, 16]));
+    let file = [
+        ("table.weight", table.clone()),
+        ("head.weight", table),
+        ("positions", normal(1, &[10, 16]).to_dtype(DType::BF16)?),
+        ("mix.weight", normal(2, &[16, 16])),
+        ("count", Tensor::new(7i64, CPU)?),
+    ];
+    candle_core::safetensors::save(&file.clone().into(), &path)?;
+    let varmap = VarMap::new();
+    let weights = Pretrained::open(&[&path], &varmap)?;
+    let vb = weights.variables(DType::F32, CPU);
+    let (table, mix) =
+        (nn::embedding(10, 16, vb.pp("table"))?, nn::linear_no_bias(16, 16, vb.pp("mix"))?);
+    let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.1))?;
+    optimizer
+        .backward_step(&Tensor::new(&[1u32, 2], CPU)?.apply(&table)?.apply(&mix)?.sum_all()?)?;
+
+    weights.export(&path)?;
+    let (found, trained) = (tensors_in(&path), snapshot(&varmap));
+    for (name, original) in file {
+        let expected =
+            trained.get(&name.replace("head", "table")).cloned().unwrap_or(values(&original));
+        assert_eq!(
+            (values(&found[name]), found[name].dtype()),
+            (expected, original.dtype()),
+            "{name}"
+        );
+    }
+    Ok(())
+}
