@@ -108,6 +108,11 @@ class Sections:
         table(["`finetune`", "Bytes a weight", "Step time, O2 = 1"],
               [[f"`{flags}`" if flags else "O2", f"{heap[key]:.2f}", f"{time[key]:.2f}"] for key, flags in rows.items()])
 
+    def probe(self) -> None:
+        found = run(self.speed("probe"))
+        labels = {"config": "The head alone, by `Config::freeze`", "optimizer": "The head alone, by the optimizer's `freeze`", "unfrozen": "All"}
+        table(["What trains", "Step time, a forward = 1"], [[label, f"{found[key]:.2f}"] for key, label in labels.items()])
+
     def avx2(self) -> None:
         limit = ["env", "MSAMP_KERNELS=avx2", "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2"]
         jobs = {"PyTorch f32": [*self.peer, "finetune"], "O2": self.speed("finetune o2 --runs 3"),
@@ -188,7 +193,7 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "long", "lean", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
+    names = ["step", "long", "lean", "probe", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)

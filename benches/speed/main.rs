@@ -6,6 +6,7 @@ mod lean;
 mod ops;
 mod peak;
 mod plain_llama;
+mod probe;
 mod recipes;
 
 use std::time::Instant;
@@ -29,6 +30,8 @@ enum Job {
     Finetune(finetune::Args),
     /// The time of a step under each option that saves memory, over O2's
     Lean(lean::Args),
+    /// The time of a linear probe's step, over a forward's
+    Probe,
     /// Seconds for a gradient check of a real model
     Check(finetune::CheckArgs),
     /// Nats by which each recipe, and an int8 head, move a real model's predictions
@@ -72,6 +75,7 @@ fn main() -> Result<()> {
     {
         Job::Finetune(args) => finetune::run(&args),
         Job::Lean(args) => lean::run(&args),
+        Job::Probe => probe::run(),
         Job::Check(args) => finetune::check(&args),
         Job::Recipes(args) => recipes::run(&args),
         Job::Linear { exact, recipe } => layers::linear(exact, recipe),
