@@ -61,7 +61,9 @@ impl Base {
 
     /// What a whole export holds.
     pub(super) fn tensors(&self) -> Result<Tensors> {
-        self.files.as_ref().map_or_else(|| export::variables(&self.varmap), Pretrained::tensors)
+        self.files
+            .as_ref()
+            .map_or_else(|| export::variables(&self.varmap, None), Pretrained::tensors)
     }
 }
 

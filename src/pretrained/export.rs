@@ -30,12 +30,14 @@ impl Exported {
     }
 }
 
-/// Each variable, in the dtype that its layer was built with.
-pub(crate) fn variables(varmap: &VarMap) -> Result<Tensors> {
+/// Each variable, in the dtype that its layer was built with. A master whose layer is gone takes
+/// `model_dtype`.
+pub(crate) fn variables(varmap: &VarMap, model_dtype: Option<DType>) -> Result<Tensors> {
     let mut all = Tensors::new();
     for (name, var) in lock(varmap.data()).clone() {
         placeholder::refuse(&name, &var)?;
-        let dtype = Slot::find(&var).map_or(var.dtype(), |slot| slot.dtype);
+        let of_master = model_dtype.filter(|_| var.dtype() == DType::F16);
+        let dtype = Slot::find(&var).map(|slot| slot.dtype).or(of_master).unwrap_or(var.dtype());
         all.insert(name, Exported::of(var.detach(), dtype));
     }
     Ok(all)
@@ -62,7 +64,8 @@ impl Pretrained {
     }
 
     pub(crate) fn tensors(&self) -> Result<Tensors> {
-        let mut all = variables(&self.varmap)?;
+        let model_dtype = lock(&self.log).dtype;
+        let mut all = variables(&self.varmap, model_dtype)?;
         let tables = self.trained_tables();
         for (name, (file, key)) in self.stored.iter() {
             if all.contains_key(name) {
@@ -81,10 +84,12 @@ impl Pretrained {
         Ok(all)
     }
 
+    /// Without a layer, as once the model is dropped, any matrix may be one.
     fn trained_tables(&self) -> Vec<String> {
         let variables = lock(self.varmap.data()).clone().into_iter();
-        let tables =
-            variables.filter(|(_, var)| Slot::find(var).is_some_and(|slot| slot.has(Role::Table)));
+        let tables = variables.filter(|(_, var)| {
+            var.rank() == 2 && Slot::find(var).is_none_or(|slot| slot.has(Role::Table))
+        });
         tables.map(|(name, _)| name).filter(|name| self.stored.contains_key(name)).collect()
     }
 

@@ -54,6 +54,8 @@ pub struct Pretrained {
 struct Log {
     read: BTreeSet<String>,
     initialized: BTreeSet<String>,
+    /// That of the latest builder.
+    dtype: Option<DType>,
     /// A name that is asked for twice gives two tensors.
     constants: Vec<(String, TensorId)>,
 }
@@ -105,14 +107,18 @@ impl Pretrained {
 
     /// A builder that makes every tensor a variable. It reads each when a layer asks for it.
     pub fn variables(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
-        let builder = Builder { source: self.clone(), makes_constants: false };
-        VarBuilder::from_backend(Box::new(builder), dtype, device.clone())
+        self.builder(false, dtype, device)
     }
 
     /// A builder that makes variables only of what [`Self::allow_new`] matches. Inside
     /// [`frozen_as_fp8`](crate::nn::frozen_as_fp8), the other Linear weights take one byte each.
     pub fn constants(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
-        let builder = Builder { source: self.clone(), makes_constants: true };
+        self.builder(true, dtype, device)
+    }
+
+    fn builder(&self, makes_constants: bool, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        lock(&self.log).dtype = Some(dtype);
+        let builder = Builder { source: self.clone(), makes_constants };
         VarBuilder::from_backend(Box::new(builder), dtype, device.clone())
     }
 

@@ -95,6 +95,7 @@ fn an_export_has_what_the_model_did_not_read_and_keeps_a_tie() -> Result<()> {
     optimizer
         .backward_step(&Tensor::new(&[1u32, 2], CPU)?.apply(&table)?.apply(&mix)?.sum_all()?)?;
 
+    drop((table, mix, optimizer));
     weights.export(&path)?;
     let (found, trained) = (tensors_in(&path), snapshot(&varmap));
     for (name, original) in file {
