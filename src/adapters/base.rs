@@ -32,6 +32,11 @@ impl From<&Pretrained> for Base {
     }
 }
 
+fn is_adaptable(slot: &Slot) -> bool {
+    let is_linear = slot.has(Role::Linear) || slot.fp8().is_some();
+    is_linear && !slot.has(Role::Table) && slot.shape.rank() == 2 && slot.dtype.is_float()
+}
+
 impl Base {
     pub(super) fn variables(&self) -> Result<BTreeMap<String, Var>> {
         let all: BTreeMap<_, _> = lock(self.varmap.data()).clone().into_iter().collect();
@@ -47,15 +52,10 @@ impl Base {
         let mut layers: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (name, slot) in variables.chain(self.files.iter().flat_map(Pretrained::constant_slots))
         {
-            let is_linear = slot.has(Role::Linear) || slot.fp8().is_some();
-            if is_linear
-                && !slot.has(Role::Table)
-                && slot.shape.rank() == 2
-                && slot.dtype.is_float()
-            {
-                layers.entry(name).or_default().push(slot);
-            }
+            layers.entry(name).or_default().push(slot);
         }
+        // A constant that is read twice has a slot for each use.
+        layers.retain(|_, slots| slots.iter().all(|slot| is_adaptable(slot)));
         Ok(layers)
     }
 

@@ -1,13 +1,13 @@
 //! Saving adapters as PEFT does, and loading them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::path::Path;
 
-use candle_core::DType;
+use candle_core::{DType, Var};
 
-use super::{Adapters, Base, path_of, peft};
-use crate::error::{Error, Result};
+use super::{Adapters, Base, fingerprint, path_of, peft};
+use crate::error::{Error, Result, list, warn};
 use crate::file::{self, TensorFile};
 use crate::models::fields;
 use crate::models::lora::PEFT_ROOT;
@@ -18,6 +18,8 @@ use crate::sync::lock;
 impl Adapters {
     /// Writes `adapter_model.safetensors` and `adapter_config.json` into `folder`, for PEFT and for
     /// [`Self::load`]. `base_model` is the name that the config gives the base, such as its id on a hub.
+    ///
+    /// It warns if the base has changed since, as batch norm's statistics do in training mode.
     pub fn save(&self, folder: impl AsRef<Path>, base_model: Option<&str>) -> Result<()> {
         if self.layers.is_empty() {
             return Err(Error::invalid(
@@ -45,12 +47,30 @@ impl Adapters {
             };
             tensors.insert(format!("{PEFT_ROOT}.{name}"), Exported::of(var.detach(), dtype));
         }
+        self.warn_of_changed_base(&variables)?;
         std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
         export::write(tensors, &folder.join(peft::WEIGHTS))?;
         let targets: Vec<_> = self.adapted().map(|name| path_of(name).to_owned()).collect();
         let (config, path) =
             (peft::config(&self.lora, &targets, base_model), folder.join(peft::CONFIG));
         file::replace(&path, |mut out| write!(out, "{config:#}")).map_err(Error::io(&path))
+    }
+
+    fn warn_of_changed_base(&self, variables: &BTreeMap<String, Var>) -> Result<()> {
+        let mut changed = Vec::new();
+        for (name, &before) in &self.frozen {
+            if variables.get(name).map(fingerprint).transpose()? != Some(before) {
+                changed.push(name.clone());
+            }
+        }
+        if !changed.is_empty() {
+            warn(format_args!(
+                "the saved adapter lacks the changes to {}: use an optimizer of msamp::optim, name such \
+                 modules in `Lora::also_train`, or use `export_merged`",
+                list(&changed)
+            ));
+        }
+        Ok(())
     }
 
     /// Attaches the adapters that [`Self::save`] or PEFT wrote to `folder`, to use or to train further.

@@ -13,7 +13,8 @@ use candle_core::Var;
 use candle_nn::VarMap;
 
 use crate::autograd::frozen::{self, Hold, Stance};
-use crate::error::{Error, Result, list};
+use crate::backend::tensors;
+use crate::error::{Error, Result, list, warn};
 use crate::models::Lora;
 use crate::models::lora::{PEFT_ROOT, ends_in};
 use crate::nn::{self, LowRank};
@@ -23,7 +24,7 @@ use crate::sync::lock;
 /// Low-rank adapters on the [`Linear`](nn::Linear) layers of a model, with no change to its code.
 ///
 /// Their variables join the model's VarMap under PEFT's names. Its other variables are frozen until
-/// [`Self::merge`] or [`Self::remove`], under any optimizer, and [`initialize`](crate::initialize) has
+/// [`Self::merge`] or [`Self::remove`], under any optimizer of [`optim`](crate::optim), and [`initialize`](crate::initialize) has
 /// those layers multiply in FP8. [`nn::without_adapters`] gives a reference pass. Dropping this handle
 /// leaves the adapters in place.
 ///
@@ -48,6 +49,8 @@ pub struct Adapters {
     layers: BTreeMap<String, Adapted>,
     /// The variables of [`Lora::also_train`].
     whole: Vec<String>,
+    /// A checksum of a few values of each other variable.
+    frozen: BTreeMap<String, u32>,
 }
 
 struct Adapted {
@@ -66,6 +69,13 @@ fn id_of(var: &Var) -> candle_core::TensorId {
     Slot::find(var).map_or(var.id(), |slot| slot.id)
 }
 
+fn fingerprint(var: &Var) -> Result<u32> {
+    if var.elem_count() == 0 || tensors::encoding(var.dtype()).is_err() {
+        return Ok(0);
+    }
+    tensors::with_bytes(&tensors::sample(var)?, crc32fast::hash)
+}
+
 impl Adapters {
     /// Adapts each Linear layer whose weight's full name passes `filter`, and any [`Lora::targets`]. The
     /// model starts out unchanged. Call it before the optimizer is built.
@@ -73,8 +83,8 @@ impl Adapters {
     /// A head that is tied to an embedding is never adapted, nor a layer of [`Lora::also_train`].
     ///
     /// # Errors
-    /// A filter or a name that matches nothing, a model that has adapters already, and a variable that
-    /// [`Pretrained`](crate::Pretrained) initialized and that would be neither trained nor saved. A
+    /// A filter or a name that matches nothing, a model that has adapters already, and, if `base` is a
+    /// [`Pretrained`](crate::Pretrained), a new variable that would be neither trained nor saved. A
     /// failed call changes nothing.
     pub fn attach(
         base: impl Into<Base>,
@@ -93,7 +103,9 @@ impl Adapters {
     /// Takes the adapters off the layers and out of the VarMap, and unfreezes the model. This handle is
     /// then empty. To train the model further, build a new optimizer.
     pub fn remove(&mut self) {
-        for (name, Adapted { slots, .. }) in &std::mem::take(&mut self.layers) {
+        for (name, Adapted { slots, adapter }) in &std::mem::take(&mut self.layers) {
+            adapter.down.slot.forget_base();
+            adapter.up.slot.forget_base();
             slots.iter().for_each(|slot| slot.set_adapter(None));
             for name in peft::tensor_names(path_of(name)) {
                 lock(self.base.varmap.data()).remove(&name);
@@ -149,14 +161,23 @@ impl Adapters {
                 Adapted { slots, adapter: LowRank { drop_p: lora.drop_p, ..adapter } },
             );
         }
-        Ok((Self { base, lora, layers: adapted, whole }, variables))
+        Ok((Self { base, lora, layers: adapted, whole, frozen: BTreeMap::new() }, variables))
     }
 
-    fn install(self, variables: &VarMap) -> Result<Self> {
+    fn install(mut self, variables: &VarMap) -> Result<Self> {
         let existing = self.base.variables()?;
         let trained: HashSet<_> = self.whole.iter().map(|name| id_of(&existing[name])).collect();
-        let others = existing.values().map(id_of).filter(|id| !trained.contains(id));
-        let pins: Arc<[Hold]> = others.map(|id| Hold::new(id, Stance::Pinned)).collect();
+        if trained.iter().any(|&id| frozen::is_trained(id)) {
+            warn(
+                "an optimizer holds the model already, and will not train its new adapters: build one now",
+            );
+        }
+        let mut pins = Vec::new();
+        for (name, var) in existing.iter().filter(|(_, var)| !trained.contains(&id_of(var))) {
+            self.frozen.insert(name.clone(), fingerprint(var)?);
+            pins.push(Hold::new(id_of(var), Stance::Pinned));
+        }
+        let pins: Arc<[Hold]> = pins.into();
         for Adapted { slots, adapter } in self.layers.values() {
             let attached = Arc::new(LowRank { _pins: pins.clone(), ..adapter.clone() });
             slots.iter().for_each(|slot| slot.set_adapter(Some(attached.clone())));

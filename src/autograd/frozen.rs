@@ -93,6 +93,10 @@ pub(crate) fn is_pinned(id: TensorId) -> bool {
     any_is_frozen() && lock(&HOLDS).get(&id).is_some_and(|holds| holds.has(Stance::Pinned))
 }
 
+pub(crate) fn is_trained(id: TensorId) -> bool {
+    lock(&HOLDS).get(&id).is_some_and(|holds| holds.has(Stance::Trains))
+}
+
 /// One place in a model at which a graph is dropped if all its variables are frozen.
 #[derive(Debug, Default)]
 pub(crate) struct Cut {

@@ -6,9 +6,10 @@ use candle_nn::VarMap;
 
 use super::Report;
 use crate::backend::tensors;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::file::{self, NewFile, TensorFile};
 use crate::level::OptLevel;
+use crate::nn::LowRank;
 use crate::optim::{AnyAdam, Saved};
 use crate::param::{Slot, assign, placeholder};
 use crate::sync::lock;
@@ -122,6 +123,12 @@ impl Fp8Model {
         dtype: Option<DType>,
     ) -> Result<NewFile<'static>> {
         dtype.map(tensors::encoding).transpose()?;
+        let mut slots = variables.values().filter_map(|saved| Slot::find(&saved.var));
+        if slots.any(|slot| slot.adapter::<LowRank>().is_some()) {
+            warn(
+                "this export keeps the adapters apart from their base, and other programs will pass over them: use `Adapters::export_merged` or `save`",
+            );
+        }
         let entry = |(name, saved): (String, Saved)| {
             let var = &saved.var;
             let original = || {

@@ -27,7 +27,7 @@ pub(super) fn in_f32<const N: usize>(
 pub(super) fn add_bias(y: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     match bias {
         Some(bias) if graph::tracks(bias) => in_f32([&y, bias], |[y, bias]| y.broadcast_add(bias)),
-        Some(bias) => y.broadcast_add(bias).map(graph::finish),
+        Some(bias) => y.broadcast_add(&bias.detach()).map(graph::finish),
         None => Ok(graph::finish(y)),
     }
 }

@@ -9,7 +9,7 @@ use candle_nn::VarMap;
 
 use super::Pretrained;
 use crate::backend::tensors;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::file::{Entry, NewFile, Sink};
 use crate::param::{Role, Slot, placeholder};
 use crate::sync::lock;
@@ -58,8 +58,20 @@ impl Pretrained {
     /// other tensor of the files as it is there.
     ///
     /// An unused tensor that the files hold as a copy of an embedding table, as a tied head is, gets the
-    /// trained table. For adapters, see [`Adapters::export_merged`](crate::Adapters::export_merged).
+    /// trained table.
+    ///
+    /// # Errors
+    /// A model with adapters, whose training would be left out: use
+    /// [`Adapters::export_merged`](crate::Adapters::export_merged).
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        if lock(self.varmap.data())
+            .values()
+            .filter_map(|var| Slot::find(var))
+            .any(|slot| slot.is_adapter())
+        {
+            let expected = "without adapters: merge them, or use `Adapters::export_merged`";
+            return Err(Error::invalid("the model to export", "adapted", expected));
+        }
         write(self.tensors()?, path.as_ref())
     }
 

@@ -115,6 +115,10 @@ impl Slot {
         self.state().base = Arc::downgrade(base);
     }
 
+    pub fn forget_base(&self) {
+        self.state().base = Weak::new();
+    }
+
     pub fn is_adapter(&self) -> bool {
         self.state().base.strong_count() > 0
     }

@@ -100,6 +100,7 @@ fn a_base_held_only_in_fp8_is_merged_from_its_file() -> Result<()> {
     model.train(&mut optimizer, 0..30)?;
     assert!(scalar(&model.loss(0)?) < 0.3 * before);
     assert_fails!(adapters.merge(), Error::Mismatch { .. });
+    assert_fails!(weights.export(folder.path().join("base")), Error::InvalidArgument { .. });
     adapters.save(&folder, None)?;
     adapters.export_merged(folder.path().join("merged"))?;
 
@@ -220,5 +221,26 @@ fn a_config_is_read_as_saved_on_windows_and_other_variants_are_refused() -> Resu
     assert_eq!(snapshot(&run.varmap), before);
     load_with("modules_to_save", json!(["c", "classifier", "score"]))?;
     assert_close(&run.output()?, &run.results["adapted_output"], 1e-6);
+    Ok(())
+}
+
+#[test]
+fn a_head_that_reads_the_table_again_is_not_adapted() -> Result<()> {
+    let weights = Reference::files(&VarMap::new())?;
+    let vb = weights.constants(DType::F32, CPU);
+    let _tied = (nn::embedding(32, 16, vb.pp("a"))?, nn::linear_no_bias(16, 32, vb.pp("a"))?);
+    let _other = nn::linear(32, 32, vb.pp("b"))?;
+    assert!(Adapters::attach(&weights, Lora::new(2, 4.0), |_| true)?.adapted().eq(["b.weight"]));
+    Ok(())
+}
+
+#[test]
+fn an_optimizer_of_merged_adapters_is_refused_for_the_next_ones() -> Result<()> {
+    let (model, varmap) = Mlp::seeded(0)?;
+    let mut first = Adapters::attach(&varmap, Lora::new(2, 4.0), |_| true)?;
+    let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.01))?;
+    first.merge()?;
+    Adapters::attach(&varmap, Lora::new(2, 4.0), |_| true)?;
+    assert_fails!(optimizer.backward_step(&model.loss(0)?), Error::InvalidArgument { .. });
     Ok(())
 }
