@@ -11,6 +11,7 @@ use super::Pretrained;
 use crate::backend::tensors;
 use crate::error::{Error, Result};
 use crate::file::{Entry, NewFile, Sink};
+use crate::nn::LowRank;
 use crate::param::{Role, Slot, placeholder};
 use crate::sync::lock;
 
@@ -64,11 +65,9 @@ impl Pretrained {
     /// A model with adapters, whose training would be left out: use
     /// [`Adapters::export_merged`](crate::Adapters::export_merged).
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        if lock(self.varmap.data())
-            .values()
-            .filter_map(|var| Slot::find(var))
-            .any(|slot| slot.is_adapter())
-        {
+        let variables = self.varmap.all_vars().into_iter().filter_map(|var| Slot::find(&var));
+        let mut slots = variables.chain(self.constant_slots().into_iter().map(|(_, slot)| slot));
+        if slots.any(|slot| slot.adapter::<LowRank>().is_some()) {
             let expected = "without adapters: merge them, or use `Adapters::export_merged`";
             return Err(Error::invalid("the model to export", "adapted", expected));
         }

@@ -78,3 +78,25 @@ fn a_frozen_layer_under_a_new_optimizer_is_told_apart_from_a_cut_one() -> Result
         Ok(LbAdamW::from_varmap(&varmap, Default::default())?.backward_step(&loss)?)
     })
 }
+
+#[test]
+fn each_way_to_lose_an_adapters_training_draws_one() -> Result<()> {
+    assert_warns(
+        &["holds the model already", "lacks the changes to a.bias:", "keeps the adapters apart"],
+        || {
+            let ((model, varmap), folder) = (Mlp::seeded(0)?, tempfile::tempdir()?);
+            let _of_the_head = AdamW::new_lr(vec![entry(&varmap, "c.bias")], 0.1)?;
+            let adapters = msamp::Adapters::attach(
+                &varmap,
+                msamp::models::Lora::new(2, 4.0).also_train(["c"]),
+                |_| true,
+            )?;
+            let (handle, mut optimizer) = initialize(&varmap, None, OptLevel::O2)?;
+            model.train(&mut optimizer, 0..3)?;
+            adapters.save(&folder, None)?;
+            handle.set([("a.bias", normal(0, &[32]))])?;
+            adapters.save(&folder, None)?;
+            Ok(handle.export(folder.path().join("model"))?)
+        },
+    )
+}

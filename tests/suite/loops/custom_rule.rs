@@ -97,3 +97,25 @@ fn a_bad_change_or_gradient_changes_no_weight() -> Result<()> {
     assert_eq!(snapshot(&varmap), before);
     Ok(())
 }
+
+/// As in docs/optimizers.md.
+#[test]
+fn lion_trains() -> Result<()> {
+    let (model, varmap) = Mlp::seeded(0)?;
+    let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(3e-3))?;
+    let (before, mut momenta) =
+        (scalar(&model.loss(99)?), std::collections::HashMap::<String, Tensor>::new());
+    for batch in 0..60 {
+        optimizer.step_with(&msamp::backward(&model.loss(batch)?)?, |parameter| {
+            let gradient = parameter.gradient()?;
+            let momentum =
+                momenta.entry(parameter.name().to_owned()).or_insert(gradient.zeros_like()?);
+            let direction = ((&*momentum * 0.9)? + (&gradient * 0.1)?)?.sign()?;
+            *momentum = ((&*momentum * 0.99)? + (gradient * 0.01)?)?;
+            let decay = (parameter.weight()? * parameter.weight_decay())?;
+            Ok(Some(((direction + decay)? * -parameter.learning_rate())?))
+        })?;
+    }
+    assert!(scalar(&model.loss(99)?) < 0.3 * before);
+    Ok(())
+}
