@@ -35,7 +35,7 @@ enum Command {
     Generate(generate::Args),
     Eval(eval::Args),
     Export(export::Args),
-    /// Copies candle-transformers into this Cargo package, built against msamp::nn
+    /// Copies candle-transformers into this Cargo package, rewritten to train with msamp
     Vendor {
         /// Where the copy goes
         #[arg(value_name = "DIR", default_value = crate::vendor::FOLDER)]
