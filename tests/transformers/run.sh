@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes a project outside the checkout, runs msamp-vendor in it, and trains the copied models.
+# Runs msamp-vendor in a project outside the checkout, and compares the copied models with PyTorch.
 # Usage: run.sh [CRATE], where CRATE is the msamp to depend on (this checkout by default).
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -7,31 +7,14 @@ crate=$(cd "${1:-$here/../..}" && pwd)
 cache=${MSAMP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/msamp}
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target} CARGO_PROFILE_DEV_DEBUG=false
 
-project=$cache/transformers
-rm -rf "$project" && mkdir -p "$project" && cd "$project"
-cp "$here/models.rs" "$crate/Cargo.lock" .
-cat > Cargo.toml <<TOML
-[package]
-name = "trial"
-edition = "2024"
-
-[[test]]
-name = "models"
-path = "models.rs"
-
-[dependencies]
-anyhow = "1"
-candle-core = "0.11.1"
-msamp = { path = "$crate", default-features = false }
-serde = "1"
-serde_json = "1"
-TOML
-
-cargo build --package msamp --bin msamp-vendor
-"$CARGO_TARGET_DIR/debug/msamp-vendor"
+"$here/project.sh" "$cache/transformers" "$crate"
+cd "$cache/transformers"
 cargo tree --prefix none > tree
 if grep '^clap ' tree; then
     echo "error: the copy turns the program's crates on" >&2 && exit 1
 fi
-cargo test -- --nocapture
-cargo clippy --no-deps --tests -- -D warnings
+cargo test --test tiny -- --nocapture
+cargo clippy --no-deps --bins --tests -- -D warnings 2>&1 | tee clippy.txt
+if grep '^warning: `candle-transformers`' clippy.txt; then
+    echo "error: a rewrite leaves a warning in the copy" >&2 && exit 1
+fi

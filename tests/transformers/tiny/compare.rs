@@ -1,0 +1,54 @@
+//! Compares a model's loss and gradients with PyTorch's, in f32.
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Tensor};
+
+use crate::fixture::{Case, noise};
+use crate::models::Model;
+
+const LOSS_TOLERANCE: f64 = 2e-6;
+const GRADIENT_TOLERANCE: f64 = 1e-4;
+/// A gradient that is zero but for rounding, as a key's bias has, is judged against this share of
+/// the whole model's.
+const FLOOR: f64 = 1e-3;
+
+/// Relative errors.
+pub struct Errors {
+    pub loss: f64,
+    /// Of the worst variable.
+    pub gradient: f64,
+}
+
+fn dot(a: &Tensor, b: &Tensor) -> Result<f64> {
+    Ok((a * b)?.to_dtype(DType::F64)?.sum_all()?.to_scalar()?)
+}
+
+pub fn with_pytorch(case: &Case, model: &mut Model) -> Result<Errors> {
+    let loss = case.loss_of(&(model.forward)()?)?;
+    let value = f64::from(loss.to_scalar::<f32>()?);
+    let mut errors = Errors { loss: (value / case.loss - 1.0).abs(), gradient: 0.0 };
+    ensure!(errors.loss < LOSS_TOLERANCE, "the loss is {value}, not {}", case.loss);
+
+    let grads = msamp::backward(&loss)?;
+    let summaries = case.variables.values().filter_map(|variable| variable.gradient.as_ref());
+    let whole = summaries.map(|summary| summary[0].powi(2)).sum::<f64>().sqrt();
+    let variables = model.varmap.data().lock().unwrap();
+    for (name, variable) in &case.variables {
+        let gradient = grads.get(&variables[name]);
+        let Some(expected) = &variable.gradient else {
+            ensure!(gradient.is_none(), "`{name}` has a gradient, and PyTorch's has none");
+            continue;
+        };
+        let gradient = gradient.with_context(|| format!("`{name}` has no gradient"))?;
+        let mut found = vec![dot(gradient, gradient)?.sqrt()];
+        for index in 0..expected.len() - 1 {
+            found.push(dot(gradient, &noise(&format!("{name}/{index}"), gradient.dims())?)?);
+        }
+        for (found, wanted) in found.iter().zip(expected) {
+            let error = (found - wanted).abs() / expected[0].max(FLOOR * whole);
+            ensure!(error < GRADIENT_TOLERANCE, "the gradient of `{name}` is off by {error:.1e}");
+            errors.gradient = errors.gradient.max(error);
+        }
+    }
+    Ok(errors)
+}
