@@ -68,7 +68,7 @@ impl Lora {
         if !self.alpha.is_finite() {
             return Err(Error::invalid("LoRA's alpha", self.alpha, "finite"));
         }
-        Ok(ops::require_probability(self.drop_p)?)
+        ops::require_probability(self.drop_p)
     }
 
     pub(crate) fn validate(&self, config: &DecoderConfig) -> Result<()> {
