@@ -115,8 +115,9 @@ impl AnyAdam {
     /// # use msamp::nn::{self, Module};
     /// # let varmap = nn::VarMap::new();
     /// # let model = nn::linear(2, 2, nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu))?;
-    /// # let loss = model.forward(&Tensor::ones((1, 2), DType::F32, &Device::Cpu)?)?.sum_all()?;
+    /// # let x = Tensor::ones((1, 2), DType::F32, &Device::Cpu)?;
     /// let (_, mut optimizer) = msamp::initialize(&varmap, None, msamp::OptLevel::O2)?;
+    /// let loss = model.forward(&x)?.sum_all()?;
     /// optimizer.step_with(&msamp::backward(&loss)?, |parameter| {
     ///     Ok(Some((parameter.gradient()?.sign()? * -parameter.learning_rate())?))
     /// })?;
