@@ -164,8 +164,9 @@ fn a_rule_of_ones_own_and_the_average_give_what_the_cpu_does() -> Result<()> {
 
 #[test]
 fn adapters_train_over_a_frozen_base() -> Result<()> {
-    let (varmap, x) = (VarMap::new(), normal_on(&gpu(), DType::F32, 1, &[24, 16])?);
-    let mlp = Mlp::new(nn::seeded_var_builder(&varmap, 0, DType::F32, &gpu()))?;
+    let (varmap, device) = (VarMap::new(), gpu());
+    let x = normal_on(&device, DType::F32, 1, &[24, 16])?;
+    let mlp = Mlp::new(nn::seeded_var_builder(&varmap, 0, DType::F32, &device))?;
     let mut adapters =
         msamp::Adapters::attach(&varmap, msamp::models::Lora::new(4, 8.0), |_| true)?;
     let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(1e-2))?;
