@@ -170,10 +170,11 @@ class Sections:
             [name, *(f"{row[key]:.0f}" for key in ("seconds", "losses", "right", "mib"))] for name, row in found.items()])
 
     def scaling(self) -> None:
-        small = "finetune o2 --runs 3 --layers 3 --batch"
-        found = measure({"one": self.speed(f"{small} 4", 1), "two": self.speed(f"{small} 4", 2), "fma one": self.speed("peak", 1), "fma two": self.speed("peak", 2),
-                         "parameters": self.speed("finetune o2 --runs 3 --layers 30 --batch 4"), "tokens": self.speed(f"{small} 40"),
-                         "tables": self.speed("tables")}, 2 * self.rounds - 1)
+        # The job must outlast the second for which a few stalls halve the threads.
+        small = "finetune o2 --runs 25 --layers 3 --batch 4"
+        found = measure({"one": self.speed(small, 1), "two": self.speed(small, 2), "fma one": self.speed("peak", 1), "fma two": self.speed("peak", 2),
+                         "parameters": self.speed("finetune o2 --runs 3 --layers 30 --batch 4"),
+                         "tokens": self.speed("finetune o2 --runs 3 --layers 3 --batch 40"), "tables": self.speed("tables")}, 2 * self.rounds - 1)
         time, tables = {name: row.get("seconds_per_step", 0.0) for name, row in found.items()}, found["tables"]
         ratios = {
             "Speed of a step on two threads against one": time["one"] / time["two"],
