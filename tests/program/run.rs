@@ -219,6 +219,24 @@ fn a_run_of_format_1_resumes_with_its_own_tokens_split_and_order() {
     );
 }
 
+/// Commit 9957184 wrote the fixtures, and was killed after the checkpoint of step 3. `finished.jsonl` has
+/// the 9 steps of the same run left alone. Only the paths in `run.json` were changed, to relative ones.
+#[test]
+fn a_run_of_format_2_resumes_with_its_own_settings_tokens_and_order() {
+    for (fixture, saved) in [("run-v2/full", MODEL), ("run-v2/lora", ADAPTER)] {
+        let place = Place::new();
+        place.copy(&test_data(fixture), "out");
+        assert_has(&place.run(RESUME), "resuming after step 3");
+        let both = |field| [METRICS, "out/finished.jsonl"].map(|name| place.metric(name, field));
+        for (field, tolerance) in [("tokens", 0.0), ("lr", 1e-12), ("loss", 0.03)] {
+            let [found, released] = both(field);
+            let is_near = found.iter().zip(&released).all(|(a, b)| (a - b).abs() <= tolerance * b);
+            assert!(found.len() == 9 && is_near, "{fixture}, {field}: {found:?}, not {released:?}");
+        }
+        assert!(place.path(saved).exists());
+    }
+}
+
 #[test]
 fn a_closed_pipe_does_not_stop_the_run() {
     let place = place();
