@@ -62,10 +62,45 @@ pub enum Error {
     OptimizerAlreadyStepped { steps: usize },
 
     #[error(
-        "something uses an old copy of `{name}`, from before `initialize` or an earlier step: call \
-         its `nn::Linear`'s `weight()` anew for each forward, or exclude it with `Config::exclude`"
+        "something uses an old copy of `{name}`, from before `initialize` or an earlier step: take \
+         the variable from the VarMap after `initialize`, and call its `nn::Linear`'s `weight()` \
+         anew for each forward, or exclude it with `Config::exclude`"
     )]
     StaleVariable { name: String },
+
+    #[error(
+        "`{name}` is an F16 master weight, and an optimizer that is not msamp's has stepped it, in \
+         F16, where small updates and moments are lost. That step is undone for the masters. Use \
+         `msamp::optim::LbAdamW::from_varmap`, or for a rule of your own its `step_with`"
+    )]
+    ForeignOptimizer { name: String },
+
+    #[error(
+        "the gradient of `{name}` is too small for F16, and the program has passed it through that \
+         variable's F16 entry for ten steps in a row. Accumulate with the optimizer's `accumulate`, \
+         clip with its `clip_grad_norm`, build a penalty on the layer's `weight()`, or set \
+         `Config::f32_master`"
+    )]
+    GradientUnderflow { name: String },
+
+    #[error(
+        "{} reached 65504, and F16 goes no further: lower the learning rate, scale the data, or set \
+         `Config::f32_master` for an F32 model",
+        list(names)
+    )]
+    WeightOverflow { names: Vec<String> },
+
+    #[error(
+        "the learning rate has been 0 since its schedule ended, after {total_steps} steps, so \
+         nothing trains: give the `Schedule` more steps or a floor, with `configure`"
+    )]
+    ScheduleEnded { total_steps: u64 },
+
+    #[error(
+        "the model calls `Tensor::{method}` on a tensor of {dims:?}, and candle's gradient for that \
+         call is wrong: call `msamp::nn::ops::{method}` in its place"
+    )]
+    WrongGradient { method: &'static str, dims: Vec<usize> },
 
     #[error(
         "a weight of this {layer} was computed from variables that have changed since, and it cannot \
@@ -73,13 +108,18 @@ pub enum Error {
     )]
     DerivedWeight { layer: &'static str },
 
-    #[error("no gradient reached {}. {}. {}", list(names), MISSING_GRADIENT_CAUSE, FROZEN_CAUSE)]
+    #[error(
+        "no gradient reached {}. {MISSING_GRADIENT_CAUSE}. If they are unused on purpose, freeze \
+         them with `optimizer.freeze(|name| {names:?}.contains(&name))?`, or, without `strict`, \
+         allow that with `optimizer.configure(|options| options.allow_unused = true)?`",
+        list(names)
+    )]
     MissingGradients { names: Vec<String> },
 
     #[error(
-        "FP8 gradients in this GradStore were lost or changed, by merging two backward passes of \
-         one graph or by editing its entries: pass each store to the optimizer's `accumulate`, and \
-         clip with `max_grad_norm`"
+        "this GradStore was edited in a way that loses FP8 gradients. A loop that reads, scales or \
+         adds gradients itself needs `loss.backward()` in place of `msamp::backward(&loss)`, and one \
+         list of variables throughout. Or use the optimizer's `clip_grad_norm` and `accumulate`"
     )]
     AlteredGradients,
 
@@ -150,10 +190,7 @@ pub enum Error {
 
 pub(crate) const MISSING_GRADIENT_CAUSE: &str = "Either the forward does not use them, or it cuts \
     their graph: by `detach`, by reading values out (`to_vec2`, `to_scalar`) or in an op that has no \
-    backward. `msamp::check_gradients` tells which";
-
-pub(crate) const FROZEN_CAUSE: &str = "A layer that `Config::freeze` matched stays frozen under any \
-    later optimizer: leave it out of this one, or `unfreeze` it";
+    backward, as the fused ones of candle_nn have not. `msamp::check_gradients` tells which";
 
 /// The first few names, and a count of the rest.
 pub(crate) fn list(names: &[String]) -> String {
@@ -165,14 +202,17 @@ pub(crate) fn list(names: &[String]) -> String {
     }
 }
 
-/// Goes to `log`, or to stderr when no logger is installed.
+/// Goes to `log` if a logger would show it, and to stderr if not. `MSAMP_WARNINGS=off` drops it.
 pub(crate) fn warn(message: impl Display) {
-    if log::max_level() == log::LevelFilter::Off {
+    if std::env::var_os("MSAMP_WARNINGS").is_some_and(|value| value == "off") {
+        return;
+    }
+    if log::log_enabled!(target: "msamp", log::Level::Warn) {
+        log::warn!(target: "msamp", "{message}");
+    } else {
         use std::io::Write;
         // A closed stderr must not stop training.
         let _ = writeln!(std::io::stderr(), "msamp: warning: {message}");
-    } else {
-        log::warn!(target: "msamp", "{message}");
     }
 }
 

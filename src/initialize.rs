@@ -33,7 +33,8 @@ use plan::Plan;
 ///
 /// `None` stands for the default AdamW over all variables. Only layers that the optimizer owns are
 /// converted, and a further call may convert others. Each one's VarMap entry becomes an F16 master
-/// weight, so `VarMap::save` still writes the trained values.
+/// weight, so `VarMap::save` still writes the trained values. The variable that it replaces loses its
+/// values: reading or writing that one is an error, but `grads.get` still takes it as a key.
 ///
 /// The first call for a GPU runs its [`self_check`](crate::self_check()).
 ///
@@ -57,6 +58,7 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
     if config.level == OptLevel::O0 {
         return Err(Error::UnsupportedOptLevel { level: config.level });
     }
+    let config = if config.f32_baseline { config.into_baseline() } else { config };
     if config.exact_gemm && config.recipe == Some(Recipe::Int8) {
         let expected = "unset with the int8 recipe, whose sums are exact integers";
         return Err(Error::invalid("`exact_gemm`", "set", expected));
@@ -66,10 +68,17 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
         return Err(Error::invalid("`fast_accumulation`", "set", expected));
     }
     let (varmap, layer) = model.open()?;
+    let config = Config { is_one_layer: layer.is_some(), ..config };
     let mut optimizer = optimizer.into_engine(&varmap)?;
     optimizer.name_variables(&varmap)?;
+    if config.f32_baseline {
+        optimizer.preset(|options| {
+            (options.second_moment_8bit, options.factored) = (false, false);
+            options.step_in_backward = false;
+        })?;
+    }
     optimizer.change_level(config.level)?;
-    optimizer.configure(|options| {
+    optimizer.preset(|options| {
         options.seed = config.seed.unwrap_or(options.seed);
         options.f32_master |= config.f32_master;
         options.second_moment_8bit |= config.second_moment_8bit;

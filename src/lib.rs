@@ -49,7 +49,6 @@ mod sync;
 pub mod vendor;
 
 pub use adapters::{Adapters, Base};
-pub use autograd::backward::backward;
 pub use backend::{SelfCheckReport, self_check};
 pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
@@ -58,5 +57,6 @@ pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };
 pub use level::OptLevel;
+pub use param::marker::backward;
 pub use pretrained::{LoadReport, Pretrained};
 pub use scaled::{Fp8Format, ScaledTensor};

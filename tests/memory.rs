@@ -66,16 +66,21 @@ fn loss(model: &[impl Module], width: usize) -> candle_core::Result<Tensor> {
 #[test]
 fn a_weight_costs_what_its_level_promises() -> Result<()> {
     let _turn = alone();
-    for (level, second_moment_8bit, bytes) in
-        [(OptLevel::O1, false, 11.0), (OptLevel::O2, false, 6.0), (OptLevel::O2, true, 5.0)]
-    {
+    for (level, second_moment_8bit, is_plain, bytes) in [
+        (OptLevel::O1, false, false, 11.0),
+        (OptLevel::O2, false, false, 6.0),
+        (OptLevel::O2, true, false, 5.0),
+        (OptLevel::O2, false, true, 14.0),
+    ] {
         let (_held, live, _) = measure(|| {
             let (model, varmap) = stack(6, 1024)?;
             let mut optimizer =
                 initialize(&varmap, nn::AdamW::new_lr(varmap.all_vars(), 1e-3)?, level)?.1;
             optimizer.configure(|options| options.second_moment_8bit = second_moment_8bit)?;
             optimizer.backward_step(&loss(&model, 1024)?)?;
-            Ok((loss(&model, 1024)?.backward()?, model, varmap, optimizer))
+            let loss = loss(&model, 1024)?;
+            let grads = if is_plain { loss.backward()? } else { msamp::backward(&loss)? };
+            Ok((grads, model, varmap, optimizer))
         })?;
         let each = live / f64::from(6 << 20);
         assert!((bytes..bytes + 0.15).contains(&each), "{each} bytes a weight at {level}");
@@ -165,7 +170,7 @@ fn a_narrow_heads_gradient_is_never_whole_in_f32() -> Result<()> {
         handle.set([("weight", &Tensor::zeros((classes, width), DType::F32, CPU)?)])?;
         let targets = Tensor::arange(0u32, rows as u32, CPU)?;
         let (grads, _, peak) = measure_on_one_thread(|| {
-            Ok(nn::loss::linear_cross_entropy(&head, &hidden, &targets, None)?.backward()?)
+            Ok(msamp::backward(&nn::loss::linear_cross_entropy(&head, &hidden, &targets, None)?)?)
         })?;
         Ok((optimizer.gradient("weight", &grads)?.unwrap(), peak))
     };
@@ -231,10 +236,13 @@ fn frozen_layers_cost_no_gradient_and_stream_in_at_one_byte_a_weight() -> Result
             .enumerate()
             .map(|(index, base)| nn::LoraLinear::new(base, 4, 4.0, vb.pp(index)))
             .collect::<Result<Vec<_>, _>>()?;
-        let config = Config::new(OptLevel::O2).freeze(|name| !name.contains("lora"));
+        let mut config = Config::new(OptLevel::O2);
+        if kind == "frozen by the option" {
+            config = config.freeze(|name| !name.contains("lora"));
+        }
         let optimizer = initialize_with(&varmap, None, config)?.1;
         let loss = loss(&model, 512)?;
-        let (grads, held, peak) = measure(|| Ok(loss.backward()?))?;
+        let (grads, held, peak) = measure(|| Ok(msamp::backward(&loss)?))?;
         assert!(
             held < LAYER && peak < 8.0 * LAYER,
             "{kind}: backward holds {held} bytes, and {peak} at its peak"

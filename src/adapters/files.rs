@@ -11,7 +11,7 @@ use crate::error::{Error, Result, list, warn};
 use crate::file::{self, TensorFile};
 use crate::models::fields;
 use crate::models::lora::PEFT_ROOT;
-use crate::param::assign;
+use crate::param::{Role, Slot, assign};
 use crate::pretrained::export::{self, Exported, Tensors};
 use crate::sync::lock;
 
@@ -19,7 +19,10 @@ impl Adapters {
     /// Writes `adapter_model.safetensors` and `adapter_config.json` into `folder`, for PEFT and for
     /// [`Self::load`]. `base_model` is the name that the config gives the base, such as its id on a hub.
     ///
-    /// It warns if the base has changed since, as batch norm's statistics do in training mode.
+    /// It warns if batch norm's statistics have changed since, as they do in training mode.
+    ///
+    /// # Errors
+    /// A weight of the base that has changed since, which the files would lack.
     pub fn save(&self, folder: impl AsRef<Path>, base_model: Option<&str>) -> Result<()> {
         if self.layers.is_empty() {
             return Err(Error::invalid(
@@ -47,7 +50,7 @@ impl Adapters {
             };
             tensors.insert(format!("{PEFT_ROOT}.{name}"), Exported::of(var.detach(), dtype));
         }
-        self.warn_of_changed_base(&variables)?;
+        self.check_base(&variables)?;
         std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
         export::write(tensors, &folder.join(peft::WEIGHTS))?;
         let targets: Vec<_> = self.adapted().map(|name| path_of(name).to_owned()).collect();
@@ -56,18 +59,25 @@ impl Adapters {
         file::replace(&path, |mut out| write!(out, "{config:#}")).map_err(Error::io(&path))
     }
 
-    fn warn_of_changed_base(&self, variables: &BTreeMap<String, Var>) -> Result<()> {
-        let mut changed = Vec::new();
+    fn check_base(&self, variables: &BTreeMap<String, Var>) -> Result<()> {
+        let mut statistics = Vec::new();
         for (name, &before) in &self.frozen {
-            if variables.get(name).map(fingerprint).transpose()? != Some(before) {
-                changed.push(name.clone());
+            let var = variables.get(name);
+            if var.map(fingerprint).transpose()? == Some(before) {
+                continue;
             }
+            if !var.and_then(|var| Slot::find(var)).is_some_and(|slot| slot.has(Role::Statistic)) {
+                let reason = "it has changed under the adapters, and their files would lack that: use \
+                              `export_merged`. To keep the base as it is, use an optimizer of msamp::optim";
+                return Err(Error::mismatch(name, reason));
+            }
+            statistics.push(name.clone());
         }
-        if !changed.is_empty() {
+        if !statistics.is_empty() {
             warn(format_args!(
-                "the saved adapter lacks the changes to {}: use an optimizer of msamp::optim, name such \
-                 modules in `Lora::also_train`, or use `export_merged`",
-                list(&changed)
+                "the saved adapter lacks the changes to {}: name such modules in `Lora::also_train`, or \
+                 use `export_merged`",
+                list(&statistics)
             ));
         }
         Ok(())
@@ -107,7 +117,7 @@ impl Adapters {
             if lora.also_trained.iter().any(|module| peft::is_in_module(name, module)) {
                 let key = format!("{PEFT_ROOT}.{name}");
                 file.check_assignable(&key, (var.dims(), var.dtype()))?;
-                writes.push((name, var, file.stored(&key)?));
+                writes.push((var, file.stored(&key)?));
                 unplaced.remove(&key);
             }
         }
@@ -118,9 +128,9 @@ impl Adapters {
 
         let (adapters, variables) = Self::prepare(base, lora, |name| is_adapted.contains(name))?;
         for (name, var) in lock(variables.data()).iter() {
-            assign(name, var, &file.stored(name)?)?;
+            assign(var, &file.stored(name)?)?;
         }
-        writes.into_iter().try_for_each(|(name, var, values)| assign(name, var, &values))?;
+        writes.into_iter().try_for_each(|(var, values)| assign(var, &values))?;
         adapters.install(&variables)
     }
 }

@@ -64,11 +64,6 @@ fn path_of(name: &str) -> &str {
     name.strip_suffix(".weight").unwrap_or(name)
 }
 
-/// The id under which optimizers know `var`.
-fn id_of(var: &Var) -> candle_core::TensorId {
-    Slot::find(var).map_or(var.id(), |slot| slot.id)
-}
-
 fn fingerprint(var: &Var) -> Result<u32> {
     if var.elem_count() == 0 || tensors::encoding(var.dtype()).is_err() {
         return Ok(0);
@@ -118,9 +113,9 @@ impl Adapters {
         lora.validate_numbers()?;
         let (existing, mut layers) = (base.variables()?, base.layers()?);
         if layers.values().flatten().any(|slot| slot.adapter::<LowRank>().is_some())
-            || existing
-                .iter()
-                .any(|(name, var)| name.starts_with(PEFT_ROOT) || frozen::is_pinned(id_of(var)))
+            || existing.iter().any(|(name, var)| {
+                name.starts_with(PEFT_ROOT) || frozen::is_pinned(Slot::id_of(var))
+            })
         {
             return Err(Error::invalid(
                 "the model",
@@ -166,16 +161,17 @@ impl Adapters {
 
     fn install(mut self, variables: &VarMap) -> Result<Self> {
         let existing = self.base.variables()?;
-        let trained: HashSet<_> = self.whole.iter().map(|name| id_of(&existing[name])).collect();
+        let trained: HashSet<_> =
+            self.whole.iter().map(|name| Slot::id_of(&existing[name])).collect();
         if trained.iter().any(|&id| frozen::is_trained(id)) {
             warn(
                 "an optimizer holds the model already, and will not train its new adapters: build one now",
             );
         }
         let mut pins = Vec::new();
-        for (name, var) in existing.iter().filter(|(_, var)| !trained.contains(&id_of(var))) {
+        for (name, var) in existing.iter().filter(|(_, var)| !trained.contains(&Slot::id_of(var))) {
             self.frozen.insert(name.clone(), fingerprint(var)?);
-            pins.push(Hold::new(id_of(var), Stance::Pinned));
+            pins.push(Hold::new(Slot::id_of(var), Stance::Pinned));
         }
         let pins: Arc<[Hold]> = pins.into();
         for Adapted { slots, adapter } in self.layers.values() {

@@ -4,32 +4,39 @@ use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 
 use crate::autograd::modes::{self, FIRST_ORDER};
-use crate::autograd::shortcut;
+use crate::autograd::{audit, shortcut};
 use crate::backend::device;
 use crate::sync;
 
-/// `loss.backward()` on a stack that is large enough for any model.
-///
-/// candle walks the graph recursively, and overflows a 2 MiB thread at about 55 transformer layers
-/// in an unoptimised build. The optimizers' `backward_step` does the same.
-///
-/// The store's entries that hold converted weights' packed gradients are on the CPU even for a model on
-/// a GPU, where they then cost no launch.
-pub fn backward(loss: &Tensor) -> candle_core::Result<GradStore> {
-    run(loss, false)
+/// Who gets the gradients of a pass.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reader {
+    /// The program, which may make them part of a loss.
+    Program,
+    Optimizer,
+    /// A caller that audits the graph itself, or reports wrong gradients.
+    Unaudited,
 }
 
-/// [`backward`] for gradients that never reach the user, and so cannot become part of a loss.
+/// `loss.backward()` for gradients that go straight to an optimizer.
 pub(crate) fn first_order_backward(loss: &Tensor) -> candle_core::Result<GradStore> {
-    // A rayon worker might take the mode into another task.
-    run(loss, rayon::current_thread_index().is_none())
+    run(loss, Reader::Optimizer)
 }
 
-fn run(loss: &Tensor, first_order: bool) -> candle_core::Result<GradStore> {
+/// `loss.backward()` on a stack that is large enough for any model, and with no dense copy of a packed
+/// gradient. A model's first pass is [audited](audit).
+pub(crate) fn run(loss: &Tensor, reader: Reader) -> candle_core::Result<GradStore> {
+    // A rayon worker might take the mode into another task.
+    let first_order = reader != Reader::Program && rayon::current_thread_index().is_none();
     let pass = || {
-        let has_shortcut = first_order || device::is_queued(loss.device());
-        let backward = || if has_shortcut { shortcut::backward(loss) } else { loss.backward() };
-        modes::shielded(|| sync::with(&FIRST_ORDER, first_order, || with_deep_stack(backward)))
+        let backward = || {
+            let nodes = loss.sorted_nodes();
+            if reader != Reader::Unaudited {
+                audit::once(&nodes)?;
+            }
+            sync::with(&FIRST_ORDER, first_order, || shortcut::backward(loss, &nodes))
+        };
+        modes::shielded(|| with_deep_stack(backward))
     };
     // candle's own rules wait on rayon while they hold the weights' locks. But a queue belongs to the
     // thread that made the graph.

@@ -5,15 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::thread::ThreadId;
 
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, MetalStorage, Shape, Storage,
-    Tensor,
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Device, Layout, MetalStorage, Shape,
+    Storage, Tensor,
 };
 
 use crate::autograd::modes::{self, FIRST_ORDER, NO_GRAD};
-use crate::autograd::{frozen, shortcut};
+use crate::autograd::{audit, frozen, shortcut};
 use crate::backend::{BackwardFn, Gradients, device, tensors};
 use crate::error::{Error, Result};
-use crate::sync::lock;
+use crate::sync::{self, lock};
 
 pub(crate) use crate::backend::Backward;
 
@@ -35,6 +35,16 @@ pub(crate) fn is_carrier(tensor: &Tensor) -> bool {
     tensor.dims() == CARRIER_DIMS
 }
 
+/// The shape of a mirror: the node through which a packed gradient also reaches a weight's own entry.
+pub(crate) fn mirror_dims(device: &Device) -> [usize; 8] {
+    // With no values, its gradient costs a GPU no launch.
+    [1, 1, 1, 1, 1, 1, 3, usize::from(!device::is_queued(device))]
+}
+
+pub(crate) fn is_mirror(tensor: &Tensor) -> bool {
+    tensor.dims() == mirror_dims(tensor.device())
+}
+
 /// Whether the gradient of `carrier` may be on the host, where it costs its device no launch. The
 /// backward pass that is running then takes it past candle.
 pub(crate) fn is_served_by_host(carrier: &Tensor) -> bool {
@@ -49,7 +59,7 @@ pub(crate) fn is_served_by_host(carrier: &Tensor) -> bool {
 pub(crate) fn attach(
     name: &'static str,
     inputs: &[Option<&Tensor>],
-    (value, dims): (Storage, &[usize]),
+    value: (Storage, &[usize]),
     backward: impl Fn(Backward) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let tracked: Vec<bool> = inputs.iter().map(|input| input.is_some_and(tracks)).collect();
@@ -58,22 +68,32 @@ pub(crate) fn attach(
         .zip(&tracked)
         .filter_map(|(input, &tracked)| input.filter(|_| tracked))
         .collect();
+    let weights: Vec<_> = operands.iter().copied().filter_map(audit::weight_id).collect();
     let backward = move |context: Backward| {
+        audit::once_behind(context.output, &weights)?;
         let all = backward(context)?.into_iter().zip(&tracked);
         Ok(all.filter_map(|(gradient, &tracked)| tracked.then_some(gradient)).collect())
     };
-    apply(name, &operands, value, dims, Box::new(backward))
+    apply(name, &operands, value, Box::new(backward), true)
 }
 
 /// [`attach`] in place of an op of candle's whose gradient is a constant, which a later loss may use.
+/// All `inputs` are tracked.
 pub(crate) fn attach_unguarded(
     name: &'static str,
-    input: &Tensor,
-    (value, dims): (Storage, &[usize]),
+    inputs: &[&Tensor],
+    value: (Storage, &[usize]),
     backward: BackwardFn,
 ) -> Result<Tensor> {
-    let (value, shape) = (Mutex::new(Some(value)), dims.into());
-    Ok(input.apply_op1(Node { name, value, shape, backward, is_guarded: false })?)
+    apply(name, inputs, value, backward, false)
+}
+
+/// A scalar whose backward gives each tensor the gradient beside it.
+pub(crate) fn seeded(pairs: &[(&Tensor, &Tensor)]) -> Result<Tensor> {
+    let outputs: Vec<_> = pairs.iter().map(|&(output, _)| Some(output)).collect();
+    let gradients: Gradients = pairs.iter().map(|&(_, dy)| Some(dy.clone())).collect();
+    let value = (tensors::unread_storage(1, pairs[0].1.device())?, &[][..]);
+    sync::with(&NO_GRAD, false, || attach("seed", &outputs, value, move |_| Ok(gradients.clone())))
 }
 
 /// A copy of `output` whose backward fails, for an op that would otherwise cut the graph.
@@ -104,9 +124,9 @@ pub(crate) fn fail_in_backward(
 fn apply(
     name: &'static str,
     operands: &[&Tensor],
-    value: Storage,
-    dims: &[usize],
+    (value, dims): (Storage, &[usize]),
     backward: BackwardFn,
+    is_guarded: bool,
 ) -> Result<Tensor> {
     // candle adds up the gradients of both.
     let largest = operands.iter().map(|x| x.elem_count()).fold(dims.iter().product(), usize::max);
@@ -116,7 +136,7 @@ fn apply(
         value: Mutex::new(Some(value)),
         shape: dims.into(),
         backward,
-        is_guarded: true,
+        is_guarded,
     };
     Ok(match *operands {
         [] => tensors::untracked(value, dims),
@@ -130,13 +150,9 @@ fn apply(
             let (taken, thread) = (left.clone(), || std::thread::current().id());
             let hand_out =
                 move |_: Backward| Ok(lock(&taken).remove(&thread()).unwrap_or_default());
-            let link = apply(
-                name,
-                rest,
-                tensors::unread_storage(1, a.device())?,
-                &[1],
-                Box::new(hand_out),
-            )?;
+            // With no values, its gradient costs a GPU no launch.
+            let nothing = (tensors::unread_storage(1, a.device())?, &[0][..]);
+            let link = apply(name, rest, nothing, Box::new(hand_out), is_guarded)?;
             let leave = move |context: Backward| {
                 let mut gradients = backward(context)?;
                 lock(&left).insert(thread(), gradients.split_off(2));
@@ -197,7 +213,7 @@ fn can_pass_candle(operand: &Tensor, gradient: &Tensor) -> bool {
 /// candle detaches the gradients of inner nodes, unless it is asked for second derivatives.
 fn may_enter_a_loss(operand: &Tensor) -> bool {
     let keeps_graph = operand.is_variable() || modes::second_order();
-    keeps_graph && !FIRST_ORDER.get() && !is_carrier(operand)
+    keeps_graph && !FIRST_ORDER.get() && !is_carrier(operand) && !is_mirror(operand)
 }
 
 /// A loss that used `gradient` would take it for a constant. This makes its backward fail instead.

@@ -1,7 +1,8 @@
 //! Joining candle's graph and running its backward pass, and the per-thread modes that steer both.
 
+pub(crate) mod audit;
 pub(crate) mod backward;
 pub(crate) mod frozen;
 pub(crate) mod graph;
 pub(crate) mod modes;
-mod shortcut;
+pub(crate) mod shortcut;

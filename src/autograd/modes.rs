@@ -18,7 +18,7 @@ impl Generator {
         Self { seed, draws: 0 }
     }
 
-    fn random() -> Self {
+    pub fn random() -> Self {
         Self::seeded(RandomState::new().hash_one(()))
     }
 }

@@ -20,9 +20,9 @@ thread_local! {
     static PASS: RefCell<Option<Pass>> = const { RefCell::new(None) };
 }
 
-/// `loss.backward()`, with what [`take`] was given meanwhile put in its store.
-pub(super) fn backward(loss: &Tensor) -> Result<GradStore> {
-    let nodes = loss.sorted_nodes().into_iter().map(Tensor::id).collect();
+/// `loss.backward()` over its `nodes`, with what [`take`] was given meanwhile put in its store.
+pub(super) fn backward(loss: &Tensor, nodes: &[&Tensor]) -> Result<GradStore> {
+    let nodes = nodes.iter().map(|node| node.id()).collect();
     let (grads, pass) =
         sync::with_owned(&PASS, Some(Pass { nodes, taken: HashMap::new() }), || loss.backward());
     let mut grads = grads?;
@@ -33,8 +33,8 @@ pub(super) fn backward(loss: &Tensor) -> Result<GradStore> {
     Ok(grads)
 }
 
-/// Whether [`backward`] is running over the graph of `node`.
-pub(super) fn is_open_to(node: &Tensor) -> bool {
+/// Whether [`backward`] is running over the graph of `node`, and not a plain `loss.backward()`.
+pub(crate) fn is_open_to(node: &Tensor) -> bool {
     PASS.with_borrow(|pass| pass.as_ref().is_some_and(|pass| pass.nodes.contains(&node.id())))
 }
 

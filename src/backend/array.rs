@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use candle_core::{DType, Device, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 
 use super::cuda::DeviceBlocks;
 use super::{HOST, Held, SparseRows, tensors};
@@ -45,6 +45,11 @@ pub(crate) trait Arrays {
         tensors::zeroed_storage(DType::F32, len, device)
     }
 
+    /// A byte of a type that no op accepts.
+    fn unusable(&self, _device: &Device) -> Result<Storage> {
+        Ok(Storage::Cpu(CpuStorage::F4(vec![0])))
+    }
+
     /// A copy of a tensor that is on the host and not empty, for which the host does not wait.
     fn upload(&self, tensor: &Tensor, device: &Device) -> Result<Tensor> {
         Ok(tensor.to_device(device)?)
@@ -82,6 +87,17 @@ impl Array {
     pub fn decoded(&self, dims: &[usize]) -> Result<Tensor> {
         let plain = self.transcoded(Encoding::F32)?;
         tensors::from_bytes(&plain.parts(0..self.grid().rows)?[0], DType::F32, dims)
+    }
+
+    /// A copy with every value multiplied by `factor`, which is not negative. No code is rounded again.
+    pub fn scaled(&self, factor: f64) -> Result<Self> {
+        let (encoding, grid) = self.layout();
+        if grid.len() == 0 || !encoding.is_scaled() {
+            return Self::encoded(&(self.decoded(&[grid.rows, grid.cols])? * factor)?, encoding);
+        }
+        let mut parts = self.parts(0..grid.rows)?;
+        parts[1] = (&parts[1] * factor)?;
+        Self::from_parts(encoding, grid, &parts)
     }
 
     fn layout(&self) -> (Encoding, Grid) {

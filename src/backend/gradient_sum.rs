@@ -42,6 +42,16 @@ impl GradientSum<'_> {
         }
     }
 
+    /// The sum as an F32 tensor of `dims`.
+    pub fn densified(&self, dims: &[usize], device: &Device) -> Result<Tensor> {
+        match self.only_packed() {
+            Some(only) => only.decoded(dims),
+            None => {
+                self.summed(Grid::of(dims), device, Encoding::F32, NoiseKey::new(0))?.decoded(dims)
+            }
+        }
+    }
+
     /// The sum in one array, rounded stochastically.
     pub fn summed(
         &self,

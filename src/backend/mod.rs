@@ -4,11 +4,13 @@
 //! in opaque handles. A back end is a folder here, and a variant of [`Held`].
 
 mod array;
+pub(crate) mod compare;
 mod cpu;
 #[expect(unsafe_code, reason = "the bindings to CUDA's driver, cuBLAS and NCCL")]
 mod cuda;
 pub(crate) mod device;
 mod gradient_sum;
+pub(crate) mod hollow;
 mod ops;
 mod products;
 pub(crate) mod range;

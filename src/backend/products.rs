@@ -9,7 +9,7 @@ use super::cuda::DeviceCodes;
 use super::{Array, Held, Reading};
 use crate::error::{Error, Result};
 use crate::fp8::{Encoding, Format, Recipe, Scaling};
-use crate::kernels::fp8_matrix::Fp8Matrix;
+use crate::kernels::fp8_matrix::{self, Fp8Matrix, HASHED_VALUES};
 
 /// The part of a back end that a linear layer needs. A tensor counts as the matrix of the rows of
 /// its last dimension.
@@ -114,6 +114,21 @@ impl Factor {
     }
 }
 
+/// Whether a weight of `len` values is cast with [`Cast::shifts`]. A smaller one has too few to hash.
+pub(crate) fn shifts_rounding(len: usize) -> bool {
+    len >= HASHED_VALUES
+}
+
+/// The row-major positions of the values that decide the headroom of such a weight.
+pub(crate) fn hashed_positions(len: usize) -> impl Iterator<Item = usize> {
+    fp8_matrix::hashed_runs(len).flatten()
+}
+
+/// The factor on the maxima of a weight that has `values` at those positions.
+pub(crate) fn headroom(values: &[f32]) -> f32 {
+    fp8_matrix::headroom_of(values.iter().copied())
+}
+
 /// What a cast of a matrix should give.
 #[derive(Clone, Copy)]
 pub(crate) struct Cast<'a> {
@@ -123,8 +138,7 @@ pub(crate) struct Cast<'a> {
     pub transposed: bool,
     pub health: bool,
     /// Whether the scales leave up to a bit of headroom, which follows the values. A weight that moves
-    /// slowly is then rounded differently in each step, and training does not learn one rounding. Only
-    /// whole blocks ask for it.
+    /// slowly is then rounded differently in each step, and training does not learn one rounding.
     pub shifts: bool,
     /// For a weight whose transpose waits for backward. The back end may then leave that out, to be
     /// cast when it is needed.

@@ -36,6 +36,11 @@ impl SparseRows {
         self.0.backend()?.add_rows(self, other, grid)
     }
 
+    pub fn scaled(&self, factor: f64, grid: Grid) -> Result<Self> {
+        let [indices, values] = self.tensors(grid)?;
+        Self::summing(&indices, &(values * factor)?, grid)
+    }
+
     /// `None` where reading the values would make the host wait.
     pub fn checksum(&self) -> Option<u32> {
         let rows = self.0.cpu().ok()?;

@@ -48,6 +48,14 @@ pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     })
 }
 
+/// An F32 tensor in a float `dtype`. candle narrows to F16 a value at a time.
+pub(crate) fn rounded(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    match dtype {
+        DType::F16 => super::of(tensor.device())?.narrow_to_f16(tensor),
+        _ => converted(tensor, dtype),
+    }
+}
+
 /// `a + b`, outside the graph. candle's own add would fault in a large result a small page at a time.
 pub(crate) fn sum(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let is_plain = |x: &Tensor| x.device().is_cpu() && x.dtype() == DType::F32;
@@ -147,6 +155,20 @@ pub(crate) fn sample(tensor: &Tensor) -> Result<Tensor> {
     // An odd step does not line up with a column.
     let positions = Tensor::arange_step(0, len, (len / 1024) | 1, tensor.device())?;
     Ok(tensor.detach().flatten_all()?.index_select(&positions, 0)?.to_dtype(DType::F32)?)
+}
+
+/// A [`sample`] on the host, which waits for it. An empty tensor has an empty one.
+pub(crate) fn sampled_values(tensor: &Tensor) -> Result<Vec<f32>> {
+    Ok(if tensor.elem_count() == 0 { Vec::new() } else { sample(tensor)?.to_vec1()? })
+}
+
+/// `Tensor::copy` would keep all of a view's storage, and fails on a GPU for no values.
+pub(crate) fn own_copy(tensor: &Tensor) -> Result<Tensor> {
+    Ok(if tensor.elem_count() == 0 {
+        tensor.detach()
+    } else {
+        tensor.detach().force_contiguous()?
+    })
 }
 
 /// Whether two tensors hold the same values. NaN counts as equal to NaN, so that such a step is

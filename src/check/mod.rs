@@ -13,7 +13,7 @@ use differences::{Differences, GROUP, Verdict};
 pub use report::GradientReport;
 use variable::{Direction, Restorer, Variable, epsilon, norm, values_of, write};
 
-use crate::autograd::backward::first_order_backward;
+use crate::autograd::backward::{self, Reader};
 use crate::autograd::frozen;
 use crate::autograd::modes::{self, CHECKING, GENERATOR};
 use crate::backend::tensors;
@@ -79,7 +79,7 @@ pub fn check_gradients(
     if !centre.is_finite() {
         return Err(Error::invalid("the loss", centre, "finite"));
     }
-    let variables = with_gradients(trained, first_order_backward(&first)?)?;
+    let variables = with_gradients(trained, backward::run(&first, Reader::Unaudited)?)?;
     drop(first);
 
     let mut measure = || {

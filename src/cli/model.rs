@@ -11,9 +11,7 @@ use super::chat::ChatTemplate;
 use super::folder::{self, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TEXT_FILES};
 use super::hub::{ModelFiles, read_through};
 use super::vocabulary::{Vocabulary, token_ids};
-use crate::error::list;
 use crate::file::WeightFiles;
-use crate::models::layout::HEAD;
 use crate::models::{Decoder, DecoderConfig};
 use crate::nn::{self, VarBuilder, VarMap};
 
@@ -102,18 +100,7 @@ impl Model {
                 .holding(&tensor.name)?
                 .check_assignable(&tensor.name, (&tensor.dims, DType::F32))?;
         }
-        let (unused, name) = (self.config.unused_tensors(&files)?, &self.base.name);
-        ensure!(
-            unused != [format!("{HEAD}.weight")],
-            "the config.json of {name} ties the head to the embeddings, but `{HEAD}.weight` differs \
-             from them: set `tie_word_embeddings` to false"
-        );
-        ensure!(
-            unused.is_empty(),
-            "the weights of {name} include {}, for which config.json has no place",
-            list(&unused)
-        );
-        Ok(())
+        Ok(self.config.require_all_used(&files, &self.base.name)?)
     }
 
     /// Tells a resumed run whether it has the same config, and the same weights.

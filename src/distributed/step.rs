@@ -68,15 +68,18 @@ impl Team {
         let counts = optimizer.variables().iter().flat_map(|variable| {
             let found = own.iter().find(|limited| limited.name == variable.name());
             let counted = found.filter(|_| variable.shard().is_some() || self.rank == 0);
-            counted.map_or([0; 2], |limited| [limited.floored, limited.saturated])
+            counted.map_or([0; 3], |limited| {
+                [limited.floored, limited.floored_blocks, limited.saturated]
+            })
         });
         let all = self.meet(Purpose::Limits, Ok(bytes_of(counts)))?;
-        let all = Self::words(&all, 2 * optimizer.variables().len())?;
+        let all = Self::words(&all, 3 * optimizer.variables().len())?;
         let sum = |at: usize| all.iter().map(|words| words[at]).sum();
         let sums = optimizer.variables().iter().enumerate().map(|(at, variable)| LimitedValues {
             name: variable.name().to_owned(),
-            floored: sum(2 * at),
-            saturated: sum(2 * at + 1),
+            floored: sum(3 * at),
+            floored_blocks: sum(3 * at + 1),
+            saturated: sum(3 * at + 2),
         });
         Ok(sums.filter(|limited| limited.floored + limited.saturated > 0).collect())
     }

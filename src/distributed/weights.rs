@@ -34,20 +34,20 @@ impl Team {
         Ok(())
     }
 
-    /// Keeps only this rank's rows of each converted layer's master.
+    /// Keeps only this rank's rows of the master of each layer that multiplies in FP8.
     pub(super) fn shard(&self, optimizer: &mut AnyAdam, varmap: &VarMap) -> Result<()> {
         optimizer.edit_variables(|variables| {
             // Running out of memory must come before the first change.
             let mut planned = Vec::new();
             for variable in variables {
                 if let Some(slot) = variable.slot().cloned()
-                    && let Some(mode) = slot.fp8()
+                    && let Some(mode) = slot.fp8().filter(|mode| !mode.is_unrounded)
                 {
                     planned.push((self.plan_shard(variable.var(), mode.recipe)?, slot, variable));
                 }
             }
             for (Sharded { rows, shard, codes, stand_in }, slot, variable) in planned {
-                slot.set_gathered(codes);
+                slot.shard(codes, &stand_in)?;
                 let mut entries = lock(varmap.data());
                 for entry in entries.values_mut().filter(|var| var.id() == shard.master) {
                     *entry = stand_in.clone();
@@ -66,7 +66,8 @@ impl Team {
             _ => Var::from_tensor(&rows)?,
         };
         let transposed = recipe.transposed_scaling().is_some();
-        let request = Cast { transposed, ..Cast::to(Format::E4M3, recipe) };
+        let shifts = backend::shifts_rounding(master.elem_count());
+        let request = Cast { transposed, shifts, ..Cast::to(Format::E4M3, recipe) };
         let mut casts = backend::of(&self.device)?.cast(master, request)?;
         let codes = Fp8Weight { plain: casts.take_plain(), transposed: casts.transposed };
         let stand_in = placeholder::new()?;

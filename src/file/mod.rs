@@ -9,7 +9,7 @@ pub(crate) use read::{TensorFile, WeightFiles};
 pub(crate) use replace::replace;
 pub(crate) use write::{Entry, NewFile, Sink};
 
-use crate::backend::range::fits;
+use crate::backend::range::{fits, vanishes_in_f16};
 use crate::error::{Error, Result};
 
 /// The last tensor of a checksummed file: the CRC-32 of every byte before it.
@@ -22,6 +22,16 @@ pub(crate) fn check_assignable(name: &str, source: &Tensor, target: &Tensor) -> 
 }
 
 fn check_range(name: &str, source: &Tensor, dtype: DType) -> Result<()> {
+    // A vector of tiny values is common and harmless, as a bias that a softmax cancels is.
+    if dtype == DType::F16
+        && source.rank() > 1
+        && source.dtype().is_float()
+        && vanishes_in_f16(source)?
+    {
+        let reason = "its values are all too small for f16: load it into an F32 variable, which \
+                      `initialize` will leave as it is";
+        return Err(Error::mismatch(name, reason));
+    }
     if fits(source, dtype)? {
         return Ok(());
     }

@@ -9,9 +9,9 @@ use half::{bf16, f16};
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::{CHECKSUM, Layout, check_layout, check_range};
+use crate::backend::HOST;
 use crate::backend::tensors::from_bytes;
-use crate::backend::{HOST, range};
-use crate::error::{Error, Result, warn};
+use crate::error::{Error, Result};
 use crate::sync::lock;
 
 /// An open safetensors file whose header agrees with its length.
@@ -101,9 +101,6 @@ impl TensorFile {
         self.refuse_quantized(name, dtype)?;
         let stored = self.stored(name)?;
         check_range(name, &stored, dtype)?;
-        if dtype == DType::F16 && stored.dtype().is_float() && range::vanishes_in_f16(&stored)? {
-            warn(format_args!("the values of `{name}` are too small for F16, and are mostly lost"));
-        }
         Ok(stored.to_dtype(dtype)?)
     }
 

@@ -7,7 +7,7 @@ pub(super) type Filter<'a> = Box<dyn Fn(&str) -> bool + 'a>;
 /// The options of [`initialize_with`](crate::initialize_with).
 ///
 /// A filter is given each variable's full name, such as `layers.0.mlp.up_proj.weight`. One that
-/// matches nothing draws a warning.
+/// matches nothing is an error.
 ///
 /// ```
 /// use msamp::{Config, OptLevel};
@@ -30,6 +30,9 @@ pub struct Config<'a> {
     pub(super) factored: bool,
     pub(super) step_in_backward: bool,
     pub(super) allow_no_layers: bool,
+    pub(super) f32_baseline: bool,
+    /// Not an option: the caller of a single layer made its variable, and may read it until the first step.
+    pub(super) is_one_layer: bool,
 }
 
 impl<'a> Config<'a> {
@@ -65,9 +68,9 @@ impl<'a> Config<'a> {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Keeps the master weights in F32 and leaves the VarMap's entries untouched, for code that
-    /// reads or writes them itself, as a target network does. It costs an F32
-    /// model two more bytes a weight; the optimizer keeps an F32 copy of a 16-bit one.
+    /// Keeps the master weights in F32 and leaves the VarMap's entries untouched, for code that needs
+    /// them, or their gradients, in F32. It costs an F32 model two more bytes a weight; the optimizer
+    /// keeps an F32 copy of a 16-bit one.
     pub fn f32_master(self, f32_master: bool) -> Self {
         Self { f32_master, ..self }
     }
@@ -107,6 +110,22 @@ impl<'a> Config<'a> {
         Self { allow_no_layers, ..self }
     }
 
+    /// Runs the same program in full precision, to compare with: no layer is converted, and the optimizer
+    /// keeps F32 moments. It overrides the level and every setting that rounds or saves memory. What is
+    /// frozen stays frozen, and the returned types stay the same.
+    ///
+    /// A model that was built with 16-bit weights is an error.
+    pub fn f32_baseline(self, f32_baseline: bool) -> Self {
+        Self { f32_baseline, ..self }
+    }
+
+    /// What is left under [`Self::f32_baseline`].
+    pub(super) fn into_baseline(self) -> Self {
+        let Self { excluded, frozen, seed, f32_baseline, .. } = self;
+        let plain = Self::new(OptLevel::O0).allow_no_layers(true);
+        Self { excluded, frozen, seed, f32_baseline, ..plain }
+    }
+
     pub(super) fn mode(&self) -> Fp8Mode {
         Fp8Mode {
             accumulates_fast: self.fast_accumulation,
@@ -128,6 +147,7 @@ impl std::fmt::Debug for Config<'_> {
             .field("factored", &self.factored)
             .field("step_in_backward", &self.step_in_backward)
             .field("allow_no_layers", &self.allow_no_layers)
+            .field("f32_baseline", &self.f32_baseline)
             .finish_non_exhaustive()
     }
 }

@@ -3,6 +3,8 @@ use std::path::Path;
 
 use candle_core::{DType, Tensor, TensorId, Var};
 use candle_nn::VarMap;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Report;
 use crate::backend::tensors;
@@ -10,8 +12,8 @@ use crate::error::{Error, Result, warn};
 use crate::file::{self, NewFile, TensorFile};
 use crate::level::OptLevel;
 use crate::nn::LowRank;
-use crate::optim::{AnyAdam, Saved};
-use crate::param::{Slot, assign, placeholder};
+use crate::optim::{AnyAdam, Saved, user_data};
+use crate::param::{Slot, assign, exported, placeholder};
 use crate::sync::lock;
 
 /// A handle on a VarMap, for its report, weights and checkpoints. Dropping it is harmless.
@@ -61,7 +63,7 @@ impl Fp8Model {
             .iter()
             .try_for_each(|(name, var)| file.check_assignable(name, (var.dims(), var.dtype())))?;
         for (name, var) in &variables {
-            assign(name, var, &file.stored(name)?)?;
+            assign(var, &file.stored(name)?)?;
         }
         Ok(())
     }
@@ -80,22 +82,28 @@ impl Fp8Model {
                 .ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
             file::check_assignable(name, &value, var)?;
             // A value may be a view of a variable that an earlier write changes.
-            writes.push((name.to_owned(), var, value.to_device(var.device())?.force_contiguous()?));
+            writes.push((var, value.to_device(var.device())?.force_contiguous()?));
         }
-        writes.into_iter().try_for_each(|(name, var, value)| assign(&name, var, &value))
+        writes.into_iter().try_for_each(|(var, value)| assign(var, &value))
     }
 
     /// Writes the variables to a safetensors file, atomically, in the dtypes that the model was
-    /// built with. Rounding to BF16 can erase the small changes of a fine-tune: see
-    /// [`Self::export_as`].
+    /// built with. A BF16 model with master weights is written in F32, because rounding those to BF16
+    /// would erase the small changes of a fine-tune. [`Self::export_as`] sets the dtype.
+    ///
+    /// # Errors
+    /// A 16-bit variable whose training is in the optimizer's F32 copy, under `f32_master`.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.variables()?
+            .iter()
+            .try_for_each(|(name, var)| exported::refuse_rounding(name, var))?;
         self.write(path.as_ref(), None)
     }
 
     /// [`Self::export`] with every float variable in `dtype`: F32, F16 or BF16.
     ///
     /// Under `f32_master`, the F32 copy of a 16-bit variable is the optimizer's, and this writes its
-    /// rounding. For the full values, load a checkpoint into an F32 model and export that.
+    /// rounding. [`Self::export_gathered`] writes the full values.
     pub fn export_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<()> {
         self.write(path.as_ref(), Some(dtype))
     }
@@ -109,6 +117,7 @@ impl Fp8Model {
         dtype: DType,
     ) -> Result<()> {
         let file = optimizer.variables_of(&self.varmap).and_then(|all| self.file(all, Some(dtype)));
+        let file = file.map(|file| optimizer.with_f32_copies(file, dtype));
         optimizer.write(file, path.as_ref())
     }
 
@@ -129,29 +138,50 @@ impl Fp8Model {
                 "this export keeps the adapters apart from their base, and other programs will pass over them: use `Adapters::export_merged` or `save`",
             );
         }
+        let built = |var: &Var| {
+            let remembered = || self.original_dtypes.get(&var.id()).copied();
+            Slot::find(var).map(|slot| slot.dtype).or_else(remembered).unwrap_or(var.dtype())
+        };
+        let lossless = exported::lossless(
+            variables.values().map(|saved| (saved.var.dtype(), built(&saved.var))),
+        );
         let entry = |(name, saved): (String, Saved)| {
-            let var = &saved.var;
-            let original = || {
-                Slot::find(var)
-                    .map(|slot| slot.dtype)
-                    .or(self.original_dtypes.get(&var.id()).copied())
-            };
-            saved.entry(
-                name,
-                dtype.filter(|_| var.dtype().is_float()).or_else(original).unwrap_or(var.dtype()),
-            )
+            let asked = dtype.filter(|_| saved.var.dtype().is_float());
+            saved.entry(name, asked.unwrap_or_else(|| lossless(built(&saved.var))))
         };
         Ok(NewFile::of_weights(variables.into_iter().map(entry).collect()))
     }
 
     /// [`AnyAdam::save_checkpoint`], with the variables that the optimizer does not train as well.
     pub fn save_checkpoint(&self, optimizer: &AnyAdam, path: impl AsRef<Path>) -> Result<()> {
-        optimizer.save(Some(&self.varmap), path.as_ref())
+        optimizer.save(Some(&self.varmap), path.as_ref(), Ok(None))
+    }
+
+    /// [`Self::save_checkpoint`] with a value of your own in the same file; see
+    /// [`AnyAdam::save_checkpoint_with`].
+    pub fn save_checkpoint_with<T: Serialize + DeserializeOwned>(
+        &self,
+        optimizer: &AnyAdam,
+        path: impl AsRef<Path>,
+        data: &T,
+    ) -> Result<()> {
+        optimizer.save(Some(&self.varmap), path.as_ref(), user_data::encode(data).map(Some))
     }
 
     /// Restores what [`Self::save_checkpoint`] wrote; see [`AnyAdam::load_checkpoint`].
     pub fn load_checkpoint(&self, optimizer: &mut AnyAdam, path: impl AsRef<Path>) -> Result<()> {
-        optimizer.load(Some(&self.varmap), path.as_ref())
+        optimizer.load(Some(&self.varmap), path.as_ref(), |_| Ok(()))
+    }
+
+    /// Restores what [`Self::save_checkpoint_with`] wrote, and returns its value; see
+    /// [`AnyAdam::load_checkpoint_with`].
+    pub fn load_checkpoint_with<T: DeserializeOwned>(
+        &self,
+        optimizer: &mut AnyAdam,
+        path: impl AsRef<Path>,
+    ) -> Result<T> {
+        let path = path.as_ref();
+        optimizer.load(Some(&self.varmap), path, |text| user_data::decode(text, path))
     }
 }
 

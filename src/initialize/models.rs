@@ -4,6 +4,7 @@ use candle_nn::VarMap;
 use super::{Fp8Model, Report};
 use crate::backend::Weight;
 use crate::error::{Error, Result};
+use crate::level::OptLevel;
 use crate::nn::{Fp8Linear, Linear};
 use crate::sync::lock;
 
@@ -57,9 +58,9 @@ macro_rules! single_layer {
 
             fn close(varmap: VarMap, layer: Option<Linear>, report: Report) -> Result<Fp8Linear> {
                 let master = lock(varmap.data()).remove("weight");
-                // A layer that F16 cannot hold has drawn a warning, and trains as it is.
-                let is_out_of_range = report.left.iter().any(|(_, reason)| reason.is_range());
-                let converted = layer.filter(|layer| layer.slot.fp8().is_some() || is_out_of_range).zip(master);
+                // A layer that F16 cannot hold has drawn a warning, and trains as it is, as a baseline does.
+                let is_left = report.level == OptLevel::O0 || report.left.iter().any(|(_, reason)| reason.is_range());
+                let converted = layer.filter(|layer| layer.slot.fp8().is_some() || is_left).zip(master);
                 converted.map(|(layer, master)| Fp8Linear { layer, master }).ok_or(Error::NoLinearLayers)
             }
         }

@@ -78,7 +78,7 @@ fn from_candle(mut optimizer: candle_nn::AdamW, varmap: &VarMap) -> Result<AnyAd
         return Err(Error::ForeignVariables { count });
     }
     let mut ours = AnyAdam::build(owned, optimizer.params().clone().into(), OptLevel::O0)?;
-    ours.configure(|options| options.global_step = true)?;
+    ours.preset(|options| options.global_step = true)?;
     Ok(ours)
 }
 

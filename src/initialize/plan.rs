@@ -13,7 +13,7 @@ use crate::autograd::modes;
 use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
 use crate::optim::{AnyAdam, TrainedVar};
-use crate::param::{Role, Slot, Stream, placeholder};
+use crate::param::{Fp8Mode, Role, Slot, Stream, placeholder};
 use crate::sync::lock;
 
 struct Decision {
@@ -35,6 +35,9 @@ pub(super) struct Plan {
     fallbacks: Vec<String>,
     gemm: &'static str,
 }
+
+/// A layer with fewer inputs or outputs carries raw features or the final value, and costs almost nothing.
+const NARROWEST_ROUNDED: usize = 16;
 
 fn passes(filters: &[Filter], names: &[&str]) -> bool {
     filters.iter().any(|filter| names.iter().any(|name| filter(name)))
@@ -66,6 +69,19 @@ impl Plan {
         let owned: HashSet<_> =
             optimizer.variables().iter().map(|variable| variable.var().id()).collect();
         let variables: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
+        for (kind, filters) in [("exclude", &config.excluded), ("freeze", &config.frozen)] {
+            if filters.iter().any(|filter| !variables.keys().any(|name| filter(name))) {
+                let expected = format!(
+                    "a match for one of {}",
+                    list(&Vec::from_iter(variables.keys().cloned()))
+                );
+                return Err(Error::invalid(
+                    format_args!("what `Config::{kind}` matches"),
+                    "nothing",
+                    expected,
+                ));
+            }
+        }
         let fallbacks = check_devices(variables.values())?;
         let mut aliases: HashMap<TensorId, Vec<&str>> = HashMap::new();
         variables.iter().for_each(|(name, var)| aliases.entry(var.id()).or_default().push(name));
@@ -100,11 +116,6 @@ impl Plan {
                 list(&out_of_range)
             ));
         }
-        for (kind, filters) in [("exclude", &config.excluded), ("freeze", &config.frozen)] {
-            let idle = filters.iter().filter(|filter| !variables.keys().any(|name| filter(name)));
-            warnings
-                .extend(idle.map(|_| format!("a filter given to `{kind}` matches no variable")));
-        }
         if !bare.is_empty() && !config.allow_no_layers {
             warnings.push(format!(
                 "no msamp::nn layer holds the matrices {}, so they multiply in full precision. If they \
@@ -130,6 +141,9 @@ impl Plan {
         optimizer.edit_variables(|trained| self.make_masters(varmap, trained, config))?;
         self.set_frozen_aside(optimizer);
         let mode = config.mode();
+        let is_wide = |slot: &Slot| slot.shape.dims().iter().all(|&len| len >= NARROWEST_ROUNDED);
+        let mut layers = self.decisions.iter().filter_map(|decision| decision.slot.as_ref());
+        let has_wide_layer = layers.any(|slot| slot.has(Role::Linear) && is_wide(slot));
         let mut report = Report {
             level: config.level,
             recipe: mode.recipe,
@@ -144,7 +158,10 @@ impl Plan {
                     slot.set_frozen(true);
                 }
                 if conversion == Some(Ok(())) {
-                    slot.convert(mode);
+                    // An adapter only corrects its base, and a block that had one unrounded would not fuse.
+                    let is_unrounded = has_wide_layer && !is_wide(slot) && !slot.is_adapter();
+                    slot.convert(Fp8Mode { is_unrounded, ..mode });
+                    report.unrounded.extend(is_unrounded.then(|| name.clone()));
                     if frozen {
                         optimizer.note_frozen_layer(slot);
                     }
@@ -214,7 +231,7 @@ impl Plan {
                 Some(made) => made,
                 None => to_master(slot, variable.var())?,
             };
-            slot.replace_weight(&master);
+            slot.replace_weight(&master, config.is_one_layer)?;
             for name in names.remove(&id).unwrap_or_default() {
                 lock(varmap.data()).insert(name, master.clone());
             }
@@ -248,14 +265,19 @@ impl Decision {
         placeholder::refuse(name, var)?;
         let slot = Slot::find(var);
         let is_asked = passes(&config.frozen, names);
-        let is_base =
-            !is_asked && frozen::is_pinned(slot.as_ref().map_or(var.id(), |slot| slot.id));
+        let is_base = !is_asked && frozen::is_pinned(Slot::id_of(var));
         let frozen = is_asked || is_base;
+        if config.f32_baseline && matches!(var.dtype(), DType::F16 | DType::BF16) {
+            let (found, expected) =
+                (var.dtype().as_str(), "f32 for `f32_baseline`: build the model so");
+            return Err(Error::invalid(format_args!("the dtype of `{name}`"), found, expected));
+        }
         let conversion = match &slot {
             Some(slot) if slot.fp8().is_some() && is_base => None,
             Some(slot) if slot.fp8().is_some() && (owned || frozen) => {
                 return Err(Error::AlreadyInitialized { name: name.to_owned() });
             }
+            _ if config.f32_baseline => None,
             Some(slot) if slot.has(Role::Linear) && var.rank() == 2 && var.dtype().is_float() => {
                 let left = if slot.has(Role::Table) {
                     Some(LeftReason::TiedToEmbedding)

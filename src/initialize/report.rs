@@ -50,8 +50,11 @@ pub struct Report {
     pub recipe: Recipe,
     /// The kernel that multiplies the converted layers.
     pub gemm: &'static str,
-    /// The layers that now multiply in FP8.
+    /// The layers that now have low-bit storage and, but for [`Self::unrounded`], multiply in FP8.
     pub converted: Vec<String>,
+    /// The converted layers that round no operand, because they have under 16 inputs or outputs in a
+    /// model with wider ones.
+    pub unrounded: Vec<String>,
     /// The other Linear layers.
     pub left: Vec<(String, LeftReason)>,
     /// The variables that [`Config::freeze`](crate::Config::freeze) matched, and the base of
@@ -86,7 +89,8 @@ impl Report {
             self.weight_bytes += size_in_bytes(var);
             self.model_values += var.elem_count();
             if let Some(slot) = Slot::find(var) {
-                self.fp8_values += slot.fp8().map_or(0, |_| var.elem_count());
+                self.fp8_values +=
+                    slot.fp8().filter(|mode| !mode.is_unrounded).map_or(0, |_| var.elem_count());
                 self.has_narrowed_entries |= slot.dtype != var.dtype();
             }
         }
@@ -129,7 +133,7 @@ impl fmt::Display for Size {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.level == OptLevel::O0 {
-            return write!(f, "not initialized; weights {}", Size(self.weight_bytes));
+            return write!(f, "not initialized to FP8; weights {}", Size(self.weight_bytes));
         }
         let (converted, all) = (self.converted.len(), self.converted.len() + self.left.len());
         writeln!(
@@ -152,6 +156,9 @@ impl fmt::Display for Report {
                 writeln!(f, "  left, {text}: {}", list(&names))?;
             }
         }
+        if !self.unrounded.is_empty() {
+            writeln!(f, "  narrow, so multiplied unrounded: {}", list(&self.unrounded))?;
+        }
         if !self.frozen.is_empty() {
             writeln!(f, "  frozen: {}", list(&self.frozen))?;
         }
@@ -164,6 +171,10 @@ impl fmt::Display for Report {
             writeln!(
                 f,
                 "  for the model's own dtypes, save with `Fp8Model::export`, or `export_gathered` once sharded"
+            )?;
+            writeln!(
+                f,
+                "  a master's `grads.get` is F16 too: convert it with `to_dtype` before squaring it"
             )?;
         }
         for warning in &self.warnings {

@@ -1,5 +1,7 @@
 //! A matrix in FP8, under one scale or one for each row or column.
 
+use std::ops::Range;
+
 use super::cast::{self, Elements, encode_part, largest_of_part, with_loader};
 use super::gemm::Matrix;
 use super::parallel::{self, TASK_ELEMENTS, rows_per_task};
@@ -53,15 +55,29 @@ fn largest_of_columns(isa: Isa, values: Elements, [rows, cols]: [usize; 2]) -> V
     (0..cols).map(of_column).map(f32::from_bits).collect()
 }
 
+const HASHED_RUN: usize = 32;
+pub(crate) const HASHED_VALUES: usize = 8 * HASHED_RUN;
+
+/// Where [`headroom`] reads `len` values.
+pub(crate) fn hashed_runs(len: usize) -> impl Iterator<Item = Range<usize>> {
+    const RUNS: usize = HASHED_VALUES / HASHED_RUN;
+    (0..RUNS)
+        .map(move |index| len / RUNS * index)
+        .map(move |start| start..len.min(start + HASHED_RUN))
+}
+
 /// A factor from 1 to 2 that a small change of `values` draws anew.
 pub(crate) fn headroom(isa: Isa, values: Elements) -> f32 {
-    const RUNS: usize = 8;
-    let (mut key, mut run) = (NoiseKey::new(0), [0.0; 32]);
-    for part in (0..RUNS).map(|index| values.part(values.len() / RUNS * index, 32)) {
-        part.widen(isa, &mut run[..part.len()]);
-        key = run.iter().fold(key, |key, x| key.child(x.to_bits().into()));
-    }
-    1.0 + key.uniform() as f32
+    headroom_of(hashed_runs(values.len()).flat_map(|range| {
+        let mut run = [0.0; HASHED_RUN];
+        values.part(range.start, range.len()).widen(isa, &mut run[..range.len()]);
+        run.into_iter().take(range.len())
+    }))
+}
+
+/// [`headroom`] from the values of the [`hashed_runs`].
+pub(crate) fn headroom_of(hashed: impl Iterator<Item = f32>) -> f32 {
+    1.0 + hashed.fold(NoiseKey::new(0), |key, x| key.child(x.to_bits().into())).uniform() as f32
 }
 
 impl Fp8Matrix {

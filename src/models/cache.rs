@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Tensor;
@@ -7,11 +8,13 @@ use crate::{Error, Result};
 /// The keys and values of the tokens that [`Decoder::next_logits`](super::Decoder::next_logits)
 /// has seen.
 ///
-/// It belongs to the model and the batch size of its first use. It does not follow the weights, so
-/// start a new one after they change. A clone copies no tensor, and goes on independently.
+/// It belongs to the model and the batch size of its first use. After a step, a load or a switch of
+/// adapters, the next call computes them again. A clone copies no tensor, and goes on independently.
 #[derive(Clone, Debug, Default)]
 pub struct Cache {
-    prefix: Option<Prefix>,
+    model: Option<ModelId>,
+    /// Of consecutive rows.
+    prefixes: Vec<Prefix>,
 }
 
 impl Cache {
@@ -20,45 +23,56 @@ impl Cache {
         Self::default()
     }
 
-    /// A copy of what `model` has seen of `batch` sequences, to extend and then [`Self::store`].
-    pub(super) fn prefix(&self, model: ModelId, batch: usize, blocks: usize) -> Result<Prefix> {
-        let Some(prefix) = &self.prefix else {
-            let blocks = vec![KeysValues::default(); blocks];
-            return Ok(Prefix { model, batch, ids: Vec::new(), blocks });
+    /// A copy of what `model` has seen, to extend by rows of `lengths` and then [`Self::store`]. The rows
+    /// of each prefix have one length.
+    pub(super) fn prefixes(&self, model: ModelId, lengths: &[usize]) -> Result<Vec<Prefix>> {
+        let empty = [Prefix { batch: lengths.len(), ..Prefix::default() }];
+        let known = match self.model {
+            None => &empty[..],
+            Some(own) if own == model => &self.prefixes,
+            Some(_) => return Err(Error::mismatch("cache", "another model filled it")),
         };
-        if prefix.model != model {
-            return Err(Error::mismatch("cache", "another model filled it"));
-        }
-        if prefix.batch != batch {
-            let reason = format!("it holds {} sequence(s), and the ids have {batch}", prefix.batch);
+        let batch: usize = known.iter().map(|prefix| prefix.batch).sum();
+        if batch != lengths.len() {
+            let reason =
+                format!("it holds {batch} sequence(s), and the ids have {}", lengths.len());
             return Err(Error::mismatch("cache", reason));
         }
-        Ok(prefix.clone())
+        let (mut prefixes, mut rest) = (Vec::new(), lengths);
+        for prefix in known {
+            let (own, mut first) = (rest.split_off(..prefix.batch).unwrap_or_default(), 0);
+            for run in own.chunk_by(|a, b| a == b) {
+                prefixes.push(prefix.part(first..first + run.len(), prefix.tokens())?);
+                first += run.len();
+            }
+        }
+        Ok(prefixes)
     }
 
-    pub(super) fn store(&mut self, prefix: Prefix) {
-        self.prefix = Some(prefix);
+    pub(super) fn store(&mut self, model: ModelId, prefixes: Vec<Prefix>) {
+        (self.model, self.prefixes) = (Some(model), prefixes);
     }
 
     /// Forgets all but the start that its one sequence shares with `ids`, and gives that length.
     pub(super) fn keep_start_of(&mut self, model: ModelId, ids: &[u32]) -> Result<usize> {
-        let mut prefix = self.prefix(model, 1, 0)?;
+        let prefix = self.prefixes(model, &[ids.len()])?.remove(0);
         let shared = prefix.ids.iter().zip(ids).take_while(|(own, id)| own == id).count();
-        prefix.ids.truncate(shared);
-        for (keys, values) in prefix.blocks.iter_mut().flat_map(|block| &mut block.0) {
-            (*keys, *values) = (keys.narrow(1, 0, shared)?, values.narrow(1, 0, shared)?);
+        match shared {
+            0 => *self = Self::new(),
+            _ => self.store(model, vec![prefix.part(0..1, shared)?]),
         }
-        self.prefix = (shared > 0).then_some(prefix);
         Ok(shared)
     }
 }
 
-#[derive(Clone, Debug)]
+/// Sequences of one length.
+#[derive(Clone, Debug, Default)]
 pub(super) struct Prefix {
-    model: ModelId,
-    batch: usize,
+    pub batch: usize,
     /// A position at a time.
     pub ids: Vec<u32>,
+    /// That of the weights which made the blocks.
+    pub version: Option<u32>,
     pub blocks: Vec<KeysValues>,
 }
 
@@ -66,6 +80,18 @@ impl Prefix {
     /// In each sequence.
     pub fn tokens(&self) -> usize {
         self.ids.len() / self.batch
+    }
+
+    /// The first `tokens` of some rows.
+    fn part(&self, rows: Range<usize>, tokens: usize) -> Result<Self> {
+        let positions = self.ids.chunks(self.batch).take(tokens);
+        let ids = positions.flat_map(|position| &position[rows.clone()]).copied().collect();
+        let mut blocks = self.blocks.clone();
+        for (keys, values) in blocks.iter_mut().flat_map(|block| &mut block.0) {
+            let part = |all: &Tensor| all.narrow(0, rows.start, rows.len())?.narrow(1, 0, tokens);
+            (*keys, *values) = (part(keys)?, part(values)?);
+        }
+        Ok(Self { batch: rows.len(), ids, version: self.version, blocks })
     }
 }
 

@@ -1,4 +1,4 @@
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Tensor};
 
@@ -7,8 +7,7 @@ use super::cache::ModelId;
 use super::layout::{FINAL_NORM, HEAD, TABLE};
 use super::rope::Rotary;
 use super::tokens::Tokens;
-use super::{Cache, DecoderConfig, IGNORE_INDEX};
-use crate::error::warn;
+use super::{DecoderConfig, IGNORE_INDEX};
 use crate::nn::{self, Norm, Positions, VarBuilder};
 use crate::{Error, Result};
 
@@ -16,8 +15,9 @@ use crate::{Error, Result};
 /// Hugging Face.
 ///
 /// `ids` are integers of shape `[batch, tokens]`. They may be on any device, but are checked on the
-/// host, so a call waits for the device that holds them. Pad a batch on the right, where causal
-/// attention hides the padding, or do without it: see [`Self::packed_loss`].
+/// host, so a call waits for the device that holds them. For a loss, pad a batch on the right,
+/// where causal attention hides the padding, or do without it: see [`Self::packed_loss`]. To continue a
+/// padded batch, see [`Self::next_logits_padded`].
 pub struct Decoder {
     config: DecoderConfig,
     pub(super) embedding: nn::Embedding,
@@ -29,7 +29,6 @@ pub struct Decoder {
     pub(super) dtype: DType,
     pub(super) id: ModelId,
     recompute: bool,
-    unshifted_warning: Once,
 }
 
 impl Decoder {
@@ -76,7 +75,6 @@ impl Decoder {
             dtype,
             id: ModelId::unique(),
             recompute: false,
-            unshifted_warning: Once::new(),
         })
     }
 
@@ -102,7 +100,7 @@ impl Decoder {
     ///
     /// **Each target is the token that follows its position.** For the text `a b c d`, `ids` are
     /// `a b c` and `targets` are `b c d`. transformers shifts its `labels` itself, and this does
-    /// not: targets that equal the ids would teach the model to copy, and draw one warning.
+    /// not: targets that equal the ids would teach the model to copy, and are an error.
     pub fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
         self.loss_of(ids, targets, None)
     }
@@ -117,16 +115,14 @@ impl Decoder {
 
     fn loss_of(&self, ids: &Tensor, targets: &Tensor, lengths: Option<&[usize]>) -> Result<Tensor> {
         let mut tokens = Tokens::read(ids, self.config.vocab_size())?;
-        if tokens.are_copied_by(&tokens.read_targets(targets, self.config.vocab_size())?) {
-            self.unshifted_warning.call_once(|| {
-                warn(
-                    "the targets of `Decoder::loss` equal its ids, so the model will learn to copy \
-                     its input. Unlike transformers' labels, each must be the token that follows",
-                );
-            });
-        }
+        let read_targets = tokens.read_targets(targets, self.config.vocab_size())?;
         if let Some(lengths) = lengths {
             tokens.divide(lengths)?;
+        }
+        if tokens.are_copied_by(&read_targets) {
+            let expected = "the tokens that follow the ids, or the model learns to copy its input. \
+                            Unlike transformers, `Decoder::loss` does not shift them itself";
+            return Err(Error::invalid("`targets`", "equal to `ids`", expected));
         }
         self.head_loss(&self.hidden(&tokens)?, targets)
     }
@@ -135,26 +131,6 @@ impl Decoder {
     pub(super) fn head_loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let (hidden, targets) = (self.norm.forward(hidden)?, targets.reshape(&hidden.dims()[..2])?);
         Ok(nn::loss::linear_cross_entropy(&self.head, &hidden, &targets, Some(IGNORE_INDEX))?)
-    }
-
-    /// The logits of the token after each row, as `[batch, vocab_size]`, with no graph.
-    ///
-    /// `ids` follow the tokens in `cache`, and join them. A call that fails leaves it unchanged.
-    pub fn next_logits(&self, ids: &Tensor, cache: &mut Cache) -> Result<Tensor> {
-        let tokens = Tokens::read(ids, self.config.vocab_size())?;
-        let mut prefix = cache.prefix(self.id, tokens.batch, self.blocks.len())?;
-        let start = prefix.tokens();
-        let logits = nn::no_grad(|| -> Result<Tensor> {
-            let mut x = self.embedded(&tokens)?;
-            for (block, seen) in self.blocks.iter().zip(&mut prefix.blocks) {
-                x = block.extend(&x, &self.positions(block, &tokens, start)?, seen)?;
-            }
-            let last = x.get_on_dim(1, tokens.length - 1)?.contiguous()?;
-            Ok(self.head.forward(&self.norm.forward(&last)?)?)
-        })?;
-        prefix.ids.extend(tokens.by_position());
-        cache.store(prefix);
-        Ok(logits)
     }
 
     /// The last block's output.

@@ -4,6 +4,7 @@ use candle_core::{DType, Tensor};
 
 use super::tokens::in_vocabulary;
 use super::{Cache, Decoder};
+use crate::autograd::modes::Generator;
 use crate::backend::HOST;
 use crate::fp8::NoiseKey;
 use crate::{Error, Result};
@@ -20,7 +21,7 @@ pub struct Generation {
     top_k: usize,
     top_p: f64,
     repetition_penalty: f64,
-    seed: u64,
+    seed: Option<u64>,
 }
 
 impl Generation {
@@ -33,7 +34,7 @@ impl Generation {
             top_k: usize::MAX,
             top_p: 1.0,
             repetition_penalty: 1.0,
-            seed: 0,
+            seed: None,
         }
     }
 
@@ -62,9 +63,10 @@ impl Generation {
         Self { repetition_penalty: penalty, ..self }
     }
 
-    /// Each draw is a function of `seed` and of its token's position.
+    /// Each draw is a function of `seed` and of its token's position. Without a seed, each call of
+    /// [`Decoder::generate`] or [`Decoder::stream`] draws anew.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+        Self { seed: Some(seed), ..self }
     }
 
     pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
@@ -88,7 +90,7 @@ impl Generation {
     }
 
     /// The token to follow `sequence`.
-    fn choose(&self, mut logits: Vec<f64>, sequence: &[u32]) -> Result<u32> {
+    fn choose(&self, mut logits: Vec<f64>, sequence: &[u32], seed: u64) -> Result<u32> {
         if let Some(logit) = logits.iter().find(|logit| !logit.is_finite()) {
             return Err(Error::invalid("a logit", logit, "finite: check the model's weights"));
         }
@@ -118,14 +120,14 @@ impl Generation {
         let sums: Vec<f64> = tokens.iter().map(add).collect();
         let reaching = |share: f64| sums.partition_point(|&sum| sum < share);
         let nucleus = sums[reaching(self.top_p * total)];
-        let draw = NoiseKey::new(self.seed).named("sample").child(sequence.len() as u64).uniform();
+        let draw = NoiseKey::new(seed).named("sample").child(sequence.len() as u64).uniform();
         Ok(tokens[reaching(draw * nucleus)] as u32)
     }
 }
 
 impl Decoder {
     /// The tokens that follow `prompt`, computed with a [`Cache`]. For a batch, or to choose the
-    /// tokens yourself, call [`Self::next_logits`].
+    /// tokens yourself, call [`Self::next_logits`], which also says how precise they are.
     pub fn generate(&self, prompt: &[u32], generation: &Generation) -> Result<Vec<u32>> {
         self.stream(prompt, generation, &mut Cache::new())?.collect()
     }
@@ -149,10 +151,12 @@ impl Decoder {
         generation.validate(self.config().vocab_size())?;
         let (mut seen, mut sequence) =
             (cache.keep_start_of(self.id, before_last)?, prompt.to_vec());
+        let seed = generation.seed.unwrap_or_else(|| Generator::random().seed);
         let mut next = move || -> Result<u32> {
             let unseen = Tensor::new(&sequence[seen..], &HOST)?.unsqueeze(0)?;
             let logits = self.next_logits(&unseen, cache)?.squeeze(0)?.to_device(&HOST)?;
-            let token = generation.choose(logits.to_dtype(DType::F64)?.to_vec1()?, &sequence)?;
+            let token =
+                generation.choose(logits.to_dtype(DType::F64)?.to_vec1()?, &sequence, seed)?;
             seen = sequence.len();
             sequence.push(token);
             Ok(token)

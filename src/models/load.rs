@@ -8,7 +8,7 @@ use candle_core::{DType, Device};
 use super::layout::{HEAD, TABLE};
 use super::{Decoder, DecoderConfig, fields};
 use crate::backend::tensors;
-use crate::error::{list, warn};
+use crate::error::list;
 use crate::file::WeightFiles;
 use crate::nn::{self, VarMap};
 use crate::sync::lock;
@@ -20,7 +20,7 @@ impl Decoder {
     ///
     /// With a `varmap` the weights become its variables; without one they are constants. The map
     /// must not hold their names already, and a call that fails adds nothing to it. Tensors that the
-    /// config has no place for draw a warning.
+    /// config has no place for are [`Error::ModelConfig`].
     pub fn load(
         folder: impl AsRef<Path>,
         varmap: Option<&VarMap>,
@@ -31,15 +31,9 @@ impl Decoder {
         let config = DecoderConfig::from_json(&read(&folder.join("config.json"))?)?;
         let loaded = VarMap::new();
         let files = weight_files(folder)?;
+        config.require_all_used(&WeightFiles::open(&files)?, &folder.display().to_string())?;
         let vb = nn::streaming_var_builder(&files, varmap.map(|_| &loaded), dtype, device)?;
         let model = Self::new(&config, vb)?;
-        let unused = config.unused_tensors(&WeightFiles::open(&files)?)?;
-        if !unused.is_empty() {
-            warn(format_args!(
-                "the weight files hold {}, for which config.json has no place: check that they are of one model",
-                list(&unused)
-            ));
-        }
         if let Some(varmap) = varmap {
             move_variables(&loaded, varmap)?;
         }
@@ -75,8 +69,9 @@ fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 impl DecoderConfig {
-    /// Any of these means that the config describes another model than the files hold.
-    pub(crate) fn unused_tensors(&self, files: &WeightFiles) -> Result<Vec<String>> {
+    /// Fails if the files of the model `model_name` hold a tensor that the config has no place for: it then
+    /// describes another model.
+    pub(crate) fn require_all_used(&self, files: &WeightFiles, model_name: &str) -> Result<()> {
         let used: HashSet<_> = self.tensors().into_iter().map(|tensor| tensor.name).collect();
         let [head, table] = [HEAD, TABLE].map(|path| format!("{path}.weight"));
         let mut unused = Vec::new();
@@ -88,7 +83,17 @@ impl DecoderConfig {
                 unused.push(name);
             }
         }
-        Ok(unused)
+        match &unused[..] {
+            [] => Ok(()),
+            [only] if *only == head => Err(fields::refusal(format!(
+                "the config.json of {model_name} ties the head to the embeddings, but `{head}` differs \
+                 from them: set `tie_word_embeddings` to false"
+            ))),
+            _ => Err(fields::refusal(format!(
+                "the weights of {model_name} include {}, for which config.json has no place",
+                list(&unused)
+            ))),
+        }
     }
 }
 

@@ -31,6 +31,7 @@ pub(crate) mod layout;
 mod load;
 pub(crate) mod lora;
 mod memory;
+mod next_logits;
 pub(crate) mod rope;
 #[cfg(feature = "cli")]
 pub(crate) mod streamed;

@@ -1,5 +1,7 @@
 //! Checked token ids and targets.
 
+use std::ops::Range;
+
 use candle_core::{DType, Device, Tensor};
 
 use crate::backend::HOST;
@@ -45,6 +47,18 @@ impl Tokens {
         self.lengths.iter().flatten().copied().max().unwrap_or(self.length)
     }
 
+    /// The tokens of `batch` rows, from their ids [by position](Self::by_position).
+    pub fn from_positions(ids: &[u32], batch: usize) -> Self {
+        let rows = (0..batch).flat_map(|row| ids.iter().copied().skip(row).step_by(batch));
+        Self { ids: rows.collect(), batch, length: ids.len() / batch, lengths: None }
+    }
+
+    /// The first `length` tokens of some rows.
+    pub fn part(&self, rows: Range<usize>, length: usize) -> Self {
+        let ids = rows.clone().flat_map(|row| &self.ids[row * self.length..][..length]);
+        Self { ids: ids.copied().collect(), batch: rows.len(), length, lengths: None }
+    }
+
     /// The first id of each row, then the second of each, and so on.
     pub fn by_position(&self) -> impl Iterator<Item = u32> {
         (0..self.length)
@@ -70,19 +84,22 @@ impl Tokens {
     }
 
     /// Whether every target is its own position's id. A run of one token is not evidence, because
-    /// its next tokens look the same.
+    /// its next tokens look the same, and neither is a single target.
     pub fn are_copied_by(&self, targets: &[Option<u32>]) -> bool {
-        let mut differs_from_next = false;
-        for (ids, targets) in self.ids.chunks(self.length).zip(targets.chunks(self.length)) {
-            for (position, &target) in targets.iter().enumerate() {
+        let lengths = self.lengths.clone().unwrap_or_else(|| vec![self.length; self.batch]);
+        let (mut differs_from_next, mut start) = (false, 0);
+        for length in lengths {
+            let ids = &self.ids[start..start + length];
+            for (position, &target) in targets[start..start + length].iter().enumerate() {
                 let Some(target) = target else { continue };
                 if target != ids[position] {
                     return false;
                 }
                 differs_from_next |= ids.get(position + 1).is_some_and(|&next| next != target);
             }
+            start += length;
         }
-        differs_from_next
+        differs_from_next && targets.iter().flatten().count() > 1
     }
 }
 

@@ -7,12 +7,15 @@ use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 
+use super::input_guard::InputGuard;
 use crate::autograd::backward::with_deep_stack;
 use crate::autograd::frozen::Cut;
 use crate::autograd::graph;
 use crate::autograd::modes::CHECKING;
 use crate::backend::tensors;
 use crate::error::Error;
+use crate::param::carrier::Users;
+use crate::param::{Runs, Slot};
 
 /// The most variables that are watched behind one weight.
 const VARIABLES: usize = 32;
@@ -24,18 +27,28 @@ pub(super) struct Sources {
     watched: Arc<[(Tensor, Tensor)]>,
     /// At its input and at its output.
     cuts: Arc<[Cut; 2]>,
+    inputs: Arc<InputGuard>,
+    /// For each of its own variables.
+    runs: Arc<[Arc<Runs>]>,
 }
 
 impl Sources {
     pub fn of<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Self {
-        let mut watched = Vec::new();
-        for weight in weights.into_iter().filter(|own| own.track_op() && !own.is_variable()) {
+        let (mut watched, mut runs) = (Vec::new(), Vec::new());
+        for weight in weights.into_iter().filter(|own| own.track_op()) {
+            if weight.is_variable() {
+                runs.push(Runs::join(Slot::id_of(weight)));
+                continue;
+            }
             let nodes = with_deep_stack(|| weight.sorted_nodes());
+            let carried: Vec<_> =
+                nodes.iter().filter_map(|node| Users::of(node)).flat_map(|own| own.slots).collect();
             // A view follows its variable, and `Linear::weight` checks its own copies.
             let is_source = |node: &&Tensor| {
                 node.is_variable()
                     && node.elem_count() > 0
                     && !graph::is_carrier(node)
+                    && !carried.contains(&Slot::id_of(node))
                     && tensors::storage_address(node) != tensors::storage_address(weight)
             };
             // A device that fails here fails the forward too, which can say so.
@@ -43,7 +56,7 @@ impl Sources {
                 |variable: &Tensor| Some((variable.clone(), tensors::sample(variable).ok()?));
             watched.extend(nodes.into_iter().filter(is_source).take(VARIABLES).filter_map(sampled));
         }
-        Self { watched: watched.into(), cuts: Arc::default() }
+        Self { watched: watched.into(), runs: runs.into(), ..Self::default() }
     }
 
     /// Always false in evaluation mode, where nothing needs to know, and in a gradient check, which
@@ -64,8 +77,16 @@ impl Sources {
         Ok(false)
     }
 
-    pub fn cut_input(&self, x: &Tensor) -> Tensor {
-        self.cuts[0].apply(x)
+    /// The layer's input, without a graph in which all is frozen, and with its [`InputGuard`].
+    pub fn enter(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(self.inputs.apply(self.cuts[0].apply(x))?)
+    }
+
+    /// Notes that the layer has given `output`.
+    pub fn count_run(&self, output: &Tensor) {
+        if output.track_op() && output.elem_count() > 0 {
+            self.runs.iter().for_each(|runs| runs.count());
+        }
     }
 
     /// `forward(x)` for a layer: [guarded](Self::guard), and without a graph in which all is frozen.
@@ -75,13 +96,14 @@ impl Sources {
         x: &Tensor,
         forward: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let x = self.cut_input(x);
+        let x = self.enter(x)?;
         let y = forward(&x)?;
         self.guard(layer, if x.track_op() { y } else { self.cuts[1].apply(&y) })
     }
 
     /// The layer's `output`, whose backward fails if a source has changed.
     pub fn guard(&self, layer: &'static str, output: Tensor) -> Result<Tensor> {
+        self.count_run(&output);
         if self.have_changed()? { refuse_stale(layer, output) } else { Ok(output) }
     }
 }

@@ -12,8 +12,7 @@ use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
 use crate::backend::{SparseRows, Weight, tensors};
 use crate::fp8::Grid;
-use crate::param::carrier::Piece;
-use crate::param::{Role, Route, Slot};
+use crate::param::{Piece, Role, Route, Slot};
 
 /// A lookup table, which always keeps its variable and dtype. For a 16-bit table in an F32 model, see
 /// [`weights_in_f16`](super::weights_in_f16).
@@ -24,7 +23,7 @@ use crate::param::{Role, Route, Slot};
 #[derive(Clone, Debug)]
 pub struct Embedding {
     table: candle_nn::Embedding,
-    slot: Arc<Slot>,
+    pub(crate) slot: Arc<Slot>,
     sources: Sources,
 }
 
@@ -71,14 +70,19 @@ impl Embedding {
         let grid = Grid::of(table.dims());
         let rows = self.rows_of(&table, indexes)?.to_dtype(self.slot.dtype)?;
         let Route::Carried(carrier) = route else { return Ok(rows) };
-        let (slot, operand, indexes) =
-            (self.slot.clone(), carrier.tensor.clone(), indexes.flatten_all()?);
+        let (slot, operands, indexes) =
+            (self.slot.clone(), carrier.operands(), indexes.flatten_all()?);
         let backward = move |Backward { dy, .. }: Backward| {
             let rows = SparseRows::summing(&without_padding(&indexes)?, dy, grid)?;
-            Ok(vec![Some(carrier.send(&slot, Piece::Rows(rows))?)])
+            carrier.send(&slot, Piece::Rows(rows))
         };
         let value = (tensors::copied_storage(&rows)?, rows.dims());
-        Ok(graph::attach("embedding", &[Some(&operand)], value, backward)?)
+        Ok(graph::attach(
+            "embedding",
+            &operands.iter().map(Some).collect::<Vec<_>>(),
+            value,
+            backward,
+        )?)
     }
 
     /// candle would add up the gradients of a repeated row in 16 bits, and copy a whole table to do so.
@@ -103,7 +107,7 @@ impl Embedding {
         let value = (tensors::copied_storage(&rows)?, rows.dims());
         let table = self.embeddings();
         Ok(if graph::tracks(table) && is_plain(table) {
-            graph::attach_unguarded("embedding", table, value, Box::new(backward))?
+            graph::attach_unguarded("embedding", &[table], value, Box::new(backward))?
         } else {
             graph::attach("embedding", &[Some(table)], value, backward)?
         })

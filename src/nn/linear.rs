@@ -50,6 +50,9 @@ impl Linear {
     /// gradient through it, such as a weight penalty's, adds to the layer's. Call it for each
     /// forward: backward through a copy from an earlier step is an error.
     ///
+    /// Between a plain `loss.backward()` and its step, it is a variable that `grads.get` knows. Copy
+    /// that one to keep its values.
+    ///
     /// If the device fails, this warns and gives a tensor that no op accepts. [`Self::try_weight`]
     /// gives the error.
     pub fn weight(&self) -> Tensor {

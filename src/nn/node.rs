@@ -7,7 +7,8 @@ use candle_core::{Storage, Tensor};
 use crate::autograd::graph::{self, Backward};
 use crate::backend::Gradients;
 use crate::error::Result;
-use crate::param::carrier::{Carrier, Contribution};
+use crate::param::Contribution;
+use crate::param::carrier::Carrier;
 
 /// Where the gradient of one of the [`Operands`] goes.
 #[derive(Clone, Copy)]
@@ -50,15 +51,15 @@ impl Operands {
         value: (Storage, &[usize]),
         backward: impl Fn(&Tensor, &mut Collected) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Tensor> {
-        let carried = self.carrier.as_ref().map(|carrier| &carrier.tensor);
-        let inputs: Vec<_> = self.tensors.iter().chain(carried).map(Some).collect();
+        let carried = self.carrier.as_ref().map(Carrier::operands).unwrap_or_default();
+        let inputs: Vec<_> = self.tensors.iter().chain(&carried).map(Some).collect();
         let (count, carrier) = (self.tensors.len(), self.carrier.clone());
         graph::attach(name, &inputs, value, move |Backward { dy, .. }| {
             let mut collected = Collected { dense: vec![None; count], packed: Vec::new() };
             backward(dy, &mut collected)?;
             let Collected { mut dense, packed } = collected;
             if let Some(carrier) = &carrier {
-                dense.push(Some(carrier.forward(packed)?));
+                dense.extend(carrier.forward(packed)?);
             }
             Ok(dense)
         })

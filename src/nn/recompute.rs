@@ -6,15 +6,16 @@ use std::thread::{self, ThreadId};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 
-use crate::autograd::backward::{first_order_backward, with_deep_stack};
+use crate::autograd::audit;
+use crate::autograd::backward::{self as pass, Reader, with_deep_stack};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes::{
     self, CHECKING, FULL_PRECISION, GENERATOR, NO_GRAD, REPLAYING, WITHOUT_ADAPTERS,
 };
 use crate::backend::tensors;
 use crate::error::Error;
-use crate::param::carrier::{self, Carrier};
-use crate::param::{WeakMap, early};
+use crate::param::carrier::{self, Carrier, Users};
+use crate::param::{Runs, WeakMap, early};
 use crate::sync::{self, lock};
 
 /// The blocks by their outputs.
@@ -61,6 +62,8 @@ pub fn recompute(
     let is_reference = WITHOUT_ADAPTERS.get();
     let run = move || -> Result<(Tensor, Tensor)> {
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
+        // The layers must not take this variable for an input of the program's.
+        let _known = Runs::join(input.id());
         let output = sync::with(&CHECKING, checking, || {
             sync::with(&FULL_PRECISION, is_precise, || {
                 sync::with(&WITHOUT_ADAPTERS, is_reference, || block(&input))
@@ -69,7 +72,7 @@ pub fn recompute(
         Ok((output, input))
     };
     let finished_before = FINISHED.load(Ordering::Relaxed);
-    let (first_run, mut slots) = early::constant_reads(&run);
+    let (first_run, read_slots) = early::constant_reads(&run);
     let (output, input) = first_run?;
     let nodes = with_deep_stack(|| output.sorted_nodes());
     let (captured, earlier): (Vec<_>, Vec<_>) = {
@@ -77,14 +80,17 @@ pub fn recompute(
         let found = nodes.iter().filter_map(|&node| Some((node, blocks.get(node.id())?)));
         found.filter(|(_, block)| block.number < finished_before).unzip()
     };
+    let is_new = audit::is_due(&nodes);
     let variables = nodes.into_iter().filter(|node| node.is_variable() && node.id() != input.id());
     let (carriers, leaves): (Vec<_>, Vec<_>) = variables.cloned().partition(graph::is_carrier);
     // The second run makes carriers of its own, and this one takes over all that they receive.
-    slots.extend(carriers.iter().filter_map(carrier::slots_of).flatten());
-    let carrier = (!slots.is_empty()).then(|| Carrier::new(x.device(), slots)).transpose()?;
+    let mut users = Users::reading(read_slots);
+    carriers.iter().filter_map(Users::of).for_each(|inner| users.add(inner));
+    let carrier = (!users.slots.is_empty()).then(|| Carrier::new(x.device(), users)).transpose()?;
 
-    let mut operands = vec![Some(x), carrier.as_ref().map(|carrier| &carrier.tensor)];
-    operands.extend(leaves.iter().chain(captured).map(Some));
+    let carried = carrier.as_ref().map(Carrier::operands).unwrap_or_default();
+    let operands: Vec<_> =
+        [x].into_iter().chain(&carried).chain(&leaves).chain(captured).map(Some).collect();
     let number = FINISHED.fetch_add(1, Ordering::Relaxed);
     let identity = Arc::new(Block { number, diverted: Mutex::default() });
     let (carrier, leaves, own) = (carrier.clone(), leaves.clone(), identity.clone());
@@ -98,12 +104,13 @@ pub fn recompute(
         if !tensors::same_values(output, &again)? {
             return Err(Error::RecomputeMismatch);
         }
-        let (grads, diverted) = backward_up_to(&earlier, &seeded(&again, dy)?)?;
-        let packed =
-            carrier.as_ref().map(|carrier| carrier.forward(carrier::receive(&grads, |_| false)?));
+        let (grads, diverted) = backward_up_to(&earlier, &graph::seeded(&[(&again, dy)])?, is_new)?;
+        let forward =
+            |carrier: &Carrier| carrier.forward(carrier::receive(&grads, |_| false)?.parcel);
         // A gradient that kept its graph would keep the block's activations too.
         let of = |leaf: &Tensor| grads.get(leaf).map(Tensor::detach);
-        let mut gradients = vec![of(&input), packed.transpose()?];
+        let mut gradients = vec![of(&input)];
+        gradients.extend(carrier.as_ref().map(forward).transpose()?.into_iter().flatten());
         gradients.extend(leaves.iter().map(of).chain(diverted));
         Ok(gradients)
     };
@@ -117,6 +124,7 @@ pub fn recompute(
 fn backward_up_to(
     blocks: &[Arc<Block>],
     loss: &Tensor,
+    is_audited: bool,
 ) -> Result<(GradStore, Vec<Option<Tensor>>)> {
     /// Ends a diversion even on a panic. Inside another, it puts that one back.
     struct Diversion<'a>(&'a Block, Option<Option<Tensor>>);
@@ -135,15 +143,12 @@ fn backward_up_to(
         .map(|block| Diversion(block, lock(&block.diverted).insert(thread, None)))
         .collect();
     // No weight may change until the whole block is done.
-    let grads = early::with_taker(None, || first_order_backward(loss))?;
+    let grads = early::with_taker(None, || {
+        if is_audited {
+            with_deep_stack(|| audit::run(&loss.sorted_nodes()))?;
+        }
+        pass::run(loss, Reader::Unaudited)
+    })?;
     let arrived = |block: &Arc<Block>| lock(&block.diverted).get_mut(&thread)?.take();
     Ok((grads, blocks.iter().map(arrived).collect()))
-}
-
-/// A scalar whose backward gives `output` the gradient `dy`.
-fn seeded(output: &Tensor, dy: &Tensor) -> crate::Result<Tensor> {
-    let (dy, value) = (dy.clone(), (tensors::unread_storage(1, dy.device())?, &[][..]));
-    sync::with(&NO_GRAD, false, || {
-        graph::attach("seed", &[Some(output)], value, move |_| Ok(vec![Some(dy.clone())]))
-    })
 }

@@ -38,6 +38,7 @@ macro_rules! recurrent {
                 (input, state): (&Tensor, &$state),
                 run: impl FnOnce(&candle_nn::$layer, &Tensor, &$state) -> Result<Vec<$state>> + Send,
             ) -> Result<Vec<$state>> {
+                let input = &self.1.sources.enter(input)?;
                 // The larger product of a step, which has at most four gates.
                 let width = input.dims().last().max(state.h.dims().last()).copied().unwrap_or(0);
                 let size = 4 * state.h.elem_count() * width;
@@ -51,6 +52,7 @@ macro_rules! recurrent {
                 let is_stale = self.1.sources.have_changed()?;
                 let finished = |part: Tensor| {
                     let part = finish(part.to_dtype(input.dtype())?);
+                    self.1.sources.count_run(&part);
                     if is_stale { refuse_stale(stringify!($layer), part) } else { Ok(part) }
                 };
                 states.into_iter().map(|state| Ok($state { $($part: finished(state.$part)?),+ })).collect()

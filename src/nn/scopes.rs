@@ -62,8 +62,9 @@ pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
 /// Runs `work` on this thread with every low-rank adapter switched off, for a reference pass. That covers
 /// [`Adapters`](crate::Adapters) and each [`LoraLinear`](super::LoraLinear).
 ///
-/// Other trained variables, such as a new head, keep their trained values. A key-value cache holds what
-/// the model gave when it was filled, so do not share one across this call.
+/// Other trained variables, such as a new head, keep their trained values. A cache of
+/// [`kv_cache`](super::kv_cache) holds what the model gave when it was filled, so do not share one across
+/// this call.
 pub fn without_adapters<R>(work: impl FnOnce() -> R) -> R {
     sync::with(&WITHOUT_ADAPTERS, true, work)
 }
@@ -90,7 +91,7 @@ pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
 /// A table then takes two bytes a value, and is updated with stochastic rounding; one that is BF16 stays
 /// so. A Linear starts out as the master that [`initialize`](crate::initialize) would make, so a model
 /// never exists in full precision. As after `initialize`, only the optimizers of [`optim`](crate::optim)
-/// see these weights' gradients. [`frozen_as_fp8`] comes first for a Linear.
+/// may step these weights. [`frozen_as_fp8`] comes first for a Linear.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};

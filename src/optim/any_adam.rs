@@ -1,5 +1,4 @@
 use std::collections::{HashMap, HashSet};
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use candle_core::backprop::GradStore;
@@ -8,6 +7,7 @@ use candle_nn::Optimizer;
 
 use super::hyperparameters::Hyperparameters;
 use super::limits::LimitLog;
+use super::options::Chosen;
 use super::peers::Peers;
 use super::trained_var::TrainedVar;
 use super::{Layout, Options, ParamsFusedAdam, StepReport};
@@ -82,10 +82,9 @@ pub struct AnyAdam {
     pub(super) level: OptLevel,
     pub(super) hyperparameters: Hyperparameters,
     pub(super) options: Options,
+    pub(super) chosen: Chosen,
     pub(super) counts: Counts,
     pub(super) micro_batches: u64,
-    pub(super) warned_of_missing: bool,
-    pub(super) warned_of_f16_gradient: AtomicBool,
     pub(super) limits: LimitLog,
     pub(super) report: Option<StepReport>,
 }
@@ -115,10 +114,9 @@ impl AnyAdam {
             level,
             hyperparameters: params.into(),
             options: Options::default(),
+            chosen: Chosen::default(),
             counts: Counts::default(),
             micro_batches: 0,
-            warned_of_missing: false,
-            warned_of_f16_gradient: AtomicBool::new(false),
             limits: LimitLog::default(),
             report: None,
         };
@@ -196,7 +194,17 @@ impl AnyAdam {
 
     /// Changes the options, or leaves them as they were if the result is invalid. State that an
     /// option stores differently is converted by the next step.
+    ///
+    /// An option that this changes keeps its value when a checkpoint is loaded later.
     pub fn configure(&mut self, change: impl FnOnce(&mut Options)) -> Result<()> {
+        let before = self.options.clone();
+        self.preset(change)?;
+        self.chosen.note(&before, &self.options);
+        Ok(())
+    }
+
+    /// [`Self::configure`] for values that a checkpoint may replace.
+    pub(crate) fn preset(&mut self, change: impl FnOnce(&mut Options)) -> Result<()> {
         let mut options = self.options.clone();
         change(&mut options);
         self.check_options(&options)?;

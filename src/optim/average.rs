@@ -3,7 +3,7 @@
 use candle_core::{DType, Tensor, Var};
 
 use super::{AnyAdam, TrainedVar};
-use crate::backend::tensors;
+use crate::backend::tensors::{self, own_copy};
 use crate::error::{Error, Result};
 
 impl TrainedVar {
@@ -32,15 +32,6 @@ impl TrainedVar {
             Some(average) => self.backend.blend(average, &self.var, share),
         }
     }
-}
-
-/// `Tensor::copy` would keep all of a view's storage, and fails on a GPU for no values.
-pub(super) fn own_copy(tensor: &Tensor) -> Result<Tensor> {
-    Ok(if tensor.elem_count() == 0 {
-        tensor.detach()
-    } else {
-        tensor.detach().force_contiguous()?
-    })
 }
 
 /// The trained values of variables that hold their averages. A panic puts them back too.

@@ -3,9 +3,9 @@
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 
-use super::average::own_copy;
 use super::step::Outcome;
 use super::{AnyAdam, StepReport, TrainedVar};
+use crate::backend::tensors::own_copy;
 use crate::backend::{Array, GradientSum, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::{Encoding, NoiseKey};
@@ -144,6 +144,7 @@ impl AnyAdam {
         }
         let (mut all, norms) = self.gather_and_measure(grads, &[])?;
         let missing_gradients = self.check(all.iter().map(|terms| !terms.is_empty()))?;
+        self.refuse_underflow(&norms)?;
         let norm = norms.iter().sum::<f64>().sqrt();
         if norm.is_finite() {
             let direction = if self.options.maximize { -1.0 } else { 1.0 };

@@ -1,17 +1,16 @@
 //! Finding each variable's gradient in a `GradStore`, whatever its form, and measuring it.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
-use candle_core::Tensor;
 use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor};
 
+use super::AnyAdam;
+use super::edits::Verdict;
 use super::trained_var::TrainedVar;
-use super::{AnyAdam, contributions};
-use crate::backend::{self, GradientSum, Jobs, NormJob, Reading, Weight, tensors};
+use crate::backend::{self, GradientSum, Jobs, NormJob, Reading, SparseRows, Weight, tensors};
 use crate::error::{Error, Result};
-use crate::fp8::{Encoding, NoiseKey};
-use crate::param::carrier::{self, Contribution};
+use crate::param::{Contribution, Parcel, Piece, Slot, add_pieces, carrier};
 
 /// Measures one variable's gradient, after adding its dense term from `grads` if that is given.
 struct Job<'a, 'g> {
@@ -31,7 +30,7 @@ impl NormJob for Job<'_, '_> {
     }
 
     fn gather(&mut self) -> Result<&GradientSum<'_>> {
-        if let Some(grads) = self.grads {
+        if let Some(grads) = self.grads.filter(|_| self.variable.slot().is_none()) {
             self.sum.dense = self.optimizer.dense_gradient(self.variable, grads)?;
         }
         Ok(self.sum)
@@ -45,8 +44,9 @@ impl TrainedVar {
             Weight::Tensor(master) => master.id() == self.var.id(),
             Weight::Fp8(_) => self.shard.is_some(),
         };
-        let name = || contribution.slot.name().unwrap_or_else(|| self.name.clone());
-        is_current.then_some(()).ok_or_else(|| Error::StaleVariable { name: name() })
+        is_current
+            .then_some(())
+            .ok_or_else(|| Error::StaleVariable { name: contribution.slot.label() })
     }
 }
 
@@ -55,36 +55,77 @@ impl AnyAdam {
     pub(crate) fn gather<'a>(&self, grads: &'a GradStore) -> Result<Vec<GradientSum<'a>>> {
         let mut all = self.gather_packed(grads)?;
         for (variable, terms) in self.variables.iter().zip(&mut all) {
-            terms.dense = self.dense_gradient(variable, grads)?;
+            if variable.slot().is_none() {
+                terms.dense = self.dense_gradient(variable, grads)?;
+            }
         }
-        self.warn_of_f16_gradients(&all);
         Ok(all)
     }
 
-    fn gather_packed<'a>(&self, grads: &GradStore) -> Result<Vec<GradientSum<'a>>> {
-        let mut by_position: BTreeMap<usize, Vec<_>> = BTreeMap::new();
+    /// What `grads` carries for each variable.
+    pub(super) fn parcels(&self, grads: &GradStore) -> Result<Vec<Parcel>> {
         let received = carrier::receive(grads, |id| self.positions.contains_key(&id))?;
-        for contribution in &received {
-            contribution.mark_seen(self.positions.contains_key(&contribution.slot.id));
+        // Any other weight has a dense copy or a marker, which shows what became of its gradient.
+        if received.has_losses && self.variables.iter().any(|variable| variable.shard.is_some()) {
+            return Err(Error::AlteredGradients);
         }
-        for contribution in received {
+        let mut parcels = vec![Parcel::new(); self.variables.len()];
+        for contribution in received.parcel {
+            contribution.mark_seen();
             let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
             self.variables[position].require_current(&contribution)?;
-            by_position.entry(position).or_default().push(contribution);
+            parcels[position].push(contribution);
         }
-        let terms_of = |(position, variable): (usize, &TrainedVar)| {
+        Ok(parcels)
+    }
+
+    /// [`Self::gather`] without the dense terms of the variables that no Linear or table holds.
+    fn gather_packed<'a>(&self, grads: &GradStore) -> Result<Vec<GradientSum<'a>>> {
+        let terms_of = |(variable, parcel): (&TrainedVar, Parcel)| {
             if variable.is_frozen() {
                 return Ok(GradientSum::default());
             }
             let mut terms =
                 GradientSum { rows: variable.accumulated.rows.clone(), ..GradientSum::default() };
-            if let Some(own) = by_position.remove(&position) {
-                contributions::add_all(variable, own, &mut terms)?;
+            if let Some(slot) = variable.slot() {
+                self.add_verdict(slot, variable.judge(slot, &parcel, grads)?, &parcel, &mut terms)?;
             }
             terms.packed.extend(variable.accumulated.dense.clone());
             Ok(terms)
         };
-        self.variables.iter().enumerate().map(terms_of).collect()
+        self.variables.iter().zip(self.parcels(grads)?).map(terms_of).collect()
+    }
+
+    fn add_verdict(
+        &self,
+        slot: &Slot,
+        verdict: Verdict,
+        parcel: &Parcel,
+        terms: &mut GradientSum,
+    ) -> Result<()> {
+        let mut pieces = Contribution::pieces(parcel, terms.rows.is_some());
+        let is_sparse =
+            !pieces.is_empty() && pieces.iter().all(|own| matches!(own, Piece::Rows(_)));
+        let dense = match verdict {
+            Verdict::Carried { factor, plus } => {
+                if factor != 1.0 {
+                    let scaled = pieces.into_iter().map(|piece| piece.scaled(factor, slot.grid()));
+                    pieces = scaled.collect::<Result<_>>()?;
+                }
+                add_pieces(slot, pieces, terms)?;
+                plus
+            }
+            Verdict::Replaced(entry) if is_sparse && self.options.lazy_mode => {
+                terms.add_rows(&rows_in_use(&entry, slot)?, slot.grid())?;
+                None
+            }
+            Verdict::Replaced(entry) => Some(entry),
+            Verdict::Removed => None,
+        };
+        let readable =
+            |dense: Tensor| self.readable(&dense).map(|own| Cow::Owned(own.into_owned()));
+        terms.dense = dense.map(readable).transpose()?;
+        Ok(())
     }
 
     fn dense_gradient<'a>(
@@ -92,28 +133,20 @@ impl AnyAdam {
         variable: &TrainedVar,
         grads: &'a GradStore,
     ) -> Result<Option<Cow<'a, Tensor>>> {
-        if variable.is_frozen() {
+        let Some(gradient) = grads.get(&variable.var).filter(|_| !variable.is_frozen()) else {
             return Ok(None);
-        }
-        let TrainedVar { var, name, shard, .. } = variable;
-        let mut replaced =
-            [variable.id()].into_iter().chain(shard.as_ref().map(|shard| shard.master));
-        if replaced.any(|id| id != var.id() && grads.get_id(id).is_some()) {
-            return Err(Error::StaleVariable { name: name.clone() });
-        }
-        let Some(gradient) = grads.get(var) else { return Ok(None) };
-        if !gradient.dims().iter().eq(var.dims()) || !gradient.device().same_device(var.device()) {
-            return Err(Error::mismatch(
-                name,
-                format!("it is {:?}, but its gradient is {gradient:?}", var.as_tensor()),
-            ));
-        }
-        tensors::encoding(gradient.dtype())?;
+        };
+        variable.require_fit(gradient)?;
+        self.readable(gradient).map(Some)
+    }
+
+    /// `gradient` in contiguous memory that the step does not write.
+    fn readable<'a>(&self, gradient: &'a Tensor) -> Result<Cow<'a, Tensor>> {
         if gradient.is_contiguous() && !self.addresses.contains(&tensors::storage_address(gradient))
         {
-            return Ok(Some(Cow::Borrowed(gradient)));
+            return Ok(Cow::Borrowed(gradient));
         }
-        Ok(Some(Cow::Owned(gradient.detach().force_contiguous()?)))
+        Ok(Cow::Owned(gradient.detach().force_contiguous()?))
     }
 
     /// [`Self::gather`] and [`Self::squared_norms`]. Measuring each gradient as it is found saves a
@@ -125,7 +158,6 @@ impl AnyAdam {
     ) -> Result<(Vec<GradientSum<'a>>, Vec<f64>)> {
         let mut all = self.gather_packed(grads)?;
         let norms = self.measure(&mut all, Some(grads), earlier)?;
-        self.warn_of_f16_gradients(&all);
         Ok((all, norms))
     }
 
@@ -208,13 +240,20 @@ impl AnyAdam {
     }
 
     pub(crate) fn densified(&self, position: usize, terms: &GradientSum) -> Result<Option<Tensor>> {
-        let variable = &self.variables[position];
-        let dense = || {
-            let (grid, device) = (variable.grid(), variable.var.device());
-            terms
-                .summed(grid, device, Encoding::F32, NoiseKey::new(0))?
-                .decoded(variable.var.dims())
-        };
-        (!terms.is_empty()).then(dense).transpose()
+        let var = &self.variables[position].var;
+        (!terms.is_empty()).then(|| terms.densified(var.dims(), var.device())).transpose()
     }
+}
+
+/// The rows of a table's dense gradient that are not zero.
+fn rows_in_use(gradient: &Tensor, slot: &Slot) -> Result<SparseRows> {
+    let gradient = tensors::converted(gradient, DType::F32)?;
+    let is_used = gradient.ne(0f32)?.max(1)?.to_vec1::<u8>()?;
+    let rows = (0..).zip(is_used).filter(|&(_, is_used)| is_used > 0).map(|(row, _): (i64, _)| row);
+    let rows = Tensor::from_iter(rows, gradient.device())?;
+    let values = match rows.elem_count() {
+        0 => gradient.narrow(0, 0, 0)?,
+        _ => gradient.index_select(&rows, 0)?,
+    };
+    SparseRows::summing(&rows, &values, slot.grid())
 }

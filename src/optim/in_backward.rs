@@ -11,12 +11,12 @@ use candle_core::{Tensor, TensorId};
 
 use super::any_adam::Counts;
 use super::step::Outcome;
-use super::{AnyAdam, SkipReason, contributions};
+use super::{AnyAdam, SkipReason};
 use crate::autograd::backward::{first_order_backward, with_deep_stack};
 use crate::backend::{Gate, GradientSum, Reading, device};
 use crate::error::{Error, Result};
-use crate::param::carrier::{self, Parcel};
-use crate::param::early;
+use crate::param::carrier::Users;
+use crate::param::{Contribution, Parcel, add_pieces, early};
 use crate::sync::lock;
 
 /// A weight whose gradient is not complete yet.
@@ -56,7 +56,7 @@ impl Pass {
             optimizer.variables.iter().map(|own| leaves.contains(&own.var.id())).collect();
         let mut is_reached = is_leaf.clone();
         for node in nodes {
-            let Some(slots) = carrier::slots_of(node) else { continue };
+            let Some(Users { slots, .. }) = Users::of(node) else { continue };
             let mut positions: Vec<_> =
                 slots.iter().filter_map(|id| optimizer.positions.get(id).copied()).collect();
             positions.iter().for_each(|&at| is_reached[at] = true);
@@ -85,7 +85,6 @@ impl Pass {
             let position = optimizer.positions.get(&contribution.slot.id);
             match position.and_then(|at| Some((*at, self.waiting.get_mut(at)?))) {
                 Some((at, waiting)) => {
-                    contribution.mark_seen(true);
                     optimizer.variables[at].require_current(&contribution)?;
                     waiting.terms.push(contribution);
                 }
@@ -108,7 +107,8 @@ impl Pass {
         for at in complete {
             if let Some(waiting) = self.waiting.remove(&at).filter(|own| !own.terms.is_empty()) {
                 let mut sum = GradientSum::default();
-                contributions::add_all(&optimizer.variables[at], waiting.terms, &mut sum)?;
+                let pieces = Contribution::pieces(&waiting.terms, false);
+                add_pieces(&waiting.terms[0].slot, pieces, &mut sum)?;
                 sums.push((at, sum));
             }
         }
@@ -167,6 +167,7 @@ impl Pass {
             }
         }
         let missing_gradients = optimizer.check(has_gradient.into_iter())?;
+        optimizer.refuse_underflow(&norms)?;
         let outcome = Outcome {
             missing_gradients,
             updated_before_skip: self.settle(optimizer),

@@ -9,16 +9,17 @@
 //! | [`AdamW`] | [`LbAdamW`] | decoupled |
 //! | [`FusedAdam`] | [`DsAdam`] | either, by `adam_w_mode` |
 //!
-//! FP8 and row-sparse gradients are in the `GradStore`, but not under their variable, so a loop
-//! over `grads.get(var)` misses them. Use [`Options::max_grad_norm`], [`AnyAdam::grad_norm`] and
-//! [`AnyAdam::gradient`] instead.
+//! After a plain `loss.backward()`, `grads.get(var)` has every gradient, in the variable's dtype, and a
+//! step applies what the program leaves there. [`AnyAdam::clip_grad_norm`] and [`AnyAdam::accumulate`]
+//! need no such copies, and also work after [`backward`](crate::backward).
 
 mod accumulate;
 mod any_adam;
 mod average;
 mod checkpoint;
-mod contributions;
+mod clip;
 mod custom;
+mod edits;
 mod freezing;
 mod fronts;
 mod gradients;
@@ -26,6 +27,7 @@ mod groups;
 mod hyperparameters;
 mod in_backward;
 mod limits;
+mod missing;
 mod names;
 mod options;
 mod peers;
@@ -38,7 +40,7 @@ mod update;
 
 pub use any_adam::AnyAdam;
 pub use candle_nn::ParamsAdamW;
-pub(crate) use checkpoint::{Saved, weight_prefix};
+pub(crate) use checkpoint::{Saved, user_data, weight_prefix};
 pub use custom::Parameter;
 pub(crate) use fronts::optimizer_front;
 pub use fronts::{Adam, AdamW, DsAdam, FusedAdam, LbAdam, LbAdamW};

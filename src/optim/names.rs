@@ -64,6 +64,6 @@ impl AnyAdam {
     }
 
     pub(crate) fn position_of(&self, var: &Var) -> Option<usize> {
-        self.positions.get(&Slot::find(var).map_or(var.id(), |slot| slot.id)).copied()
+        self.positions.get(&Slot::id_of(var)).copied()
     }
 }

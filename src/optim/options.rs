@@ -49,8 +49,12 @@ pub struct Options {
     /// each later one keeps this share of the average. Unsetting it drops the average.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub average_decay: Option<f64>,
-    /// Makes a variable without a gradient an error, before anything is updated, not a warning.
+    /// Makes any step in which a variable has no gradient an error, before anything is updated.
     pub strict: bool,
+    /// Accepts a layer that runs in each of the first ten steps and never gets a gradient, which is
+    /// otherwise [`Error::MissingGradients`].
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_unused: bool,
     /// Measures each FP8 cast for [`StepReport::health`](super::StepReport::health), which costs
     /// a further pass over every operand.
     pub track_health: bool,
@@ -75,11 +79,42 @@ impl Default for Options {
             schedule: None,
             average_decay: None,
             strict: false,
+            allow_unused: false,
             track_health: false,
             seed: 0,
             max_skipped_steps: 50,
         }
     }
+}
+
+/// Declares [`Chosen`] over the options that a checkpoint may set. The others decide the memory, and stay.
+macro_rules! chosen {
+    ($($option:ident)+; $($kept:ident)+) => {
+        /// Which options the program has changed itself.
+        #[derive(Default)]
+        pub(super) struct Chosen {
+            $($option: bool,)+
+        }
+
+        impl Chosen {
+            pub fn note(&mut self, before: &Options, after: &Options) {
+                $(self.$option |= before.$option != after.$option;)+
+            }
+
+            /// The options of an optimizer that has `own`, once it has loaded `saved`.
+            pub fn merge(&self, own: &Options, saved: &Options) -> Options {
+                Options {
+                    $($option: if self.$option { own.$option } else { saved.$option },)+
+                    $($kept: own.$kept,)+
+                }
+            }
+        }
+    };
+}
+chosen! {
+    amsgrad maximize lazy_mode global_step max_grad_norm schedule average_decay strict allow_unused
+    track_health seed max_skipped_steps;
+    f32_master second_moment_8bit factored step_in_backward
 }
 
 impl Options {
@@ -122,6 +157,9 @@ impl Options {
         }
         if let Some(decay) = self.average_decay.filter(|decay| !(0.0..1.0).contains(decay)) {
             return Err(Error::invalid("`average_decay`", decay, "in [0, 1)"));
+        }
+        if self.strict && self.allow_unused {
+            return Err(Error::invalid("`allow_unused`", "set", "unset with `strict`"));
         }
         if self.max_skipped_steps == 0 {
             return Err(Error::invalid("max_skipped_steps", 0, "at least 1"));

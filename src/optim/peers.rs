@@ -73,6 +73,7 @@ impl AnyAdam {
 
     /// Puts the counts of all ranks into the latest report.
     pub(crate) fn amend_limited(&mut self, limited: &[LimitedValues]) {
+        self.act_on(limited);
         if let Some(report) = &mut self.report {
             report.limited = limited.to_vec();
         }

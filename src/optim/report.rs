@@ -23,9 +23,12 @@ pub struct LimitedValues {
     /// The variable's name.
     pub name: String,
     /// The weights that move too slowly, because their second moment is at the smallest that O2 can
-    /// store beside the largest of their block. Chance alone gives about one in 10,000 at first.
+    /// store beside the largest of their block. Chance alone gives about one in 10,000 at first. Once
+    /// they are one in 512 by more than chance, the variable has F32 moments in all later steps.
     pub floored: u64,
-    /// The F16 weights that have reached ±65504.
+    /// The blocks of which those are a quarter or more.
+    pub(crate) floored_blocks: u64,
+    /// The F16 weights that have reached ±65504. The next step is then an error.
     pub saturated: u64,
 }
 

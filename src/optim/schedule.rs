@@ -14,6 +14,7 @@ enum Decay {
 ///
 /// Step `t`, counted from 0, of `w` warm-up steps has the factor `(t + 1) / w`, so no step is
 /// wasted at zero. The decay starts at 1 on step `w`, and reaches its floor on step `total_steps`.
+/// At a floor of 0 nothing trains, so the third step there is [`Error::ScheduleEnded`].
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Schedule {
     warmup_steps: u64,
@@ -59,6 +60,19 @@ impl Schedule {
             }
         };
         self.floor + (1.0 - self.floor) * left
+    }
+
+    /// Fails once the steps at a factor of 0 are more than a loop's stray last ones.
+    pub(super) fn require_rate(&self, step: u64) -> Result<()> {
+        const STRAY_STEPS: u64 = 2;
+        match self.decay {
+            Decay::Linear { total_steps } | Decay::Cosine { total_steps }
+                if self.floor == 0.0 && step >= total_steps.saturating_add(STRAY_STEPS) =>
+            {
+                Err(Error::ScheduleEnded { total_steps })
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

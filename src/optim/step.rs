@@ -1,14 +1,11 @@
 //! One step: check everything, update, and report.
 
-use std::sync::atomic::Ordering;
-
-use candle_core::DType;
 use candle_core::backprop::GradStore;
 
 use super::trained_var::TrainedVar;
-use super::{AnyAdam, LayerHealth, SkipReason, StepReport};
+use super::{AnyAdam, LayerHealth, SkipReason, StepReport, clip};
 use crate::backend::GradientSum;
-use crate::error::{Error, FROZEN_CAUSE, MISSING_GRADIENT_CAUSE, Result, list, warn};
+use crate::error::{Error, Result, list, warn};
 
 /// What a step has found, for the fields of a [`StepReport`].
 #[derive(Default)]
@@ -57,45 +54,11 @@ impl AnyAdam {
     ) -> Result<Vec<String>> {
         self.hyperparameters.fused.validate()?;
         self.require_adapters()?;
-        let absent =
-            self.variables.iter().zip(has_gradient).filter(|(own, has_gradient)| {
-                !has_gradient && !own.is_statistic() && !own.is_frozen()
-            });
-        let names: Vec<_> = absent.map(|(variable, _)| variable.name.clone()).collect();
-        if !names.is_empty() && self.options.strict {
-            return Err(Error::MissingGradients { names });
-        }
-        if !names.is_empty() && !std::mem::replace(&mut self.warned_of_missing, true) {
-            let is_frozen = |name: &String| {
-                let slot = self.position(name).ok().and_then(|at| self.variables[at].slot());
-                slot.is_some_and(|slot| slot.is_frozen())
-            };
-            let (frozen, others): (Vec<_>, Vec<_>) = names.iter().cloned().partition(is_frozen);
-            for (names, cause) in [(others, MISSING_GRADIENT_CAUSE), (frozen, FROZEN_CAUSE)] {
-                if !names.is_empty() {
-                    warn(format_args!("no gradient reached {}. {cause}", list(&names)));
-                }
-            }
-        }
-        Ok(names)
-    }
-
-    /// candle computes a tensor's gradient in its dtype, which for a master is no longer the model's.
-    pub(super) fn warn_of_f16_gradients(&self, all: &[GradientSum]) {
-        let is_narrowed = |(variable, terms): &(&TrainedVar, &GradientSum)| {
-            variable.slot().is_some_and(|slot| slot.dtype != DType::F16)
-                && terms.dense.as_ref().is_some_and(|dense| dense.dtype() == DType::F16)
-        };
-        let narrowed = self.variables.iter().zip(all).filter(is_narrowed);
-        let names: Vec<_> = narrowed.map(|(variable, _)| variable.name.clone()).collect();
-        if !names.is_empty() && !self.warned_of_f16_gradient.swap(true, Ordering::Relaxed) {
-            warn(format_args!(
-                "the loss uses the VarMap's F16 entries for {}, so that part of their gradient is \
-                 F16, and zero below 3e-8. Use the layers' `weight()`, weight decay, or \
-                 `Config::f32_master`",
-                list(&names)
-            ));
-        }
+        self.options
+            .schedule
+            .map_or(Ok(()), |schedule| schedule.require_rate(self.counts.applied))?;
+        self.refuse_overflow()?;
+        self.missing(has_gradient)
     }
 
     /// Applies `all`, which is the sum over the ranks.
@@ -105,6 +68,7 @@ impl AnyAdam {
         squared_norms: &[f64],
     ) -> Result<StepReport> {
         let missing_gradients = self.check(all.iter().map(|terms| !terms.is_empty()))?;
+        self.refuse_underflow(squared_norms)?;
         self.apply_checked(all, squared_norms, Outcome { missing_gradients, ..Outcome::default() })
     }
 
@@ -115,12 +79,17 @@ impl AnyAdam {
         squared_norms: &[f64],
         outcome: Outcome,
     ) -> Result<StepReport> {
+        self.note_missing(&outcome.missing_gradients);
         let ranks = self.world_size() as f64;
         let norm = squared_norms.iter().sum::<f64>().sqrt() / ranks;
         let outcome = Outcome { grad_norm: norm, ..outcome };
         if let Some(position) = squared_norms.iter().position(|norm| !norm.is_finite()) {
             return self.skip_non_finite(self.variables[position].name.clone(), outcome);
         }
+        self.variables
+            .iter()
+            .filter_map(TrainedVar::slot)
+            .try_for_each(|slot| slot.note_write())?;
         self.update(all, self.clipping(norm) / ranks)?;
         let report = self.finish(None, Outcome { updated_before_skip: Vec::new(), ..outcome });
         self.update_averages()?;
@@ -129,7 +98,7 @@ impl AnyAdam {
 
     /// The factor on gradients whose joint norm is `norm`.
     pub(super) fn clipping(&self, norm: f64) -> f64 {
-        self.options.max_grad_norm.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0))
+        self.options.max_grad_norm.map_or(1.0, |limit| clip::factor(limit, norm))
     }
 
     fn skip_non_finite(&mut self, name: String, outcome: Outcome) -> Result<StepReport> {

@@ -8,13 +8,16 @@ use candle_core::{Tensor, TensorId, Var};
 use super::Options;
 use super::freezing::Freezing;
 use super::groups::Overrides;
+use super::limits::Underflow;
+use super::missing::Wait;
 use super::rule::{Encodings, Layout, State};
 use crate::autograd::frozen::{Hold, Stance};
 use crate::backend::{self, Array, Backend, SparseRows, Weight, tensors};
 use crate::error::Result;
 use crate::fp8::{Grid, NoiseKey};
 use crate::level::OptLevel;
-use crate::param::{Claim, Role, Slot, Stream, Wants, placeholder};
+use crate::param::exported::F32Copy;
+use crate::param::{Claim, Role, Runs, Slot, Stream, Wants, placeholder};
 
 /// The sum of the micro-batches so far. Rows stay rows, so that lazy mode still knows them.
 #[derive(Default)]
@@ -46,6 +49,12 @@ pub(crate) struct TrainedVar {
     pub(super) claim: Option<Claim>,
     /// Excluded from all low-bit storage.
     pub(super) precise: bool,
+    /// Whether its moments are F32 at O2 too, because its gradients differ too much in size.
+    pub(super) has_wide_moments: bool,
+    /// Set while its state has a master.
+    f32_copy: Option<Arc<F32Copy>>,
+    pub(super) wait: Wait,
+    pub(super) underflow: Underflow,
     pub(super) group: Option<Overrides>,
     pub(super) freezing: Freezing,
     pub(super) hold: Hold,
@@ -70,8 +79,13 @@ impl TrainedVar {
         let name = format!("#{position}");
         placeholder::refuse(&name, &var)?;
         tensors::encoding(var.dtype())?;
+        let id = Slot::id_of(&var);
         let mut variable = Self {
-            hold: Hold::new(slot.as_ref().map_or(var.id(), |slot| slot.id), Stance::Trains),
+            hold: Hold::new(id, Stance::Trains),
+            has_wide_moments: false,
+            f32_copy: None,
+            wait: Wait::new(Runs::of(id)),
+            underflow: Underflow::default(),
             freezing: Freezing::default(),
             average: None,
             backend: backend::named(&name, var.device())?,
@@ -194,10 +208,11 @@ impl TrainedVar {
         });
     }
 
-    /// The optimizer's `layout`, with the `beta1` of this variable's group.
+    /// The optimizer's `layout`, with the `beta1` of this variable's group, and O1's moments if it needs them.
     fn own_layout<'a>(&self, layout: Layout<'a>) -> Layout<'a> {
         let betas = self.group.and_then(|group| group.betas);
-        Layout { beta1: betas.map_or(layout.beta1, |(beta1, _)| beta1), ..layout }
+        let level = if self.has_wide_moments { OptLevel::O1 } else { layout.level };
+        Layout { beta1: betas.map_or(layout.beta1, |(beta1, _)| beta1), level, ..layout }
     }
 
     pub(super) fn encodings(&self, layout: Layout) -> Encodings {
@@ -207,6 +222,9 @@ impl TrainedVar {
 
     pub(super) fn conform_state(&mut self, layout: Layout) -> Result<()> {
         let encodings = self.encodings(layout);
+        if encodings.master.is_some() != self.f32_copy.is_some() {
+            self.f32_copy = encodings.master.map(|_| F32Copy::of(self.var.id()));
+        }
         if self.state.has(&encodings) {
             return Ok(());
         }

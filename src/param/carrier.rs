@@ -4,7 +4,6 @@
 //! a gradient whose own graph node owns the packed values. So the store keeps them alive exactly as
 //! long as it lives, they are never copied, and stores of different forwards merge with `extend`.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use candle_core::backprop::GradStore;
@@ -12,10 +11,11 @@ use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Tensor, TensorId};
 
 use super::weak_map::WeakMap;
-use super::{Slot, early};
+use super::{Contribution, Parcel, Piece, Slot, early};
 use crate::autograd::graph::{self, CARRIER_DIMS, is_carrier};
 use crate::autograd::modes::{self, CHECKING, NO_GRAD};
-use crate::backend::{Array, Factor, HOST, SparseRows, device, tensors};
+use crate::autograd::shortcut;
+use crate::backend::{Gradients, HOST, device, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::Encoding;
 use crate::sync::{self, lock};
@@ -25,106 +25,101 @@ use crate::sync::{self, lock};
 const MARK: f32 = 1e-30;
 
 static PARCELS: LazyLock<Mutex<WeakMap<Parcel>>> = LazyLock::new(Mutex::default);
-static USERS: LazyLock<Mutex<WeakMap<Users>>> = LazyLock::new(Mutex::default);
+static USERS: LazyLock<Mutex<WeakMap<Mutex<Users>>>> = LazyLock::new(Mutex::default);
 
-/// The ids of the slots that a carrier's node reads in backward, or has gradients for.
-type Users = Mutex<Vec<TensorId>>;
+/// The slots of a carrier's node.
+#[derive(Clone, Default)]
+pub(crate) struct Users {
+    /// Those that it reads in backward, or has gradients for.
+    pub slots: Vec<TensorId>,
+    /// The [mirrors](super::mirror) of the latter, each with its slot's id.
+    mirrors: Vec<(TensorId, Tensor)>,
+}
+
+impl Users {
+    pub fn add(&mut self, other: Self) {
+        self.slots.extend(other.slots);
+        for (slot, mirror) in other.mirrors {
+            if self.mirrors.iter().all(|(known, _)| *known != slot) {
+                self.mirrors.push((slot, mirror));
+            }
+        }
+    }
+
+    /// Slots that are read, and get no gradient.
+    pub fn reading(slots: Vec<TensorId>) -> Self {
+        Self { slots, mirrors: Vec::new() }
+    }
+
+    /// Those of a node of a graph, if it is a carrier.
+    pub fn of(node: &Tensor) -> Option<Self> {
+        let users = is_carrier(node).then(|| lock(&USERS).get(node.id()))??;
+        Some(lock(&users).clone())
+    }
+}
 
 /// The node's backward must keep a clone.
 #[derive(Clone)]
 pub(crate) struct Carrier {
-    pub tensor: Tensor,
-    users: Arc<Users>,
+    tensor: Tensor,
+    users: Arc<Mutex<Users>>,
 }
 
 impl Carrier {
-    pub fn new(device: &Device, slots: Vec<TensorId>) -> Result<Self> {
-        let carrier = Self { tensor: new_variable(device)?, users: Arc::new(Mutex::new(slots)) };
+    pub fn new(device: &Device, users: Users) -> Result<Self> {
+        let carrier = Self { tensor: new_variable(device)?, users: Arc::new(Mutex::new(users)) };
         lock(&USERS).insert(carrier.tensor.id(), &carrier.users);
         Ok(carrier)
     }
 
+    pub(super) fn of_slot(slot: &Arc<Slot>) -> Result<Self> {
+        let mirrors = slot.mirror_node()?.map(|node| (slot.id, node)).into_iter().collect();
+        Self::new(&slot.device, Users { slots: vec![slot.id], mirrors })
+    }
+
     /// Serves the slots of `other` too.
     pub fn absorb(&self, other: &Self) {
-        lock(&self.users).append(&mut lock(&other.users));
+        let others = std::mem::take(&mut *lock(&other.users));
+        lock(&self.users).add(others);
     }
 
-    /// The gradient to return for it, so that `piece` reaches the optimizer of `slot`.
-    pub fn send(&self, slot: &Arc<Slot>, piece: Piece) -> Result<Tensor> {
-        self.forward(vec![Contribution::new(slot, piece, None)])
+    /// What the node takes as operands for it.
+    pub fn operands(&self) -> Vec<Tensor> {
+        let mirrors = lock(&self.users).mirrors.clone().into_iter().map(|(_, mirror)| mirror);
+        [self.tensor.clone()].into_iter().chain(mirrors).collect()
     }
 
-    /// The gradient to return for it, so that it carries `parcel`. An optimizer may update the slots at
-    /// once, so the node must be done with their weights.
-    pub fn forward(&self, parcel: Parcel) -> Result<Tensor> {
-        holder(&self.tensor, early::offer(self.tensor.id(), parcel)?)
-    }
-}
-
-/// The slots that a node of a graph serves, if it is a carrier.
-pub(crate) fn slots_of(node: &Tensor) -> Option<Vec<TensorId>> {
-    let users = is_carrier(node).then(|| lock(&USERS).get(node.id()))??;
-    Some(lock(&users).clone())
-}
-
-pub(crate) enum Piece {
-    Packed(Arc<Array>),
-    /// Makes the packed gradient from factors that are smaller than it.
-    Deferred(Box<dyn Fn() -> Result<Array> + Send + Sync>),
-    Rows(SparseRows),
-}
-
-/// One forward's share of one weight's gradient.
-pub(crate) struct Contribution {
-    pub slot: Arc<Slot>,
-    pub piece: Piece,
-    /// A checksum of the factors of a piece that might have been deferred.
-    factors_checksum: Option<u32>,
-    /// A `HashMap` keeps no order.
-    order: u64,
-    seen: AtomicBool,
-}
-
-impl Contribution {
-    fn new(slot: &Arc<Slot>, piece: Piece, factors_checksum: Option<u32>) -> Arc<Self> {
-        static SENT: AtomicU64 = AtomicU64::new(0);
-        slot.warn_if_unclaimed();
-        slot.count_gradient();
-        let (order, seen) = (SENT.fetch_add(1, Ordering::Relaxed), AtomicBool::new(false));
-        Arc::new(Self { slot: slot.clone(), piece, factors_checksum, order, seen })
+    /// The gradients to return for its operands, so that `piece` reaches the optimizer of `slot`.
+    pub fn send(&self, slot: &Arc<Slot>, piece: Piece) -> Result<Gradients> {
+        self.forward(vec![Contribution::new(slot, piece)])
     }
 
-    /// An order that does not depend on the threads. `None` where it would make the host wait.
-    pub fn checksum(&self) -> Option<u32> {
-        self.factors_checksum.or_else(|| match &self.piece {
-            Piece::Packed(array) => array.checksum(),
-            Piece::Rows(rows) => rows.checksum(),
-            Piece::Deferred(_) => None,
-        })
-    }
-
-    /// Notes that an optimizer has found this in a store, whether or not the weight is its own.
-    pub fn mark_seen(&self, is_own: bool) {
-        let was_seen = self.seen.swap(true, Ordering::Relaxed);
-        if is_own {
-            self.slot.note_used();
-        } else if !was_seen {
-            self.slot.note_passed_over();
-        }
+    /// The gradients to return for its operands, so that it carries `parcel`. An optimizer may update the
+    /// slots at once, so the node must be done with their weights.
+    pub fn forward(&self, parcel: Parcel) -> Result<Gradients> {
+        let mirrors = lock(&self.users).mirrors.clone();
+        let mut gradients = vec![None; 1 + mirrors.len()];
+        let parcel = if shortcut::is_open_to(&self.tensor) {
+            early::offer(self.tensor.id(), parcel)?
+        } else {
+            for (gradient, (slot, mirror)) in gradients[1..].iter_mut().zip(&mirrors) {
+                let own: Vec<_> = parcel.iter().filter(|own| own.slot.id == *slot).collect();
+                *gradient =
+                    own.first().map(|first| first.slot.mirror.send(mirror, &own)).transpose()?;
+            }
+            parcel
+        };
+        gradients[0] = Some(holder(&self.tensor, parcel)?);
+        Ok(gradients)
     }
 }
 
-impl Drop for Contribution {
-    fn drop(&mut self) {
-        self.slot.forget_gradient();
-        // The first backward pass of a second derivative is dropped on purpose.
-        if !*self.seen.get_mut() && !modes::second_order() && !std::thread::panicking() {
-            self.slot.warn_of_unused_gradient();
-        }
-    }
+/// Has `grads` carry `parcel` too.
+pub(super) fn add_to(grads: &mut GradStore, parcel: Parcel) -> Result<()> {
+    let carrier = new_variable(&HOST)?;
+    grads.insert(&carrier, holder(&carrier, parcel)?);
+    Ok(())
 }
-
-pub(crate) type Parcel = Vec<Arc<Contribution>>;
 
 fn new_variable(device: &Device) -> Result<Tensor> {
     let values = tensors::unread_storage(3, device)?;
@@ -135,27 +130,6 @@ fn new_variable(device: &Device) -> Result<Tensor> {
 pub(crate) fn encoding(slot: &Slot) -> Encoding {
     let is_low_bit = slot.fp8().is_some() || slot.is_wanted(|wants| wants.packed);
     if is_low_bit && !CHECKING.get() { Encoding::ScaledE4m3 } else { Encoding::F32 }
-}
-
-/// The gradient that `product` makes of two factors.
-///
-/// A layer that is applied many times would hold a packed gradient for each. So once it has a few,
-/// small factors are kept in their place. The optimizer gets the same bits either way.
-pub(crate) fn contribution_of_product(
-    slot: &Arc<Slot>,
-    [dy, x]: [&Factor; 2],
-    product: impl Fn(&Factor, &Factor) -> Result<Array> + Send + Sync + 'static,
-) -> Result<Arc<Contribution>> {
-    let is_small = 2 * (dy.size_in_bytes() + x.size_in_bytes()) < slot.shape.elem_count();
-    let piece = if is_small && slot.live_gradients() >= 2 {
-        // The caller's input may be written again before the step.
-        let (dy, x) = (dy.clone(), x.unshared()?);
-        Piece::Deferred(Box::new(move || product(&dy, &x)))
-    } else {
-        Piece::Packed(Arc::new(product(dy, x)?))
-    };
-    let checksum = if is_small { Factor::checksum([dy, x])? } else { None };
-    Ok(Contribution::new(slot, piece, checksum))
 }
 
 /// A gradient for `carrier` whose graph node owns `parcel`.
@@ -180,18 +154,26 @@ fn holder(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
     Ok(holder)
 }
 
-/// Everything that `grads` carries, in the order that it was computed.
-///
+/// What a store carries.
+pub(crate) struct Received {
+    /// In the order that it was computed.
+    pub parcel: Parcel,
+    /// Whether some was lost, because the program has worked on a carrier's entry.
+    pub has_losses: bool,
+}
+
 /// Entries that the caller knows as its own are not looked at, which is faster.
-pub(crate) fn receive(grads: &GradStore, is_own: impl Fn(TensorId) -> bool) -> Result<Parcel> {
-    let mut received = Vec::new();
+pub(crate) fn receive(grads: &GradStore, is_own: impl Fn(TensorId) -> bool) -> Result<Received> {
+    let (mut parcel, mut has_losses) = (Vec::new(), false);
     let entries = grads.get_ids().filter(|&&id| !is_own(id)).filter_map(|&id| grads.get_id(id));
     for entry in entries.filter(|entry| is_carrier(entry)) {
-        let parcel = holder_of(entry)?.and_then(|holder| lock(&PARCELS).get(holder));
-        received.extend(parcel.ok_or(Error::AlteredGradients)?.iter().cloned());
+        match holder_of(entry)?.and_then(|holder| lock(&PARCELS).get(holder)) {
+            Some(carried) => parcel.extend(carried.iter().cloned()),
+            None => has_losses = true,
+        }
     }
-    received.sort_by_key(|contribution| contribution.order);
-    Ok(received)
+    parcel.sort_by_key(|contribution| contribution.order);
+    Ok(Received { parcel, has_losses })
 }
 
 /// candle stores the holder, or `zeros + holder`. Anything else means that the entry was worked on.

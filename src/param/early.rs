@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::TensorId;
 
-use super::carrier::Parcel;
+use super::Parcel;
 use crate::error::Result;
 
 /// Is given each carrier's id and parcel, and returns what the store is still to hold.

@@ -2,16 +2,23 @@
 
 mod assign;
 pub(crate) mod carrier;
+mod contribution;
 pub(crate) mod early;
+pub(crate) mod exported;
 mod health;
+pub(crate) mod marker;
+mod mirror;
 pub(crate) mod placeholder;
+mod runs;
 mod slot;
 mod stream;
 mod weak_map;
 
 pub(crate) use assign::assign;
+pub(crate) use contribution::{Contribution, Parcel, Piece, Shown, add_pieces};
 pub use health::{LayerHealth, TensorHealth};
 pub(crate) use health::{Measured, Operand};
+pub(crate) use runs::Runs;
 pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants};
 pub(crate) use stream::Stream;
 pub(crate) use weak_map::WeakMap;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
 
 use super::Pretrained;
@@ -12,7 +12,7 @@ use crate::backend::tensors;
 use crate::error::{Error, Result};
 use crate::file::{Entry, NewFile, Sink};
 use crate::nn::LowRank;
-use crate::param::{Role, Slot, placeholder};
+use crate::param::{Role, Slot, exported, placeholder};
 use crate::sync::lock;
 
 /// A tensor that is read when its turn in the file comes.
@@ -31,17 +31,21 @@ impl Exported {
     }
 }
 
-/// Each variable, in the dtype that its layer was built with. A master whose layer is gone takes
-/// `model_dtype`.
+/// Each variable, in the dtype that its layer was built with, unless that would lose training. A master
+/// whose layer is gone was built with `model_dtype`.
 pub(crate) fn variables(varmap: &VarMap, model_dtype: Option<DType>) -> Result<Tensors> {
-    let mut all = Tensors::new();
-    for (name, var) in lock(varmap.data()).clone() {
-        placeholder::refuse(&name, &var)?;
+    let variables = lock(varmap.data()).clone();
+    let built = |var: &Var| {
         let of_master = model_dtype.filter(|_| var.dtype() == DType::F16);
-        let dtype = Slot::find(&var).map(|slot| slot.dtype).or(of_master).unwrap_or(var.dtype());
-        all.insert(name, Exported::of(var.detach(), dtype));
-    }
-    Ok(all)
+        Slot::find(var).map(|slot| slot.dtype).or(of_master).unwrap_or(var.dtype())
+    };
+    let lossless = exported::lossless(variables.values().map(|var| (var.dtype(), built(var))));
+    let tensor = |(name, var): (String, Var)| {
+        placeholder::refuse(&name, &var)?;
+        exported::refuse_rounding(&name, &var)?;
+        Ok((name, Exported::of(var.detach(), lossless(built(&var)))))
+    };
+    variables.into_iter().map(tensor).collect()
 }
 
 pub(crate) fn write(tensors: Tensors, path: &Path) -> Result<()> {
@@ -56,7 +60,8 @@ pub(crate) fn write(tensors: Tensors, path: &Path) -> Result<()> {
 
 impl Pretrained {
     /// Writes a whole model, atomically: the variables in the dtypes that they were built with, and every
-    /// other tensor of the files as it is there.
+    /// other tensor of the files as it is there. As in [`Fp8Model::export`](crate::Fp8Model::export), a
+    /// BF16 model with master weights has its variables written in F32.
     ///
     /// An unused tensor that the files hold as a copy of an embedding table, as a tied head is, gets the
     /// trained table.

@@ -3,7 +3,7 @@ use msamp::distributed::{DataParallel, FsdpAdam, FsdpAdamW};
 use crate::Rank;
 use crate::support::*;
 
-/// Its layers have 33, 1 and 5 rows, which leaves shards uneven and empty.
+/// The 33 rows of `wide` leave shards uneven. The narrow layers are not sharded.
 pub struct Net {
     pub varmap: VarMap,
     table: nn::Embedding,
@@ -249,8 +249,14 @@ pub(crate) fn sharding_trains_as_replication_does(rank: &Rank) -> Result<()> {
         let master = Tensor::new(&weights["wide.weight"][..], CPU)?
             .reshape((33, 288))?
             .to_dtype(DType::F32)?;
-        let cast = nn::frozen_as_fp8(|| Ok(nn::Linear::new(master, None)))?;
-        assert_eq!(values(&net.wide.weight()) == values(&cast.weight()), sharded);
+        let whole = nn::Linear::new(
+            Var::from_tensor(&master)?.into_inner(),
+            net.wide.bias().map(|bias| bias.detach().to_device(CPU)).transpose()?,
+        );
+        let (whole, x) = (initialize(whole, None, OptLevel::O2)?.0, normal(0, &[3, 288]));
+        let found = values(&net.wide.forward(&x.to_device(&rank.device)?)?);
+        assert!(distance(&found, &values(&whole.forward(&x)?)) < 1e-3);
+        assert_eq!(values(&net.wide.weight()) == values(&master), !sharded);
     }
     for (sharded, replicated) in changes[1].0.iter().zip(&changes[0].0) {
         assert!(

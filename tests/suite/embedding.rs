@@ -47,8 +47,9 @@ fn a_tied_head_has_one_entry_a_summed_gradient_and_stays_tied() -> Result<()> {
         let x = normal(0, &[3, 32]);
         assert_close(&model.head.forward(&x)?, &twin.head.forward(&x)?, 1e-6);
 
-        let grads = (model.loss(fused)? * -2.0)?.backward()?;
-        assert!(grads.get(model.table.embeddings()).is_none(), "the gradient must be packed");
+        let grads = msamp::backward(&(model.loss(fused)? * -2.0)?)?;
+        let entry = grads.get(model.table.embeddings()).unwrap();
+        assert!(entry.elem_count() < 3, "the gradient must be packed");
         let expected = (twin.loss(false)? * -2.0)?.backward()?;
         assert_close(
             &optimizer.gradient("table.weight", &grads)?.unwrap(),
@@ -71,7 +72,8 @@ fn an_untied_table_has_an_exact_sparse_gradient_while_its_optimizer_lives() -> R
         let varmap = VarMap::new();
         let table = nn::embedding(1000, 8, seeded(&varmap, 0))?;
         let ids = Tensor::new(&[[900u32, 2], [900, u32::MAX]], CPU)?;
-        let backward = || (table.forward(&ids)? * normal(1, &[2, 2, 8]))?.sum_all()?.backward();
+        let backward =
+            || msamp::backward(&(table.forward(&ids)? * normal(1, &[2, 2, 8]))?.sum_all()?);
         let dense = backward()?.get(table.embeddings()).unwrap().clone();
 
         let mut optimizer =
@@ -89,7 +91,7 @@ fn an_untied_table_has_an_exact_sparse_gradient_while_its_optimizer_lives() -> R
         );
 
         drop(optimizer);
-        assert!(backward()?.get(table.embeddings()).is_some());
+        assert_close(backward()?.get(table.embeddings()).unwrap(), &dense, 0.0);
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! Layers that fetch their weights as F16.
 
 use crate::support::*;
-use crate::warnings::assert_warns;
 
 struct Net {
     table: nn::Embedding,
@@ -104,18 +103,16 @@ fn a_bf16_table_and_a_frozen_layer_stay_as_they_would_be() -> Result<()> {
 }
 
 #[test]
-fn values_that_f16_cannot_hold_are_never_lost_in_silence() -> Result<()> {
-    assert_warns(&["`small.weight` are too small"], || {
-        let folder = tempfile::tempdir()?;
-        let (path, x) = (folder.path().join("weights"), normal(0, &[4, 4]));
-        map_of(&[("small.weight", &(&x * 1e-7)?), ("large.weight", &(&x * 1e6)?)]).save(&path)?;
-        let vb = nn::streaming_var_builder(&[path], Some(&VarMap::new()), DType::F32, CPU)?;
-        assert_fails!(
-            nn::weights_in_f16(|| nn::embedding(4, 4, vb.pp("large"))),
-            Error::Mismatch { .. }
-        );
-        Ok(nn::weights_in_f16(|| nn::embedding(4, 4, vb.pp("small"))).map(drop)?)
-    })
+fn values_that_f16_cannot_hold_are_refused() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, x) = (folder.path().join("weights"), normal(0, &[4, 4]));
+    map_of(&[("small.weight", &(&x * 1e-7)?), ("large.weight", &(&x * 1e6)?)]).save(&path)?;
+    let vb = nn::streaming_var_builder(&[path], Some(&VarMap::new()), DType::F32, CPU)?;
+    for name in ["large", "small"] {
+        let table = nn::weights_in_f16(|| nn::embedding(4, 4, vb.pp(name)));
+        assert_fails!(table, Error::Mismatch { reason, .. } if reason.contains(&format!("too {name}")));
+    }
+    Ok(())
 }
 
 #[test]

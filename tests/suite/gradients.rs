@@ -38,8 +38,8 @@ fn a_layer_used_twice_and_merged_stores_both_sum() -> Result<()> {
 }
 
 #[test]
-fn two_backward_passes_of_one_graph_step_or_accumulate_but_refuse_to_merge() -> Result<()> {
-    let (model, varmap, mut optimizer) = converted()?;
+fn two_backward_passes_of_one_graph_step_accumulate_or_merge() -> Result<()> {
+    let (model, _varmap, mut optimizer) = converted()?;
     let loss = model.loss(0)?;
     let (mut first, second) = (loss.backward()?, (&loss * 3.0)?.backward()?);
     assert_close(&of_b(&optimizer, &second), &(of_b(&optimizer, &first) * 3.0)?, 0.02);
@@ -49,21 +49,27 @@ fn two_backward_passes_of_one_graph_step_or_accumulate_but_refuse_to_merge() -> 
     optimizer.step(&second)?;
     optimizer.step(&first)?;
 
-    let before = snapshot(&varmap);
     first.extend(second)?;
-    assert_fails!(optimizer.step(&first), Error::AlteredGradients);
-    assert_eq!(snapshot(&varmap), before);
+    assert_close(&of_b(&optimizer, &first), &sum, 1e-6);
+
+    let mut lean = msamp::backward(&loss)?;
+    lean.extend(msamp::backward(&loss)?)?;
+    assert_fails!(optimizer.step(&lean), Error::AlteredGradients);
     Ok(())
 }
 
 #[test]
-fn a_store_that_was_scaled_by_hand_is_refused() -> Result<()> {
+fn a_store_whose_every_id_was_scaled_is_applied_so_or_refused() -> Result<()> {
     let (model, _varmap, mut optimizer) = converted()?;
-    let mut grads = model.loss(0)?.backward()?;
-    for id in grads.get_ids().copied().collect::<Vec<_>>() {
-        grads.insert_id(id, (grads.get_id(id).unwrap() * 0.5)?);
+    let (mut plain, mut lean) = (model.loss(0)?.backward()?, msamp::backward(&model.loss(0)?)?);
+    let expected = (of_b(&optimizer, &plain) * 0.5)?;
+    for grads in [&mut plain, &mut lean] {
+        for id in grads.get_ids().copied().collect::<Vec<_>>() {
+            grads.insert_id(id, (grads.get_id(id).unwrap() * 0.5)?);
+        }
     }
-    assert_fails!(optimizer.step(&grads), Error::AlteredGradients);
+    assert_close(&of_b(&optimizer, &plain), &expected, 0.0);
+    assert_fails!(optimizer.step(&lean), Error::AlteredGradients);
     Ok(())
 }
 
@@ -323,9 +329,9 @@ fn a_layer_that_is_applied_many_times_gets_the_sum_of_its_gradients() -> Result<
 #[test]
 fn a_store_without_candles_addition_to_zeros_is_accepted_unless_scaled() -> Result<()> {
     let (model, _varmap, optimizer) = converted()?;
-    let mut grads = model.loss(0)?.backward()?;
+    let mut grads = msamp::backward(&model.loss(0)?)?;
     let expected = of_b(&optimizer, &grads);
-    let is_carrier = |id: &_| grads.get_id(*id).unwrap().rank() == 8;
+    let is_carrier = |id: &_| grads.get_id(*id).unwrap().dims() == [1, 1, 1, 1, 1, 1, 1, 3];
     let carriers: Vec<_> = grads.get_ids().copied().filter(is_carrier).collect();
     assert_eq!(carriers.len(), 3);
     for &id in &carriers {

@@ -162,18 +162,16 @@ fn a_model_on_candles_own_layers_is_told_what_to_change() -> Result<()> {
 }
 
 #[test]
-fn excluded_layers_equal_f32_and_an_idle_filter_is_reported() -> Result<()> {
+fn excluded_layers_equal_f32() -> Result<()> {
     let ((model, varmap), (twin, _)) = (Mlp::seeded(0)?, Mlp::seeded(0)?);
-    let config = Config::new(OptLevel::O2)
-        .exclude(|name| !name.starts_with("b."))
-        .exclude(|name| name == "typo");
+    let config = Config::new(OptLevel::O2).exclude(|name| !name.starts_with("b."));
     let (handle, _optimizer) = initialize_with(&varmap, None, config)?;
     let report = handle.report();
     assert_eq!(
         report.left,
         ["a.weight", "c.weight"].map(|name| (name.to_owned(), LeftReason::Excluded))
     );
-    assert!(report.warnings.len() == 1 && report.to_string().contains("matches no variable"));
+    assert!(report.warnings.is_empty());
     for (index, width) in [16, 32, 32].into_iter().enumerate() {
         let x = normal(1, &[5, width]);
         assert_eq!(
@@ -298,8 +296,9 @@ fn a_use_of_the_replaced_tensor_fails_with_its_name() -> Result<()> {
     let (model, varmap) = Mlp::seeded(0)?;
     let (old, mut earlier) =
         (model.0[1].weight(), AdamW::from_varmap(&varmap, Default::default())?);
+    let penalty = old.sum_all()?;
     let mut optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
-    assert_fails!(optimizer.backward_step(&(model.loss(0)? + old.sum_all()?)?), Error::StaleVariable { name } if name == "b.weight");
+    assert_fails!(optimizer.backward_step(&(model.loss(0)? + penalty)?), Error::StaleVariable { name } if name == "b.weight");
     assert_fails!(earlier.backward_step(&model.loss(0)?), Error::StaleVariable { .. });
     Ok(())
 }

@@ -32,12 +32,12 @@ fn all_three_products_match_quantize_then_multiply() -> Result<()> {
             variable(seed + 100, &[leading, &[inputs]].concat()),
             normal(seed + 200, &[leading, &[outputs]].concat()),
         );
-        let y = layer.forward(&x)?;
+        let (y, weight) = (layer.forward(&x)?, layer.weight());
         let grads = (&y * &dy)?.sum_all()?.backward()?;
 
         let (x8, w8) = (
             quantized(&x, 448.0, 3, -6)?.reshape(((), inputs))?,
-            quantized(&layer.weight(), 448.0, 3, -6)?,
+            quantized_under(&weight, headroom(&weight), (448.0, 3, -6))?,
         );
         let (dy8, tolerance) = (
             quantized(&dy, 57344.0, 2, -14)?.reshape(((), outputs))?,

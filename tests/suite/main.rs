@@ -21,6 +21,7 @@ mod layering;
 mod loops;
 mod low_level;
 mod optimizers;
+mod ordinary;
 mod precision;
 mod processes;
 mod recipes;

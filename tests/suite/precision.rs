@@ -1,6 +1,5 @@
 //! What the low-bit formats could lose over a run: each is kept, or reported.
 
-use crate::processes::stderr_of;
 use crate::support::*;
 use crate::warnings::assert_warns;
 
@@ -144,10 +143,11 @@ fn floored_counts(
 }
 
 #[test]
-fn weights_that_the_second_moments_floor_holds_back_are_counted() -> Result<()> {
+fn weights_that_the_second_moments_floor_holds_back_are_counted_and_then_freed() -> Result<()> {
     for (dtype, width) in [(DType::F32, 256), (DType::F32, 100), (DType::F64, 256)] {
         let neighbours = 4 * (width as u64 - 1);
-        assert_eq!(floored_counts(dtype, width, false, |_| 1e5)?, [neighbours; 30]);
+        let outlier = floored_counts(dtype, width, false, |_| 1e5)?;
+        assert!(outlier[0] == neighbours && outlier[1..] == [0; 29], "{outlier:?}");
         let spike = floored_counts(dtype, width, false, |step| if step == 5 { 1e7 } else { 1.0 })?;
         assert_eq!(spike[..6], [0, 0, 0, 0, 0, neighbours]);
         assert_eq!(floored_counts(dtype, width, true, |_| 1e4)?, [0; 30]);
@@ -159,39 +159,37 @@ fn weights_that_the_second_moments_floor_holds_back_are_counted() -> Result<()> 
 }
 
 #[test]
-fn the_floor_draws_one_warning_for_an_outlier_or_a_faint_column_and_none_by_chance() -> Result<()> {
-    let stderr = stderr_of(|| {
-        mean_fall((OptLevel::O2, 1024), 30, |_| {}, |step| normal(step, &[1024, 256]))?;
-        floored_counts(DType::F32, 256, false, |_| 1e5)?;
-        floored_counts(DType::F64, 256, false, |_| 1e-5).map(drop)
-    })?;
-    assert!(stderr.is_none_or(|stderr| {
-        stderr.matches("warning: some weights of weight move more slowly").count() == 2
-            && stderr.matches("warning").count() == 2
-    }));
+fn a_faint_column_is_freed_at_the_tenth_step_and_chance_widens_nothing() -> Result<()> {
+    let faint = floored_counts(DType::F64, 256, false, |_| 1e-5)?;
+    assert!(faint[..10] == [4; 10] && faint[10..] == [0; 20], "{faint:?}");
+
+    let varmap = map_of(&[("weight", &normal(0, &[1024, 256]))]);
+    let (weight, mut optimizer) =
+        (entry(&varmap, "weight"), optimizer_at(&varmap, OptLevel::O2, rate(1e-3))?);
+    (0..30)
+        .try_for_each(|step| optimizer.step(&store(&[(&weight, &normal(step, &[1024, 256]))])))?;
+    assert_eq!(optimizer.state_bytes(), 1024 * (3 * 256 + 2 * 4));
     Ok(())
 }
 
 #[test]
-fn a_weight_at_the_end_of_f16s_range_is_counted_with_one_warning() -> Result<()> {
-    assert_warns(&["weight have reached 65504"], || {
-        let start = Tensor::from_iter((0..64).map(|at| if at < 3 { -65000f32 } else { 0.0 }), CPU)?;
-        let mut run = Creeping::new(&start.reshape((2, 32))?, OptLevel::O2)?;
-        run.optimizer.set_learning_rate(200.0);
-        for expected in [None, None, Some(3), Some(3)] {
-            run.train(1)?;
-            assert_eq!(
-                run.optimizer.last_report().unwrap().limited.first().map(|own| own.saturated),
-                expected
-            );
-        }
-        Ok(())
-    })
+fn a_weight_at_the_end_of_f16s_range_is_counted_and_the_next_step_refused() -> Result<()> {
+    let start = Tensor::from_iter((0..64).map(|at| if at < 3 { -65000f32 } else { 0.0 }), CPU)?;
+    let mut run = Creeping::new(&start.reshape((2, 32))?, OptLevel::O2)?;
+    run.optimizer.set_learning_rate(200.0);
+    for expected in [None, None, Some(3)] {
+        run.train(1)?;
+        let limited = &run.optimizer.last_report().unwrap().limited;
+        assert_eq!(limited.first().map(|own| own.saturated), expected);
+    }
+    let error = run.train(1).unwrap_err().downcast::<candle_core::Error>()?;
+    assert_fails!(Err::<(), _>(error), Error::WeightOverflow { names } if names == ["weight"]);
+    Ok(())
 }
 
 #[test]
-fn weights_too_small_for_f16_are_left_as_they_are_or_draw_a_warning() -> Result<()> {
-    assert_warns(&["cannot hold weight", "values for `b.weight` are too small"], || {
+fn weights_too_small_for_f16_are_left_as_they_are_or_refused() -> Result<()> {
+    assert_warns(&["cannot hold weight"], || {
         let tiny = (normal(0, &[32, 32]) * 1e-8)?;
         let varmap = map_of(&[("weight", &tiny)]);
         let layer = nn::Linear::new(entry(&varmap, "weight").into_inner(), None);
@@ -205,7 +203,8 @@ fn weights_too_small_for_f16_are_left_as_they_are_or_draw_a_warning() -> Result<
         let (_model, varmap) = Mlp::seeded(0)?;
         let handle = initialize(&varmap, None, OptLevel::O2)?.0;
         handle.set([("b.weight", (&tiny * 1e4)?), ("b.weight", tiny.zeros_like()?)])?;
-        Ok(handle.set([("b.weight", tiny)])?)
+        assert_fails!(handle.set([("b.weight", tiny)]), Error::Mismatch { .. });
+        Ok(())
     })
 }
 

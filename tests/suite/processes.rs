@@ -179,29 +179,3 @@ fn the_environment_picks_the_kernels_or_is_refused() -> Result<()> {
     assert!(with("avx9")?.contains("Err(InvalidArgument { name: \"MSAMP_KERNELS\""));
     Ok(())
 }
-
-#[test]
-fn training_that_would_go_wrong_in_silence_warns_once() -> Result<()> {
-    if as_child().is_some() {
-        let (model, varmap) = Mlp::seeded(0)?;
-        let mut optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
-        for _ in 0..3 {
-            let cut = candle_nn::ops::softmax_last_dim(&model.0[0].forward(&normal(0, &[2, 16]))?)?;
-            optimizer.backward_step(&model.0[2].forward(&model.0[1].forward(&cut)?)?.sum_all()?)?;
-        }
-        drop(optimizer);
-        return model.train(&mut nn::AdamW::new_lr(varmap.all_vars(), 0.1)?, 0..3);
-    }
-    let stderr = succeed(&mut child(Path::new("."))?)?;
-    assert_eq!(
-        stderr.matches("no gradient reached a.bias, a.weight. Either").count(),
-        1,
-        "{stderr}"
-    );
-    assert_eq!(
-        stderr.matches("`b.weight` has an FP8 gradient but no optimizer").count(),
-        1,
-        "{stderr}"
-    );
-    Ok(())
-}

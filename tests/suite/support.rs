@@ -73,8 +73,17 @@ pub fn assert_near(found: &Tensor, expected: &[f64], tolerance: f64) {
 
 /// Rounds to `mantissa` bits under the scale that maps the tensor's maximum to `max`.
 pub fn quantized(x: &Tensor, max: f32, mantissa: i32, min_exponent: i32) -> Result<Tensor> {
+    quantized_under(x, 1.0, (max, mantissa, min_exponent))
+}
+
+/// [`quantized`] with the maximum raised by `headroom`.
+pub fn quantized_under(
+    x: &Tensor,
+    headroom: f32,
+    (max, mantissa, min_exponent): (f32, i32, i32),
+) -> Result<Tensor> {
     let flat = x.to_dtype(DType::F32)?.flatten_all()?.to_vec1::<f32>()?;
-    let unit = flat.iter().fold(0f32, |max, x| max.max(x.abs())) / max;
+    let unit = flat.iter().fold(0f32, |max, x| max.max(x.abs())) * headroom / max;
     let round = |x: f32| {
         let scaled = f64::from(x * (1.0 / unit));
         let step = 2f64.powi((scaled.abs().log2().floor() as i32).max(min_exponent) - mantissa);
@@ -83,9 +92,30 @@ pub fn quantized(x: &Tensor, max: f32, mantissa: i32, min_exponent: i32) -> Resu
     Ok(Tensor::from_vec(flat.into_iter().map(round).collect(), x.shape(), CPU)?)
 }
 
+/// The factor on a weight's maxima: SplitMix64 over eight runs of 32 of its values.
+pub fn headroom(weight: &Tensor) -> f32 {
+    let all = values(weight);
+    if all.len() < 256 {
+        return 1.0;
+    }
+    let child = |key: u64, index: u64| {
+        let z = (index + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_add(key);
+        let z = (z ^ (z >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let z = (z ^ (z >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+        z ^ (z >> 31)
+    };
+    let hashed = (0..8).flat_map(|run| &all[all.len() / 8 * run..][..32]);
+    let key = hashed.fold(child(0, 0), |key, &x| child(key, (x as f32).to_bits().into()));
+    1.0 + (((key >> 12) as f64 + 0.5) / (1u64 << 52) as f64) as f32
+}
+
 /// A matrix in E4M3, with a scale for each row.
 pub fn quantized_rows(x: &Tensor) -> Result<Tensor> {
-    let rows = (0..x.dim(0)?).map(|row| quantized(&x.get(row)?, 448.0, 3, -6));
+    quantized_rows_under(x, 1.0)
+}
+
+pub fn quantized_rows_under(x: &Tensor, headroom: f32) -> Result<Tensor> {
+    let rows = (0..x.dim(0)?).map(|row| quantized_under(&x.get(row)?, headroom, (448.0, 3, -6)));
     Ok(Tensor::stack(&rows.collect::<Result<Vec<_>>>()?, 0)?)
 }
 

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use candle_core::backend::BackendStorage;
 use candle_core::{
     CpuStorage, CustomOp1, DType, InplaceOp1, Layout, Shape, Storage, StorageRef, Tensor,
 };
@@ -12,6 +13,7 @@ use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 use super::HostFactor;
+use crate::backend::hollow::require_values;
 use crate::backend::tensors::{encoding, untracked};
 use crate::backend::{HOST, unsupported_device};
 use crate::error::{Error, Result};
@@ -29,6 +31,7 @@ pub(in crate::backend) fn with_bytes<R>(
 ) -> Result<R> {
     let tensor = tensor.detach().contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();
+    require_values(&tensor, storage.dtype())?;
     if let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage {
         return Ok(read(&bytes[contiguous_range(layout)?]));
     }
@@ -47,6 +50,7 @@ impl<'a> Locked<'a> {
     pub fn new(tensor: &'a Tensor) -> Result<Self> {
         require_cpu_floats(tensor)?;
         let (storage, layout) = tensor.storage_and_layout();
+        require_values(tensor, storage.dtype())?;
         Ok(Self { storage, range: contiguous_range(layout)? })
     }
 
@@ -82,9 +86,9 @@ fn blocks_of(storage: &CpuStorage, range: Range<usize>) -> BlocksRef<'_> {
 /// steps: only a thread's first lock queues behind a writer, which is enough to give that its turn.
 /// The others are the kind that candle's own ops take.
 fn with_blocks<R>(tensor: &Tensor, read: impl FnOnce(BlocksRef) -> R) -> Result<R> {
-    struct Read<F, R>(Cell<Option<F>>, Cell<Option<R>>);
+    struct Read<'a, F, R>(Cell<Option<F>>, Cell<Option<R>>, &'a Tensor);
 
-    impl<F: FnOnce(BlocksRef) -> R, R> CustomOp1 for Read<F, R> {
+    impl<F: FnOnce(BlocksRef) -> R, R> CustomOp1 for Read<'_, F, R> {
         fn name(&self) -> &'static str {
             "msamp-read"
         }
@@ -94,6 +98,7 @@ fn with_blocks<R>(tensor: &Tensor, read: impl FnOnce(BlocksRef) -> R) -> Result<
             storage: &CpuStorage,
             layout: &Layout,
         ) -> candle_core::Result<(CpuStorage, Shape)> {
+            require_values(self.2, storage.dtype())?;
             let blocks = blocks_of(storage, contiguous_range(layout)?);
             self.1.set(self.0.take().map(|read| read(blocks)));
             Ok((CpuStorage::U8(Vec::new()), 0.into()))
@@ -109,7 +114,7 @@ fn with_blocks<R>(tensor: &Tensor, read: impl FnOnce(BlocksRef) -> R) -> Result<
         return Ok(sync::with(&IS_READING, true, || read(locked.blocks())));
     }
     require_cpu_floats(tensor)?;
-    let op = Read(Cell::new(Some(read)), Cell::new(None));
+    let op = Read(Cell::new(Some(read)), Cell::new(None), tensor);
     tensor.apply_op1_no_bwd(&op)?;
     op.1.take().ok_or_else(|| unsupported_device("a tensor", tensor.device()))
 }

@@ -70,6 +70,10 @@ impl Arrays for Cuda {
         driver::allocate(device, DType::F32, len)
     }
 
+    fn unusable(&self, device: &Device) -> Result<Storage> {
+        driver::allocate(device, DType::F4, 1)
+    }
+
     fn upload(&self, tensor: &Tensor, device: &Device) -> Result<Tensor> {
         let copy = output(device, tensor.dtype(), tensor.dims())?;
         let start = address(&copy, device)?;

@@ -12,6 +12,7 @@ use super::ranks::Ranks;
 use super::run::Run;
 use super::save;
 use super::trainer::Trainer;
+use crate::Report;
 use crate::cli::console::{quoted, say};
 use crate::cli::data::Shuffle;
 use crate::cli::device::open_device;
@@ -51,9 +52,8 @@ impl Job {
         let order = Shuffle::new(data.training.len(), run.settings.seed);
 
         let mut trainer = Trainer::new(source, run.settings.clone(), ranks.clone(), &device)?;
-        // Its advice on saving is for those who call the library.
-        let report = trainer.weights.report().to_string();
-        report.lines().filter(|line| !line.contains("`Fp8Model::")).for_each(|line| say!("{line}"));
+        // Its advice on F16 entries is for those who call the library.
+        say!("{}", Report { has_narrowed_entries: false, ..trainer.weights.report().clone() });
         let loss_before = trainer.evaluate(source, &data.held_out, folder)?;
         ensure!(
             loss_before.is_finite(),

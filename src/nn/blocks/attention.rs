@@ -104,6 +104,12 @@ impl AttentionBlock {
         self
     }
 
+    /// Moves the norm after the residual, as in BERT: `norm(x + output(attention(..)))`.
+    pub fn post_norm(mut self, post_norm: bool) -> Self {
+        self.frame.is_post_norm = post_norm;
+        self
+    }
+
     /// Whether a token sees only itself and earlier ones.
     pub fn causal(self, causal: bool) -> Self {
         Self { attention: self.attention.causal(causal), ..self }

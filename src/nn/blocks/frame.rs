@@ -1,22 +1,28 @@
-//! What both blocks are: `x + output(core(inputs(norm(x))))`, perhaps with a norm on the output.
+//! What all blocks are: `x + output(core(inputs(norm(x))))`, perhaps with a norm on the output.
 
 use candle_core::{DType, Module, Tensor};
 
 use super::Norm;
 use super::projection::{Group, Input, Projection};
-use crate::autograd::{graph, modes};
-use crate::backend::tensors::{matrix_dims, untracked};
-use crate::backend::{self, Backend, CoreBackward, LazyMatrix, NormCall, Reuse};
+use crate::autograd::graph;
+use crate::backend::tensors::{self, matrix_dims, untracked};
+use crate::backend::{self, Backend, CoreBackward, LazyMatrix, NormBackward, NormCall, Reuse};
 use crate::error::{Error, Result};
-use crate::nn::node::Operands;
+use crate::nn::node::{Operands, Place};
 use crate::nn::{Linear, ops_for, require_float};
 
 #[derive(Clone, Debug)]
 pub(super) struct Frame {
     norm: Norm,
+    /// Whether the norm follows the residual instead.
+    pub is_post_norm: bool,
     pub output_norm: Option<Norm>,
     /// The layers that read the norm, and then the output layer.
     pub projections: Vec<Projection>,
+}
+
+fn rounds(layer: &Linear) -> bool {
+    layer.slot.fp8().is_some() && layer.slot.rounding().is_some()
 }
 
 impl Frame {
@@ -39,7 +45,7 @@ impl Frame {
                 "[width]",
             ));
         }
-        Ok(Self { norm, output_norm: None, projections })
+        Ok(Self { norm, is_post_norm: false, output_norm: None, projections })
     }
 
     pub fn width(&self) -> usize {
@@ -69,10 +75,15 @@ impl Frame {
         x: &Tensor,
         core: impl FnOnce(&[Tensor]) -> candle_core::Result<Tensor>,
     ) -> candle_core::Result<Tensor> {
-        let ((inputs, output), normed) = (self.parts(), self.norm.forward(x)?);
+        let (inputs, output) = self.parts();
+        let normed = if self.is_post_norm { x.clone() } else { self.norm.forward(x)? };
         let operands = inputs.iter().map(|layer| layer.forward(&normed));
         let mixed = core(&operands.collect::<candle_core::Result<Vec<_>>>()?)?;
-        self.joined(x, output[0].forward(&mixed)?)
+        self.finished(self.joined(x, output[0].forward(&mixed)?)?)
+    }
+
+    fn finished(&self, sum: Tensor) -> candle_core::Result<Tensor> {
+        if self.is_post_norm { self.norm.forward(&sum) } else { Ok(sum) }
     }
 
     fn joined(&self, x: &Tensor, branch: Tensor) -> candle_core::Result<Tensor> {
@@ -106,16 +117,15 @@ impl Frame {
 
     /// Whether every product's operands are rounded, an adapter's too.
     fn is_rounded(&self) -> bool {
-        self.layers().all(|layer| layer.slot.fp8().is_some()) && modes::rounds_operands()
+        self.layers().all(|layer| rounds(&layer))
     }
 
     /// The dtype between a block's products. Its rounding is small beside that of their operands.
     fn inner_dtype(&self) -> DType {
-        let is_converted = self.projections.iter().all(|own| own.base().slot.fp8().is_some());
-        if is_converted && modes::rounds_operands() { DType::BF16 } else { DType::F32 }
+        if self.projections.iter().all(|own| rounds(own.base())) { DType::BF16 } else { DType::F32 }
     }
 
-    /// The block as one graph node, but for an output norm.
+    /// The block as one graph node, but for a norm that follows its layers.
     ///
     /// `core` is given a matrix from each input layer. Its backward gives their gradients, and then
     /// one for each of its `gains` that is tracked.
@@ -126,7 +136,49 @@ impl Frame {
         gains: &[Tensor],
         core: impl FnOnce(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>,
     ) -> candle_core::Result<Tensor> {
+        if self.is_post_norm {
+            return self.finished(self.node(
+                name,
+                &self.projections[0].base().sources.enter(x)?,
+                gains,
+                core,
+            )?);
+        }
         self.norm.layer.sources().run("LayerNorm", x, |x| self.node(name, x, gains, core))
+    }
+
+    /// What the input layers read, its backward, and the places of `x`, the gain and the bias.
+    fn input_norm(
+        &self,
+        backend: &dyn Backend,
+        x: &Tensor,
+        dtype: DType,
+        operands: &mut Operands,
+    ) -> Result<(LazyMatrix, NormBackward, [Option<Place>; 3])> {
+        if self.is_post_norm {
+            let (shape, own_dtype) = (x.shape().clone(), x.dtype());
+            let backward = move |dy: &Tensor, residual: Option<&Tensor>| {
+                let dx = dy.reshape(&shape)?;
+                let sum = |residual| tensors::sum(&dx, &tensors::converted(residual, DType::F32)?);
+                Ok(vec![Some(residual.map_or(Ok(dx.clone()), sum)?.to_dtype(own_dtype)?)])
+            };
+            return Ok((x.clone().into(), Box::new(backward), [operands.add(x), None, None]));
+        }
+        let (weight, bias) = (&self.norm.gain()?, self.norm.layer.bias());
+        let places =
+            [operands.add(x), operands.add(weight), bias.and_then(|own| operands.add(own))];
+        let call = NormCall {
+            x,
+            weight,
+            bias,
+            eps: self.norm.layer.eps() as f32,
+            remove_mean: self.norm.layer.remove_mean(),
+            dtype,
+            trains_weight: places[1].is_some(),
+            trains_bias: places[2].is_some(),
+        };
+        let (normed, backward) = backend.block_norm(call)?;
+        Ok((normed, backward, places))
     }
 
     fn node(
@@ -138,22 +190,9 @@ impl Frame {
     ) -> candle_core::Result<Tensor> {
         let (backend, reuse) = (backend::of(x.device())?, Reuse::begin());
         let ((inputs, output), dtype) = (self.parts(), self.inner_dtype());
-        let (mut operands, weight, bias) =
-            (Operands::default(), &self.norm.gain()?, self.norm.layer.bias());
-        let places =
-            [operands.add(x), operands.add(weight), bias.and_then(|own| operands.add(own))];
+        let mut operands = Operands::default();
+        let (normed, norm, places) = self.input_norm(backend, x, dtype, &mut operands)?;
         let gains: Vec<_> = gains.iter().filter_map(|gain| operands.add(gain)).collect();
-        let call = NormCall {
-            x,
-            weight,
-            bias,
-            eps: self.norm.layer.eps() as f32,
-            remove_mean: self.norm.layer.remove_mean(),
-            dtype,
-            trains_weight: places[1].is_some(),
-            trains_bias: places[2].is_some(),
-        };
-        let (normed, norm) = backend.block_norm(call)?;
 
         let is_tracked = places.iter().any(Option::is_some);
         let input = Input { x: normed, is_tracked, residual: None, dtype };

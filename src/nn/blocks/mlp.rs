@@ -1,105 +1,73 @@
 use candle_core::{Module, Tensor};
 
+use super::Projection;
 use super::frame::Frame;
-use super::{Norm, Projection};
-use crate::backend::{Backend, CoreBackward, Curve, LazyMatrix, Step};
-use crate::error::Result;
+use crate::backend::{Curve, Step};
+use crate::error::{Error, Result};
 use crate::nn::{Activation, LayerNorm, ops, ops_for};
 
-/// `x + down(silu(gate(n)) * up(n))` with `n = norm(x)`, as one graph node. `x` is `[.., width]`.
+/// `x + down(activation(up(norm(x))))` as one graph node: the MLP of GPT-2, or with
+/// [`Self::post_norm`] that of BERT. `x` is `[.., width]`.
 ///
-/// Its layers stay ordinary ones: [`initialize`](crate::initialize) converts them, before or after
-/// the block is built. Once all are converted, what the block keeps for backward has 8 or 16 bits. In
-/// F64, for second derivatives, and on a GPU until all are converted, it composes the layers and ops of `nn`.
+/// What [`GatedMlp`](super::GatedMlp) says of layers and devices holds here too.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};
-/// use msamp::nn::{self, GatedMlp, Module};
+/// use msamp::nn::{self, Activation, Mlp, Module};
 /// # let varmap = nn::VarMap::new();
 /// # let vb = nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu);
-/// let mlp = GatedMlp::new(
-///     nn::rms_norm(8, 1e-5, vb.pp("norm"))?,
-///     nn::linear_no_bias(8, 32, vb.pp("gate"))?,
-///     nn::linear_no_bias(8, 32, vb.pp("up"))?,
-///     nn::linear_no_bias(32, 8, vb.pp("down"))?,
+/// let mlp = Mlp::new(
+///     nn::layer_norm(8, 1e-5, vb.pp("norm"))?,
+///     nn::linear(8, 32, vb.pp("up"))?,
+///     nn::linear(32, 8, vb.pp("down"))?,
+///     Activation::NewGelu,
 /// )?;
 /// let y = mlp.forward(&Tensor::ones((2, 5, 8), DType::F32, &Device::Cpu)?)?;
 /// assert_eq!(y.dims(), [2, 5, 8]);
 /// # Ok::<(), msamp::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct GatedMlp {
+pub struct Mlp {
     frame: Frame,
-    is_gelu: bool,
+    activation: Activation,
+    curve: Curve,
 }
 
-impl GatedMlp {
-    /// `norm` is an [`RmsNorm`](crate::nn::RmsNorm) or a [`LayerNorm`]. It fails unless the shapes fit.
+impl Mlp {
+    /// `norm` is an [`RmsNorm`](crate::nn::RmsNorm) or a [`LayerNorm`]. It fails unless the shapes fit, and
+    /// for `Activation::Swiglu`, which is a gate.
     pub fn new(
         norm: impl Into<LayerNorm>,
-        gate: impl Into<Projection>,
         up: impl Into<Projection>,
         down: impl Into<Projection>,
+        activation: Activation,
     ) -> Result<Self> {
-        Self::of(norm.into().into(), [gate.into(), up.into(), down.into()])
-    }
-
-    pub(crate) fn of(norm: Norm, projections: [Projection; 3]) -> Result<Self> {
-        let frame = Frame::new(norm, projections.into())?;
+        let gate = || Error::invalid("the activation", "SwiGLU", "without a gate: use `GatedMlp`");
+        let curve = ops::curve_of(activation).ok_or_else(gate)?;
+        let frame = Frame::new(norm.into().into(), vec![up.into(), down.into()])?;
         let (layers, width) = (&frame.projections, frame.width());
-        let inner = layers[0].require("gate", width, None)?;
-        layers[1].require("up", width, Some(inner))?;
-        layers[2].require("down", inner, Some(width))?;
-        Ok(Self { frame, is_gelu: false })
+        let inner = layers[0].require("up", width, None)?;
+        layers[1].require("down", inner, Some(width))?;
+        Ok(Self { frame, activation, curve })
     }
 
-    /// The tanh form of GELU in place of SiLU.
-    pub(crate) fn gelu(self, is_gelu: bool) -> Self {
-        Self { is_gelu, ..self }
-    }
-
-    /// A norm between the last layer and the residual.
-    pub(crate) fn output_norm(mut self, norm: Option<Norm>) -> Self {
-        self.frame.output_norm = norm;
+    /// Moves the norm after the residual, as in BERT: `norm(x + down(activation(up(x))))`.
+    pub fn post_norm(mut self, post_norm: bool) -> Self {
+        self.frame.is_post_norm = post_norm;
         self
     }
-
-    /// Gate, up and down. A replacement must have the same shape.
-    pub(crate) fn projections_mut(&mut self) -> &mut [Projection] {
-        &mut self.frame.projections
-    }
-
-    pub(crate) fn projections(&self) -> &[Projection] {
-        &self.frame.projections
-    }
 }
 
-impl Module for GatedMlp {
+impl Module for Mlp {
     fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         self.frame.check(x)?;
-        let is_served = !self.is_gelu || ops_for(&[x])?.has_activations();
-        if !is_served || !self.frame.can_fuse(x, &[])? {
-            return self.frame.composed(x, |both| match self.is_gelu {
-                true => ops::activate(&both[0], Activation::GeluPytorchTanh)? * &both[1],
-                false => ops::silu_mul(&both[0], &both[1]),
-            });
+        if !ops_for(&[x])?.has_activations() || !self.frame.can_fuse(x, &[])? {
+            return self.frame.composed(x, |up| ops::activate(&up[0], self.activation));
         }
-        self.frame.fused("gated-mlp", x, &[], |backend, both| match self.is_gelu {
-            true => gelu_mul(backend, &both[0], both[1].clone()),
-            false => backend.block_silu_mul(&both[0], &both[1]),
+        self.frame.fused("mlp", x, &[], |backend, up| {
+            let (activated, step) = Step::of(backend.activation(&up[0], self.curve), up[0].dims())?;
+            let backward = move |dy: &Tensor| Ok(vec![step.back(dy)?.remove(0).into()]);
+            Ok((activated.into(), Box::new(backward)))
         })
     }
-}
-
-fn gelu_mul(
-    backend: &dyn Backend,
-    gate: &Tensor,
-    up: Tensor,
-) -> Result<(LazyMatrix, CoreBackward)> {
-    let (opening, gelu) = Step::of(backend.activation(gate, Curve::GeluTanh), gate.dims())?;
-    let product = (&opening * &up)?;
-    let backward = move |dy: &Tensor| {
-        Ok(vec![gelu.back(&(dy * &up)?)?.remove(0).into(), (dy * &opening)?.into()])
-    };
-    Ok((product.into(), Box::new(backward)))
 }

@@ -5,13 +5,15 @@
 
 mod attention;
 mod frame;
+mod gated_mlp;
 mod mlp;
 mod norm;
 mod positions;
 mod projection;
 
 pub use attention::AttentionBlock;
-pub use mlp::GatedMlp;
+pub use gated_mlp::GatedMlp;
+pub use mlp::Mlp;
 pub(crate) use norm::Norm;
 pub use positions::Positions;
 pub use projection::Projection;

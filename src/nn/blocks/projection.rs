@@ -76,7 +76,7 @@ impl Projection {
         self.adapter().is_ok() && self.base().adapter().is_some()
     }
 
-    pub(super) fn layers(&self) -> impl Iterator<Item = Linear> {
+    pub(crate) fn layers(&self) -> impl Iterator<Item = Linear> {
         let adapter =
             self.low_rank().into_iter().flat_map(|own| [own.down.clone(), own.up.clone()]);
         [self.base().clone()].into_iter().chain(adapter)
@@ -153,9 +153,8 @@ impl Group {
         operands: &mut Operands,
     ) -> Result<(Vec<Storage>, Self)> {
         let mut apply = |layer: &Linear, input: &mut Shared, is_tracked: bool| -> Result<_> {
-            let mut product = Product::new(&layer.slot)?
-                .expect("a back end that serves blocks has it")
-                .in_block();
+            let mut product =
+                Product::new(&layer.slot)?.expect("a back end that serves blocks has it");
             let term = product.term(input, is_tracked, layer.route()?, layer.bias(), operands)?;
             Ok((product, term))
         };

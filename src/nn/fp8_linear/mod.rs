@@ -15,8 +15,7 @@ use crate::autograd::modes;
 use crate::backend::{self, Array, Cast, Fp8Weight, Weight, device, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::{Format, Recipe};
-use crate::param::carrier::{self, Piece};
-use crate::param::{Fp8Mode, Route, Slot};
+use crate::param::{Fp8Mode, Piece, Route, Slot, carrier};
 pub(super) use casts::Shared;
 pub(super) use product::Product;
 
@@ -24,10 +23,8 @@ pub(super) use product::Product;
 /// [`Recipe`] says.
 ///
 /// [`initialize`](crate::initialize) returns one for a single layer. It owns the weight from then
-/// on: a VarMap behind the original layer no longer follows it.
-///
-/// Its weight gradient is stored in FP8, where `GradStore::get` does not find it. Read, clip and
-/// accumulate it through the [optimizer](crate::optim::AnyAdam).
+/// on, and the original variable loses its values at the first step. For a layer of a VarMap that is to be
+/// saved, pass the VarMap instead.
 #[derive(Clone, Debug)]
 pub struct Fp8Linear {
     pub(crate) layer: Linear,
@@ -103,26 +100,29 @@ fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor
             && matches!(slot.weight(), Weight::Tensor(master) if master.dtype() == dtype);
         return Ok(if must_copy { value.force_contiguous()? } else { value });
     };
-    let (encoding, slot, operand) = (carrier::encoding(slot), slot.clone(), carrier.tensor.clone());
+    let (encoding, slot, operands) = (carrier::encoding(slot), slot.clone(), carrier.operands());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
         let current = current_value(&slot, dtype)?;
         if !tensors::same_values(output, &current)? {
-            let name = slot.name().unwrap_or_default();
-            return Err(Error::StaleVariable { name });
+            return Err(Error::StaleVariable { name: slot.label() });
         }
         let dy = nan_where_stale(dy, output, &current)?;
         let packed = Array::encoded(&dy, encoding)?;
-        Ok(vec![Some(carrier.send(&slot, Piece::Packed(Arc::new(packed)))?)])
+        carrier.send(&slot, Piece::Packed(Arc::new(packed)))
     };
     let value = (tensors::copied_storage(&value)?, value.dims());
-    graph::attach("fp8-weight", &[Some(&operand)], value, backward)
+    graph::attach("fp8-weight", &operands.iter().map(Some).collect::<Vec<_>>(), value, backward)
 }
 
 pub(super) fn weight(slot: &Arc<Slot>) -> Result<Tensor> {
     match (slot.fp8(), slot.weight()) {
         (None, Weight::Tensor(weight)) if !slot.is_narrowed() => Ok(graph::finish(weight)),
-        _ => packing_weight(slot, slot.route(|_| true)?, slot.dtype),
+        _ => {
+            let route = slot.route(|_| true)?;
+            let key = if route.trains() { slot.lend_key()? } else { None };
+            key.map_or_else(|| packing_weight(slot, route, slot.dtype), Ok)
+        }
     }
 }
 

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::casts::{Needs, Shared};
-use crate::autograd::modes::{self, REPLAYING};
+use crate::autograd::modes::REPLAYING;
 use crate::backend::tensors::{converted, untracked};
 use crate::backend::{self, Arithmetic, Backend, Factor, Output, Term, Weight};
 use crate::error::Result;
 use crate::fp8::{Encoding, Recipe};
 use crate::nn::node::{Collected, Operands, Place};
-use crate::param::{Fp8Mode, Operand, Route, Slot, carrier};
+use crate::param::{Contribution, Fp8Mode, Operand, Route, Slot, carrier};
 
 const GIVEN: &str = "a back end leaves out only the transpose of a weight";
 
@@ -22,7 +22,6 @@ pub(in crate::nn) struct Product {
     /// `None` if nothing is rounded.
     mode: Option<Fp8Mode>,
     gradient_encoding: Encoding,
-    shifts_weight: bool,
     for_input: Option<ForInput>,
     for_weight: Option<ForWeight>,
     bias: Option<(Place, DType)>,
@@ -45,8 +44,8 @@ impl Product {
     pub fn new(slot: &Arc<Slot>) -> Result<Option<Self>> {
         let backend = backend::of(&slot.device)?;
         // A tied head is rounded only to int8.
-        let mode = slot.fp8().or(slot.mode().filter(|mode| mode.recipe == Recipe::Int8));
-        let mode = mode.filter(|_| modes::rounds_operands());
+        let mode =
+            slot.rounding().filter(|mode| slot.fp8().is_some() || mode.recipe == Recipe::Int8);
         if mode.is_some_and(|mode| mode.recipe == Recipe::Int8) {
             backend.gemm_name(&slot.device, Arithmetic::Int8)?;
         }
@@ -55,17 +54,10 @@ impl Product {
             backend,
             mode,
             gradient_encoding: carrier::encoding(slot),
-            shifts_weight: false,
             for_input: None,
             for_weight: None,
             bias: None,
         }))
-    }
-
-    /// For a layer of a block, whose weight's rounding [shifts](backend::Cast::shifts). A layer on its own
-    /// promises the scale of the exact maximum.
-    pub fn in_block(self) -> Self {
-        Self { shifts_weight: true, ..self }
     }
 
     /// The layer's output, as a graph node of its own.
@@ -98,7 +90,7 @@ impl Product {
         bias: Option<&Tensor>,
         operands: &mut Operands,
     ) -> Result<Term> {
-        let needs = Needs { plain: true, transposed: route.operand().is_some() };
+        let needs = Needs { plain: true, transposed: route.trains() };
         let [a, input_t] = self.factors(input, needs)?;
         let weight = self.slot.weight();
         let [b, weight_t] = match &weight {
@@ -147,7 +139,7 @@ impl Product {
 
     fn weight_operand(&self, master: &Tensor) -> Shared {
         let mut operand = Shared::new(master.clone(), Operand::Weight);
-        operand.shifts = self.shifts_weight;
+        operand.shifts = backend::shifts_rounding(master.elem_count());
         operand
     }
 
@@ -211,11 +203,7 @@ impl Product {
             (self.backend, self.gradient_encoding, self.arithmetic());
         let product =
             move |a: &Factor, b: &Factor| backend.multiply_packed(a, b, encoding, arithmetic);
-        gradients.carry(carrier::contribution_of_product(
-            &self.slot,
-            [dy_t, &saved.input_t],
-            product,
-        )?);
+        gradients.carry(Contribution::of_product(&self.slot, [dy_t, &saved.input_t], product)?);
         Ok(())
     }
 }

@@ -4,12 +4,10 @@ use candle_core::Tensor;
 
 use super::cross_entropy::of_logits;
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes;
 use crate::backend::{Arithmetic, HeadCall, HeadLoss, Targets, Wanted, WeightGradient};
 use crate::error::{Error, Result};
 use crate::nn::{Linear, ops_for, working_dtype};
-use crate::param::carrier::{self, Piece};
-use crate::param::{Fp8Mode, Route, Slot};
+use crate::param::{Fp8Mode, Piece, Route, Slot, carrier};
 
 /// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits, unless the
 /// head has an [adapter](crate::Adapters).
@@ -47,18 +45,17 @@ pub fn linear_cross_entropy(
         }
     };
     let (route, bias) = (head.route()?, head.bias());
-    let hidden = &head.sources.cut_input(hidden);
+    let hidden = &head.sources.enter(hidden)?;
     if classes > 0 && head.adapter().is_none() && bias.is_none_or(|bias| bias.dims() == [classes]) {
         let wanted = Wanted {
             input: graph::tracks(hidden),
-            weight: route.operand().is_some(),
+            weight: route.trains(),
             packed: matches!(route, Route::Carried(_)).then(|| carrier::encoding(&head.slot)),
             sums_in_f16: head.slot.is_built_narrow || head.slot.is_wanted(|wants| wants.early),
             bias: bias.is_some_and(graph::tracks),
         };
         let weight = head.slot.weight();
-        let mode = head.slot.mode().filter(|_| modes::rounds_operands());
-        let arithmetic = mode.map_or(Arithmetic::Exact, Fp8Mode::arithmetic);
+        let arithmetic = head.slot.rounding().map_or(Arithmetic::Exact, Fp8Mode::arithmetic);
         let call =
             HeadCall { hidden, weight, bias, target, ignored: ignore_index, wanted, arithmetic };
         if let Some(loss) = ops_for(&[hidden])?.head_loss(call)? {
@@ -78,18 +75,19 @@ fn attach_loss(
     bias: Option<&Tensor>,
     loss: HeadLoss,
 ) -> Result<Tensor> {
-    let (slot, operand) = (slot.clone(), route.operand().cloned());
+    let (slot, operands) = (slot.clone(), route.operands());
     let backward = move |Backward { dy, .. }: Backward| {
         let gradients = (loss.backward)(dy)?;
         let weight = match (gradients.weight, &route) {
-            (Some(WeightGradient::Dense(gradient)), _) => Some(gradient),
+            (Some(WeightGradient::Dense(gradient)), _) => vec![Some(gradient)],
             (Some(WeightGradient::Packed(array)), Route::Carried(carrier)) => {
-                Some(carrier.send(&slot, Piece::Packed(array))?)
+                carrier.send(&slot, Piece::Packed(array))?
             }
-            _ => None,
+            _ => vec![None; route.operands().len()],
         };
-        Ok(vec![gradients.hidden, weight, gradients.bias])
+        Ok([vec![gradients.hidden], weight, vec![gradients.bias]].concat())
     };
-    let inputs = [Some(hidden), operand.as_ref(), bias];
+    let inputs: Vec<_> =
+        [Some(hidden)].into_iter().chain(operands.iter().map(Some)).chain([bias]).collect();
     graph::attach("linear-cross-entropy", &inputs, (loss.value, &[]), backward)
 }

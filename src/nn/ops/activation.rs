@@ -1,6 +1,6 @@
 //! Activations with PyTorch's values and gradients at every finite input, kinks included.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use candle_nn::Activation;
 
 use super::swiglu;
@@ -14,8 +14,13 @@ use crate::nn::{attach_fused, ops_for, require_float};
 /// [`Activation`] is candle's own type, and its `forward` is not: in 16 bits or at large inputs,
 /// several of its gradients are wrong or NaN.
 pub fn activate(xs: &Tensor, activation: Activation) -> Result<Tensor> {
-    let curve = match activation {
-        Activation::Swiglu => return swiglu(xs),
+    curve_of(activation).map_or_else(|| swiglu(xs), |curve| apply(xs, curve))
+}
+
+/// `None` for SwiGLU, which is no function of one value.
+pub(in crate::nn) fn curve_of(activation: Activation) -> Option<Curve> {
+    Some(match activation {
+        Activation::Swiglu => return None,
         Activation::Gelu => Curve::Gelu,
         Activation::NewGelu | Activation::GeluPytorchTanh => Curve::GeluTanh,
         Activation::Relu => Curve::Relu,
@@ -28,8 +33,7 @@ pub fn activate(xs: &Tensor, activation: Activation) -> Result<Tensor> {
         Activation::HardSwish => Curve::HardSwish,
         Activation::Elu(alpha) => Curve::Elu { alpha, gain: 1.0 },
         Activation::LeakyRelu(slope) => Curve::LeakyRelu { slope },
-    };
-    apply(xs, curve)
+    })
 }
 
 /// `x * sigmoid(x)`.
@@ -40,6 +44,25 @@ pub fn silu(xs: &Tensor) -> Result<Tensor> {
 /// `1 / (1 + e^-x)`.
 pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
     apply(xs, Curve::Sigmoid)
+}
+
+/// `ln(sigmoid(x))`, with PyTorch's value and gradient at every input. Taking the logarithm of
+/// [`sigmoid`] gives an infinity from -104 down, and zero from 17 up.
+pub fn log_sigmoid(xs: &Tensor) -> Result<Tensor> {
+    require_float(xs)?;
+    if xs.elem_count() == 0 {
+        return Ok(graph::finish(xs.clone()));
+    }
+    in_f32([xs], |[x]| {
+        let is_positive = x.gt(0.0)?;
+        let small = is_positive.where_cond(&x.neg()?, x)?.exp()?;
+        // `ln(1 + small)`, by a series where adding one would lose its digits.
+        let cut = if x.dtype() == DType::F64 { 1e-3 } else { 0.04 };
+        let horner = |sum: Tensor, power: f64| (sum * &small)?.affine(-1.0, power.recip());
+        let series = [3.0, 2.0, 1.0].into_iter().try_fold(small.affine(-0.2, 0.25)?, horner)?;
+        let log = small.lt(cut)?.where_cond(&(series * &small)?, &(&small + 1.0)?.log()?)?;
+        masked(x, &is_positive, 0.0)? - log
+    })
 }
 
 /// `(x + 3) / 6`, clamped to `[0, 1]`.

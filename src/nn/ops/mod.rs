@@ -13,8 +13,8 @@ mod select;
 mod softmax;
 mod swiglu;
 
-pub(super) use activation::masked;
-pub use activation::{activate, hard_sigmoid, leaky_relu, mish, selu, sigmoid, silu};
+pub use activation::{activate, hard_sigmoid, leaky_relu, log_sigmoid, mish, selu, sigmoid, silu};
+pub(super) use activation::{curve_of, masked};
 pub use candle_nn::ops::*;
 pub(crate) use dropout::require_probability;
 pub use dropout::{Dropout, dropout};

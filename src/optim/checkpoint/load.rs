@@ -6,46 +6,57 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{
-    AVERAGE, FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, recipes, stored_dtype,
+    AVERAGE, FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, most_precise, recipes,
+    stored_dtype,
 };
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
+use crate::backend::tensors::own_copy;
 use crate::error::{Error, Result, warn};
 use crate::file::TensorFile;
 use crate::fp8::Encoding;
-use crate::optim::average::own_copy;
+use crate::optim::AnyAdam;
 use crate::optim::rule::{Layout, StateName};
 use crate::optim::trained_var::{Shard, TrainedVar};
-use crate::optim::{AnyAdam, Options};
 use crate::param::{Stream, assign};
 
 impl AnyAdam {
     /// Checks the whole file first. Then it is read again, in place, one variable at a time.
-    pub(crate) fn load(&mut self, varmap: Option<&VarMap>, path: &Path) -> Result<()> {
-        let checked = self.open(varmap, path);
+    /// `read` is given the program's own data, as part of that check.
+    pub(crate) fn load<T>(
+        &mut self,
+        varmap: Option<&VarMap>,
+        path: &Path,
+        read: impl FnOnce(Option<&str>) -> Result<T>,
+    ) -> Result<T> {
+        let checked = self.open(varmap, path, read);
         let Some(peers) = self.peers.clone() else {
-            let (file, manifest, _) = checked?;
-            return self.restore(varmap, &file, manifest);
+            let (file, manifest, _, data) = checked?;
+            return self.restore(varmap, &file, manifest).map(|()| data);
         };
-        let (file, manifest, checksum) = match checked {
+        let (file, manifest, checksum, data) = match checked {
             Ok(checked) => checked,
-            Err(error) => return peers.agree_on_checkpoint(Err(error)),
+            Err(error) => {
+                return Err(peers.agree_on_checkpoint(Err(error)).expect_err("an error fails all"));
+            }
         };
         peers.agree_on_checkpoint(Ok(checksum))?;
         let restored = self.restore(varmap, &file, manifest);
-        peers.after_load(self, restored)
+        peers.after_load(self, restored).map(|()| data)
     }
 
     /// A file that fits. Of the variables that `Config::freeze` took out, this optimizer then has
     /// those that the file's had.
-    fn open(
+    fn open<T>(
         &mut self,
         varmap: Option<&VarMap>,
         path: &Path,
-    ) -> Result<(TensorFile, Manifest, [u8; 4])> {
+        read: impl FnOnce(Option<&str>) -> Result<T>,
+    ) -> Result<(TensorFile, Manifest, [u8; 4], T)> {
         self.saved_variables(varmap)?;
         let file = TensorFile::open(path)?;
         let (mut manifest, checksum) = read_manifest(&file)?;
+        let data = read(manifest.user_data.as_deref())?;
         let before: HashSet<_> = self.set_aside.iter().map(|own| own.name.clone()).collect();
         let is_trained = |own: &TrainedVar| {
             let is_inside = !before.contains(&own.name);
@@ -60,7 +71,7 @@ impl AnyAdam {
             self.rearrange(|own| !before.contains(&own.name))?;
             return Err(error);
         }
-        Ok((file, manifest, checksum))
+        Ok((file, manifest, checksum, data))
     }
 
     fn check_file(
@@ -70,21 +81,12 @@ impl AnyAdam {
         manifest: &mut Manifest,
     ) -> Result<()> {
         let variables = self.saved_variables(varmap)?;
-        let Options { f32_master, second_moment_8bit, factored, step_in_backward, .. } =
-            self.options;
-        if manifest.options.factored && !factored {
+        if manifest.options.factored && !self.options.factored {
             warn(
                 "the checkpoint's second moment is factored, and this optimizer's is not: it goes on as Adam",
             );
         }
-        manifest.options = Options {
-            f32_master,
-            second_moment_8bit,
-            factored,
-            step_in_backward,
-            average_decay: manifest.options.average_decay.or(self.options.average_decay),
-            ..manifest.options.clone()
-        };
+        manifest.options = self.chosen.merge(&self.options, &manifest.options);
         self.check_settings(manifest)?;
         check_weights(file, &variables)?;
         self.check_state(file, manifest)?;
@@ -101,13 +103,15 @@ impl AnyAdam {
         recipes::restore(self.layers_of(&variables).differences(&manifest.recipes)?);
         for (name, Saved { var, shard }) in variables {
             if var.elem_count() > 0 {
-                assign(&name, &var, &most_precise_value(file, &name, shard)?)?;
+                assign(&var, &most_precise_value(file, &name, shard)?)?;
             }
         }
         let layout =
             Layout { level: self.level, options: &manifest.options, beta1: manifest.params.beta1 };
         for variable in &mut self.variables {
             read_state(file, variable, &manifest.variables[&variable.name])?;
+            variable.average =
+                variable.average.take().filter(|_| manifest.options.average_decay.is_some());
             // Ranks need one key, and would draw theirs from different shards.
             if let (Stream::After(key), Some(_)) = (variable.stream, &self.peers) {
                 variable.restore_stream(Stream::Key(key));
@@ -131,7 +135,7 @@ impl AnyAdam {
         self.clear_accumulated();
         (self.hyperparameters, self.options, self.counts) =
             (manifest.params.into(), manifest.options, manifest.counts);
-        self.report = None;
+        (self.report, self.limits) = Default::default();
         self.reindex();
 
         Ok(())
@@ -269,17 +273,14 @@ fn most_precise_value(file: &TensorFile, name: &str, shard: Option<&Shard>) -> R
     if file.info(&master).is_err() {
         return Ok(weight);
     }
-    let master = read(&master)?;
-    Ok(master
-        .to_dtype(weight.dtype())?
-        .eq(&weight)?
-        .where_cond(&master, &weight.to_dtype(master.dtype())?)?)
+    most_precise(&weight, &read(&master)?)
 }
 
 fn read_state(file: &TensorFile, variable: &mut TrainedVar, trained: &Trained) -> Result<()> {
     (variable.steps, variable.group, variable.state) =
         (trained.steps, trained.group, Default::default());
     variable.restore_stream(trained.stream);
+    variable.has_wide_moments = trained.wide;
     if variable.freezing.was_set_aside {
         variable.thaw();
     }

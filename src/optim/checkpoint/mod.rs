@@ -3,14 +3,16 @@
 mod load;
 mod recipes;
 mod save;
+pub(crate) mod user_data;
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{DType, Var};
+use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
 use safetensors::Dtype;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::any_adam::Counts;
@@ -28,7 +30,7 @@ use crate::sync::lock;
 
 const FORMAT: &str = "msamp-checkpoint";
 /// The latest format. There is no format 2: programs rely on that number being refused.
-const VERSION: u64 = 4;
+const VERSION: u64 = 5;
 const WEIGHT: &str = "weight/";
 const AVERAGE: &str = "average/";
 
@@ -49,11 +51,17 @@ struct Manifest {
     /// The groups of the variables that `Config::freeze` has set aside.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     frozen_groups: BTreeMap<String, Overrides>,
+    /// The program's own value, as JSON text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    user_data: Option<String>,
 }
 
 impl Manifest {
     /// The first format that can hold it. Writing that one lets earlier releases read the file.
     fn version(&self) -> u64 {
+        if self.user_data.is_some() || self.variables.values().any(|trained| trained.wide) {
+            return 5;
+        }
         let needs_fourth = |trained: &Trained| trained.averaged || !trained.freezing.is_untouched();
         if self.options.average_decay.is_some() || self.variables.values().any(needs_fourth) {
             return 4;
@@ -78,6 +86,9 @@ struct Trained {
     freezing: Freezing,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     averaged: bool,
+    /// Whether its moments are F32 at O2 too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    wide: bool,
 }
 
 impl Trained {
@@ -140,6 +151,12 @@ fn array_keys(array: StateName, name: &str) -> [String; 2] {
     [format!("{array}/{name}"), format!("{array}_scales/{name}")]
 }
 
+/// The F32 `master` wherever it still rounds to `weight`. Elsewhere the program has written to that.
+fn most_precise(weight: &Tensor, master: &Tensor) -> Result<Tensor> {
+    let is_current = master.to_dtype(weight.dtype())?.eq(weight)?;
+    Ok(is_current.where_cond(master, &weight.to_dtype(master.dtype())?)?)
+}
+
 fn stored_dtype(encoding: Encoding) -> Dtype {
     match encoding {
         Encoding::F64 => Dtype::F64,
@@ -155,20 +172,42 @@ impl AnyAdam {
     /// generator, atomically. To include the variables that it does not train, use
     /// [`Fp8Model::save_checkpoint`](crate::Fp8Model::save_checkpoint).
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.save(None, path.as_ref())
+        self.save(None, path.as_ref(), Ok(None))
+    }
+
+    /// [`Self::save_checkpoint`] with a value of your own in the same file, such as an epoch, a position
+    /// in the data and a seed. On several ranks, rank 0's is saved.
+    ///
+    /// # Errors
+    /// The value is stored as JSON, and must come back from it. An infinite or NaN float does not.
+    pub fn save_checkpoint_with<T: Serialize + DeserializeOwned>(
+        &self,
+        path: impl AsRef<Path>,
+        data: &T,
+    ) -> Result<()> {
+        self.save(None, path.as_ref(), user_data::encode(data).map(Some))
     }
 
     /// Restores what [`Self::save_checkpoint`] wrote, or fails and changes nothing.
     ///
-    /// The hyperparameters, options, groups and what is frozen become the file's. What decides the memory (the level,
-    /// `f32_master`, `second_moment_8bit`, `factored` and `step_in_backward`) stays this optimizer's,
-    /// and the state is converted to it. If the file keeps no average and this optimizer does, a new
-    /// one begins.
+    /// The hyperparameters, groups and what is frozen become the file's. So do the options, but for those
+    /// that [`Self::configure`] has changed. What decides the memory (the level, `f32_master`,
+    /// `second_moment_8bit`, `factored` and `step_in_backward`) stays this optimizer's, and the state is
+    /// converted to it. If the file keeps no average and this optimizer does, a new one begins.
     ///
     /// The layers take the file's recipe, unless [`Config::recipe`](crate::Config::recipe) gave
     /// them one. Either way, a difference draws a warning.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        self.load(None, path.as_ref())
+        self.load(None, path.as_ref(), |_| Ok(()))
+    }
+
+    /// [`Self::load_checkpoint`], which returns the value that [`Self::save_checkpoint_with`] was given.
+    /// If the file has none, or one of another type, nothing is loaded.
+    pub fn load_checkpoint_with<T: DeserializeOwned>(
+        &mut self,
+        path: impl AsRef<Path>,
+    ) -> Result<T> {
+        self.load(None, path.as_ref(), |text| user_data::decode(text, path.as_ref()))
     }
 
     /// The variables of `varmap` by name, with this optimizer's shards for their placeholders.

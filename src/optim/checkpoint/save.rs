@@ -1,10 +1,13 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use candle_core::DType;
 use candle_nn::VarMap;
 use safetensors::Dtype;
 
-use super::{AVERAGE, FORMAT, Manifest, Saved, Trained, WEIGHT, array_keys, stored_dtype};
+use super::{
+    AVERAGE, FORMAT, Manifest, Saved, Trained, WEIGHT, array_keys, most_precise, stored_dtype,
+};
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
@@ -36,12 +39,40 @@ fn array_entries<'a>(variable: &TrainedVar, name: StateName, array: &'a Array) -
 }
 
 impl AnyAdam {
-    pub(crate) fn save(&self, varmap: Option<&VarMap>, path: &Path) -> Result<()> {
+    /// An error in `user_data` reaches all ranks.
+    pub(crate) fn save(
+        &self,
+        varmap: Option<&VarMap>,
+        path: &Path,
+        user_data: Result<Option<String>>,
+    ) -> Result<()> {
         let generators = match &self.peers {
             Some(peers) => peers.generators()?,
             None => vec![GENERATOR.get()],
         };
-        self.write(self.checkpoint(varmap, &generators, path), path)
+        self.write(
+            user_data.and_then(|data| self.checkpoint(varmap, &generators, data, path)),
+            path,
+        )
+    }
+
+    /// A file of weights in `dtype`, with the values of this optimizer's F32 copies where it has them.
+    pub(crate) fn with_f32_copies<'a>(
+        &'a self,
+        mut file: NewFile<'a>,
+        dtype: DType,
+    ) -> NewFile<'a> {
+        for entry in &mut file.entries {
+            let variable = self.position(&entry.name).map(|position| &self.variables[position]);
+            if let Some(variable) = variable.ok().filter(|variable| variable.state.master.is_some())
+            {
+                entry.produce = Box::new(move |sink: Sink| {
+                    let values = most_precise(&variable.var.detach(), &variable.precise_value()?)?;
+                    (Entry::tensor(variable.name.clone(), &values, dtype).produce)(sink)
+                });
+            }
+        }
+        file
     }
 
     /// Writes a file that may have shards in it.
@@ -56,6 +87,7 @@ impl AnyAdam {
         &self,
         varmap: Option<&VarMap>,
         generators: &[Generator],
+        user_data: Option<String>,
         path: &Path,
     ) -> Result<NewFile<'_>> {
         self.hyperparameters.fused.validate()?;
@@ -85,7 +117,7 @@ impl AnyAdam {
                 ..Entry::tensor(format!("{AVERAGE}{}", variable.name), average, average.dtype())
             }));
         }
-        let manifest = self.manifest(generators, &weights);
+        let manifest = Manifest { user_data, ..self.manifest(generators, &weights) };
         let json =
             serde_json::to_string(&manifest).map_err(|error| Error::io(path)(error.into()))?;
         let metadata = vec![
@@ -103,6 +135,7 @@ impl AnyAdam {
             group: variable.group,
             freezing: variable.freezing,
             averaged: variable.average.is_some(),
+            wide: variable.has_wide_moments,
             arrays: variable
                 .state
                 .iter()
@@ -113,6 +146,7 @@ impl AnyAdam {
             params: self.hyperparameters.fused.clone(),
             options: self.options.clone(),
             counts: self.counts,
+            user_data: None,
             dropout: generators[0],
             recipes: self.layers_of(weights).recipes(),
             frozen_groups: self

@@ -2,23 +2,26 @@
 //! found from the tensor's id, and `initialize` switches the slot.
 
 mod claims;
+mod keys;
 mod mode;
 
 use std::any::Any;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
-use claims::Claims;
 pub(crate) use claims::{Claim, Wants};
+use keys::Replaced;
 pub(crate) use mode::Fp8Mode;
 
 use super::carrier::Carrier;
+use super::mirror::Mirror;
 use super::weak_map::WeakMap;
 use super::{Measured, Operand, early};
 use crate::autograd::modes::NO_GRAD;
 use crate::autograd::{frozen, graph};
 use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
 use crate::error::Result;
+use crate::fp8::Grid;
 use crate::sync::lock;
 
 static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
@@ -47,7 +50,10 @@ struct State {
     health: [Option<Measured>; 3],
     live_gradients: usize,
     roles: [bool; 3],
-    claims: Claims,
+    /// One entry for each optimizer that trains the slot.
+    claims: Vec<Arc<Wants>>,
+    replaced: Replaced,
+    writes: u64,
 }
 
 pub(crate) struct Slot {
@@ -60,6 +66,7 @@ pub(crate) struct Slot {
     pub is_built_narrow: bool,
     pub device: Device,
     pub kept_casts: KeptCasts,
+    pub mirror: Mirror,
     state: Mutex<State>,
 }
 
@@ -73,10 +80,16 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    pub fn operand(&self) -> Option<&Tensor> {
+    pub fn trains(&self) -> bool {
+        !matches!(self, Self::Nowhere)
+    }
+
+    /// What a node takes as operands for it.
+    pub fn operands(&self) -> Vec<Tensor> {
         match self {
-            Self::Nowhere => None,
-            Self::Dense(tensor) | Self::Carried(Carrier { tensor, .. }) => Some(tensor),
+            Self::Nowhere => Vec::new(),
+            Self::Dense(weight) => vec![weight.clone()],
+            Self::Carried(carrier) => carrier.operands(),
         }
     }
 }
@@ -100,7 +113,9 @@ impl Slot {
             health: Default::default(),
             live_gradients: 0,
             roles: [false; 3],
-            claims: Claims::default(),
+            claims: Vec::new(),
+            replaced: Replaced::default(),
+            writes: 0,
         };
         Arc::new(Self {
             id: tensor.id(),
@@ -109,6 +124,7 @@ impl Slot {
             is_built_narrow: narrowed_from.is_some(),
             device: tensor.device().clone(),
             kept_casts: KeptCasts::default(),
+            mirror: Mirror::default(),
             state: Mutex::new(state),
         })
     }
@@ -136,6 +152,15 @@ impl Slot {
         lock(&SLOTS).get(id)
     }
 
+    /// The id under which optimizers know a variable.
+    pub fn id_of(variable: &Tensor) -> TensorId {
+        Self::find(variable).map_or(variable.id(), |slot| slot.id)
+    }
+
+    pub fn grid(&self) -> Grid {
+        Grid::of(self.shape.dims())
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.state)
     }
@@ -160,6 +185,11 @@ impl Slot {
     /// Known once `initialize` has seen the slot.
     pub fn name(&self) -> Option<String> {
         self.state().name.clone()
+    }
+
+    /// For a message.
+    pub fn label(&self) -> String {
+        self.name().unwrap_or_else(|| format!("the weight of {:?}", self.shape))
     }
 
     pub fn set_name(&self, name: &str) {
@@ -206,11 +236,6 @@ impl Slot {
         self.state().live_gradients -= 1;
     }
 
-    pub fn replace_weight(self: &Arc<Self>, master: &Tensor) {
-        lock(&SLOTS).insert(master.id(), self);
-        self.state().weight = Weight::Tensor(master.clone());
-    }
-
     pub fn record(&self, operand: Operand, health: Measured) {
         self.state().health[operand as usize] = Some(health);
     }
@@ -226,22 +251,21 @@ impl Slot {
     }
 
     /// The route of a forward that can pack its gradient in the way that `want` names.
-    pub fn route(&self, want: impl Fn(&Wants) -> bool) -> Result<Route> {
-        let (wanted, is_early) = (self.is_wanted(want), self.is_updated_early());
-        let carried = || Carrier::new(&self.device, vec![self.id]).map(Route::Carried);
-        let state = self.state();
-        let trains = !state.frozen && !frozen::is_frozen(self.id);
-        Ok(match &state.weight {
-            Weight::Tensor(tensor) if trains && graph::tracks(tensor) => {
-                if wanted || state.fp8.is_some() || tensor.dtype() != self.dtype {
+    pub fn route(self: &Arc<Self>, want: impl Fn(&Wants) -> bool) -> Result<Route> {
+        self.refuse_foreign_step()?;
+        let trains = !self.is_frozen() && !frozen::is_frozen(self.id);
+        let carried = || Carrier::of_slot(self).map(Route::Carried);
+        Ok(match self.weight() {
+            Weight::Tensor(tensor) if trains && graph::tracks(&tensor) => {
+                if self.is_wanted(want) || self.fp8().is_some() || tensor.dtype() != self.dtype {
                     carried()?
                 } else {
-                    Route::Dense(tensor.clone())
+                    Route::Dense(tensor)
                 }
             }
-            Weight::Fp8(_) if trains && state.sharded && !NO_GRAD.get() => carried()?,
+            Weight::Fp8(_) if trains && self.is_sharded() && !NO_GRAD.get() => carried()?,
             _ => {
-                if is_early {
+                if self.is_updated_early() {
                     early::note_constant_read(self.id);
                 }
                 Route::Nowhere

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, Weak};
 use candle_core::{Tensor, TensorId};
 
 use super::Slot;
+use crate::autograd::modes;
 use crate::backend::{Arithmetic, Fp8Weight, Weight};
 use crate::fp8::Recipe;
 use crate::param::WeakMap;
@@ -25,6 +26,8 @@ pub(crate) struct Fp8Mode {
     pub recipe: Recipe,
     /// Whether the user named the recipe. If not, it may follow a checkpoint or an adapter.
     pub is_chosen: bool,
+    /// For a narrow layer beside wide ones: it is stored as they are, but rounds no operand.
+    pub is_unrounded: bool,
 }
 
 impl Fp8Mode {
@@ -34,6 +37,7 @@ impl Fp8Mode {
             accumulates_fast: false,
             recipe: chosen.unwrap_or_default(),
             is_chosen: chosen.is_some(),
+            is_unrounded: false,
         }
     }
 
@@ -96,6 +100,11 @@ impl Slot {
     pub fn mode(&self) -> Option<Fp8Mode> {
         let state = self.state();
         state.fp8.or(state.tied_head)
+    }
+
+    /// [`Self::mode`], if a product that starts now rounds its operands.
+    pub fn rounding(&self) -> Option<Fp8Mode> {
+        self.mode().filter(|mode| !mode.is_unrounded && modes::rounds_operands())
     }
 
     /// Takes `recipe`, if the slot has a mode that accepts it.

@@ -87,21 +87,21 @@ fn a_bad_folder_is_refused_and_adds_no_variable() -> Result<()> {
 }
 
 #[test]
-fn weights_that_the_config_has_no_place_for_draw_a_warning() -> Result<()> {
-    assert_warns(&["hold lm_head.weight, for", "hold model.layers.1."], || {
+fn weights_that_the_config_has_no_place_for_are_refused() -> Result<()> {
+    assert_warns(&[], || {
         let folder = tempfile::tempdir()?;
         let mut weights =
             candle_core::safetensors::load(tiny("qwen2").join("model.safetensors"), CPU)?;
         let load = |weights: &HashMap<String, Tensor>, changes| -> Result<_> {
             candle_core::safetensors::save(weights, folder.path().join("model.safetensors"))?;
             fs::write(folder.path().join("config.json"), config_with(changes)?)?;
-            Ok(Decoder::load(folder.path(), None, DType::F32, CPU).map(drop)?)
+            Ok(Decoder::load(folder.path(), None, DType::F32, CPU))
         };
-        load(&weights, json!({ "tie_word_embeddings": true }))?;
-        load(&weights, json!({ "num_hidden_layers": 1 }))?;
+        assert_fails!(load(&weights, json!({ "tie_word_embeddings": true }))?, Error::ModelConfig { reason } if reason.contains("ties the head"));
+        assert_fails!(load(&weights, json!({ "num_hidden_layers": 1 }))?, Error::ModelConfig { reason } if reason.contains("model.layers.1."));
         weights.insert("lm_head.weight".into(), weights["model.embed_tokens.weight"].clone());
         weights.insert("model.layers.0.self_attn.rotary_emb.inv_freq".into(), normal(0, &[2]));
-        load(&weights, json!({ "tie_word_embeddings": true }))
+        Ok(load(&weights, json!({ "tie_word_embeddings": true }))?.map(drop)?)
     })
 }
 

@@ -1,6 +1,7 @@
 //! `msamp::models`, on the tiny random models of `scripts/transformers_reference.py`.
 
 mod adapters;
+mod caches;
 mod files;
 mod sampling;
 
@@ -26,7 +27,7 @@ fn constant(name: &str) -> msamp::Result<Decoder> {
     Decoder::load(tiny(name), None, DType::F32, CPU)
 }
 
-fn trainable(name: &str) -> Result<(Decoder, VarMap)> {
+pub fn trainable(name: &str) -> Result<(Decoder, VarMap)> {
     let varmap = VarMap::new();
     Ok((Decoder::load(tiny(name), Some(&varmap), DType::F32, CPU)?, varmap))
 }
@@ -49,7 +50,7 @@ fn text(length: u32) -> Result<Tensor> {
     Ok(Tensor::from_iter(ids, CPU)?.reshape((2, ()))?)
 }
 
-fn text_loss(model: &Decoder) -> Result<Tensor> {
+pub fn text_loss(model: &Decoder) -> Result<Tensor> {
     let text = text(13)?;
     Ok(model.loss(&text.narrow(1, 0, 12)?, &text.narrow(1, 1, 12)?)?)
 }
@@ -316,14 +317,15 @@ fn bad_ids_and_targets_are_refused() -> Result<()> {
 }
 
 #[test]
-fn unshifted_targets_draw_one_warning() -> Result<()> {
-    assert_warns(&["equal its ids"], || {
-        let (model, ids) = (constant("llama")?, Tensor::new(&[[4u32, 5, 6, 7]], CPU)?);
-        let labels = Tensor::new(&[[IGNORE_INDEX, 5, 6, 7]], CPU)?;
-        model.loss(&ids, &labels)?;
-        model.loss(&ids, &labels)?;
-        Ok(())
-    })
+fn unshifted_targets_are_refused_and_repeated_tokens_are_not() -> Result<()> {
+    let (model, ids) = (constant("llama")?, Tensor::new(&[[4u32, 5, 6, 7]], CPU)?);
+    for labels in [ids.clone(), Tensor::new(&[[IGNORE_INDEX, 5, 6, 7]], CPU)?] {
+        assert_fails!(model.loss(&ids, &labels), Error::InvalidArgument { value, .. } if value == "equal to `ids`");
+    }
+    // Two sequences, each of which repeats one token.
+    let repeated = Tensor::new(&[[4u32, 4, 4, 7, 7]], CPU)?;
+    assert!(scalar(&model.packed_loss(&repeated, &repeated, &[3, 2])?) > 0.0);
+    Ok(())
 }
 
 #[test]

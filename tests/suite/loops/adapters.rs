@@ -147,7 +147,8 @@ fn whole_blocks_use_them_as_they_do_their_own() -> Result<()> {
     let (base, own_map, lora) =
         (VarMap::new(), VarMap::new(), Lora::new(2, 4.0).targets(["q_proj", "down_proj"]));
     let attached = Decoder::load(&path, Some(&base), DType::F32, CPU)?;
-    let plain = scalar(&attached.loss(&ids, &ids)?);
+    let targets = ids.roll(-1, 1)?;
+    let plain = scalar(&attached.loss(&ids, &targets)?);
     Adapters::attach(&base, lora.clone(), |_| true)?;
     let own = Decoder::load(&path, None, DType::F32, CPU)?.with_lora(lora, seeded(&own_map, 0))?;
     stir(&own_map)?;
@@ -156,8 +157,8 @@ fn whole_blocks_use_them_as_they_do_their_own() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let [first, second] =
         [(&attached, &base), (&own, &own_map)].map(|(model, varmap)| -> Result<_> {
-            assert_eq!(scalar(&nn::without_adapters(|| model.loss(&ids, &ids))?), plain);
-            let grads = model.loss(&ids, &ids)?.backward()?;
+            assert_eq!(scalar(&nn::without_adapters(|| model.loss(&ids, &targets))?), plain);
+            let grads = model.loss(&ids, &targets)?.backward()?;
             let gradients: Vec<_> = snapshot(&own_map)
                 .keys()
                 .map(|name| values(grads.get(&entry(varmap, name)).unwrap()))

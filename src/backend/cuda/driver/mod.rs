@@ -43,6 +43,8 @@ macro_rules! slices {
             let slice = match dtype {
                 // SAFETY: the host never refers to device memory, and any bits are a valid number.
                 $(DType::$dtype => Slice::$dtype(unsafe { device.alloc(len) }?),)+
+                // SAFETY: the same. `address` refuses this type, so no kernel of ours reads it.
+                DType::F4 => Slice::F4(unsafe { device.alloc(len) }?),
                 other => return Err(Error::invalid("the dtype", other.as_str(), "a plain number")),
             };
             Ok(Storage::Cuda(CudaStorage { slice, device }))
