@@ -108,6 +108,20 @@ class Sections:
         table(["`finetune`", "Bytes a weight", "Step time, O2 = 1"],
               [[f"`{flags}`" if flags else "O2", f"{heap[key]:.2f}", f"{time[key]:.2f}"] for key, flags in rows.items()])
 
+    def loops(self) -> None:
+        time = run(self.speed("loops"))
+        labels = {"backward_step": "`backward_step`", "clip_grad_norm": "`msamp::backward`, `clip_grad_norm`, `step`",
+                  "plain": "`loss.backward()`, `step`", "by_hand": "`loss.backward()`, clipping by hand, `step`"}
+        table(["Loop", "Step time, `backward_step` = 1"], [[label, f"{time[key]:.2f}"] for key, label in labels.items()])
+
+    def against(self, other: Path) -> None:
+        """Compares with another build. Two tokens leave the costs that do not grow with the batch, with less noise."""
+        shapes = {"4 x 128 tokens": "--runs 7", "1 x 2 tokens": "--runs 41 --batch 1 --tokens 2"}
+        builds = {"own": self.programs["speed"], "other": str(other)}
+        jobs = {f"{shape} {name}": [program, "finetune", "o2", *words.split()] for shape, words in shapes.items() for name, program in builds.items()}
+        ms = {name: 1e3 * row["seconds_per_step"] for name, row in measure(jobs, 2 * self.rounds - 1).items()}
+        table(["Step at O2", "This build, ms", "The other, ms"], [[shape, *(f"{ms[f'{shape} {name}']:.1f}" for name in builds)] for shape in shapes])
+
     def probe(self) -> None:
         found = run(self.speed("probe"))
         labels = {"config": "The head alone, by `Config::freeze`", "optimizer": "The head alone, by the optimizer's `freeze`", "unfrozen": "All"}
@@ -188,20 +202,24 @@ class Sections:
 
     def heap(self) -> None:
         found = run([self.programs["memory"]])
-        labels = {"o1": "Bytes a weight, O1", "o2": "Bytes a weight, O2", "o2_8bit": "Bytes a weight, O2 with `second_moment_8bit`",
+        labels = {"o1": "Bytes a weight, O1", "o2": "Bytes a weight, O2", "o2_plain": "Bytes a weight, O2 after a plain `loss.backward()`",
+                  "o2_8bit": "Bytes a weight, O2 with `second_moment_8bit`",
                   "attention_128": "MiB for attention over 128 tokens", "attention_1280": "MiB for attention over 1,280 tokens"}
         table(["", "Live heap"], [[label, f"{found[key]:.2f}"] for key, label in labels.items()])
 
 
 def main() -> None:
-    names = ["step", "long", "lean", "probe", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
+    names = ["step", "long", "lean", "loops", "probe", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", type=Path, default=ROOT / "benches/torch_peer.py", help="the script that times PyTorch")
     parser.add_argument("--chart", type=Path, help="where to draw the step section, as SVG")
+    parser.add_argument("--against", type=Path, help="only compare a step with this `speed` benchmark of another commit")
     arguments = parser.parse_args()
     sections = Sections(arguments.peer, arguments.rounds, arguments.chart)
+    if arguments.against:
+        return sections.against(arguments.against)
     for name in arguments.only:
         section: Callable[[], None] = getattr(sections, name)
         section()

@@ -14,6 +14,11 @@ static HEAP: PeakAlloc = PeakAlloc;
 /// After a step and a second backward, with the graph dropped and the gradients held. With
 /// `step_in_backward`, the peak of that second pass, with its graph and the layer that is in hand.
 fn bytes_per_weight(config: Config, beta1: f64) -> Result<f64> {
+    bytes_under(config, beta1, false)
+}
+
+/// `is_plain` takes `loss.backward()` in place of `msamp::backward`.
+fn bytes_under(config: Config, beta1: f64, is_plain: bool) -> Result<f64> {
     const LAYERS: usize = 64;
     let before = HEAP.current_usage();
     let varmap = nn::VarMap::new();
@@ -33,7 +38,7 @@ fn bytes_per_weight(config: Config, beta1: f64) -> Result<f64> {
         optimizer.backward_step(&loss()?)?;
         HEAP.peak_usage()
     } else {
-        let _grads = loss()?.backward()?;
+        let _grads = if is_plain { loss()?.backward()? } else { msamp::backward(&loss()?)? };
         HEAP.current_usage()
     };
     anyhow::ensure!(optimizer.skipped_steps() == 0, "a skipped step allocates no state");
@@ -55,6 +60,7 @@ fn main() -> Result<()> {
     let figures = json!({
         "o1": bytes_per_weight(Config::new(OptLevel::O1), 0.9)?,
         "o2": bytes_per_weight(o2(), 0.9)?,
+        "o2_plain": bytes_under(o2(), 0.9, true)?,
         "o2_8bit": bytes_per_weight(o2().second_moment_8bit(true), 0.9)?,
         "no_momentum": bytes_per_weight(o2(), 0.0)?,
         "in_backward": bytes_per_weight(o2().step_in_backward(true), 0.9)?,

@@ -3,6 +3,7 @@
 mod finetune;
 mod layers;
 mod lean;
+mod loops;
 mod ops;
 mod peak;
 mod plain_llama;
@@ -30,6 +31,8 @@ enum Job {
     Finetune(finetune::Args),
     /// The time of a step under each option that saves memory, over O2's
     Lean(lean::Args),
+    /// The time of a step in each loop that a program may write, over `backward_step`'s
+    Loops(loops::Args),
     /// The time of a linear probe's step, over a forward's
     Probe,
     /// Seconds for a gradient check of a real model
@@ -75,6 +78,7 @@ fn main() -> Result<()> {
     {
         Job::Finetune(args) => finetune::run(&args),
         Job::Lean(args) => lean::run(&args),
+        Job::Loops(args) => loops::run(&args),
         Job::Probe => probe::run(),
         Job::Check(args) => finetune::check(&args),
         Job::Recipes(args) => recipes::run(&args),
