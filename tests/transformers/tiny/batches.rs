@@ -37,6 +37,20 @@ fn dinov2reg4() -> Result<()> {
 }
 
 #[test]
+fn an_image_of_another_size_is_an_error() -> Result<()> {
+    let vb = VarBuilder::zeros(DType::F32, CPU);
+    let images = noise("images", &[1, 3, 28, 28])?;
+    let errors = [
+        dinov2reg4::DinoVisionTransformer::new(vb.clone(), 1, 4, 1)?.forward(&images),
+        eva2::EVA2VisionTransformer::new(vb, 1, 64, 1)?.forward(&images),
+    ];
+    for error in errors {
+        assert!(error.unwrap_err().to_string().contains("the images are 28 x 28"));
+    }
+    Ok(())
+}
+
+#[test]
 fn eva2() -> Result<()> {
     check(448, |vb| eva2::EVA2VisionTransformer::new(vb, 1, 64, 1))
 }

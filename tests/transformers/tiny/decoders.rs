@@ -14,6 +14,8 @@ pub enum Logits {
     All,
     /// `forward` from position 0, which fills the cache.
     Last,
+    /// `forward` after this many cached tokens.
+    After(usize),
 }
 
 pub type Decoder = Box<dyn FnMut(Logits, &Tensor) -> candle_core::Result<Tensor>>;
@@ -24,11 +26,12 @@ pub fn parse<T: serde::de::DeserializeOwned>(config: &Value) -> Result<T> {
 
 /// A model that holds its cache. Its `forward` may take an offset.
 macro_rules! holding {
-    ($model:expr $(, $offset:literal)?) => {{
+    ($model:expr $(, $start:literal)?) => {{
         let mut model = $model?;
         Box::new(move |logits, ids| match logits {
             Logits::All => model.forward_all(ids),
-            Logits::Last => model.forward(ids $(, $offset)?),
+            Logits::Last => model.forward(ids $(, $start)?),
+            Logits::After(_cached) => model.forward(ids $(, $start + _cached)?),
         })
     }};
 }
@@ -41,6 +44,7 @@ macro_rules! passing {
         Box::new(move |logits, ids| match logits {
             Logits::All => model.forward_all(ids, &cache),
             Logits::Last => model.forward(ids, 0, &mut cache),
+            Logits::After(cached) => model.forward(ids, cached, &mut cache),
         })
     }};
 }

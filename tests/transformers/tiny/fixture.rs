@@ -42,6 +42,9 @@ pub struct Case {
     labels: Vec<Option<u32>>,
     pub loss: f64,
     pub variables: BTreeMap<String, Variable>,
+    /// In training mode: batch norm's running statistics after one forward, each as a gradient is.
+    #[serde(default)]
+    pub statistics: BTreeMap<String, Vec<f64>>,
 }
 
 pub fn cases() -> Result<BTreeMap<String, Case>> {

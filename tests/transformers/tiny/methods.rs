@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use candle_core::{DType, Module, Tensor};
+use candle_transformers::models::mamba2;
 use candle_transformers::models::segment_anything::image_encoder::ImageEncoderViT;
-use candle_transformers::models::{mamba2, segformer};
 use msamp::nn::{VarBuilder, VarMap};
 use serde_json::json;
 
@@ -21,21 +21,6 @@ fn check<M>(
     let direction = noise("direction", forward(&model)?.dims())?;
     msamp::check_gradients(&varmap, || (forward(&model)? * &direction)?.sum_all())?.assert_passed();
     Ok(())
-}
-
-/// From 3 to 5, which candle's backward refuses.
-#[test]
-fn segformer_upsamples_unevenly() -> Result<()> {
-    let config = parse(&json!({
-        "num_channels": 3, "num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [1, 1],
-        "hidden_sizes": [4, 4], "patch_sizes": [3, 3], "strides": [2, 2], "num_attention_heads": [1, 1],
-        "mlp_ratios": [1, 1], "hidden_act": "gelu", "layer_norm_eps": 1e-5, "decoder_hidden_size": 4,
-    }))?;
-    let images = noise("images", &[2, 3, 10, 10])?;
-    check(
-        |vb| segformer::SemanticSegmentationModel::new(&config, 3, vb),
-        |model| model.forward(&images),
-    )
 }
 
 #[test]

@@ -2,17 +2,21 @@
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Module, Tensor};
-use candle_transformers::models::{bert, clip, dinov2, qwen2, resnet, t5, vit, whisper};
+use candle_transformers::Mode;
+use candle_transformers::models::{
+    bert, clip, dinov2, qwen2, resnet, siglip, t5, vit, whisper, xlm_roberta,
+};
 use msamp::nn::{VarBuilder, VarMap};
 use serde_json::Value;
 
 use crate::decoders::{self, Logits, parse};
 use crate::fixture::{CPU, Case};
+use crate::images;
 
 pub type Forward = Box<dyn FnMut() -> candle_core::Result<Tensor>>;
 
 /// The number of classes of each classifier.
-const CLASSES: usize = 5;
+pub const CLASSES: usize = 5;
 
 pub struct Model {
     pub varmap: VarMap,
@@ -23,6 +27,8 @@ impl Model {
     pub fn of(name: &str, case: &Case) -> Result<Self> {
         let varmap = case.weights()?;
         let forward = build(name, case, VarBuilder::from_varmap(&varmap, DType::F32, CPU))?;
+        // Depth Anything never runs the head of its DINOv2.
+        varmap.data().lock().unwrap().retain(|name, _| !name.starts_with("backbone.classifier."));
         for name in varmap.data().lock().unwrap().keys() {
             ensure!(case.variables.contains_key(name), "PyTorch's model has no `{name}`");
         }
@@ -39,6 +45,11 @@ fn build(name: &str, case: &Case, vb: VarBuilder<'static>) -> Result<Forward> {
     let (ids, mask) = (case.input("input_ids"), case.input("attention_mask"));
     let (images, answer) = (case.input("pixel_values"), case.input("decoder_input_ids"));
     Ok(match module_of(name) {
+        "bert" if name != "bert" => {
+            let model = bert::BertForMaskedLM::load(vb, &parse(config)?)?;
+            let (ids, types, mask) = (ids?, case.input("token_type_ids")?, mask?);
+            Box::new(move || model.forward(&ids, &types, Some(&mask)))
+        }
         "bert" => {
             let model = bert::BertModel::load(vb, &parse(config)?)?;
             let (ids, types, mask) = (ids?, case.input("token_type_ids")?, mask?);
@@ -49,7 +60,9 @@ fn build(name: &str, case: &Case, vb: VarBuilder<'static>) -> Result<Forward> {
             let (images, ids) = (images?, ids?);
             Box::new(move || Ok(model.forward(&images, &ids)?.0))
         }
+        "depth_anything_v2" => classifier(images::depth_anything(config, vb)?, images?),
         "dinov2" => classifier(dinov2::from_transformers(&parse(config)?, CLASSES, vb)?, images?),
+        crate::PART => images::part(name, config, vb, images?)?,
         "qwen2" if mask.is_ok() => {
             let (mut model, ids, mask) = (qwen2::Model::new(&parse(config)?, vb)?, ids?, mask?);
             Box::new(move || {
@@ -57,7 +70,15 @@ fn build(name: &str, case: &Case, vb: VarBuilder<'static>) -> Result<Forward> {
                 model.forward(&ids, 0, Some(&mask))
             })
         }
+        "resnet" if name == "resnet/training" => {
+            classifier(Mode::training().build(|| resnet::resnet18(CLASSES, vb))?, images?)
+        }
         "resnet" => classifier(resnet::resnet18(CLASSES, vb)?, images?),
+        "segformer" => classifier(images::segformer(config, vb)?, images?),
+        "siglip" => {
+            let (model, images, ids) = (siglip::Model::new(&parse(config)?, vb)?, images?, ids?);
+            Box::new(move || Ok(model.forward(&images, &ids)?.0))
+        }
         "t5" => {
             let mut model = t5::T5ForConditionalGeneration::load(vb, &parse(config)?)?;
             let (ids, mask, answer) = (ids?, mask?, answer?);
@@ -72,6 +93,11 @@ fn build(name: &str, case: &Case, vb: VarBuilder<'static>) -> Result<Forward> {
             let (mel, answer) = (case.input("input_features")?, answer?);
             Box::new(move || model.forward_all(&mel, &answer))
         }
+        "xlm_roberta" => {
+            let model = xlm_roberta::XLMRobertaForMaskedLM::new(&parse(config)?, vb)?;
+            let (ids, types, mask) = (ids?, case.input("token_type_ids")?, mask?);
+            Box::new(move || model.forward(&ids, &mask, &types, None, None, None))
+        }
         module => {
             let (mut decoder, ids) = (decoders::build(module, config, vb)?, ids?);
             Box::new(move || decoder(Logits::All, &ids))
@@ -79,7 +105,7 @@ fn build(name: &str, case: &Case, vb: VarBuilder<'static>) -> Result<Forward> {
     })
 }
 
-fn classifier(model: impl Module + 'static, images: Tensor) -> Forward {
+pub fn classifier(model: impl Module + 'static, images: Tensor) -> Forward {
     Box::new(move || model.forward(&images))
 }
 

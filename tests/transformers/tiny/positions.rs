@@ -16,7 +16,7 @@ const DECODERS: &str = "based bigcode chatglm codegeex4_9b deepseek2 falcon gemm
     voxtral_llama";
 
 /// The fields under `all`, and over them those under the module's name.
-fn config_of(module: &str) -> Result<Value> {
+pub fn config_of(module: &str) -> Result<Value> {
     let configs: Value = serde_json::from_str(include_str!("decoders.json"))?;
     let mut config = configs["all"].clone();
     for (field, value) in configs[module].as_object().into_iter().flatten() {

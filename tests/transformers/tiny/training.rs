@@ -1,8 +1,8 @@
 //! Trains a model for a few steps at O2.
 
 use anyhow::{Result, ensure};
-use msamp::OptLevel;
 use msamp::nn::{AdamW, Optimizer};
+use msamp::{Config, OptLevel};
 
 use crate::fixture::Case;
 use crate::models::Model;
@@ -20,7 +20,12 @@ pub fn at_o2(case: &Case, model: &mut Model, steps: usize, rate: f64) -> Result<
     drop(variables);
 
     let adam = AdamW::new_lr(model.varmap.all_vars(), rate)?;
-    let (handle, mut optimizer) = msamp::initialize(&model.varmap, adam, OptLevel::O2)?;
+    let config = Config::new(OptLevel::O2);
+    let config = match case.variables.keys().find(|name| is_bare_matrix(case, name)).cloned() {
+        Some(matrix) => config.exclude(move |name| name == matrix),
+        None => config,
+    };
+    let (handle, mut optimizer) = msamp::initialize_with(&model.varmap, adam, config)?;
     optimizer.configure(|options| options.strict = true)?;
     let report = handle.report();
     ensure!(report.warnings.is_empty(), "{report}");
@@ -34,6 +39,12 @@ pub fn at_o2(case: &Case, model: &mut Model, steps: usize, rate: f64) -> Result<
     let last_loss = f64::from(loss()?.to_scalar::<f32>()?);
     ensure!(last_loss < 0.8 * first_loss, "the loss went from {first_loss} to {last_loss}");
     Ok(Training { share_in_fp8: report.fp8_values as f64 / report.model_values as f64, last_loss })
+}
+
+/// DeepSeek-V2's router and the projection of SigLIP's pooling are no Linear layers.
+fn is_bare_matrix(case: &Case, name: &str) -> bool {
+    let is_deepseek = case.config.get("topk_method").is_some();
+    name.ends_with("in_proj_weight") || (is_deepseek && name.ends_with("mlp.gate.weight"))
 }
 
 fn is_buffer(name: &str) -> bool {
