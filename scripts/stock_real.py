@@ -2,7 +2,7 @@
 
 Usage: python scripts/stock_real.py [--only train|adapters|probe|manual] [--model NAME] [--programs FOLDER]
 
-It needs cargo, torch, transformers, timm, peft and safetensors, and downloads 500 MB of weights. It
+It needs cargo, torch, transformers, timm, peft and safetensors, and downloads 950 MB of weights. It
 stops at the first check that fails. Sentences are real; sounds and images are seeded patterns.
 """
 
@@ -23,7 +23,13 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from stock_reference import IGNORED, Json, Tensors, gradients_as_saved, keep_fixed_tables
+from stock_reference import (
+    IGNORED,
+    Json,
+    Tensors,
+    gradients_as_saved,
+    keep_fixed_tables,
+)
 
 ROOT = Path(__file__).resolve().parent.parent
 CLASSES = 10
@@ -32,12 +38,14 @@ LOGITS_TOLERANCE = 1e-4
 GRADIENT_TOLERANCE = 1e-3
 
 HUB = {
+    "bert": "google-bert/bert-base-uncased",
     "t5": "google-t5/t5-small",
     "whisper": "openai/whisper-tiny",
     "resnet": "timm/resnet18.a1_in1k",
     "dinov2": "facebook/dinov2-small",
 }
 KINDS = {
+    "bert": transformers.BertForMaskedLM,
     "t5": transformers.T5ForConditionalGeneration,
     "whisper": transformers.WhisperForConditionalGeneration,
     "dinov2": transformers.Dinov2ForImageClassification,
@@ -76,8 +84,14 @@ def batch_for(module: str, folder: Path, images: int = 2) -> Tensors:
         coarse = torch.nn.functional.interpolate(torch.randn(images, 3, 9, 9), size=224, mode="bicubic")
         return {"pixel_values": coarse + 0.2 * torch.randn_like(coarse), "labels": torch.arange(images)}
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    start = transformers.AutoConfig.from_pretrained(folder).decoder_start_token_id
     padded = {"padding": True, "return_tensors": "pt"}
+    if module == "bert":
+        text = dict(tokenizer(ENGLISH, **padded))
+        ids = text["input_ids"]
+        hidden = (torch.arange(ids.shape[1]) % 4 == 2) & (text["attention_mask"] == 1)
+        masked = ids.masked_fill(hidden, tokenizer.mask_token_id)
+        return text | {"input_ids": masked, "labels": ids.masked_fill(~hidden, IGNORED)}
+    start = transformers.AutoConfig.from_pretrained(folder).decoder_start_token_id
     if module == "t5":
         prompts = tokenizer([f"translate English to German: {line}" for line in ENGLISH], **padded)
         return dict(prompts) | decoder_side(tokenizer(GERMAN, **padded), start)
@@ -123,6 +137,9 @@ class Job:
         head = {"num_labels": CLASSES} if self.module == "dinov2" else {}
         model, loading = KINDS[self.module].from_pretrained(folder, output_loading_info=True, **head)
         loading["missing_keys"] = set(loading["missing_keys"]) - set(may_lack)
+        # BERT's file also has the head of its other pretraining task.
+        other_head = ("bert.pooler.", "cls.seq_relationship.")
+        loading["unexpected_keys"] = [name for name in loading["unexpected_keys"] if not name.startswith(other_head)]
         assert not any(loading.values()), loading
         keep_fixed_tables(model)
         return model.eval()
@@ -152,7 +169,13 @@ class Job:
 
 
 def worst_gradient(ours: Tensors, theirs: Tensors) -> float:
-    theirs = {name.removeprefix("dinov2."): own for name, own in theirs.items()}
+    def by_usual_name(tensors: Tensors) -> Tensors:
+        def usual(name: str) -> str:
+            return name.removeprefix("dinov2.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+        return {usual(name): own for name, own in tensors.items()}
+
+    ours, theirs = by_usual_name(ours), by_usual_name(theirs)
     assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
     # A gradient that is zero but for rounding, as a key's bias has, is judged against the whole.
     floor = 1e-3 * torch.stack([own.norm() for own in theirs.values()]).norm()

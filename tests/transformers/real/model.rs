@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Module, Tensor};
-use candle_transformers::models::{dinov2, resnet, t5, whisper};
+use candle_transformers::models::{bert, dinov2, resnet, t5, whisper};
 use msamp::Pretrained;
 use msamp::nn::{self, VarMap};
 
@@ -49,6 +49,12 @@ impl Job {
                 let mut model = t5::T5ForConditionalGeneration::load(vb, &self.config()?)?;
                 let (ids, mask, answer) = (input("input_ids")?, input("attention_mask")?, answer?);
                 Box::new(move || model.forward_all(&ids, Some(&mask), &answer))
+            }
+            "bert" => {
+                let model = bert::BertForMaskedLM::load(vb, &self.config()?)?;
+                let (ids, types) = (input("input_ids")?, input("token_type_ids")?);
+                let mask = input("attention_mask")?;
+                Box::new(move || model.forward(&ids, &types, Some(&mask)))
             }
             "whisper" => {
                 let mut model = whisper::model::Whisper::load(&vb, self.config()?)?;
