@@ -36,6 +36,8 @@ thread_local! {
     pub(crate) static FREEZING: Cell<Option<Freezing>> = const { Cell::new(None) };
     /// Set while new layers fetch their weights as F16.
     pub(crate) static NARROWING: Cell<bool> = const { Cell::new(false) };
+    /// Set while a builder gives what its files hold, and makes no variable of it.
+    pub(crate) static PEEKING: Cell<bool> = const { Cell::new(false) };
     /// Set during a gradient check, in which nothing is rounded to FP8.
     pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
     /// Set while layers multiply by their masters, and round no operand.
@@ -50,6 +52,7 @@ thread_local! {
 /// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
 pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
     let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
+    let work = || with(&PEEKING, false, work);
     let work = || with(&CHECKING, false, || with(&FULL_PRECISION, false, work));
     let work = || with(&NARROWING, false, || with(&WITHOUT_ADAPTERS, false, work));
     with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZING, None, work)))

@@ -7,11 +7,12 @@ use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 
-use crate::backend::tensors;
+use crate::autograd::modes::PEEKING;
+use crate::backend::{HOST, tensors};
 use crate::error::Error;
 use crate::file::WeightFiles;
 use crate::fp8::NoiseKey;
-use crate::sync::lock;
+use crate::sync::{lock, with};
 
 /// Like `VarBuilder::from_varmap`, but each new variable is a function of `seed` and its name.
 /// candle's own CPU generator cannot be seeded.
@@ -37,6 +38,22 @@ pub fn streaming_var_builder(
 ) -> crate::Result<VarBuilder<'static>> {
     let backend = Streaming { files: WeightFiles::open(paths)?, varmap: varmap.cloned() };
     Ok(VarBuilder::from_backend(Box::new(backend), dtype, device.clone()))
+}
+
+/// Whether the weights behind `head` and `table` hold a `weight` of `shape` for each, with different values.
+/// Tying the two would then lose the head's. It makes no variable.
+pub fn is_stored_untied(
+    head: &VarBuilder,
+    table: &VarBuilder,
+    shape: impl Into<Shape>,
+) -> Result<bool> {
+    if !head.contains_tensor("weight") || !table.contains_tensor("weight") {
+        return Ok(false);
+    }
+    let shape = shape.into();
+    let stored =
+        |vb: &VarBuilder| with(&PEEKING, true, || vb.get(&shape, "weight"))?.to_device(&HOST);
+    Ok(!tensors::same_values(&stored(head)?, &stored(table)?)?)
 }
 
 /// The variable `name`, which `make` provides if the map lacks it.
@@ -125,7 +142,7 @@ impl SimpleBackend for Streaming {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
         let read = || self.files.holding(name)?.tensor(name, dtype)?.to_device(device);
-        match &self.varmap {
+        match self.varmap.as_ref().filter(|_| !PEEKING.get()) {
             Some(varmap) => variable(varmap, name, read),
             None => read(),
         }

@@ -38,7 +38,7 @@ pub use batch_norm::{BatchNorm, batch_norm};
 pub(crate) use blocks::Norm;
 pub use blocks::{AttentionBlock, GatedMlp, Mlp, Positions, Projection};
 pub use buffer::Buffer;
-pub use builders::{seeded_var_builder, streaming_var_builder};
+pub use builders::{is_stored_untied, seeded_var_builder, streaming_var_builder};
 pub use candle_nn::*;
 pub use conv::{
     Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,

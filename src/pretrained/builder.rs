@@ -5,6 +5,7 @@ use candle_nn::Init;
 use candle_nn::var_builder::SimpleBackend;
 
 use super::Pretrained;
+use crate::autograd::modes::PEEKING;
 use crate::error::Error;
 use crate::nn::seeded_var_builder;
 use crate::sync::lock;
@@ -29,6 +30,12 @@ impl Builder {
         Err(Error::mismatch(name, "the VarMap holds it already: give each model its own").into())
     }
 
+    fn stored(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let missing = || Error::mismatch(name, "the model needs it, but the weight files lack it");
+        let (file, key) = self.source.stored.get(name).ok_or_else(missing)?;
+        file.tensor(key, dtype)?.to_device(device)
+    }
+
     fn stored_dims(&self, name: &str) -> Option<&[usize]> {
         let (file, key) = self.source.stored.get(name)?;
         Some(&file.info(key).ok()?.shape)
@@ -44,6 +51,9 @@ impl SimpleBackend for Builder {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
+        if PEEKING.get() {
+            return self.stored(name, dtype, device);
+        }
         match self.earlier(name)? {
             Some(tensor) if tensor.shape() == &shape => return Ok(tensor),
             Some(tensor) => {
@@ -74,9 +84,7 @@ impl SimpleBackend for Builder {
         if let Some(tensor) = self.earlier(name)? {
             return Ok(tensor);
         }
-        let missing = || Error::mismatch(name, "the model needs it, but the weight files lack it");
-        let (file, key) = self.source.stored.get(name).ok_or_else(missing)?;
-        let mut tensor = file.tensor(key, dtype)?.to_device(device)?;
+        let mut tensor = self.stored(name, dtype, device)?;
         if self.makes_constants && !self.may_be_new(name) {
             lock(&self.source.log).constants.push((name.to_owned(), tensor.id()));
         } else {

@@ -191,3 +191,22 @@ fn the_f32_baseline_trains_as_candles_adamw_does() -> Result<()> {
     assert_eq!(layer.master().dtype(), DType::F32);
     Ok(())
 }
+
+#[test]
+fn a_stored_head_is_compared_with_its_table_and_makes_no_variable() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("weights");
+    let file = [("table.weight", 0), ("copy.weight", 0), ("other.weight", 1)];
+    candle_core::safetensors::save(
+        &file.map(|(name, seed)| (name, normal(seed, &[5, 4]))).into(),
+        &path,
+    )?;
+    let varmap = VarMap::new();
+    let pretrained = msamp::Pretrained::open(&[&path], &varmap)?.variables(DType::F32, CPU);
+    for vb in [pretrained, nn::streaming_var_builder(&[&path], Some(&varmap), DType::F32, CPU)?] {
+        let is_untied = |head| nn::is_stored_untied(&vb.pp(head), &vb.pp("table"), (5, 4));
+        assert!(is_untied("other")? && !is_untied("copy")? && !is_untied("absent")?);
+    }
+    assert!(varmap.all_vars().is_empty());
+    Ok(())
+}

@@ -42,3 +42,20 @@ fn a_file_with_copies_exports_the_trained_head() -> Result<()> {
     assert_ne!(values(&export["cls.predictions.decoder.bias"])?, values(&file[BIAS])?);
     Ok(())
 }
+
+/// The config of a head that was trained apart from the table may not say so.
+#[test]
+fn a_stored_head_that_differs_from_the_table_stays_untied() -> Result<()> {
+    let case = Case::named("bert/untied")?;
+    case.weights()?.save("untied-bert.safetensors")?;
+    let mut silent = case.config.clone();
+    silent.as_object_mut().unwrap().remove("tie_word_embeddings").unwrap();
+    let logits = |config| -> Result<Vec<f32>> {
+        let weights = Pretrained::open(&["untied-bert.safetensors"], &VarMap::new())?;
+        let model = BertForMaskedLM::load(weights.variables(DType::F32, CPU), &parse(config)?)?;
+        let [ids, types] = [case.input("input_ids")?, case.input("token_type_ids")?];
+        Ok(model.forward(&ids, &types, None)?.flatten_all()?.to_vec1()?)
+    };
+    assert_eq!(logits(&silent)?, logits(&case.config)?);
+    Ok(())
+}
