@@ -17,7 +17,13 @@ fn a_gan_with_two_optimizers() -> Result<()> {
                 nn::linear(inputs, outputs, seeded(&other, 1).pp(name)).unwrap()
             });
         let judge = |x: &Tensor| x.apply(&wide)?.tanh()?.apply(&verdict);
-        let (mut of_generator, mut of_judge) = (start(&own, 2e-3)?, start(&other, 4e-3)?);
+        let start = |varmap: &VarMap, lr| {
+            let params = nn::ParamsAdamW { lr, beta1: 0.5, ..Default::default() };
+            anyhow::Ok(
+                initialize(varmap, nn::AdamW::new(varmap.all_vars(), params)?, OptLevel::O2)?.1,
+            )
+        };
+        let (mut of_generator, mut of_judge) = (start(&own, 1e-3)?, start(&other, 4e-3)?);
         let fake = |seed| generator.forward(&normal(seed, &[32, 16]));
         let mut means = Vec::new();
         for step in 0..300 {
