@@ -2,6 +2,7 @@
 
 mod config;
 mod fp8_model;
+mod layer_sizes;
 mod models;
 mod optimizers;
 mod plan;

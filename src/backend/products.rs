@@ -114,8 +114,8 @@ impl Factor {
     }
 }
 
-/// Whether a weight of `len` values is cast with [`Cast::shifts`]. A smaller one has too few to hash.
-pub(crate) fn shifts_rounding(len: usize) -> bool {
+/// Whether a weight of `len` values has enough to hash for [`Cast::shifts`].
+pub(crate) fn can_shift(len: usize) -> bool {
     len >= HASHED_VALUES
 }
 

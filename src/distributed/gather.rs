@@ -8,7 +8,7 @@ use crate::backend::{self, Encoded, Factor, Fp8Weight, tensors};
 use crate::error::Result;
 use crate::fp8::Scaling;
 use crate::optim::{AnyAdam, Shard, TrainedVar};
-use crate::param::Slot;
+use crate::param::{Fp8Mode, Slot};
 
 /// A weight, and the casts that its recipe needs.
 struct Wanted<'a> {
@@ -47,9 +47,9 @@ impl Wanted<'_> {
 }
 
 /// [`Wanted::hashed`] for this rank's rows of a weight.
-fn own_hashed(variable: &TrainedVar, shard: &Shard) -> Result<Option<Tensor>> {
+fn own_hashed(variable: &TrainedVar, shard: &Shard, mode: Fp8Mode) -> Result<Option<Tensor>> {
     let (grid, var) = (variable.whole_grid(), variable.var());
-    if !backend::shifts_rounding(grid.len()) {
+    if !mode.shifts(grid.len()) {
         return Ok(None);
     }
     let own = shard.rows.start * grid.cols..shard.rows.end * grid.cols;
@@ -90,7 +90,7 @@ impl Team {
                 slot,
                 plain,
                 transposed,
-                hashed: own_hashed(variable, shard)?,
+                hashed: own_hashed(variable, shard, mode)?,
             });
         }
         if wanted.is_empty() {

@@ -6,9 +6,9 @@ use candle_nn::VarMap;
 use super::team::{Team, buckets};
 use crate::backend::{self, Cast, Fp8Weight};
 use crate::error::Result;
-use crate::fp8::{Format, Recipe};
+use crate::fp8::Format;
 use crate::optim::{AnyAdam, Shard};
-use crate::param::placeholder;
+use crate::param::{Fp8Mode, placeholder};
 use crate::sync::lock;
 
 /// What takes the place of one master.
@@ -43,7 +43,7 @@ impl Team {
                 if let Some(slot) = variable.slot().cloned()
                     && let Some(mode) = slot.fp8().filter(|mode| !mode.is_unrounded)
                 {
-                    planned.push((self.plan_shard(variable.var(), mode.recipe)?, slot, variable));
+                    planned.push((self.plan_shard(variable.var(), mode)?, slot, variable));
                 }
             }
             for (Sharded { rows, shard, codes, stand_in }, slot, variable) in planned {
@@ -58,16 +58,16 @@ impl Team {
         })
     }
 
-    fn plan_shard(&self, master: &Var, recipe: Recipe) -> Result<Sharded> {
+    fn plan_shard(&self, master: &Var, mode: Fp8Mode) -> Result<Sharded> {
         let range = self.part(master.dim(0)?, self.rank);
         let rows = master.detach().narrow(0, range.start, range.len())?;
         let rows = match rows.elem_count() {
             0 => Var::zeros(rows.shape(), rows.dtype(), rows.device())?,
             _ => Var::from_tensor(&rows)?,
         };
-        let transposed = recipe.transposed_scaling().is_some();
-        let shifts = backend::shifts_rounding(master.elem_count());
-        let request = Cast { transposed, shifts, ..Cast::to(Format::E4M3, recipe) };
+        let transposed = mode.recipe.transposed_scaling().is_some();
+        let shifts = mode.shifts(master.elem_count());
+        let request = Cast { transposed, shifts, ..Cast::to(Format::E4M3, mode.recipe) };
         let mut casts = backend::of(&self.device)?.cast(master, request)?;
         let codes = Fp8Weight { plain: casts.take_plain(), transposed: casts.transposed };
         let stand_in = placeholder::new()?;

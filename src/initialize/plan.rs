@@ -7,13 +7,14 @@ use candle_core::{DType, TensorId, Var};
 use candle_nn::VarMap;
 
 use super::config::{Config, Filter};
+use super::layer_sizes::LayerSizes;
 use super::{LeftReason, Report};
 use crate::autograd::frozen::{self, Hold, Stance};
 use crate::autograd::modes;
 use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
 use crate::optim::{AnyAdam, TrainedVar};
-use crate::param::{Fp8Mode, Role, Slot, Stream, placeholder};
+use crate::param::{Role, Slot, Stream, placeholder};
 use crate::sync::lock;
 
 struct Decision {
@@ -35,9 +36,6 @@ pub(super) struct Plan {
     fallbacks: Vec<String>,
     gemm: &'static str,
 }
-
-/// A layer with fewer inputs or outputs carries raw features or the final value, and costs almost nothing.
-const NARROWEST_ROUNDED: usize = 16;
 
 fn passes(filters: &[Filter], names: &[&str]) -> bool {
     filters.iter().any(|filter| names.iter().any(|name| filter(name)))
@@ -141,9 +139,7 @@ impl Plan {
         optimizer.edit_variables(|trained| self.make_masters(varmap, trained, config))?;
         self.set_frozen_aside(optimizer);
         let mode = config.mode();
-        let is_wide = |slot: &Slot| slot.shape.dims().iter().all(|&len| len >= NARROWEST_ROUNDED);
-        let mut layers = self.decisions.iter().filter_map(|decision| decision.slot.as_ref());
-        let has_wide_layer = layers.any(|slot| slot.has(Role::Linear) && is_wide(slot));
+        let sizes = LayerSizes::of(self.decisions.iter().filter_map(|own| own.slot.as_deref()));
         let mut report = Report {
             level: config.level,
             recipe: mode.recipe,
@@ -158,10 +154,9 @@ impl Plan {
                     slot.set_frozen(true);
                 }
                 if conversion == Some(Ok(())) {
-                    // An adapter only corrects its base, and a block that had one unrounded would not fuse.
-                    let is_unrounded = has_wide_layer && !is_wide(slot) && !slot.is_adapter();
-                    slot.convert(Fp8Mode { is_unrounded, ..mode });
-                    report.unrounded.extend(is_unrounded.then(|| name.clone()));
+                    let mode = sizes.mode_for(slot, mode);
+                    slot.convert(mode);
+                    report.unrounded.extend(mode.is_unrounded.then(|| name.clone()));
                     if frozen {
                         optimizer.note_frozen_layer(slot);
                     }

@@ -33,6 +33,7 @@ macro_rules! each_scenario {
             a_gradient_on_some_ranks_or_a_sparse_one_reaches_all
             sharding_trains_as_replication_does
             sharded_layers_scale_per_row_as_whole_ones_do
+            a_narrow_layer_beside_wide_ones_stays_whole
             one_ranks_bad_gradient_or_request_skips_the_step_on_all
             checkpoints_resume_exactly_and_load_in_one_process
             no_route_saves_partial_weights

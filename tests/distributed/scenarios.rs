@@ -3,7 +3,7 @@ use msamp::distributed::{DataParallel, FsdpAdam, FsdpAdamW};
 use crate::Rank;
 use crate::support::*;
 
-/// The 33 rows of `wide` leave shards uneven. The narrow layers are not sharded.
+/// Its layers have 13, 1 and 5 rows, which leaves shards uneven and empty. None has 16, so all are sharded.
 pub struct Net {
     pub varmap: VarMap,
     table: nn::Embedding,
@@ -19,9 +19,9 @@ impl Net {
         let vb = nn::seeded_var_builder(&varmap, seed, DType::F32, device);
         Ok(Self {
             table: nn::embedding(20, 288, vb.pp("table"))?,
-            wide: nn::linear(288, 33, vb.pp("wide"))?,
-            single: nn::linear(33, 1, vb.pp("single"))?,
-            spare: nn::linear_no_bias(33, 5, vb.pp("spare"))?,
+            wide: nn::linear(288, 13, vb.pp("wide"))?,
+            single: nn::linear(13, 1, vb.pp("single"))?,
+            spare: nn::linear_no_bias(13, 5, vb.pp("spare"))?,
             device: device.clone(),
             varmap,
         })
@@ -247,7 +247,7 @@ pub(crate) fn sharding_trains_as_replication_does(rank: &Rank) -> Result<()> {
 
         // The layers multiply by what a cast of the whole master gives.
         let master = Tensor::new(&weights["wide.weight"][..], CPU)?
-            .reshape((33, 288))?
+            .reshape((13, 288))?
             .to_dtype(DType::F32)?;
         let whole = nn::Linear::new(
             Var::from_tensor(&master)?.into_inner(),
@@ -276,6 +276,23 @@ pub(crate) fn sharding_trains_as_replication_does(rank: &Rank) -> Result<()> {
     let before = scalar(&penalty()?);
     (0..3).try_for_each(|_| anyhow::Ok(optimizer.backward_step(&penalty()?)?))?;
     assert!(scalar(&penalty()?) < 0.98 * before);
+    Ok(())
+}
+
+pub(crate) fn a_narrow_layer_beside_wide_ones_stays_whole(rank: &Rank) -> Result<()> {
+    let mut outputs = Vec::new();
+    for sharded in [false, true] {
+        let (varmap, x) = (VarMap::new(), normal(0, &[4, 32]).to_device(&rank.device)?);
+        let vb = nn::seeded_var_builder(&varmap, 0, DType::F32, &rank.device);
+        let (wide, head) = (nn::linear(32, 32, vb.pp("wide"))?, nn::linear(32, 2, vb.pp("head"))?);
+        let optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
+        let _kept =
+            sharded.then(|| FsdpAdamW::wrap(optimizer, &varmap, rank.group.clone())).transpose()?;
+        assert_eq!(entry(&varmap, "head.weight").dims(), [2, 32]);
+        assert_eq!(entry(&varmap, "wide.weight").dims() != [32, 32], sharded);
+        outputs.push(values(&x.apply(&wide)?.apply(&head)?));
+    }
+    assert_eq!(outputs[0], outputs[1]);
     Ok(())
 }
 
@@ -333,7 +350,7 @@ pub(crate) fn no_route_saves_partial_weights(rank: &Rank) -> Result<()> {
     assert!(net.varmap.save(&path).is_err());
     assert_fails!(model.export(&path), Error::Sharded { .. });
     assert_fails!(Fp8Model::new(&net.varmap).export_as(&path, DType::F32), Error::Sharded { .. });
-    assert_fails!(model.set([("wide.weight", normal(0, &[33, 288]))]), Error::Sharded { .. });
+    assert_fails!(model.set([("wide.weight", normal(0, &[13, 288]))]), Error::Sharded { .. });
     assert_fails!(AdamW::from_varmap(&net.varmap, Default::default()), Error::Sharded { .. });
     let mut other = AdamW::new_lr(vec![entry(&net.varmap, "wide.bias")], 0.1)?;
     other.name_variables(&net.varmap)?;
@@ -400,7 +417,7 @@ pub(crate) fn one_ranks_error_is_an_error_on_all(rank: &Rank) -> Result<()> {
     }
     let bias = net.wide.bias().unwrap();
     let outcome = optimizer
-        .step_with_report(&store(&[(bias, &bias.narrow(0, 0, if first { 2 } else { 33 })?)]));
+        .step_with_report(&store(&[(bias, &bias.narrow(0, 0, if first { 2 } else { 13 })?)]));
     match first {
         true => assert_fails!(outcome, Error::Mismatch { .. }),
         false => assert_fails!(outcome, Error::RankFailed { rank: 0, .. }),

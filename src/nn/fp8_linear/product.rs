@@ -139,7 +139,7 @@ impl Product {
 
     fn weight_operand(&self, master: &Tensor) -> Shared {
         let mut operand = Shared::new(master.clone(), Operand::Weight);
-        operand.shifts = backend::shifts_rounding(master.elem_count());
+        operand.shifts = self.mode.is_some_and(|mode| mode.shifts(master.elem_count()));
         operand
     }
 

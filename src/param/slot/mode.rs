@@ -7,7 +7,7 @@ use candle_core::{Tensor, TensorId};
 
 use super::Slot;
 use crate::autograd::modes;
-use crate::backend::{Arithmetic, Fp8Weight, Weight};
+use crate::backend::{self, Arithmetic, Fp8Weight, Weight};
 use crate::fp8::Recipe;
 use crate::param::WeakMap;
 use crate::sync::lock;
@@ -28,6 +28,8 @@ pub(crate) struct Fp8Mode {
     pub is_chosen: bool,
     /// For a narrow layer beside wide ones: it is stored as they are, but rounds no operand.
     pub is_unrounded: bool,
+    /// Whether its weight keeps the scale of its exact maximum, so that training can make up for the rounding.
+    pub keeps_rounding: bool,
 }
 
 impl Fp8Mode {
@@ -38,7 +40,13 @@ impl Fp8Mode {
             recipe: chosen.unwrap_or_default(),
             is_chosen: chosen.is_some(),
             is_unrounded: false,
+            keeps_rounding: false,
         }
+    }
+
+    /// Whether a weight of `len` values is cast with [`Cast::shifts`](backend::Cast::shifts).
+    pub fn shifts(self, len: usize) -> bool {
+        !self.keeps_rounding && backend::can_shift(len)
     }
 
     /// Whether the user's choices leave room for `recipe`.

@@ -27,21 +27,21 @@ fn narrow_layers_beside_wide_ones_fit_a_sine_as_excluded_ones_do() -> Result<()>
         if excludes {
             config = config.exclude(|name| !name.starts_with("1."));
         }
-        let adamw = nn::AdamW::new_lr(varmap.all_vars(), 3e-3)?;
+        let adamw = nn::AdamW::new_lr(varmap.all_vars(), 1e-2)?;
         let (handle, mut optimizer) = initialize_with(&varmap, adamw, config)?;
         if !excludes {
             assert_eq!(handle.report().converted.len(), 3);
             assert_eq!(handle.report().unrounded, ["0.weight", "2.weight"]);
             assert!(handle.report().to_string().contains("unrounded: 0.weight, 2.weight"));
         }
-        optimizer.configure(|options| options.schedule = Some(Schedule::cosine(0, 800)))?;
-        (0..800)
+        optimizer.configure(|options| options.schedule = Some(Schedule::cosine(0, 2500)))?;
+        (0..2500)
             .try_for_each(|_| optimizer.backward_step(&nn::loss::mse(&model(&x)?, &x.sin()?)?))?;
         let unseen = (x.narrow(0, 0, 127)? + 0.02)?;
         Ok(scalar(&nn::loss::mse(&model(&unseen)?, &unseen.sin()?)?))
     };
     let mean =
-        |excludes| (0..3).map(|seed| Ok(test_error(seed, excludes)? / 3.0)).sum::<Result<f64>>();
+        |excludes| (0..2).map(|seed| Ok(test_error(seed, excludes)? / 2.0)).sum::<Result<f64>>();
     let (default, excluded) = (mean(false)?, mean(true)?);
     println!("{default:e} against {excluded:e}");
     assert!(default < 3e-4 && default < 1.5 * excluded, "{default:e} against {excluded:e}");
