@@ -17,9 +17,10 @@ use crate::param::{Runs, Slot};
 
 /// Behind more nodes than this, an earlier layer has seen the inputs.
 const NEAR_NODES: usize = 128;
-/// A layer that finds no input in its first calls looks again only once in so many.
+/// A layer that finds no input in its first calls looks again only rarely.
 const FIRST_CALLS: u64 = 8;
-const RARELY: u64 = 64;
+/// A prime, so that it comes to each of a step's calls in turn.
+const RARELY: u64 = 61;
 
 /// One layer's input. Walking its graph in every call would take time quadratic in the layers.
 #[derive(Debug, Default)]

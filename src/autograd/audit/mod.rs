@@ -122,5 +122,6 @@ fn is_wrong(suspect: &Suspect) -> Result<bool> {
         error += f64::from(found - right).powi(2);
         size += f64::from(*right).powi(2);
     }
-    Ok(error > MISMATCH * MISMATCH * size)
+    let allowed = MISMATCH * MISMATCH * size;
+    Ok(if suspect.is_of_fault { error < allowed } else { error > allowed })
 }

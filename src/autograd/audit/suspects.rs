@@ -20,6 +20,8 @@ pub(super) struct Suspect<'a> {
     pub dx: Tensor,
     /// Whether the fault is to overwrite the input's gradient. `dy` is then zero, and `dx` should stay.
     pub overwrites: bool,
+    /// Whether `dx` is instead what the fault gives, because several gradients would be right.
+    pub is_of_fault: bool,
 }
 
 /// Calls `visit` with each suspect among the sorted `nodes`, the nearest to the variables first.
@@ -41,7 +43,7 @@ pub(super) fn for_each<'a>(
         sharers.push(output);
         shapes.insert(output.dims());
         let input = is_promising.then(|| output.sorted_nodes().get(1).copied()).flatten();
-        let suspect = match input {
+        let suspect = match input.filter(|input| input.elem_count() > 0) {
             Some(input) if is_view => as_unfold(input, output)?,
             Some(input) if !is_resampling(input.dims(), output.dims()) => None,
             Some(input) if input.elem_count() < output.elem_count() => {
@@ -136,14 +138,17 @@ fn as_pooling<'a>(input: &'a Tensor, output: &'a Tensor) -> Result<Option<Suspec
         if !is_max && !is_mean {
             continue;
         }
+        // Constant windows, as of a blank batch, fit both. candle's maximum gives each value all the gradient.
+        let is_of_fault = is_max && is_mean && !is_along_one_axis(input, output);
         // candle's mean is right where the windows fill the image.
-        if is_mean && x.len() == kernel[0] * kernel[1] * y.len() {
+        if is_mean && !is_of_fault && x.len() == kernel[0] * kernel[1] * y.len() {
             return Ok(None);
         }
         let (mut dy, mut dx) = (probe(y.len()), vec![0.0; x.len()]);
         for (at, dy) in dy.iter_mut().enumerate() {
             let mut winners = covered(at).filter(|&own| x[own] == y[at]);
             match (winners.next(), winners.next()) {
+                _ if is_of_fault => covered(at).for_each(|own| dx[own] = *dy),
                 _ if !is_max => covered(at).for_each(|own| dx[own] = *dy / area),
                 (Some(winner), None) => dx[winner] = *dy,
                 // Equal values may share a gradient in any way.
@@ -152,7 +157,7 @@ fn as_pooling<'a>(input: &'a Tensor, output: &'a Tensor) -> Result<Option<Suspec
         }
         let method = if is_max { "max_pool2d" } else { "avg_pool2d" };
         let (dy, dx) = (like(dy, output)?, like(dx, input)?);
-        return Ok(Some(Suspect { method, input, output, dy, dx, overwrites: false }));
+        return Ok(Some(Suspect { method, input, output, dy, dx, overwrites: false, is_of_fault }));
     }
     Ok(None)
 }
@@ -166,7 +171,7 @@ fn as_upsampling<'a>(input: &'a Tensor, output: &'a Tensor) -> Result<Option<Sus
     }
     let method = if input.rank() == 3 { "upsample_nearest1d" } else { "upsample_nearest2d" };
     let (dy, dx) = (output.zeros_like()?, like(probe(x.len()), input)?);
-    Ok(Some(Suspect { method, input, output, dy, dx, overwrites: true }))
+    Ok(Some(Suspect { method, input, output, dy, dx, overwrites: true, is_of_fault: false }))
 }
 
 /// The dimension, size and step with which `unfold` gives `input` the layout of `output`.
@@ -193,5 +198,13 @@ fn as_unfold<'a>(input: &'a Tensor, output: &'a Tensor) -> Result<Option<Suspect
     let (dy, mut dx) = (probe(positions.len()), vec![0.0; input.elem_count()]);
     positions.iter().zip(&dy).for_each(|(&at, dy)| dx[at as usize] += dy);
     let (dy, dx) = (like(dy, output)?, like(dx, input)?);
-    Ok(Some(Suspect { method: "unfold", input, output, dy, dx, overwrites: false }))
+    Ok(Some(Suspect {
+        method: "unfold",
+        input,
+        output,
+        dy,
+        dx,
+        overwrites: false,
+        is_of_fault: false,
+    }))
 }

@@ -137,3 +137,33 @@ fn a_branch_that_first_runs_later_is_audited_then() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_blank_first_batch_is_judged_too() -> Result<()> {
+    let cases: [(bool, Op); 3] = [
+        (true, |x| x.max_pool2d(2)),
+        (false, |x| x.avg_pool2d(2)),
+        (false, |x| nn::ops::max_pool2d(x, 2, 2)),
+    ];
+    for (is_wrong, op) in cases {
+        let mut network = Network::new(op)?;
+        let images = network.conv.forward(&Tensor::zeros((3, 2, 8, 8), DType::F32, CPU)?)?;
+        let loss = network.head.forward(&op(&images)?.flatten_from(1)?)?.sqr()?.mean_all()?;
+        match network.optimizer.backward_step(&loss).map_err(Error::from) {
+            Err(Error::WrongGradient { method: "max_pool2d", .. }) if is_wrong => {}
+            Ok(()) if !is_wrong => {}
+            other => panic!("{is_wrong}: {other:?}"),
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_empty_piece_of_a_concatenation_is_no_suspect() -> Result<()> {
+    let op: Op = |x| {
+        let x = x.flatten_from(2)?;
+        let x = x.broadcast_sub(&x.mean_keepdim(2)?)?;
+        Tensor::cat(&[x.tanh()?, x.narrow(2, 36, 0)?], 2)
+    };
+    Network::first_steps(op)?.into_iter().try_for_each(|result| Ok(result?))
+}
