@@ -84,6 +84,12 @@ pub enum Error {
     GradientUnderflow { name: String },
 
     #[error(
+        "the gradient of `{name}` is above 65504, so its F16 entry was infinite when the loop changed it. \
+         Clip with the optimizer's `clip_grad_norm`, scale the loss down, or set `Config::f32_master`"
+    )]
+    GradientOverflow { name: String },
+
+    #[error(
         "{} reached 65504, and F16 goes no further: lower the learning rate, scale the data, or set \
          `Config::f32_master` for an F32 model",
         list(names)

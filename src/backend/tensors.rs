@@ -183,6 +183,11 @@ pub(crate) fn same_values(a: &Tensor, b: &Tensor) -> Result<bool> {
     })
 }
 
+/// Whether the sum of its values is.
+pub(crate) fn is_finite(tensor: &Tensor) -> Result<bool> {
+    Ok(converted(tensor, DType::F32)?.sum_all()?.to_scalar::<f32>()?.is_finite())
+}
+
 /// Calls `read` with the bytes of a tensor's values in row-major order, on the host.
 pub(crate) fn with_bytes<R>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> R) -> Result<R> {
     slices::with_bytes(&tensor.to_device(&HOST)?, read)

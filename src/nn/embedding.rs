@@ -70,6 +70,7 @@ impl Embedding {
         let grid = Grid::of(table.dims());
         let rows = self.rows_of(&table, indexes)?.to_dtype(self.slot.dtype)?;
         let Route::Carried(carrier) = route else { return Ok(rows) };
+        carrier.note_forward();
         let (slot, operands, indexes) =
             (self.slot.clone(), carrier.operands(), indexes.flatten_all()?);
         let backward = move |Backward { dy, .. }: Backward| {

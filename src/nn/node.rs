@@ -51,6 +51,7 @@ impl Operands {
         value: (Storage, &[usize]),
         backward: impl Fn(&Tensor, &mut Collected) -> Result<()> + Send + Sync + 'static,
     ) -> Result<Tensor> {
+        self.carrier.iter().for_each(Carrier::note_forward);
         let carried = self.carrier.as_ref().map(Carrier::operands).unwrap_or_default();
         let inputs: Vec<_> = self.tensors.iter().chain(&carried).map(Some).collect();
         let (count, carrier) = (self.tensors.len(), self.carrier.clone());

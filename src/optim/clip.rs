@@ -6,10 +6,12 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 
 use super::AnyAdam;
+use super::edits::Verdict;
 use super::hyperparameters::positive;
+use super::trained_var::TrainedVar;
 use crate::backend::tensors;
 use crate::error::Result;
-use crate::param::marker;
+use crate::param::{Contribution, Parcel, marker};
 
 /// PyTorch's factor on gradients whose joint norm is `norm`.
 pub(super) fn factor(max_norm: f64, norm: f64) -> f64 {
@@ -23,6 +25,35 @@ fn scaled(entry: &Tensor, factor: f64) -> Result<Tensor> {
             tensors::rounded(&(tensors::converted(entry, DType::F32)? * factor)?, dtype)
         }
         _ => Ok((entry.detach() * factor)?),
+    }
+}
+
+impl TrainedVar {
+    /// Scales the `parcel` that `grads` carries for it, and its entries there.
+    fn scale_in(&self, grads: &mut GradStore, parcel: &Parcel, factor: f64) -> Result<()> {
+        let own = || vec![self.var.as_tensor().clone()];
+        let is_dense = |key: &Tensor| grads.get(key).is_some_and(|entry| !marker::is_marker(entry));
+        let mut keys = self.slot().map_or_else(own, |slot| slot.keys());
+        keys.retain(is_dense);
+        // A mere copy is made anew, since in F16 it may have overflowed.
+        let copied = match self.slot().filter(|_| !parcel.is_empty() && !keys.is_empty()) {
+            Some(slot) => match self.judge(slot, parcel, grads)? {
+                Verdict::Carried { factor, plus: None } => Some(factor),
+                _ => None,
+            },
+            None => None,
+        };
+        parcel.iter().try_for_each(|own| own.scale(factor * copied.unwrap_or(1.0)))?;
+        let sum = copied.map(|_| Contribution::dense_sum(parcel)).transpose()?;
+        for key in keys {
+            let entry = match (&sum, grads.get(&key)) {
+                (None, Some(entry)) => scaled(entry, factor)?,
+                (Some(sum), _) => tensors::rounded(sum, key.dtype())?,
+                (None, None) => continue,
+            };
+            grads.insert(&key, entry);
+        }
+        Ok(())
     }
 }
 
@@ -62,13 +93,7 @@ impl AnyAdam {
             if variable.is_frozen() {
                 continue;
             }
-            parcel.iter().try_for_each(|contribution| contribution.scale(factor))?;
-            let own = || vec![variable.var.as_tensor().clone()];
-            for key in variable.slot().map_or_else(own, |slot| slot.keys()) {
-                if let Some(entry) = grads.get(&key).filter(|entry| !marker::is_marker(entry)) {
-                    grads.insert(&key, scaled(entry, factor)?);
-                }
-            }
+            variable.scale_in(grads, &parcel, factor)?;
             let (grid, sum) = (variable.whole_grid(), &mut variable.accumulated);
             if let Some(dense) = &mut sum.dense {
                 *dense = Arc::new(dense.scaled(factor)?);

@@ -87,6 +87,13 @@ impl Original {
         Ok((is_usable && self.explains(entry, factor as f32, dtype)?).then_some(factor))
     }
 
+    /// Whether `entry` is not finite only because F16 could not hold the values that it came from.
+    fn has_overflowed(&self, entry: &Tensor) -> Result<bool> {
+        Ok(!tensors::is_finite(entry)?
+            && tensors::is_finite(&self.values)?
+            && !tensors::is_finite(&tensors::rounded(&self.values, DType::F16)?)?)
+    }
+
     fn is_lost_in_f16(&self) -> Result<bool> {
         let sample = sampled_values(&self.values)?;
         Ok(is_lost_in_f16(sample.iter().map(|&x| f64::from(x).powi(2)).sum(), sample.len()))
@@ -177,6 +184,9 @@ impl TrainedVar {
                 let (entry, dtype) = agreed(&edited)?;
                 if let Some(factor) = original.factor_of(entry, dtype)? {
                     return Ok(Verdict::Carried { factor, plus: None });
+                }
+                if is_narrow(dtype) && original.has_overflowed(entry)? {
+                    return Err(Error::GradientOverflow { name: self.name.clone() });
                 }
                 self.expose_to_f16(
                     F16Exposure::Lost,

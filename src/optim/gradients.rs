@@ -71,8 +71,9 @@ impl AnyAdam {
         }
         let mut parcels = vec![Parcel::new(); self.variables.len()];
         for contribution in received.parcel {
-            contribution.mark_seen();
-            let Some(&position) = self.positions.get(&contribution.slot.id) else { continue };
+            let position = self.positions.get(&contribution.slot.id);
+            contribution.mark_seen(position.is_some());
+            let Some(&position) = position else { continue };
             self.variables[position].require_current(&contribution)?;
             parcels[position].push(contribution);
         }
@@ -81,6 +82,7 @@ impl AnyAdam {
 
     /// [`Self::gather`] without the dense terms of the variables that no Linear or table holds.
     fn gather_packed<'a>(&self, grads: &GradStore) -> Result<Vec<GradientSum<'a>>> {
+        let mut is_summed_by_hand = false;
         let terms_of = |(variable, parcel): (&TrainedVar, Parcel)| {
             if variable.is_frozen() {
                 return Ok(GradientSum::default());
@@ -88,12 +90,35 @@ impl AnyAdam {
             let mut terms =
                 GradientSum { rows: variable.accumulated.rows.clone(), ..GradientSum::default() };
             if let Some(slot) = variable.slot() {
-                self.add_verdict(slot, variable.judge(slot, &parcel, grads)?, &parcel, &mut terms)?;
+                let verdict = variable.judge(slot, &parcel, grads)?;
+                if let Verdict::Replaced(entry) = &verdict {
+                    is_summed_by_hand |=
+                        grads.get(&variable.var).map(Tensor::id) == Some(entry.id());
+                }
+                self.add_verdict(slot, verdict, &parcel, &mut terms)?;
             }
             terms.packed.extend(variable.accumulated.dense.clone());
             Ok(terms)
         };
-        self.variables.iter().zip(self.parcels(grads)?).map(terms_of).collect()
+        let all =
+            self.variables.iter().zip(self.parcels(grads)?).map(terms_of).collect::<Result<_>>()?;
+        if is_summed_by_hand {
+            self.require_no_lent_terms()?;
+        }
+        Ok(all)
+    }
+
+    /// A sum by hand under the masters would lack what a later loss has given a layer's `weight()`.
+    fn require_no_lent_terms(&self) -> Result<()> {
+        let is_lent =
+            |own: &&TrainedVar| own.slot().is_some_and(|own| own.mirror.has_pass_since_loan());
+        let reason = "its layer's `weight()` was called between two backward passes, so a sum by hand over \
+                      the VarMap may lack a term. Call `weight()` after the model's forward, or sum with the \
+                      optimizer's `accumulate`";
+        self.variables
+            .iter()
+            .find(is_lent)
+            .map_or(Ok(()), |own| Err(Error::mismatch(&own.name, reason)))
     }
 
     fn add_verdict(

@@ -11,7 +11,7 @@ use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Tensor, TensorId};
 
 use super::weak_map::WeakMap;
-use super::{Contribution, Parcel, Piece, Slot, early};
+use super::{Contribution, Parcel, Piece, Slot, early, mirror};
 use crate::autograd::graph::{self, CARRIER_DIMS, is_carrier};
 use crate::autograd::modes::{self, CHECKING, NO_GRAD};
 use crate::autograd::shortcut;
@@ -81,6 +81,11 @@ impl Carrier {
     pub fn absorb(&self, other: &Self) {
         let others = std::mem::take(&mut *lock(&other.users));
         lock(&self.users).add(others);
+    }
+
+    /// Its node is part of a model's forward.
+    pub fn note_forward(&self) {
+        mirror::note_forward(Arc::downgrade(&self.users));
     }
 
     /// What the node takes as operands for it.

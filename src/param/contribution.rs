@@ -129,10 +129,10 @@ impl Contribution {
         terms.densified(slot.shape.dims(), &slot.device)
     }
 
-    /// Notes that an optimizer has found this in a store, whether or not the weight is its own.
-    pub fn mark_seen(&self) {
+    /// Notes that an optimizer has found this in a store.
+    pub fn mark_seen(&self, is_by_owner: bool) {
         if !self.seen.swap(true, Ordering::Relaxed) && self.is_shown_dense() {
-            self.slot.mirror.note_seen();
+            self.slot.mirror.note_seen(is_by_owner);
         }
     }
 

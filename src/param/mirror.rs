@@ -7,13 +7,15 @@
 //! candle's optimizers see those copies too, and would step an F16 master in F16. The mirror keeps the
 //! master's values, so that such a step can be found and undone.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::{self, ThreadId};
 
 use candle_core::{DType, Tensor, Var};
 
+use super::carrier::Users;
 use super::{Contribution, Parcel, Shown, Slot};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::{audit, modes};
@@ -28,7 +30,12 @@ const GUARDED_VALUES: usize = 1 << 16;
 /// Fewer writes against the gradient may be a look ahead that the program takes back.
 const FOREIGN_STEPS: u32 = 3;
 
+/// How many gradients have been shown, of any weight.
+static SHOWN: AtomicU64 = AtomicU64::new(0);
+
 thread_local! {
+    /// Lives as long as the latest layer's node since this thread's last plain backward.
+    static LATEST_FORWARD: RefCell<Weak<Mutex<Users>>> = const { RefCell::new(Weak::new()) };
     /// The foreign steps that this thread has reported. One error stands for all of a step's masters.
     static REFUSALS: Cell<u64> = const { Cell::new(0) };
 }
@@ -45,6 +52,10 @@ struct State {
     has_shown_since_step: bool,
     /// The contributions shown since the last step that no optimizer of ours has met.
     unseen: usize,
+    /// Whether the latest gradient went to an optimizer of ours that has other weights.
+    is_passed_over: bool,
+    /// [`SHOWN`] when a replaced variable was first lent since the last step.
+    lent_at: Option<u64>,
     /// Whether `msamp::backward` has packed an F16 term from candle's ops since the last step.
     has_f16_term: bool,
     witness: Option<Witness>,
@@ -63,6 +74,15 @@ struct Witness {
 /// This thread's pass, or that of an audit inside it.
 fn sender() -> (ThreadId, bool) {
     (thread::current().id(), audit::is_measuring())
+}
+
+pub(super) fn note_forward(node: Weak<Mutex<Users>>) {
+    LATEST_FORWARD.set(node);
+}
+
+/// Whether this thread has begun another loss since its last plain backward.
+pub(super) fn is_building_a_loss() -> bool {
+    LATEST_FORWARD.with_borrow(|node| node.strong_count() > 0)
 }
 
 impl Mirror {
@@ -118,9 +138,18 @@ impl Mirror {
         self.state().unseen > 0
     }
 
-    pub(super) fn note_seen(&self) {
+    pub(super) fn note_seen(&self, is_by_owner: bool) {
         let mut state = self.state();
-        state.unseen = state.unseen.saturating_sub(1);
+        (state.unseen, state.is_passed_over) = (state.unseen.saturating_sub(1), !is_by_owner);
+    }
+
+    pub(super) fn note_loan(&self) {
+        self.state().lent_at.get_or_insert(SHOWN.load(Ordering::Relaxed));
+    }
+
+    /// Whether a lent variable may have been in a loss. Its part of the gradient is not under the master.
+    pub fn has_pass_since_loan(&self) -> bool {
+        self.state().lent_at.is_some_and(|at| at != SHOWN.load(Ordering::Relaxed))
     }
 
     pub(super) fn note_dense_term(&self, term: &Tensor) {
@@ -134,7 +163,7 @@ impl Mirror {
     /// msamp itself is writing the weight.
     pub(super) fn note_write(&self) {
         let mut state = self.state();
-        (state.has_shown_since_step, state.has_f16_term) = (false, false);
+        (state.has_shown_since_step, state.has_f16_term, state.lent_at) = (false, false, None);
         (state.unseen, state.witness, state.foreign_steps) = (0, None, 0);
     }
 }
@@ -179,8 +208,10 @@ impl Slot {
         };
         let mut state = self.mirror.state();
         (state.has_ever_shown, state.has_shown_since_step, state.witness) = (true, true, witness);
-        state.unseen += parcel.len();
+        (state.unseen, state.is_passed_over) = (state.unseen + parcel.len(), false);
         drop(state);
+        SHOWN.fetch_add(1, Ordering::Relaxed);
+        note_forward(Weak::new());
         dtypes.iter().map(|&dtype| tensors::rounded(&sum, dtype).map(Some)).collect()
     }
 
@@ -209,7 +240,8 @@ impl Slot {
     }
 
     /// A change is a step if it is not finite, as the first of Adam in F16 is not, or if changes keep going
-    /// against gradients that no optimizer of ours is given. A clamp, a copy or a load is neither.
+    /// against gradients that no other optimizer of ours has passed over, as it does a target network's. A clamp,
+    /// a copy or a load is neither.
     fn compare_with(&self, master: &Tensor, witness: &Witness) -> Result<()> {
         let (now, before) = (sampled_values(master)?, sampled_values(&witness.weight)?);
         let gradient = witness.gradient.to_vec1::<f32>()?;
@@ -221,15 +253,13 @@ impl Slot {
         if changed == 0 {
             return Ok(());
         }
-        let is_finite = |weight: &Tensor| -> Result<bool> {
-            Ok(tensors::converted(weight, DType::F32)?.sum_all()?.to_scalar::<f32>()?.is_finite())
-        };
-        let is_ruined = !is_finite(master)? && is_finite(&witness.weight)?;
+        let is_ruined = !tensors::is_finite(master)? && tensors::is_finite(&witness.weight)?;
         let mut state = self.mirror.state();
         if state.witness.take().is_none() {
             return Ok(());
         }
-        let is_step = std::mem::take(&mut state.unseen) > 0 && 4 * descending > 3 * changed;
+        state.unseen = 0;
+        let is_step = !state.is_passed_over && 4 * descending > 3 * changed;
         state.foreign_steps = if is_step { state.foreign_steps + 1 } else { state.foreign_steps };
         if is_ruined || is_step && state.foreign_steps >= FOREIGN_STEPS {
             state.undone = Some((thread::current().id(), REFUSALS.get()));

@@ -10,6 +10,7 @@ use candle_core::Tensor;
 use super::{SLOTS, Slot};
 use crate::backend::{Fp8Weight, Weight, device, hollow, tensors};
 use crate::error::{Error, Result};
+use crate::param::mirror;
 use crate::sync::lock;
 
 #[derive(Default)]
@@ -72,10 +73,13 @@ impl Slot {
         Ok(())
     }
 
-    /// Between a plain `loss.backward()` and its step, the key of the layer's dtype, with the weight's
-    /// values. It keeps them until the step after that one.
+    /// After a plain `loss.backward()`, until its step or the next loss, the key of the layer's dtype, with
+    /// the weight's values. It keeps them until the step after that one.
     pub fn lend_key(&self) -> Result<Option<Tensor>> {
-        if !self.mirror.has_shown_since_step() || self.live_gradients() == 0 {
+        if !self.mirror.has_shown_since_step()
+            || self.live_gradients() == 0
+            || mirror::is_building_a_loss()
+        {
             return Ok(None);
         }
         self.require_unwritten_loan()?;
@@ -83,6 +87,7 @@ impl Slot {
         let [master, first] = &keys[..] else {
             return Ok(keys.into_iter().find(|key| key.dtype() == self.dtype));
         };
+        self.mirror.note_loan();
         hollow::fill(first, &tensors::converted(master, self.dtype)?)?;
         let loan = Loan { checksum: checksum(first)?, last_write: self.writes() + 1 };
         self.state().replaced.loan = Some(loan);

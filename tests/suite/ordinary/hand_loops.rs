@@ -250,3 +250,48 @@ fn a_loss_that_uses_a_weights_gradient_is_refused() -> Result<()> {
         Ok(())
     })
 }
+
+#[test]
+fn a_sum_by_hand_has_each_penalty_on_a_layers_weight_or_is_refused() -> Result<()> {
+    for is_penalty_first in [false, true] {
+        let (model, varmap) = Mlp::seeded(0)?;
+        let (optimizer, vars) = (start(&varmap, 0.01)?, sorted_vars(&varmap));
+        let penalty = || model.0[1].weight().sqr()?.sum_all();
+        let loss = |batch| match is_penalty_first {
+            true => penalty()? + model.loss(batch)?,
+            false => model.loss(batch)? + penalty()?,
+        };
+        let whole = ((loss(0)? + loss(1)?)? + loss(2)?)?;
+        let expected = applied(&optimizer, &msamp::backward(&whole)?)?;
+        let mut total = loss(0)?.backward()?;
+        (1..3).try_for_each(|batch| add_by_hand(&vars, &mut total, &loss(batch)?.backward()?))?;
+        if is_penalty_first {
+            assert_fails!(optimizer.grad_norm(&total), Error::Mismatch { name, .. } if name == "b.weight");
+        } else {
+            assert!(distance(&applied(&optimizer, &total)?, &expected) < 1e-2);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_gradient_above_f16s_range_is_clipped_or_refused() -> Result<()> {
+    let expected = candles_gradient(0..1)?;
+    let (model, varmap) = Mlp::seeded(0)?;
+    let (mut optimizer, vars) = (start(&varmap, 0.01)?, sorted_vars(&varmap));
+    let huge = || (model.loss(0)? * 1e8)?.backward();
+    let mut grads = huge()?;
+    let factor = 1.0 / norm_by_hand(&vars, &grads)?;
+    scale_by_hand(&vars, &mut grads, factor)?;
+    assert_fails!(optimizer.step(&grads), Error::GradientOverflow { .. });
+
+    let mut grads = huge()?;
+    optimizer.clip_grad_norm(&mut grads, 1.0)?;
+    assert!((norm_by_hand(&vars, &grads)? - 1.0).abs() < 1e-3);
+    assert!(
+        distance(&applied(&optimizer, &grads)?, &times(&expected, 1.0 / length(&expected))) < 0.1
+    );
+    optimizer.step(&grads)?;
+    assert_eq!(optimizer.applied_steps(), 1);
+    Ok(())
+}

@@ -112,3 +112,16 @@ fn an_average_by_hand_is_right_once_it_is_kept_in_f32() -> Result<()> {
     assert_close(&moved(&average)?, &moved(&ours)?, 1e-3);
     Ok(())
 }
+
+#[test]
+fn candles_sgd_is_refused_after_our_optimizer_has_clipped_for_it() -> Result<()> {
+    let (model, varmap) = Mlp::seeded(0)?;
+    let (mut ours, mut sgd) = (start(&varmap, 0.01)?, nn::SGD::new(varmap.all_vars(), 0.2)?);
+    let error = first_error(9, |batch| {
+        let mut grads = model.loss(batch)?.backward()?;
+        ours.clip_grad_norm(&mut grads, 0.5)?;
+        sgd.step(&grads)
+    });
+    assert!(matches!(error, Some((3, Error::ForeignOptimizer { .. }))), "{error:?}");
+    Ok(())
+}
