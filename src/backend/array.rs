@@ -19,6 +19,11 @@ pub(crate) trait Arrays {
 
     fn transcode(&self, array: &Array, encoding: Encoding) -> Result<Array>;
 
+    fn decode(&self, array: &Array, dims: &[usize]) -> Result<Tensor> {
+        let plain = self.transcode(array, Encoding::F32)?;
+        tensors::from_bytes(&plain.parts(0..array.grid().rows)?[0], DType::F32, dims)
+    }
+
     fn split_array(&self, array: &Array, rows: Range<usize>) -> Result<Vec<Tensor>>;
 
     fn join_array(&self, encoding: Encoding, grid: Grid, parts: &[Tensor]) -> Result<Array>;
@@ -85,8 +90,7 @@ impl Array {
 
     /// The values as an F32 tensor of `dims`.
     pub fn decoded(&self, dims: &[usize]) -> Result<Tensor> {
-        let plain = self.transcoded(Encoding::F32)?;
-        tensors::from_bytes(&plain.parts(0..self.grid().rows)?[0], DType::F32, dims)
+        self.0.backend()?.decode(self, dims)
     }
 
     /// A copy with every value multiplied by `factor`, which is not negative. No code is rounded again.

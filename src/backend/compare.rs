@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Tensor};
 
-use super::cpu::slices::with_f32;
+use super::cpu::slices::holds_in_each_part;
 use super::tensors::converted;
 use crate::error::Result;
 
@@ -26,7 +26,8 @@ pub(crate) fn is_near(
     let Slack { size, relative, absolute, largest } = slack;
     if found.device().is_cpu() || found.elem_count() == 0 {
         let on_host = |tensor: &Tensor| tensor.to_device(&super::HOST);
-        return with_f32([&on_host(found)?, &on_host(expected)?, &on_host(size)?], |all| {
+        let tensors = [&on_host(found)?, &on_host(expected)?, &on_host(size)?];
+        return holds_in_each_part(tensors, move |all| {
             let [found, expected, size] = all;
             found.iter().zip(expected).zip(size).fold(true, |so_far, ((found, expected), size)| {
                 let is_near = (found - factor * expected).abs() <= relative * size.abs() + absolute;

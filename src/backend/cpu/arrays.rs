@@ -2,15 +2,18 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 use candle_core::{DType, Device, Tensor};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 
 use super::Cpu;
 use super::slices::{self, Locked};
-use crate::backend::tensors::untracked;
 use crate::backend::{Array, Arrays, HOST, Held, SparseRows};
 use crate::error::Result;
 use crate::fp8::{Encoding, Grid};
 use crate::kernels::blocks::Blocks;
 use crate::kernels::gradient::Rows;
+use crate::kernels::memory;
+use crate::kernels::parallel::TASK_ELEMENTS;
 
 impl Arrays for Cpu {
     fn zeros(&self, encoding: Encoding, grid: Grid, _: &Device) -> Result<Array> {
@@ -26,6 +29,10 @@ impl Arrays for Cpu {
     fn transcode(&self, array: &Array, encoding: Encoding) -> Result<Array> {
         let own = array.0.cpu()?;
         Ok(Array(Held::Cpu(Blocks::transcoded(self.isa, own.as_ref(), own.grid, encoding))))
+    }
+
+    fn decode(&self, array: &Array, dims: &[usize]) -> Result<Tensor> {
+        Ok(Tensor::from_vec(array.0.cpu()?.decoded(self.isa), dims, &HOST)?)
     }
 
     fn split_array(&self, array: &Array, rows: Range<usize>) -> Result<Vec<Tensor>> {
@@ -75,7 +82,11 @@ impl Arrays for Cpu {
     }
 
     fn narrow_to_f16(&self, tensor: &Tensor) -> Result<Tensor> {
-        let values = slices::with_f32([tensor], |[values]| slices::narrowed(values, DType::F16))?;
-        Ok(untracked(values, tensor.dims()))
+        let [narrowed] = slices::with_f32([tensor], |[values]| {
+            memory::generate(values.len(), TASK_ELEMENTS, |range, [part]: [&mut [f16]; 1]| {
+                part.convert_from_f32_slice(&values[range]);
+            })
+        })?;
+        Ok(Tensor::from_vec(narrowed, tensor.dims(), &HOST)?)
     }
 }

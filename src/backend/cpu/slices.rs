@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use candle_core::backend::BackendStorage;
@@ -21,6 +22,8 @@ use crate::fp8::Encoding;
 use crate::kernels::blocks::{BlocksMut, BlocksRef, Span};
 use crate::kernels::cast::Elements;
 use crate::kernels::floats::{Floats, Width};
+use crate::kernels::parallel::{self, TASK_ELEMENTS};
+use crate::kernels::simd::Isa;
 use crate::kernels::{memory, pool};
 use crate::sync;
 
@@ -199,6 +202,29 @@ pub(in crate::backend) fn with_f32<const N: usize, R>(
 ) -> Result<R> {
     let tensors = tensors.into_iter().map(widened).collect::<Result<Vec<_>>>()?;
     with_all_elements(std::array::from_fn(|index| &tensors[index]), |all| read(all.map(floats_of)))
+}
+
+/// Whether `holds` for each part of some equally long tensors, in f32. The parts are tested in parallel.
+pub(in crate::backend) fn holds_in_each_part<const N: usize>(
+    tensors: [&Tensor; N],
+    holds: impl Fn([&[f32]; N]) -> bool + Sync,
+) -> Result<bool> {
+    let (isa, has_failed) = (Isa::selected()?, AtomicBool::new(false));
+    let starts = (0..tensors[0].elem_count()).step_by(TASK_ELEMENTS);
+    with_all_elements(tensors, |all| {
+        let spaces = || [(); N].map(|()| vec![0.0; all[0].len().min(TASK_ELEMENTS)]);
+        parallel::for_each_with(starts, spaces, |spaces, start| {
+            let mut parts = all.iter().map(|own| own.part(start, TASK_ELEMENTS));
+            let widened = spaces.each_mut().map(|space| {
+                let part = parts.next().expect("each tensor has a space");
+                part.as_f32(isa, &mut space[..part.len()])
+            });
+            if !has_failed.load(Ordering::Relaxed) && !holds(widened) {
+                has_failed.store(true, Ordering::Relaxed);
+            }
+        });
+    })?;
+    Ok(!has_failed.into_inner())
 }
 
 /// The values of a tensor that has been [`widened`].

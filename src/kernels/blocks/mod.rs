@@ -24,6 +24,19 @@ impl Place {
     }
 }
 
+fn transcode(isa: Isa, source: BlocksRef, grid: Grid, target: BlocksMut) {
+    parallel::for_each(target.tasks(grid, TASK_BLOCKS), |(mut target, blocks)| {
+        vectorised!(isa, |s| {
+            let mut buffer = [s.splat(0.0); BLOCK / LANES];
+            for place in grid.places(blocks) {
+                let values = &mut buffer[..place.vectors()];
+                source.load(s, place, values);
+                target.store_nearest(s, place, values);
+            }
+        });
+    });
+}
+
 /// An array that owns its blocks.
 #[derive(Clone)]
 pub(crate) struct Blocks {
@@ -51,17 +64,15 @@ impl Blocks {
     /// A copy of `source` in another encoding, rounded to nearest.
     pub fn transcoded(isa: Isa, source: BlocksRef, grid: Grid, encoding: Encoding) -> Self {
         let mut copy = Self::zeros(encoding, grid);
-        parallel::for_each(copy.as_mut().tasks(grid, TASK_BLOCKS), |(mut target, blocks)| {
-            vectorised!(isa, |s| {
-                let mut buffer = [s.splat(0.0); BLOCK / LANES];
-                for place in grid.places(blocks) {
-                    let values = &mut buffer[..place.vectors()];
-                    source.load(s, place, values);
-                    target.store_nearest(s, place, values);
-                }
-            });
-        });
+        transcode(isa, source, grid, copy.as_mut());
         copy
+    }
+
+    pub fn decoded(&self, isa: Isa) -> Vec<f32> {
+        let mut values = memory::zeroed(self.grid.len());
+        let target = Span::new(Encoding::F32, cast_slice_mut(&mut values), &mut [][..]);
+        transcode(isa, self.as_ref(), self.grid, target);
+        values
     }
 
     /// [`Self::transcoded`] from plain values.
