@@ -1,14 +1,13 @@
 // Casting matrices to FP8 under one scale, or one for each row or column.
 #include "tile.cuh"
 
-// See `headroom` in src/kernels/fp8_matrix.rs. The whole group must call, and only thread 0 gets it.
+// See `headroom` in src/kernels/fp8_matrix.rs. `count` is at least THREADS. The whole group must call, and
+// only thread 0 gets it.
 DEVICE float draw_headroom(const void* values, u64 encoding, u64 count) {
     constexpr int RUNS = THREADS / WARP;
     __shared__ u32 samples[THREADS];
-    // Where a run is cut short, the CPU's buffer still holds an earlier one.
     int run = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    while (run >= 0 && count / RUNS * run + lane >= count) run--;
-    samples[threadIdx.x] = run < 0 ? 0 : bits(load_float(values, encoding, count / RUNS * run + lane));
+    samples[threadIdx.x] = bits(load_float(values, encoding, count / RUNS * run + lane));
     __syncthreads();
     if (threadIdx.x != 0) return 0;
     u64 key = child(0, 0);

@@ -138,7 +138,8 @@ pub(crate) struct Cast<'a> {
     pub transposed: bool,
     pub health: bool,
     /// Whether the scales leave up to a bit of headroom, which follows the values. A weight that moves
-    /// slowly is then rounded differently in each step, and training does not learn one rounding.
+    /// slowly is then rounded differently in each step, and training does not learn one rounding. It
+    /// needs a matrix that [`can_shift`].
     pub shifts: bool,
     /// For a weight whose transpose waits for backward. The back end may then leave that out, to be
     /// cast when it is needed.

@@ -58,20 +58,18 @@ fn largest_of_columns(isa: Isa, values: Elements, [rows, cols]: [usize; 2]) -> V
 const HASHED_RUN: usize = 32;
 pub(crate) const HASHED_VALUES: usize = 8 * HASHED_RUN;
 
-/// Where [`headroom`] reads `len` values.
+/// Where [`headroom`] reads `len` values, which are at least [`HASHED_VALUES`].
 pub(crate) fn hashed_runs(len: usize) -> impl Iterator<Item = Range<usize>> {
     const RUNS: usize = HASHED_VALUES / HASHED_RUN;
-    (0..RUNS)
-        .map(move |index| len / RUNS * index)
-        .map(move |start| start..len.min(start + HASHED_RUN))
+    (0..RUNS).map(move |index| len / RUNS * index).map(move |start| start..start + HASHED_RUN)
 }
 
 /// A factor from 1 to 2 that a small change of `values` draws anew.
 pub(crate) fn headroom(isa: Isa, values: Elements) -> f32 {
     headroom_of(hashed_runs(values.len()).flat_map(|range| {
         let mut run = [0.0; HASHED_RUN];
-        values.part(range.start, range.len()).widen(isa, &mut run[..range.len()]);
-        run.into_iter().take(range.len())
+        values.exact(range.start, HASHED_RUN).widen(isa, &mut run);
+        run
     }))
 }
 

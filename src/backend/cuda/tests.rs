@@ -105,7 +105,7 @@ fn a_non_finite_value_makes_the_scale_nan() -> Result<()> {
 #[test]
 fn shifted_scales_are_the_cpus() -> Result<()> {
     let gpu = Device::new_cuda(0)?;
-    for dims in [[1, 1], [3, 11], [15, 17], [16, 16], [40, 96]] {
+    for dims in [[16, 16], [1, 257], [15, 19], [40, 96]] {
         let key = NoiseKey::new(dims[0] as u64);
         let normal = |at: usize| key.child(at as u64).normal();
         for recipe in [Recipe::PerTensor, Recipe::PerRow] {
