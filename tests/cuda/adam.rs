@@ -246,14 +246,19 @@ fn values_at_a_limit_are_counted_as_on_the_cpu_a_step_later() -> Result<()> {
             let layer = nn::Linear::new(entry(&varmap, "weight").into_inner(), None);
             let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(10.0))?;
             optimizer.configure(|options| options.second_moment_8bit = second_moment_8bit)?;
-            let step = |_| {
+            let mut step = || -> Result<_> {
                 let loss = (layer.weight() * columns(3e5, 1.0)?)?.sum_all()?;
-                Ok(optimizer.step_with_report(&loss.backward()?)?.limited)
+                Ok(optimizer.step_with_report(&msamp::backward(&loss)?)?.limited)
             };
-            (0..3).map(step).collect::<Result<Vec<_>>>()
+            // The step after the one that reports a weight at its limit is refused.
+            let reports = (0..1 + usize::from(device.is_cuda())).map(|_| step());
+            let reports = reports.collect::<Result<Vec<_>>>()?;
+            let error = step().unwrap_err();
+            assert!(matches!(error.downcast_ref(), Some(Error::WeightOverflow { .. })), "{error}");
+            Ok(reports)
         })?;
         assert!(cpu[0][0].saturated == 3 && (second_moment_8bit || cpu[0][0].floored > 0));
-        assert_eq!((&gpu[0][..], &gpu[1..]), (&[][..], &cpu[..2]));
+        assert_eq!((&gpu[0][..], &gpu[1..]), (&[][..], &cpu[..]));
     }
     Ok(())
 }

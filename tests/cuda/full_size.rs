@@ -40,8 +40,15 @@ fn a_layer_agrees_with_candles_f32_product_of_its_casts() -> Result<()> {
             ScaledTensor::cast(values, format, Recipe::PerTensor)?.dequantize(DType::F32)
         };
         let dy = cast(&normal_on(&device, DType::F32, 99, &[rows, outputs])?, Fp8Format::E5M2)?;
-        let (left, right) = (cast(&x, Fp8Format::E4M3)?, cast(&weight, Fp8Format::E4M3)?);
-        assert_close(&right, &cast(&weight.to_device(CPU)?, Fp8Format::E4M3)?, 0.0);
+        // A further row sets the scale that the layer leaves its weight.
+        let largest = (weight.abs()?.max_all()? * f64::from(headroom(&weight)))?;
+        let raised = Tensor::cat(
+            &[weight.as_tensor(), &largest.broadcast_as((1, inputs))?.contiguous()?],
+            0,
+        )?;
+        let (left, right) = (cast(&x, Fp8Format::E4M3)?, cast(&raised, Fp8Format::E4M3)?);
+        assert_close(&right, &cast(&raised.to_device(CPU)?, Fp8Format::E4M3)?, 0.0);
+        let right = right.narrow(0, 0, outputs)?;
         let expected = [left.matmul(&right.t()?)?, dy.matmul(&right)?, dy.t()?.matmul(&left)?];
         let found = with_gradients(
             nn::ops::fp8_linear(&x, &weight, None, Recipe::PerTensor)?,

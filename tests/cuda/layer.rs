@@ -65,7 +65,7 @@ fn the_report_names_the_path_that_runs_and_plans_are_kept() -> Result<()> {
             if in_fp8 { "cuBLASLt FP8" } else { "cuBLASLt, widened to F16" }
         );
         let x = Var::from_tensor(&normal_on(&device, DType::BF16, 1, &[7, 32])?)?;
-        let pass = || Ok(probe(&layer.forward(&x)?, 2)?.backward().map(drop)?);
+        let pass = || Ok(msamp::backward(&probe(&layer.forward(&x)?, 2)?).map(drop)?);
         pass()?;
         if let Some(events) = events(pass)? {
             assert_eq!(count(&events, if in_fp8 { "gemm fp8" } else { "gemm widened" }), 3);
@@ -117,7 +117,8 @@ fn per_row_waits_for_nothing_and_takes_an_empty_batch() -> Result<()> {
     let _kept = initialize_with(&varmap, None, Config::new(OptLevel::O2).recipe(Recipe::PerRow))?;
     assert_eq!(layer.forward(&Tensor::zeros((0, 8), DType::F32, &device)?)?.dims(), [0, 4]);
     let x = Var::from_tensor(&normal_on(&device, DType::F32, 1, &[7, 8])?)?;
-    if let Some(events) = events(|| Ok(probe(&layer.forward(&x)?, 2)?.backward().map(drop)?))? {
+    let pass = || Ok(msamp::backward(&probe(&layer.forward(&x)?, 2)?).map(drop)?);
+    if let Some(events) = events(pass)? {
         assert_eq!((count(&events, "gemm"), count(&events, "wait")), (3, 0));
     }
     Ok(())

@@ -61,21 +61,21 @@ fn a_step_waits_once_and_fetches_only_scalars() -> Result<()> {
         let (model, mut optimizer) = Model::new(device, DType::F32)?;
         optimizer.configure(|options| options.track_health = true)?;
         let seen = events(|| {
-            optimizer.accumulate(&model.loss()?.backward()?)?;
+            optimizer.accumulate(&msamp::backward(&model.loss()?)?)?;
             Ok(optimizer.backward_step(&model.loss()?)?)
         })?;
         if let Some(seen) = seen.filter(|_| device.is_cuda()) {
-            // A norm for each of 10 variables, and three counts for each cast of the 3 layers before the head.
+            // A norm for each of 10 variables, and three counts for each cast of the 2 layers that are not narrow.
             let waits: Vec<_> = seen.iter().filter(|event| event.starts_with("wait")).collect();
-            assert_eq!(waits, [&format!("wait {}", 8 * (10 + 3 * 3 * 3))]);
+            assert_eq!(waits, [&format!("wait {}", 8 * (10 + 2 * 3 * 3))]);
             assert_eq!((count(&seen, "launch adam"), count(&seen, "launch sum_gradients")), (1, 1));
         }
         Ok(optimizer.last_report().unwrap().health.clone())
     })?;
     assert_eq!(gpu.len(), 4);
-    // The first is the head, which casts nothing.
-    assert_eq!(gpu[0], cpu[0]);
-    for (found, expected) in gpu.iter().zip(&cpu).skip(1) {
+    // The first is the head and the last is narrow, so they cast nothing.
+    assert_eq!([&gpu[0], &gpu[3]], [&cpu[0], &cpu[3]]);
+    for (found, expected) in gpu[1..3].iter().zip(&cpu[1..3]) {
         assert_eq!((&found.name, found.weight), (&expected.name, expected.weight));
         assert!(found.input.is_some() && found.output_gradient.is_some());
     }
