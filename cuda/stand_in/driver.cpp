@@ -149,7 +149,8 @@ CUresult cuMemsetD8Async(CUdeviceptr start, unsigned char value, size_t size, CU
     std::lock_guard guard(device_lock);
     require_buffer((void*)start, size, "a fill");
     trace("fill " + std::to_string(size));
-    note_cost("fill", {(double)size});
+    // A fill of no bytes queues nothing.
+    if (size) note_cost("fill", {(double)size});
     DOES(if (size && !is_skipped(size)) memset((void*)start, value, size))
 }
 

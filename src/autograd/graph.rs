@@ -37,12 +37,12 @@ pub(crate) fn is_carrier(tensor: &Tensor) -> bool {
 
 /// The shape of a mirror: the node through which a packed gradient also reaches a weight's own entry.
 pub(crate) fn mirror_dims(device: &Device) -> [usize; 8] {
-    // With no values, its gradient costs a GPU no launch.
-    [1, 1, 1, 1, 1, 1, 3, usize::from(!device::is_queued(device))]
+    let len = if device::is_queued(device) { device::fewest_values(device) } else { 1 };
+    [1, 1, 1, 1, 1, 1, 3, len]
 }
 
 pub(crate) fn is_mirror(tensor: &Tensor) -> bool {
-    tensor.dims() == mirror_dims(tensor.device())
+    matches!(tensor.dims(), [1, 1, 1, 1, 1, 1, 3, 0 | 1])
 }
 
 /// Whether the gradient of `carrier` may be on the host, where it costs its device no launch. The
@@ -150,8 +150,8 @@ fn apply(
             let (taken, thread) = (left.clone(), || std::thread::current().id());
             let hand_out =
                 move |_: Backward| Ok(lock(&taken).remove(&thread()).unwrap_or_default());
-            // With no values, its gradient costs a GPU no launch.
-            let nothing = (tensors::unread_storage(1, a.device())?, &[0][..]);
+            let len = [device::fewest_values(a.device())];
+            let nothing = (tensors::unread_storage(1, a.device())?, &len[..]);
             let link = apply(name, rest, nothing, Box::new(hand_out), is_guarded)?;
             let leave = move |context: Backward| {
                 let mut gradients = backward(context)?;
@@ -184,6 +184,9 @@ impl Node {
         for (gradient, operand) in gradients.iter_mut().zip(operands) {
             *gradient = match computed.next().flatten() {
                 // candle panics when an inner node gets no gradient.
+                None if !operand.is_variable() && operand.elem_count() == 0 => {
+                    Some(operand.detach())
+                }
                 None if !operand.is_variable() => Some(operand.zeros_like()?),
                 Some(computed)
                     if can_pass_candle(operand, &computed) && shortcut::is_open_to(output) =>

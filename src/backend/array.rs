@@ -50,6 +50,11 @@ pub(crate) trait Arrays {
         tensors::zeroed_storage(DType::F32, len, device)
     }
 
+    /// Whether candle can make a tensor of no values there.
+    fn has_empty_tensors(&self, _device: &Device) -> bool {
+        true
+    }
+
     /// A byte of a type that no op accepts.
     fn unusable(&self, _device: &Device) -> Result<Storage> {
         Ok(Storage::Cpu(CpuStorage::F4(vec![0])))

@@ -11,6 +11,11 @@ pub(crate) fn is_queued(device: &Device) -> bool {
     !device.is_cpu()
 }
 
+/// The fewest values that a graph node can have. With none, its gradient costs a GPU no launch.
+pub(crate) fn fewest_values(device: &Device) -> usize {
+    usize::from(!super::of(device).is_ok_and(|backend| backend.has_empty_tensors(device)))
+}
+
 /// Whether running out of memory is an error that a program can outlive.
 pub(crate) fn allocation_can_fail(device: &Device) -> bool {
     !device.is_cpu()

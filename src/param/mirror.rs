@@ -184,7 +184,7 @@ impl Slot {
             None => Ok(vec![None; dtypes.len()]),
         };
         let dims = graph::mirror_dims(&self.device);
-        let value = (tensors::unread_storage(1, &self.device)?, &dims[..]);
+        let value = (tensors::unread_storage(3, &self.device)?, &dims[..]);
         let node = if self.shape.elem_count() <= GUARDED_VALUES || modes::second_order() {
             graph::attach("mirror", &keys.iter().map(Some).collect::<Vec<_>>(), value, backward)?
         } else {

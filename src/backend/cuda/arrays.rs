@@ -70,6 +70,11 @@ impl Arrays for Cuda {
         driver::allocate(device, DType::F32, len)
     }
 
+    fn has_empty_tensors(&self, device: &Device) -> bool {
+        // Without a memory pool, the driver refuses to allocate no bytes.
+        driver::has_memory_pool(device)
+    }
+
     fn unusable(&self, device: &Device) -> Result<Storage> {
         driver::allocate(device, DType::F4, 1)
     }

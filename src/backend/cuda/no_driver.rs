@@ -27,6 +27,10 @@ pub(super) fn wait_for_all_streams(device: &Device) -> Result<()> {
     refuse(device)
 }
 
+pub(super) fn has_memory_pool(_: &Device) -> bool {
+    false
+}
+
 pub(super) fn keep_freed_memory(device: &Device) -> Result<()> {
     refuse(device)
 }

@@ -74,12 +74,16 @@ pub(super) fn wait_for_all_streams(device: &Device) -> Result<()> {
     Ok(device.as_cuda_device()?.cuda_stream().context().synchronize().w()?)
 }
 
+pub(super) fn has_memory_pool(device: &Device) -> bool {
+    device.as_cuda_device().is_ok_and(|card| card.cuda_stream().context().has_async_alloc())
+}
+
 /// Has the device's pool keep the memory that is freed. By default it gives all that back at each wait,
 /// and each step would map it again.
 pub(super) fn keep_freed_memory(device: &Device) -> Result<()> {
     let stream = device.as_cuda_device()?.cuda_stream();
     let context = stream.context();
-    if !context.has_async_alloc() {
+    if !has_memory_pool(device) {
         return Ok(());
     }
     context.bind_to_thread().w()?;
