@@ -115,12 +115,10 @@ class Sections:
         table(["Loop", "Step time, `backward_step` = 1"], [[label, f"{time[key]:.2f}"] for key, label in labels.items()])
 
     def against(self, other: Path) -> None:
-        """Compares with another build. Two tokens leave the costs that do not grow with the batch, with less noise."""
-        shapes = {"4 x 128 tokens": "--runs 7", "1 x 2 tokens": "--runs 41 --batch 1 --tokens 2"}
-        builds = {"own": self.programs["speed"], "other": str(other)}
-        jobs = {f"{shape} {name}": [program, "finetune", "o2", *words.split()] for shape, words in shapes.items() for name, program in builds.items()}
-        ms = {name: 1e3 * row["seconds_per_step"] for name, row in measure(jobs, 2 * self.rounds - 1).items()}
-        table(["Step at O2", "This build, ms", "The other, ms"], [[shape, *(f"{ms[f'{shape} {name}']:.1f}" for name in builds)] for shape in shapes])
+        """Compares with another build, over enough rounds to see a few percent."""
+        builds = {"This build": self.programs["speed"], "The other": str(other)}
+        found = measure({name: [program, "finetune", "o2", "--runs", "7"] for name, program in builds.items()}, 3 * self.rounds)
+        table(["Step at O2", "Seconds"], [[name, f"{row['seconds_per_step']:.2f}"] for name, row in found.items()])
 
     def probe(self) -> None:
         found = run(self.speed("probe"))
