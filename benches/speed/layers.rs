@@ -14,8 +14,8 @@ pub fn random(dims: &[usize], deviation: f32) -> Result<Var> {
     Ok(Var::randn(0.0, deviation, dims, &Device::Cpu)?)
 }
 
-/// `y.backward(dy)` as PyTorch has it: a scalar whose gradient is `dy`, at no further cost.
-pub fn backward_with(y: &Tensor, dy: &Tensor) -> Result<GradStore> {
+/// For `y.backward(dy)` as PyTorch has it: a scalar whose gradient is `dy`, at no further cost.
+pub fn seeded(y: &Tensor, dy: &Tensor) -> Result<Tensor> {
     struct Seed(Tensor);
     impl CustomOp1 for Seed {
         fn name(&self) -> &'static str {
@@ -28,7 +28,11 @@ pub fn backward_with(y: &Tensor, dy: &Tensor) -> Result<GradStore> {
             Ok(Some(self.0.clone()))
         }
     }
-    Ok(y.apply_op1(Seed(dy.detach()))?.backward()?)
+    Ok(y.apply_op1(Seed(dy.detach()))?)
+}
+
+fn backward_with(y: &Tensor, dy: &Tensor) -> Result<GradStore> {
+    Ok(msamp::backward(&seeded(y, dy)?)?)
 }
 
 fn converted(inputs: usize, outputs: usize, config: Config) -> Result<(nn::Fp8Linear, LbAdamW)> {
@@ -67,11 +71,8 @@ pub fn tables() -> Result<Value> {
         let embedding = nn::Embedding::new(table.as_tensor().clone(), 256);
         let mut optimizer = LbAdamW::new_lr(vec![table], 1e-3)?;
         optimizer.configure(|options| options.lazy_mode = lazy)?;
-        let grads = embedding
-            .forward(&Tensor::arange_step(0u32, 8192, 16, &Device::Cpu)?)?
-            .sqr()?
-            .sum_all()?
-            .backward()?;
+        let rows = embedding.forward(&Tensor::arange_step(0u32, 8192, 16, &Device::Cpu)?)?;
+        let grads = msamp::backward(&rows.sqr()?.sum_all()?)?;
         figures[name] = json!(1e3 * median_seconds(21, || Ok(optimizer.step(&grads)?))?);
     }
     Ok(figures)

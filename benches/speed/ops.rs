@@ -7,7 +7,7 @@ use msamp::nn::attention::ScaledDotProduct;
 use msamp::nn::{Activation, loss, ops, rotary_emb};
 use serde_json::{Value, json};
 
-use crate::layers::{backward_with, random};
+use crate::layers::{random, seeded};
 use crate::median_seconds;
 
 type Op<'a> = &'a dyn Fn() -> candle_core::Result<Tensor>;
@@ -90,8 +90,9 @@ fn time_pairs(pairs: &[(&str, Op, Op)]) -> Result<Value> {
         let dy = random(fused()?.dims(), 1.0)?;
         let runs = if name == "cross_entropy" { 3 } else { 21 };
         for (kind, op) in [("fused", fused), ("composed", composed)] {
-            figures[format!("{name} {kind}")] =
-                json!(1e3 * median_seconds(runs, || backward_with(&op()?, &dy).map(drop))?);
+            figures[format!("{name} {kind}")] = json!(
+                1e3 * median_seconds(runs, || Ok(seeded(&op()?, &dy)?.backward().map(drop)?))?
+            );
         }
     }
     Ok(figures)
