@@ -96,7 +96,18 @@ impl Sources {
         x: &Tensor,
         forward: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let x = self.enter(x)?;
+        self.run_with(layer, x, false, forward)
+    }
+
+    /// [`Self::run`]. With `is_one_node`, `x` is an operand of a node of ours, which guards a variable itself.
+    pub fn run_with(
+        &self,
+        layer: &'static str,
+        x: &Tensor,
+        is_one_node: bool,
+        forward: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let x = if is_one_node && x.is_variable() { self.cuts[0].apply(x) } else { self.enter(x)? };
         let y = forward(&x)?;
         self.guard(layer, if x.track_op() { y } else { self.cuts[1].apply(&y) })
     }

@@ -110,7 +110,8 @@ impl Linear {
     }
 
     pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
-        self.sources.run("Linear", x, |x| match self.adapter() {
+        let is_one_node = self.slot.fp8().and(self.slot.rounding()).is_some();
+        self.sources.run_with("Linear", x, is_one_node, |x| match self.adapter() {
             Some(adapter) => adapter.forward(x, || self.apply(route, x)),
             None => self.apply(route, x),
         })

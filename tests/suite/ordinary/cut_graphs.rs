@@ -65,12 +65,14 @@ fn a_recurrent_layer_or_a_table_that_is_cut_is_refused_too() -> Result<()> {
 
 #[test]
 fn a_pinn_is_refused_whatever_its_input_first_passes_through() -> Result<()> {
-    let preparations: [fn(&Tensor) -> Fallible<Tensor>; 3] = [
+    let preparations: [fn(&Tensor) -> Fallible<Tensor>; 5] = [
         |x| x.affine(2.0, -1.0),
         |x| x.sin(),
         |x| Tensor::cat(&[x.narrow(1, 8, 8)?, x.narrow(1, 0, 8)?], 1),
+        |x| Ok(x.clone()),
+        |x| Ok(x.clone()),
     ];
-    for (prepare, level) in preparations.into_iter().zip(PRECISIONS) {
+    for (prepare, level) in preparations.into_iter().zip(PRECISIONS.into_iter().cycle()) {
         let (model, varmap) = Mlp::seeded(0)?;
         let mut optimizer = optimizer_at(&varmap, level, rate(0.01))?;
         model.train(&mut optimizer, 0..2)?;
