@@ -2,7 +2,7 @@
 
 Usage: python scripts/stock_real.py [--only train|adapters|probe|manual] [--model NAME] [--programs FOLDER]
 
-It needs cargo, torch, transformers, timm, peft and safetensors, and downloads 950 MB of weights. It
+It needs cargo, torch, transformers, timm, diffusers, peft and safetensors, and downloads 950 MB. It
 stops at the first check that fails. Sentences are real; sounds and images are seeded patterns.
 """
 
