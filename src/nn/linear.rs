@@ -109,9 +109,13 @@ impl Linear {
         self.slot.route(|wants| wants.packed)
     }
 
+    /// Whether it is converted, and a forward that starts now rounds its operands.
+    pub(super) fn rounds_operands(&self) -> bool {
+        self.slot.fp8().is_some() && self.slot.rounding().is_some()
+    }
+
     pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
-        let is_one_node = self.slot.fp8().and(self.slot.rounding()).is_some();
-        self.sources.run_with("Linear", x, is_one_node, |x| match self.adapter() {
+        self.sources.run_with("Linear", x, self.rounds_operands(), |x| match self.adapter() {
             Some(adapter) => adapter.forward(x, || self.apply(route, x)),
             None => self.apply(route, x),
         })

@@ -21,10 +21,6 @@ pub(super) struct Frame {
     pub projections: Vec<Projection>,
 }
 
-fn rounds(layer: &Linear) -> bool {
-    layer.slot.fp8().is_some() && layer.slot.rounding().is_some()
-}
-
 impl Frame {
     pub fn new(norm: Norm, projections: Vec<Projection>) -> Result<Self> {
         let shape = norm.layer.weight().shape();
@@ -117,12 +113,16 @@ impl Frame {
 
     /// Whether every product's operands are rounded, an adapter's too.
     fn is_rounded(&self) -> bool {
-        self.layers().all(|layer| rounds(&layer))
+        self.layers().all(|layer| layer.rounds_operands())
     }
 
     /// The dtype between a block's products. Its rounding is small beside that of their operands.
     fn inner_dtype(&self) -> DType {
-        if self.projections.iter().all(|own| rounds(own.base())) { DType::BF16 } else { DType::F32 }
+        if self.projections.iter().all(|own| own.base().rounds_operands()) {
+            DType::BF16
+        } else {
+            DType::F32
+        }
     }
 
     /// The block as one graph node, but for a norm that follows its layers.
