@@ -125,7 +125,7 @@ impl Study {
             &varmap,
             ParamsAdamW { lr: 2e-3, beta1, weight_decay: 0.1, ..Default::default() },
         )?;
-        adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+        adamw.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
         let mut optimizer: AnyAdam = match level {
             OptLevel::O0 => adamw.into(),
             _ => {

@@ -15,8 +15,8 @@ pub use optimizers::IntoLowBit;
 pub use report::{LeftReason, Report};
 
 use crate::error::{Error, Result};
+use crate::fp8::OptLevel;
 use crate::fp8::Recipe;
-use crate::level::OptLevel;
 use plan::Plan;
 
 /// Converts a model's `Linear` layers to FP8, and its optimizer to the low-bit form.
@@ -61,31 +61,25 @@ pub fn initialize_with<M: Model, O: IntoLowBit>(
     }
     let config = if config.f32_baseline { config.into_baseline() } else { config };
     if config.exact_gemm && config.recipe == Some(Recipe::Int8) {
-        let expected = "unset with the int8 recipe, whose sums are exact integers";
-        return Err(Error::invalid("`exact_gemm`", "set", expected));
+        return Err(Error::conflict(
+            "`exact_gemm`",
+            "the int8 recipe",
+            "its sums are exact already",
+        ));
     }
     if config.fast_accumulation && (config.exact_gemm || config.recipe == Some(Recipe::Int8)) {
-        let expected = "unset with `exact_gemm` or the int8 recipe, which use no FP8 tensor cores";
-        return Err(Error::invalid("`fast_accumulation`", "set", expected));
+        return Err(Error::conflict(
+            "`fast_accumulation`",
+            "`exact_gemm` or the int8 recipe",
+            "those use no FP8 tensor cores",
+        ));
     }
     let (varmap, layer) = model.open()?;
     let config = Config { is_one_layer: layer.is_some(), ..config };
     let mut optimizer = optimizer.into_engine(&varmap)?;
     optimizer.name_variables(&varmap)?;
-    if config.f32_baseline {
-        optimizer.preset(|options| {
-            (options.second_moment_8bit, options.factored) = (false, false);
-            options.step_in_backward = false;
-        })?;
-    }
-    optimizer.change_level(config.level)?;
-    optimizer.preset(|options| {
-        options.seed = config.seed.unwrap_or(options.seed);
-        options.f32_master |= config.f32_master;
-        options.second_moment_8bit |= config.second_moment_8bit;
-        options.factored |= config.factored;
-        options.step_in_backward |= config.step_in_backward;
-    })?;
+    let change = |options: &mut _| config.option_changes.iter().for_each(|change| change(options));
+    optimizer.preset_at(config.level, change)?;
     let plan = Plan::new(&varmap, &optimizer, &config)?;
     let report = plan.carry_out(&varmap, &mut optimizer, &config)?;
     Ok((M::close(varmap, layer, report)?, O::from_engine(optimizer)))

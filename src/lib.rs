@@ -36,14 +36,11 @@ mod fp8;
 mod initialize;
 #[expect(unsafe_code, reason = "vector instructions, and buffers that threads fill")]
 mod kernels;
-mod level;
 pub mod models;
 pub mod nn;
 pub mod optim;
 mod param;
-mod parse;
 mod pretrained;
-mod scaled;
 mod sync;
 #[doc(hidden)]
 pub mod vendor;
@@ -52,11 +49,10 @@ pub use adapters::{Adapters, Base};
 pub use backend::{SelfCheckReport, self_check};
 pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
-pub use fp8::Recipe;
+pub use fp8::{OptLevel, Recipe};
 pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };
-pub use level::OptLevel;
+pub use nn::scaled::{Fp8Format, ScaledTensor};
 pub use param::marker::backward;
 pub use pretrained::{LoadReport, Pretrained};
-pub use scaled::{Fp8Format, ScaledTensor};

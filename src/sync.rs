@@ -1,6 +1,7 @@
-//! Locks and per-thread settings that survive a panic.
+//! Locks and per-thread settings that survive a panic, and a clock that all threads share.
 
 use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Nothing that this crate guards is left half-written by a panic, so poisoning is ignored.
@@ -38,4 +39,10 @@ pub(crate) fn with_owned<T, R>(
     }
     let _restore = Restore(setting, setting.replace(value));
     (work(), setting.take())
+}
+
+/// A number above all that this has given before: an identity, or a place in an order.
+pub(crate) fn tick() -> u64 {
+    static CLOCK: AtomicU64 = AtomicU64::new(0);
+    CLOCK.fetch_add(1, Ordering::Relaxed)
 }

@@ -127,7 +127,7 @@ impl Task {
         let head = nn::linear(self.config.hidden_size, self.classes, new.pp("classifier"))?;
         let mut adamw =
             AdamW::from_varmap(&varmap, ParamsAdamW { lr: args.lr, ..Default::default() })?;
-        adamw.add_group(
+        adamw.set_group(
             ParamGroup::matching(|name| name.starts_with("classifier.")).lr_ratio(30.0),
         )?;
         adamw.configure(|options| (options.strict, options.seed) = (true, args.seed))?;

@@ -12,7 +12,7 @@ pub use base::Base;
 use candle_core::Var;
 use candle_nn::VarMap;
 
-use crate::autograd::frozen::{self, Hold, Stance};
+use crate::autograd::frozen::{self, Hold};
 use crate::backend::tensors;
 use crate::error::{Error, Result, list, warn};
 use crate::models::Lora;
@@ -114,7 +114,7 @@ impl Adapters {
         let (existing, mut layers) = (base.variables()?, base.layers()?);
         if layers.values().flatten().any(|slot| slot.adapter::<LowRank>().is_some())
             || existing.iter().any(|(name, var)| {
-                name.starts_with(PEFT_ROOT) || frozen::is_pinned(Slot::id_of(var))
+                name.starts_with(PEFT_ROOT) || frozen::is_under_adapters(Slot::id_of(var))
             })
         {
             return Err(Error::invalid(
@@ -163,7 +163,7 @@ impl Adapters {
         let existing = self.base.variables()?;
         let trained: HashSet<_> =
             self.whole.iter().map(|name| Slot::id_of(&existing[name])).collect();
-        if trained.iter().any(|&id| frozen::is_trained(id)) {
+        if trained.iter().any(|&id| frozen::has_optimizer(id)) {
             warn(
                 "an optimizer holds the model already, and will not train its new adapters: build one now",
             );
@@ -171,7 +171,7 @@ impl Adapters {
         let mut pins = Vec::new();
         for (name, var) in existing.iter().filter(|(_, var)| !trained.contains(&Slot::id_of(var))) {
             self.frozen.insert(name.clone(), fingerprint(var)?);
-            pins.push(Hold::new(Slot::id_of(var), Stance::Pinned));
+            pins.push(Hold::of_adapters(Slot::id_of(var)));
         }
         let pins: Arc<[Hold]> = pins.into();
         for Adapted { slots, adapter } in self.layers.values() {

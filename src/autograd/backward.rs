@@ -3,10 +3,9 @@
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 
-use crate::autograd::modes::{self, FIRST_ORDER};
+use crate::autograd::modes;
 use crate::autograd::{audit, shortcut};
 use crate::backend::device;
-use crate::sync;
 
 /// Who gets the gradients of a pass.
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +33,10 @@ pub(crate) fn run(loss: &Tensor, reader: Reader) -> candle_core::Result<GradStor
             if reader != Reader::Unaudited {
                 audit::once(&nodes)?;
             }
-            sync::with(&FIRST_ORDER, first_order, || shortcut::backward(loss, &nodes))
+            modes::with(
+                |modes| modes.first_order = first_order,
+                || shortcut::backward(loss, &nodes),
+            )
         };
         modes::shielded(|| with_deep_stack(backward))
     };

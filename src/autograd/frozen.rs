@@ -1,100 +1,141 @@
 //! Which variables are frozen, and cutting a graph in which nothing else is.
 //!
-//! A candle variable cannot stop being one, and candle's own ops track whatever they compute from it.
-//! So the layers of `nn` drop such a graph when it reaches them.
+//! candle cannot turn off a variable's gradient, so msamp records the frozen ones. If a layer's input depends
+//! only on frozen variables, the layer detaches it, and backward stops there.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{LazyLock, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{Tensor, TensorId};
 
+use super::attached;
 use super::backward::with_deep_stack;
-use crate::sync::lock;
+use crate::sync::{self, lock};
 
-static HOLDS: LazyLock<Mutex<HashMap<TensorId, Holds>>> = LazyLock::new(Mutex::default);
-static FROZEN_COUNT: AtomicUsize = AtomicUsize::new(0);
-/// Rises whenever a variable becomes frozen.
-static EPOCH: AtomicU64 = AtomicU64::new(1);
+/// How often a variable has become frozen.
+static EPOCH: AtomicU64 = AtomicU64::new(0);
 
-/// What the owner of a [`Hold`] asks for its variable.
+/// Who has frozen a variable, which decides when that ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Stance {
-    Trains,
-    /// Frozen, unless another owner trains it.
-    Rests,
-    /// Frozen for all, as the base of adapters is.
-    Pinned,
+pub(crate) enum Freezer {
+    /// One optimizer, for itself alone. It ends with `unfreeze`, or with that optimizer.
+    Optimizer(u64),
+    /// `Config::freeze`, for every optimizer. It ends with `unfreeze`.
+    Config,
+    /// Adapters, for every optimizer. It ends when they are merged or removed.
+    Adapters,
 }
 
-/// How many holds of each [`Stance`] a variable has.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Holds([isize; 3]);
+/// The one record of whether a variable is frozen. Its layers, optimizers and adapters share it.
+#[derive(Debug, Default)]
+pub(crate) struct Frozen(Mutex<State>);
 
-impl Holds {
-    fn has(self, stance: Stance) -> bool {
-        self.0[stance as usize] > 0
-    }
+#[derive(Debug, Default)]
+struct State {
+    frozen_by: Vec<Freezer>,
+    /// How many optimizers have the variable.
+    optimizers: usize,
+}
 
-    fn is_frozen(self) -> bool {
-        self.has(Stance::Pinned) || (self.has(Stance::Rests) && !self.has(Stance::Trains))
+impl State {
+    fn is_frozen(&self) -> bool {
+        let binds_all = |freezer: &Freezer| !matches!(freezer, Freezer::Optimizer(_));
+        self.frozen_by.iter().any(binds_all) || self.frozen_by.len() >= self.optimizers.max(1)
     }
 }
 
-/// A stance that lasts until this is dropped.
+impl Frozen {
+    pub fn of(variable: TensorId) -> Arc<Self> {
+        attached::find_or(variable, Arc::default)
+    }
+
+    /// Whether no optimizer wants the variable's gradient.
+    pub fn is_set(&self) -> bool {
+        lock(&self.0).is_frozen()
+    }
+
+    pub fn is_by(&self, freezer: Freezer) -> bool {
+        lock(&self.0).frozen_by.contains(&freezer)
+    }
+
+    pub fn set(&self, freezer: Freezer, is_frozen: bool) {
+        self.change(|state| {
+            state.frozen_by.retain(|other| *other != freezer);
+            state.frozen_by.extend(is_frozen.then_some(freezer));
+        });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = lock(&self.0);
+        let was_frozen = state.is_frozen();
+        change(&mut state);
+        if state.is_frozen() && !was_frozen {
+            EPOCH.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}
+
+/// One freezer's say in a variable, which ends when this is dropped.
 #[derive(Debug)]
 pub(crate) struct Hold {
-    pub id: TensorId,
-    pub stance: Stance,
+    pub frozen: Arc<Frozen>,
+    freezer: Freezer,
 }
 
 impl Hold {
-    pub fn new(id: TensorId, stance: Stance) -> Self {
-        count(id, stance, 1);
-        Self { id, stance }
+    /// The optimizer trains the variable, until [`Self::set`].
+    pub fn of_optimizer(variable: TensorId) -> Self {
+        let frozen = Frozen::of(variable);
+        frozen.change(|state| state.optimizers += 1);
+        Self { frozen, freezer: Freezer::Optimizer(sync::tick()) }
     }
 
-    pub fn with(&self, stance: Stance) -> Self {
-        Self::new(self.id, stance)
+    /// It freezes the variable.
+    pub fn of_adapters(variable: TensorId) -> Self {
+        let hold = Self { frozen: Frozen::of(variable), freezer: Freezer::Adapters };
+        hold.set(true);
+        hold
+    }
+
+    pub fn set(&self, is_frozen: bool) {
+        self.frozen.set(self.freezer, is_frozen);
+    }
+
+    /// Whether this very holder has frozen the variable.
+    pub fn is_set(&self) -> bool {
+        self.frozen.is_by(self.freezer)
+    }
+
+    /// Whether the variable is frozen for this holder, whoever did that.
+    pub fn is_frozen(&self) -> bool {
+        let binds = |freezer: &Freezer| {
+            *freezer == self.freezer || !matches!(freezer, Freezer::Optimizer(_))
+        };
+        lock(&self.frozen.0).frozen_by.iter().any(binds)
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        count(self.id, self.stance, -1);
+        self.frozen.change(|state| {
+            state.frozen_by.retain(|other| *other != self.freezer);
+            state.optimizers -= usize::from(self.freezer != Freezer::Adapters);
+        });
     }
 }
 
-fn count(id: TensorId, stance: Stance, change: isize) {
-    let mut all = lock(&HOLDS);
-    let holds = all.entry(id).or_default();
-    let was_frozen = holds.is_frozen();
-    holds.0[stance as usize] += change;
-    if holds.is_frozen() && !was_frozen {
-        FROZEN_COUNT.fetch_add(1, Ordering::Relaxed);
-        EPOCH.fetch_add(1, Ordering::Relaxed);
-    } else if was_frozen && !holds.is_frozen() {
-        FROZEN_COUNT.fetch_sub(1, Ordering::Relaxed);
-    }
-    if *holds == Holds::default() {
-        all.remove(&id);
-    }
+pub(crate) fn is_frozen(variable: TensorId) -> bool {
+    EPOCH.load(Ordering::Relaxed) > 0
+        && attached::find::<Frozen>(variable).is_some_and(|frozen| frozen.is_set())
 }
 
-fn any_is_frozen() -> bool {
-    FROZEN_COUNT.load(Ordering::Relaxed) > 0
+pub(crate) fn is_under_adapters(variable: TensorId) -> bool {
+    attached::find::<Frozen>(variable).is_some_and(|frozen| frozen.is_by(Freezer::Adapters))
 }
 
-pub(crate) fn is_frozen(id: TensorId) -> bool {
-    any_is_frozen() && lock(&HOLDS).get(&id).is_some_and(|holds| holds.is_frozen())
-}
-
-pub(crate) fn is_pinned(id: TensorId) -> bool {
-    any_is_frozen() && lock(&HOLDS).get(&id).is_some_and(|holds| holds.has(Stance::Pinned))
-}
-
-pub(crate) fn is_trained(id: TensorId) -> bool {
-    lock(&HOLDS).get(&id).is_some_and(|holds| holds.has(Stance::Trains))
+/// Whether an optimizer of ours has the variable, frozen or not.
+pub(crate) fn has_optimizer(variable: TensorId) -> bool {
+    attached::find::<Frozen>(variable).is_some_and(|frozen| lock(&frozen.0).optimizers > 0)
 }
 
 /// One place in a model at which a graph is dropped if all its variables are frozen.
@@ -108,7 +149,7 @@ pub(crate) struct Cut {
 impl Cut {
     pub fn apply(&self, x: &Tensor) -> Tensor {
         let epoch = EPOCH.load(Ordering::Relaxed);
-        if !x.track_op() || !any_is_frozen() || self.trained_in.load(Ordering::Relaxed) == epoch {
+        if !x.track_op() || self.trained_in.load(Ordering::Relaxed) == epoch {
             return x.clone();
         }
         let nodes = with_deep_stack(|| x.sorted_nodes());

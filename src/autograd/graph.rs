@@ -9,22 +9,24 @@ use candle_core::{
     Storage, Tensor,
 };
 
-use crate::autograd::modes::{self, FIRST_ORDER, NO_GRAD};
+use crate::autograd::modes;
 use crate::autograd::{audit, frozen, shortcut};
 use crate::backend::{BackwardFn, Gradients, device, tensors};
 use crate::error::{Error, Result};
-use crate::sync::{self, lock};
+use crate::sync::lock;
 
 pub(crate) use crate::backend::Backward;
 
 /// Whether a gradient could be asked for `tensor`.
 pub(crate) fn tracks(tensor: &Tensor) -> bool {
-    tensor.track_op() && !NO_GRAD.get() && !(tensor.is_variable() && frozen::is_frozen(tensor.id()))
+    tensor.track_op()
+        && !modes::current().no_grad
+        && !(tensor.is_variable() && frozen::is_frozen(tensor.id()))
 }
 
 /// The result of candle's own ops, with its graph dropped in evaluation mode.
 pub(crate) fn finish(output: Tensor) -> Tensor {
-    if NO_GRAD.get() { output.detach() } else { output }
+    if modes::current().no_grad { output.detach() } else { output }
 }
 
 /// A shape that no model uses marks a carrier: a tiny variable whose gradient owns packed ones.
@@ -93,7 +95,10 @@ pub(crate) fn seeded(pairs: &[(&Tensor, &Tensor)]) -> Result<Tensor> {
     let outputs: Vec<_> = pairs.iter().map(|&(output, _)| Some(output)).collect();
     let gradients: Gradients = pairs.iter().map(|&(_, dy)| Some(dy.clone())).collect();
     let value = (tensors::unread_storage(1, pairs[0].1.device())?, &[][..]);
-    sync::with(&NO_GRAD, false, || attach("seed", &outputs, value, move |_| Ok(gradients.clone())))
+    modes::with(
+        |modes| modes.no_grad = false,
+        || attach("seed", &outputs, value, move |_| Ok(gradients.clone())),
+    )
 }
 
 /// A copy of `output` whose backward fails, for an op that would otherwise cut the graph.
@@ -210,13 +215,13 @@ fn can_pass_candle(operand: &Tensor, gradient: &Tensor) -> bool {
         return is_served_by_host(operand);
     }
     let fits = gradient.shape() == operand.shape() && gradient.dtype() == operand.dtype();
-    FIRST_ORDER.get() && operand.is_variable() && fits
+    modes::current().first_order && operand.is_variable() && fits
 }
 
 /// candle detaches the gradients of inner nodes, unless it is asked for second derivatives.
 fn may_enter_a_loss(operand: &Tensor) -> bool {
     let keeps_graph = operand.is_variable() || modes::second_order();
-    keeps_graph && !FIRST_ORDER.get() && !is_carrier(operand) && !is_mirror(operand)
+    keeps_graph && !modes::current().first_order && !is_carrier(operand) && !is_mirror(operand)
 }
 
 /// A loss that used `gradient` would take it for a constant. This makes its backward fail instead.

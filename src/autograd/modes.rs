@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 
 use crate::fp8::{NoiseKey, Recipe};
-use crate::sync::with;
+use crate::sync;
 
 /// The dropout generator: every mask is a function of the seed and of how many came before.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -23,50 +23,67 @@ impl Generator {
     }
 }
 
-/// Set while new layers keep their constant weights in FP8.
+/// How new layers keep their constant weights in FP8.
 #[derive(Clone, Copy)]
-pub(crate) struct Freezing {
+pub(crate) struct Fp8Constants {
     pub chosen: Option<Recipe>,
 }
 
+/// All that steers the layers of one thread. By default, everything is off.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Modes {
+    /// No graph is built.
+    pub no_grad: bool,
+    /// Layers multiply by their masters, and round no operand.
+    pub full_precision: bool,
+    /// Layers leave their adapters out.
+    pub without_adapters: bool,
+    /// A gradient check is running, in which nothing is rounded to FP8.
+    pub checking: bool,
+    /// A recomputed block is running for the second time.
+    pub replaying: bool,
+    /// A backward pass is running whose gradients go straight to an optimizer.
+    pub first_order: bool,
+    /// New layers keep their constant weights in FP8.
+    pub fp8_constants: Option<Fp8Constants>,
+    /// New layers fetch their weights as F16.
+    pub f16_weights: bool,
+    /// A builder gives what its files hold, and makes no variable of it.
+    pub peeking: bool,
+}
+
 thread_local! {
-    pub(crate) static NO_GRAD: Cell<bool> = const { Cell::new(false) };
-    /// Set while a recomputed block runs for the second time.
-    pub(crate) static REPLAYING: Cell<bool> = const { Cell::new(false) };
-    pub(crate) static FREEZING: Cell<Option<Freezing>> = const { Cell::new(None) };
-    /// Set while new layers fetch their weights as F16.
-    pub(crate) static NARROWING: Cell<bool> = const { Cell::new(false) };
-    /// Set while a builder gives what its files hold, and makes no variable of it.
-    pub(crate) static PEEKING: Cell<bool> = const { Cell::new(false) };
-    /// Set during a gradient check, in which nothing is rounded to FP8.
-    pub(crate) static CHECKING: Cell<bool> = const { Cell::new(false) };
-    /// Set while layers multiply by their masters, and round no operand.
-    pub(crate) static FULL_PRECISION: Cell<bool> = const { Cell::new(false) };
-    /// Set while layers leave their adapters out.
-    pub(crate) static WITHOUT_ADAPTERS: Cell<bool> = const { Cell::new(false) };
-    /// Set during a backward pass whose gradients go straight to an optimizer.
-    pub(crate) static FIRST_ORDER: Cell<bool> = const { Cell::new(false) };
+    static MODES: Cell<Modes> = Cell::default();
+    /// It is no mode, because what is drawn inside a scope stays drawn after it.
     pub(crate) static GENERATOR: Cell<Generator> = Cell::new(Generator::random());
 }
 
-/// Runs `work` with every mode off and with `generator`, and then restores this thread's own.
-pub(crate) fn isolated<R>(generator: Generator, work: impl FnOnce() -> R) -> R {
-    let work = || with(&GENERATOR, generator, || with(&FIRST_ORDER, false, work));
-    let work = || with(&PEEKING, false, work);
-    let work = || with(&CHECKING, false, || with(&FULL_PRECISION, false, work));
-    let work = || with(&NARROWING, false, || with(&WITHOUT_ADAPTERS, false, work));
-    with(&NO_GRAD, false, || with(&REPLAYING, false, || with(&FREEZING, None, work)))
+pub(crate) fn current() -> Modes {
+    MODES.get()
+}
+
+/// Runs `work` under this thread's modes as `change` leaves them.
+pub(crate) fn with<R>(change: impl FnOnce(&mut Modes), work: impl FnOnce() -> R) -> R {
+    let mut modes = current();
+    change(&mut modes);
+    sync::with(&MODES, modes, work)
+}
+
+/// Runs `work` with `modes` and `generator` in place of this thread's own.
+pub(crate) fn isolated<R>(modes: Modes, generator: Generator, work: impl FnOnce() -> R) -> R {
+    sync::with(&MODES, modes, || sync::with(&GENERATOR, generator, work))
 }
 
 /// Runs `work`, which may wait on the caller's rayon pool. A waiting worker takes on other tasks,
 /// which must neither see this one's settings nor change them.
 pub(crate) fn shielded<R>(work: impl FnOnce() -> R) -> R {
-    isolated(Generator::random(), work)
+    isolated(Modes::default(), Generator::random(), work)
 }
 
 /// Whether a layer's operands are cast to FP8 now.
 pub(crate) fn rounds_operands() -> bool {
-    !CHECKING.get() && !FULL_PRECISION.get()
+    let modes = current();
+    !modes.checking && !modes.full_precision
 }
 
 /// Whether candle keeps the graph of its backward pass, as second derivatives need. It reads the

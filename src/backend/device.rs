@@ -27,9 +27,11 @@ pub(crate) fn require_indexable(device: &Device, len: usize) -> Result<()> {
     if device.is_cpu() || len <= (u32::MAX - 1023) as usize {
         return Ok(());
     }
-    let expected = "under 2^32, which is all that candle can index on a GPU: use a smaller batch, or for \
-                    logits `linear_cross_entropy`";
-    Err(Error::invalid("the number of values in a tensor", len, expected))
+    Err(Error::too_large(
+        "the number of values in a tensor",
+        len,
+        "2^32 on a GPU. Use a smaller batch, or `linear_cross_entropy` in place of the logits",
+    ))
 }
 
 /// Whether candle's convolutions take both 16-bit dtypes, and sum them in f32.

@@ -107,5 +107,5 @@ impl<C, G> Held<C, G> {
 }
 
 fn on_another_device() -> Error {
-    Error::mismatch("an operand", "it is not on the device of its weight")
+    Error::DifferentDevices
 }

@@ -215,8 +215,11 @@ pub(super) fn refuse_fast_accumulation(device: &Device, arithmetic: Arithmetic) 
     if arithmetic != Arithmetic::FastAccumulation {
         return Ok(());
     }
-    let expected = format!("unset on {:?}: it needs a GPU of sm_89 or later", device.location());
-    Err(Error::invalid("`fast_accumulation`", "set", expected))
+    Err(Error::conflict(
+        "`fast_accumulation`",
+        format_args!("{:?}", device.location()),
+        "it needs a GPU of sm_89 or later",
+    ))
 }
 
 /// `a b^T`.

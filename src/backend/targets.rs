@@ -1,6 +1,6 @@
 use candle_core::{DType, Tensor};
 
-use super::tensors::converted;
+use super::tensors::{converted, require_integers};
 use crate::error::{Error, Result};
 
 /// Checked class indexes.
@@ -12,9 +12,9 @@ pub(crate) struct Targets {
 
 impl Targets {
     pub fn check_layout(target: &Tensor, dims: &[usize]) -> Result<()> {
-        if !target.dtype().is_int() || target.dims() != dims {
-            let expected = format!("integers of shape {dims:?}");
-            return Err(Error::invalid("the target", format!("{target:?}"), expected));
+        require_integers("the target", target)?;
+        if target.dims() != dims {
+            return Err(Error::shape("the target", target.dims(), format_args!("{dims:?}")));
         }
         Ok(())
     }
@@ -30,7 +30,7 @@ impl Targets {
         let check = |index: i64| match usize::try_from(index) {
             _ if Some(index) == ignored => Ok(None),
             Ok(class) if class < count => Ok(Some(class)),
-            _ => Err(Error::invalid("a target", index, format!("in 0..{count}"))),
+            _ => Err(Error::out_of_range("a target", index, count)),
         };
         let classes = indexes.into_iter().map(check).collect::<Result<Vec<_>>>()?;
         let divisor = classes.iter().flatten().count().max(1) as f64;

@@ -19,7 +19,7 @@ pub(crate) fn encoding(dtype: DType) -> Result<Encoding> {
         DType::F32 => Ok(Encoding::F32),
         DType::F16 => Ok(Encoding::F16),
         DType::BF16 => Ok(Encoding::Bf16),
-        other => Err(Error::invalid("the dtype", other.as_str(), "f16, bf16, f32 or f64")),
+        other => Err(Error::dtype("the tensor", other, "f16, bf16, f32 or f64")),
     }
 }
 
@@ -29,11 +29,7 @@ pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
         && matches!(tensor.dtype(), DType::I16 | DType::I32)
         && dtype != tensor.dtype()
     {
-        return Err(Error::invalid(
-            "the dtype",
-            tensor.dtype().as_str(),
-            "u8, u32 or i64 for indexes on a GPU",
-        ));
+        return Err(Error::dtype("an index on a GPU", tensor.dtype(), "u8, u32 or i64"));
     }
     if dtype != tensor.dtype() || !tensor.is_contiguous() {
         super::device::require_indexable(tensor.device(), tensor.elem_count())?;
@@ -233,4 +229,12 @@ pub(crate) fn chunks(tensor: &Tensor) -> Result<impl Iterator<Item = candle_core
 /// Half a byte of F4 on the host, which no op accepts and safetensors cannot store.
 pub(crate) fn half_a_byte(is_variable: bool) -> Tensor {
     Tensor::from_storage(Storage::Cpu(CpuStorage::F4(vec![0])), 1, BackpropOp::none(), is_variable)
+}
+
+pub(crate) fn require_integers(name: &str, tensor: &Tensor) -> Result<()> {
+    if tensor.dtype().is_int() {
+        Ok(())
+    } else {
+        Err(Error::dtype(name, tensor.dtype(), "an integer type"))
+    }
 }

@@ -15,14 +15,14 @@ use variable::{Direction, Restorer, Variable, epsilon, norm, values_of, write};
 
 use crate::autograd::backward::{self, Reader};
 use crate::autograd::frozen;
-use crate::autograd::modes::{self, CHECKING, GENERATOR};
+use crate::autograd::modes::{self, GENERATOR, Modes};
 use crate::backend::tensors;
 use crate::error::{Error, Result};
 use crate::fp8::NoiseKey;
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 use crate::optim::{AnyAdam, ParamsFusedAdam};
 use crate::param::{Role, Slot, placeholder};
-use crate::sync::{self, lock};
+use crate::sync::lock;
 
 const DIRECTIONS: [Direction; 3] =
     [Direction::Gradient, Direction::Random(0), Direction::Random(1)];
@@ -63,7 +63,8 @@ pub fn check_gradients(
     let (mut trained, known_statistics) = variables_of(varmap)?;
     let _zeros = move_off_zero(&trained)?;
     let generator = GENERATOR.get();
-    let mut run = || modes::isolated(generator, || sync::with(&CHECKING, true, &mut loss));
+    let checking = Modes { checking: true, ..Modes::default() };
+    let mut run = || modes::isolated(checking, generator, &mut loss);
 
     // Whatever the forward itself writes is a statistic, be it in a layer of ours or not.
     let mut statistics = known_statistics.iter().map(Restorer::new).collect::<Result<Vec<_>>>()?;
@@ -77,7 +78,7 @@ pub fn check_gradients(
     }
     let (centre, loss_dtype) = (value_of(&first)?, first.dtype());
     if !centre.is_finite() {
-        return Err(Error::invalid("the loss", centre, "finite"));
+        return Err(Error::not_finite("the loss"));
     }
     let variables = with_gradients(trained, backward::run(&first, Reader::Unaudited)?)?;
     drop(first);
@@ -88,8 +89,7 @@ pub fn check_gradients(
     };
     let (again, noise) = (measure()?, (epsilon(loss_dtype) * centre.abs()).max(f64::MIN_POSITIVE));
     if again.is_nan() || (again - centre).abs() > 16.0 * noise {
-        let expected = "the same each time: use one batch, `nn`'s dropout, and an empty cache";
-        return Err(Error::invalid("the loss", format!("{centre} and then {again}"), expected));
+        return Err(Error::UnrepeatableLoss { first: centre, second: again });
     }
     judge(&variables, Differences { loss: &mut measure, centre, noise })
 }
@@ -101,7 +101,7 @@ fn model_dtype(var: &Var) -> DType {
 
 fn value_of(loss: &Tensor) -> Result<f64> {
     if loss.elem_count() != 1 || tensors::encoding(loss.dtype()).is_err() {
-        return Err(Error::invalid("the loss", format!("{loss:?}"), "one float"));
+        return Err(Error::invalid("the loss", format!("{loss:?}"), "a single float"));
     }
     Ok(values_of(loss)?[0])
 }
@@ -120,13 +120,12 @@ fn variables_of(varmap: &VarMap) -> Result<(BTreeMap<String, Var>, Vec<Var>)> {
         }
         match Slot::find(&var) {
             Some(slot) if slot.has(Role::Statistic) => statistics.push(var),
-            Some(slot) if slot.is_frozen() || frozen::is_frozen(slot.id) => {}
-            None if frozen::is_frozen(var.id()) => {}
+            _ if frozen::is_frozen(Slot::id_of(&var)) => {}
             _ => drop(trained.insert(name, var)),
         }
     }
     if trained.is_empty() {
-        return Err(Error::invalid("the VarMap", "without a variable to train", "the model's own"));
+        return Err(Error::NothingToTrain);
     }
     Ok((trained, statistics))
 }

@@ -35,8 +35,7 @@ macro_rules! front {
         }
 
         optimizer_front!($name, $params, |_, _| {
-            let expected = "made by `wrap`, which knows the other ranks";
-            Err(Error::invalid(stringify!($name), "built by `Optimizer::new`", expected))
+            Err(Error::NotDistributable { reason: "`Optimizer::new` does not know the other ranks, so use `wrap`" })
         });
     };
 }
@@ -65,7 +64,8 @@ fn join(
     collective: Arc<dyn Collective>,
     sharded: bool,
 ) -> Result<AnyAdam> {
-    let device = optimizer.variables().first().map_or(HOST, |first| first.var().device().clone());
+    let device =
+        optimizer.trained_variables().next().map_or(HOST, |first| first.var().device().clone());
     let team = Team { rank: collective.rank(), size: collective.world_size(), collective, device };
     if team.rank >= team.size {
         return Err(Error::invalid("the rank", team.rank, format!("below {}", team.size)));
@@ -101,39 +101,34 @@ fn checked(
     team: &Team,
     sharded: bool,
 ) -> Result<Vec<(String, Var)>> {
-    let refuse =
-        |found: &str, expected: &str| Err(Error::invalid("the optimizer", found, expected));
+    let refuse = |reason| Err(Error::NotDistributable { reason });
     optimizer.require_names()?;
     optimizer.options().validate_for_ranks(sharded)?;
     if optimizer.has_peers() {
-        return refuse("distributed already", "wrapped once");
+        return refuse("it has been wrapped already");
     }
     if optimizer.is_in_use() {
         return refuse(
-            "in use",
-            "new: wrap it before the first step, and before loading a checkpoint",
+            "it is in use already, so wrap it before the first step and before loading a checkpoint",
         );
     }
-    if optimizer.variables().iter().any(|own| !own.var().device().same_device(&team.device)) {
-        return refuse("on several devices", "on one for each rank");
+    if optimizer.trained_variables().any(|own| !own.var().device().same_device(&team.device)) {
+        return refuse("its variables are on several devices, and a rank can have only one");
     }
     if sharded && optimizer.options().f32_master {
-        return refuse(
-            "set to `f32_master`, which keeps every weight whole",
-            "without it to be sharded",
-        );
+        return Err(Error::conflict("`f32_master`", "sharding", "it keeps every weight whole"));
     }
     let named: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
     named.iter().try_for_each(|(name, var)| placeholder::refuse(name, var))?;
     let known: HashSet<_> = named.values().map(|var| var.id()).collect();
-    let mut converted = optimizer.variables().iter().filter(|own| own.converted_slot().is_some());
+    let mut converted = optimizer.trained_variables().filter(|own| own.converted_slot().is_some());
     if sharded && converted.clone().next().is_none() {
         return Err(Error::NoLinearLayers);
     }
     if let Some(foreign) = converted.find(|own| sharded && !known.contains(&own.var().id())) {
         return Err(Error::mismatch(
             foreign.name(),
-            "the optimizer's variable is not the VarMap's",
+            "is one variable in the optimizer, and another in the VarMap",
         ));
     }
     let mut seen = HashSet::new();

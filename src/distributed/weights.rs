@@ -39,7 +39,7 @@ impl Team {
         optimizer.edit_variables(|variables| {
             // Running out of memory must come before the first change.
             let mut planned = Vec::new();
-            for variable in variables {
+            for variable in variables.iter_mut().filter(|variable| !variable.is_dormant()) {
                 if let Some(slot) = variable.slot().cloned()
                     && let Some(mode) = slot.fp8().filter(|mode| !mode.is_unrounded)
                 {

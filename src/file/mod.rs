@@ -28,14 +28,14 @@ fn check_range(name: &str, source: &Tensor, dtype: DType) -> Result<()> {
         && source.dtype().is_float()
         && vanishes_in_f16(source)?
     {
-        let reason = "its values are all too small for f16: load it into an F32 variable, which \
+        let reason = "has only values that are too small for f16: load it into an F32 variable, which \
                       `initialize` will leave as it is";
         return Err(Error::mismatch(name, reason));
     }
     if fits(source, dtype)? {
         return Ok(());
     }
-    Err(Error::mismatch(name, format!("it has values too large for {}", dtype.as_str())))
+    Err(Error::mismatch(name, format!("has values too large for {}", dtype.as_str())))
 }
 
 /// A shape and a dtype.
@@ -43,15 +43,12 @@ type Layout<'a> = (&'a [usize], DType);
 
 fn check_layout(name: &str, (dims, dtype): Layout, (own_dims, own_dtype): Layout) -> Result<()> {
     if dims != own_dims {
-        let reason = format!("its shape is {dims:?}, but the model's is {own_dims:?}");
+        let reason = format!("has the shape {dims:?}, but the model needs {own_dims:?}");
         return Err(Error::mismatch(name, reason));
     }
     if dtype != own_dtype && !(dtype.is_float() && own_dtype.is_float()) {
         let (theirs, ours) = (dtype.as_str(), own_dtype.as_str());
-        return Err(Error::mismatch(
-            name,
-            format!("its dtype is {theirs}, but the model's is {ours}"),
-        ));
+        return Err(Error::mismatch(name, format!("is {theirs}, but the model needs {ours}")));
     }
     Ok(())
 }

@@ -61,7 +61,7 @@ impl TensorFile {
     }
 
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
-        let missing = || Error::mismatch(name, format!("it is not in {}", self.path.display()));
+        let missing = || Error::mismatch(name, format!("is not in {}", self.path.display()));
         self.header.info(name).ok_or_else(missing)
     }
 
@@ -84,7 +84,7 @@ impl TensorFile {
     pub fn dtype(&self, name: &str) -> Result<DType> {
         let dtype = self.info(name)?.dtype;
         DType::try_from(dtype)
-            .map_err(|_| Error::mismatch(name, format!("candle has no dtype {dtype}")))
+            .map_err(|_| Error::mismatch(name, format!("is {dtype}, which candle cannot read")))
     }
 
     /// FP8 in a file is codes, whose scales are elsewhere. Only a variable of codes can take them.
@@ -174,7 +174,7 @@ impl TensorFile {
 }
 
 fn quantized(name: &str, dtype: DType) -> Error {
-    Error::mismatch(name, format!("it is already quantized, as {}", dtype.as_str()))
+    Error::mismatch(name, format!("is already quantized, as {}", dtype.as_str()))
 }
 
 /// The shards of one model.

@@ -41,16 +41,15 @@ impl<'a> Entry<'a> {
 
     fn require_readable(&self) -> Result<()> {
         if self.name == METADATA {
-            return Err(Error::invalid(
-                "a variable's name",
+            return Err(Error::mismatch(
                 METADATA,
-                "any other: safetensors reserves it",
+                "is a name that safetensors reserves: rename the variable",
             ));
         }
         if matches!(self.dtype, Dtype::F4 | Dtype::F6_E2M3 | Dtype::F6_E3M2 | Dtype::F8_E8M0) {
             return Err(Error::mismatch(
                 &self.name,
-                format!("candle cannot read or write {} values", self.dtype),
+                format!("is {}, which candle cannot write", self.dtype),
             ));
         }
         Ok(())

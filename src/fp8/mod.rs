@@ -1,8 +1,9 @@
-//! The number formats, their scales, blocks and recipes, and the noise for stochastic rounding.
+//! The number formats, their scales, blocks, recipes and levels, and the noise for stochastic rounding.
 
 mod encoding;
 mod format;
 mod grid;
+mod level;
 mod noise;
 mod recipe;
 mod scale;
@@ -10,6 +11,7 @@ mod scale;
 pub(crate) use encoding::Encoding;
 pub(crate) use format::Format;
 pub(crate) use grid::{BLOCK, Grid, Place};
+pub use level::OptLevel;
 pub(crate) use noise::NoiseKey;
 pub use recipe::Recipe;
 pub(crate) use recipe::Scaling;

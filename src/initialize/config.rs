@@ -1,8 +1,11 @@
+use crate::fp8::OptLevel;
 use crate::fp8::Recipe;
-use crate::level::OptLevel;
+use crate::optim::Options;
 use crate::param::Fp8Mode;
 
 pub(super) type Filter<'a> = Box<dyn Fn(&str) -> bool + 'a>;
+
+type OptionChange = Box<dyn Fn(&mut Options)>;
 
 /// The options of [`initialize_with`](crate::initialize_with).
 ///
@@ -22,13 +25,10 @@ pub struct Config<'a> {
     pub(super) excluded: Vec<Filter<'a>>,
     pub(super) frozen: Vec<Filter<'a>>,
     pub(super) recipe: Option<Recipe>,
-    pub(super) seed: Option<u64>,
-    pub(super) f32_master: bool,
     pub(super) exact_gemm: bool,
     pub(super) fast_accumulation: bool,
-    pub(super) second_moment_8bit: bool,
-    pub(super) factored: bool,
-    pub(super) step_in_backward: bool,
+    /// Changes to the optimizer's options, in the order that they were asked for.
+    pub(super) option_changes: Vec<OptionChange>,
     pub(super) allow_no_layers: bool,
     pub(super) f32_baseline: bool,
     /// Not an option: the caller of a single layer made its variable, and may read it until the first step.
@@ -63,16 +63,14 @@ impl<'a> Config<'a> {
         Self { recipe: Some(recipe), ..self }
     }
 
-    /// Seeds stochastic rounding.
+    /// Sets [`Options::seed`], the seed of stochastic rounding.
     pub fn seed(self, seed: u64) -> Self {
-        Self { seed: Some(seed), ..self }
+        self.change_options(move |options| options.seed = seed)
     }
 
-    /// Keeps the master weights in F32 and leaves the VarMap's entries untouched, for code that needs
-    /// them, or their gradients, in F32. It costs an F32 model two more bytes a weight; the optimizer
-    /// keeps an F32 copy of a 16-bit one.
+    /// Sets [`Options::f32_master`], which leaves the VarMap's entries in F32 for code that needs them so.
     pub fn f32_master(self, f32_master: bool) -> Self {
-        Self { f32_master, ..self }
+        self.change_options(move |options| options.f32_master = f32_master)
     }
 
     /// Has the layers that this call converts sum their FP8 products in true f32, instead of on the
@@ -89,20 +87,20 @@ impl<'a> Config<'a> {
         Self { fast_accumulation, ..self }
     }
 
-    /// Stores the second moment of matrices in one byte, for 5 bytes a weight. It needs level O2.
+    /// Sets [`Options::second_moment_8bit`], for 5 bytes a weight.
     pub fn second_moment_8bit(self, second_moment_8bit: bool) -> Self {
-        Self { second_moment_8bit, ..self }
+        self.change_options(move |options| options.second_moment_8bit = second_moment_8bit)
     }
 
-    /// Sets [`Options::factored`](crate::optim::Options::factored), for 4 bytes a weight.
+    /// Sets [`Options::factored`], for 4 bytes a weight.
     pub fn factored(self, factored: bool) -> Self {
-        Self { factored, ..self }
+        self.change_options(move |options| options.factored = factored)
     }
 
-    /// Sets [`Options::step_in_backward`](crate::optim::Options::step_in_backward), which saves the
+    /// Sets [`Options::step_in_backward`], which saves the
     /// gradient's byte.
     pub fn step_in_backward(self, step_in_backward: bool) -> Self {
-        Self { step_in_backward, ..self }
+        self.change_options(move |options| options.step_in_backward = step_in_backward)
     }
 
     /// Accepts a model with no layer to convert, which then gains only the low-bit optimizer state.
@@ -121,9 +119,17 @@ impl<'a> Config<'a> {
 
     /// What is left under [`Self::f32_baseline`].
     pub(super) fn into_baseline(self) -> Self {
-        let Self { excluded, frozen, seed, f32_baseline, .. } = self;
+        let Self { excluded, frozen, option_changes, f32_baseline, .. } = self;
         let plain = Self::new(OptLevel::O0).allow_no_layers(true);
-        Self { excluded, frozen, seed, f32_baseline, ..plain }
+        Self { excluded, frozen, option_changes, f32_baseline, ..plain }
+            .second_moment_8bit(false)
+            .factored(false)
+            .step_in_backward(false)
+    }
+
+    fn change_options(mut self, change: impl Fn(&mut Options) + 'static) -> Self {
+        self.option_changes.push(Box::new(change));
+        self
     }
 
     pub(super) fn mode(&self) -> Fp8Mode {
@@ -139,13 +145,8 @@ impl std::fmt::Debug for Config<'_> {
         f.debug_struct("Config")
             .field("level", &self.level)
             .field("recipe", &self.recipe)
-            .field("seed", &self.seed)
-            .field("f32_master", &self.f32_master)
             .field("exact_gemm", &self.exact_gemm)
             .field("fast_accumulation", &self.fast_accumulation)
-            .field("second_moment_8bit", &self.second_moment_8bit)
-            .field("factored", &self.factored)
-            .field("step_in_backward", &self.step_in_backward)
             .field("allow_no_layers", &self.allow_no_layers)
             .field("f32_baseline", &self.f32_baseline)
             .finish_non_exhaustive()

@@ -10,7 +10,7 @@ use super::Report;
 use crate::backend::tensors;
 use crate::error::{Error, Result, warn};
 use crate::file::{self, NewFile, TensorFile};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 use crate::nn::LowRank;
 use crate::optim::{AnyAdam, Saved, user_data};
 use crate::param::{Slot, assign, exported, placeholder};

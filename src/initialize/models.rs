@@ -4,7 +4,7 @@ use candle_nn::VarMap;
 use super::{Fp8Model, Report};
 use crate::backend::Weight;
 use crate::error::{Error, Result};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 use crate::nn::{Fp8Linear, Linear};
 use crate::sync::lock;
 
@@ -72,11 +72,7 @@ fn variables_of(layer: &Linear) -> Result<VarMap> {
     let weight = match layer.slot.weight() {
         Weight::Tensor(weight) if weight.is_variable() => weight,
         _ => {
-            return Err(Error::invalid(
-                "the layer's weight",
-                "a constant",
-                "a `Var`, so that it can be trained",
-            ));
+            return Err(Error::NothingToTrain);
         }
     };
     let varmap = VarMap::new();

@@ -5,7 +5,7 @@ use candle_core::{Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 
 use crate::error::{Error, Result};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 use crate::optim::{Adam, AdamW, AnyAdam, DsAdam, FusedAdam, LbAdam, LbAdamW};
 
 mod private {

@@ -9,7 +9,7 @@ use candle_nn::VarMap;
 use super::config::{Config, Filter};
 use super::layer_sizes::LayerSizes;
 use super::{LeftReason, Report};
-use crate::autograd::frozen::{self, Hold, Stance};
+use crate::autograd::frozen::{self, Freezer};
 use crate::autograd::modes;
 use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
@@ -65,28 +65,25 @@ fn check_devices<'a>(variables: impl Iterator<Item = &'a Var>) -> Result<Vec<Str
 impl Plan {
     pub fn new(varmap: &VarMap, optimizer: &AnyAdam, config: &Config) -> Result<Self> {
         let owned: HashSet<_> =
-            optimizer.variables().iter().map(|variable| variable.var().id()).collect();
+            optimizer.trained_variables().map(|variable| variable.var().id()).collect();
         let variables: BTreeMap<_, _> = lock(varmap.data()).clone().into_iter().collect();
         for (kind, filters) in [("exclude", &config.excluded), ("freeze", &config.frozen)] {
             if filters.iter().any(|filter| !variables.keys().any(|name| filter(name))) {
-                let expected = format!(
-                    "a match for one of {}",
-                    list(&Vec::from_iter(variables.keys().cloned()))
-                );
-                return Err(Error::invalid(
-                    format_args!("what `Config::{kind}` matches"),
-                    "nothing",
-                    expected,
+                return Err(Error::no_match(
+                    format_args!("the filter of `Config::{kind}`"),
+                    variables.keys(),
                 ));
             }
         }
+        let f32_master = optimizer.options().f32_master;
         let fallbacks = check_devices(variables.values())?;
         let mut aliases: HashMap<TensorId, Vec<&str>> = HashMap::new();
         variables.iter().for_each(|(name, var)| aliases.entry(var.id()).or_default().push(name));
         let (mut decisions, mut bare) = (Vec::new(), Vec::new());
         for (name, var) in &variables {
             let Some(names) = aliases.remove(&var.id()) else { continue };
-            let decision = Decision::new(&names, var, owned.contains(&var.id()), config)?;
+            let decision =
+                Decision::new(&names, var, owned.contains(&var.id()), f32_master, config)?;
             if decision.slot.is_none()
                 && var.rank() == 2
                 && !is_never_a_linear(name)
@@ -136,8 +133,10 @@ impl Plan {
         optimizer: &mut AnyAdam,
         config: &Config,
     ) -> Result<Report> {
-        optimizer.edit_variables(|trained| self.make_masters(varmap, trained, config))?;
-        self.set_frozen_aside(optimizer);
+        let f32_master = optimizer.options().f32_master;
+        optimizer
+            .edit_variables(|trained| self.make_masters(varmap, trained, f32_master, config))?;
+        self.freeze(optimizer);
         let mode = config.mode();
         let sizes = LayerSizes::of(self.decisions.iter().filter_map(|own| own.slot.as_deref()));
         let mut report = Report {
@@ -147,12 +146,9 @@ impl Plan {
             warnings: self.warnings,
             ..Report::default()
         };
-        for Decision { name, slot, excluded, frozen, is_base, conversion, .. } in self.decisions {
+        for Decision { name, slot, excluded, frozen, conversion, .. } in self.decisions {
             if let Some(slot) = &slot {
                 slot.set_name(&name);
-                if frozen && !is_base {
-                    slot.set_frozen(true);
-                }
                 if conversion == Some(Ok(())) {
                     let mode = sizes.mode_for(slot, mode);
                     slot.convert(mode);
@@ -181,13 +177,16 @@ impl Plan {
         Ok(report)
     }
 
-    fn set_frozen_aside(&self, optimizer: &mut AnyAdam) {
-        let frozen = self.decisions.iter().filter(|decision| decision.frozen);
-        let ids: HashSet<_> =
-            frozen.map(|own| own.slot.as_ref().map_or(own.id, |slot| slot.id)).collect();
-        let owned: HashSet<_> = optimizer.variables().iter().map(TrainedVar::id).collect();
-        let others = ids.difference(&owned).map(|&id| Hold::new(id, Stance::Rests)).collect();
-        optimizer.set_aside(|variable| ids.contains(&variable.id()), others);
+    fn freeze(&self, optimizer: &mut AnyAdam) {
+        for Decision { id, slot, is_base, .. } in
+            self.decisions.iter().filter(|decision| decision.frozen)
+        {
+            optimizer.freeze_from_start(slot.as_ref().map_or(*id, |slot| slot.id));
+            if let Some(slot) = slot.as_ref().filter(|_| !is_base) {
+                slot.frozen.set(Freezer::Config, true);
+            }
+        }
+        optimizer.reindex();
     }
 
     /// Gives each converted variable that trains its F16 master.
@@ -195,13 +194,14 @@ impl Plan {
         &self,
         varmap: &VarMap,
         trained: &mut [TrainedVar],
+        f32_master: bool,
         config: &Config,
     ) -> Result<()> {
         let by_id: HashMap<_, _> =
             self.decisions.iter().map(|decision| (decision.id, decision)).collect();
         let slot_to_convert = |id| {
             let decision = by_id.get(&id).filter(|own| own.conversion == Some(Ok(())))?;
-            decision.slot.as_ref().filter(|_| !decision.frozen && !config.f32_master)
+            decision.slot.as_ref().filter(|_| !decision.frozen && !f32_master)
         };
         // Running out of memory must come before the first change.
         let mut masters = HashMap::new();
@@ -255,17 +255,25 @@ fn beyond_f16(var: &Var) -> Result<Option<LeftReason>> {
 
 impl Decision {
     /// A variable goes by the first of its `names`, and a filter may match any.
-    fn new(names: &[&str], var: &Var, owned: bool, config: &Config) -> Result<Self> {
+    fn new(
+        names: &[&str],
+        var: &Var,
+        owned: bool,
+        f32_master: bool,
+        config: &Config,
+    ) -> Result<Self> {
         let (name, excluded) = (names[0], passes(&config.excluded, names));
         placeholder::refuse(name, var)?;
         let slot = Slot::find(var);
         let is_asked = passes(&config.frozen, names);
-        let is_base = !is_asked && frozen::is_pinned(Slot::id_of(var));
+        let is_base = !is_asked && frozen::is_under_adapters(Slot::id_of(var));
         let frozen = is_asked || is_base;
         if config.f32_baseline && matches!(var.dtype(), DType::F16 | DType::BF16) {
-            let (found, expected) =
-                (var.dtype().as_str(), "f32 for `f32_baseline`: build the model so");
-            return Err(Error::invalid(format_args!("the dtype of `{name}`"), found, expected));
+            return Err(Error::dtype(
+                format_args!("`{name}`"),
+                var.dtype(),
+                "f32 under `f32_baseline`",
+            ));
         }
         let conversion = match &slot {
             Some(slot) if slot.fp8().is_some() && is_base => None,
@@ -282,7 +290,7 @@ impl Decision {
                     Some(LeftReason::NotInOptimizer)
                 } else {
                     backend::named(name, var.device())?;
-                    if frozen || config.f32_master { None } else { beyond_f16(var)? }
+                    if frozen || f32_master { None } else { beyond_f16(var)? }
                 };
                 Some(left.map_or(Ok(()), Err))
             }

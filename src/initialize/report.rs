@@ -5,8 +5,8 @@ use candle_core::Var;
 use candle_nn::VarMap;
 
 use crate::error::list;
+use crate::fp8::OptLevel;
 use crate::fp8::{Encoding, Recipe};
-use crate::level::OptLevel;
 use crate::optim::AnyAdam;
 use crate::param::{Role, Slot};
 
@@ -98,7 +98,7 @@ impl Report {
 
     pub(super) fn count_bytes(&mut self, varmap: &VarMap, optimizer: &AnyAdam) {
         self.count_weights(varmap);
-        for variable in optimizer.variables().iter().filter(|variable| !variable.is_statistic()) {
+        for variable in optimizer.trained_variables().filter(|variable| !variable.is_statistic()) {
             let grid = variable.grid();
             let packed = variable
                 .slot()

@@ -1,9 +1,8 @@
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::Tensor;
 
-use crate::{Error, Result};
+use crate::{Error, Result, sync};
 
 /// The keys and values of the tokens that [`Decoder::next_logits`](super::Decoder::next_logits)
 /// has seen.
@@ -30,12 +29,11 @@ impl Cache {
         let known = match self.model {
             None => &empty[..],
             Some(own) if own == model => &self.prefixes,
-            Some(_) => return Err(Error::mismatch("cache", "another model filled it")),
+            Some(_) => return Err(Error::mismatch("cache", "was filled by another model")),
         };
         let batch: usize = known.iter().map(|prefix| prefix.batch).sum();
         if batch != lengths.len() {
-            let reason =
-                format!("it holds {batch} sequence(s), and the ids have {}", lengths.len());
+            let reason = format!("holds {batch} sequence(s), but the ids have {}", lengths.len());
             return Err(Error::mismatch("cache", reason));
         }
         let (mut prefixes, mut rest) = (Vec::new(), lengths);
@@ -101,8 +99,7 @@ pub(super) struct ModelId(u64);
 
 impl ModelId {
     pub fn unique() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        Self(sync::tick())
     }
 }
 

@@ -49,8 +49,7 @@ impl Decoder {
     ) -> Result<Self> {
         let dtype = vb.dtype();
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F64) {
-            let found = format!("{dtype:?}");
-            return Err(Error::invalid("the model's dtype", found, "F32, F16, BF16 or F64"));
+            return Err(Error::dtype("the model", dtype, "f16, bf16, f32 or f64"));
         }
         let (vocab_size, hidden_size) = (config.vocab_size(), config.hidden_size());
         let embedding = match table {
@@ -120,9 +119,7 @@ impl Decoder {
             tokens.divide(lengths)?;
         }
         if tokens.are_copied_by(&read_targets) {
-            let expected = "the tokens that follow the ids, or the model learns to copy its input. \
-                            Unlike transformers, `Decoder::loss` does not shift them itself";
-            return Err(Error::invalid("`targets`", "equal to `ids`", expected));
+            return Err(Error::UnshiftedTargets);
         }
         self.head_loss(&self.hidden(&tokens)?, targets)
     }

@@ -13,7 +13,7 @@ use super::{Decoder, DecoderConfig};
 use crate::backend::{HOST, tensors};
 use crate::file::{self, Entry, NewFile, Sink};
 use crate::fp8::Recipe;
-use crate::scaled::{Fp8Format, ScaledTensor};
+use crate::nn::scaled::{Fp8Format, ScaledTensor};
 use crate::{Error, Result};
 
 /// How [`Decoder::export`] stores the weights.
@@ -118,7 +118,7 @@ pub(crate) fn finite(source: Source, name: &str) -> Result<Tensor> {
     let tensor = source(name)?;
     for chunk in tensors::chunks(&tensor)? {
         if !chunk?.to_dtype(DType::F32)?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()) {
-            return Err(Error::mismatch(name, "it has values that are not finite"));
+            return Err(Error::mismatch(name, "has values that are not finite"));
         }
     }
     Ok(tensor)

@@ -91,8 +91,8 @@ impl Generation {
 
     /// The token to follow `sequence`.
     fn choose(&self, mut logits: Vec<f64>, sequence: &[u32], seed: u64) -> Result<u32> {
-        if let Some(logit) = logits.iter().find(|logit| !logit.is_finite()) {
-            return Err(Error::invalid("a logit", logit, "finite: check the model's weights"));
+        if logits.iter().any(|logit| !logit.is_finite()) {
+            return Err(Error::not_finite("a logit of the model"));
         }
         for &token in sequence.iter().collect::<HashSet<_>>() {
             let logit = &mut logits[token as usize];
@@ -143,7 +143,7 @@ impl Decoder {
         cache: &'a mut Cache,
     ) -> Result<impl Iterator<Item = Result<u32>> + use<'a>> {
         let Some((_, before_last)) = prompt.split_last() else {
-            return Err(Error::invalid("the prompt", "empty", "at least one token"));
+            return Err(Error::invalid("the prompt's length", 0, "at least 1 token"));
         };
         for &token in prompt {
             in_vocabulary("a token id", token.into(), self.config().vocab_size())?;

@@ -6,8 +6,8 @@ use super::layout::{HEAD, Stored, TABLE, block_path};
 use super::{DecoderConfig, Lora};
 use crate::backend::Wanted;
 use crate::error::{Error, Result};
+use crate::fp8::OptLevel;
 use crate::fp8::{Encoding, Grid, Recipe};
-use crate::level::OptLevel;
 use crate::optim::{Layout, Options};
 
 /// How a [`Decoder`](super::Decoder) is to be trained, for [`DecoderConfig::training_bytes`].
@@ -79,7 +79,11 @@ impl Training {
             self.options.validate_for_ranks(self.sharded)?;
         }
         if self.accumulates && self.options.step_in_backward {
-            return Err(Error::invalid("`step_in_backward`", "set", "unset to accumulate"));
+            return Err(Error::conflict(
+                "`step_in_backward`",
+                "accumulation",
+                "it applies each gradient at once",
+            ));
         }
         self.lora.as_ref().map_or(Ok(()), |lora| lora.validate(config))
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Tensor};
 
 use crate::backend::HOST;
-use crate::backend::tensors::uploaded;
+use crate::backend::tensors::{require_integers, uploaded};
 use crate::nn::attention::require_total;
 use crate::{Error, Result};
 
@@ -23,9 +23,13 @@ pub(super) struct Tokens {
 
 impl Tokens {
     pub fn read(ids: &Tensor, vocab_size: usize) -> Result<Self> {
-        if ids.rank() != 2 || ids.elem_count() == 0 || !ids.dtype().is_int() {
-            let expected = "integers of shape [batch, tokens], with at least one token";
-            return Err(Error::invalid("`ids`", describe(ids), expected));
+        require_integers("`ids`", ids)?;
+        if ids.rank() != 2 || ids.elem_count() == 0 {
+            return Err(Error::shape(
+                "`ids`",
+                ids.dims(),
+                "[batch, tokens], with at least one token",
+            ));
         }
         let (batch, length) = ids.dims2()?;
         let ids = integers(ids)?.into_iter().map(|id| in_vocabulary("a token id", id, vocab_size));
@@ -72,9 +76,13 @@ impl Tokens {
     /// One target for each of these ids, with `None` for [`IGNORE_INDEX`].
     pub fn read_targets(&self, targets: &Tensor, vocab_size: usize) -> Result<Vec<Option<u32>>> {
         let dims = [self.batch, self.length];
-        if targets.dims() != dims || !targets.dtype().is_int() {
-            let expected = format!("integers of the ids' shape, {dims:?}");
-            return Err(Error::invalid("`targets`", describe(targets), expected));
+        require_integers("`targets`", targets)?;
+        if targets.dims() != dims {
+            return Err(Error::shape(
+                "`targets`",
+                targets.dims(),
+                format_args!("that of the ids, {dims:?}"),
+            ));
         }
         let check = |target| match target {
             IGNORE_INDEX => Ok(None),
@@ -106,14 +114,10 @@ impl Tokens {
 pub(super) fn in_vocabulary(name: &str, id: i64, vocab_size: usize) -> Result<u32> {
     match u32::try_from(id) {
         Ok(id) if (id as usize) < vocab_size => Ok(id),
-        _ => Err(Error::invalid(name, id, format!("in the vocabulary, 0..{vocab_size}"))),
+        _ => Err(Error::out_of_range(name, id, vocab_size)),
     }
 }
 
 fn integers(tensor: &Tensor) -> Result<Vec<i64>> {
     Ok(tensor.flatten_all()?.to_dtype(DType::I64)?.to_vec1()?)
-}
-
-fn describe(tensor: &Tensor) -> String {
-    format!("{:?} of shape {:?}", tensor.dtype(), tensor.dims())
 }

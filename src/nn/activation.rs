@@ -35,8 +35,12 @@ impl PReLU {
                 dims[1] = weight.elem_count();
                 weight.reshape(dims)?
             } else {
-                let expected = format!("{}, as PReLU has slopes", weight.elem_count());
-                return Err(Error::invalid("the number of channels", x.dim(1)?, expected).into());
+                return Err(Error::shape(
+                    "PReLU's input",
+                    x.dims(),
+                    format_args!("[batch, {}, ..]", weight.elem_count()),
+                )
+                .into());
             };
             x.gt(0.0)?.where_cond(x, &x.broadcast_mul(&slopes)?)
         })

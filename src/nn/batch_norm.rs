@@ -10,7 +10,7 @@ pub use candle_nn::batch_norm::BatchNormConfig;
 use super::derived::Sources;
 use super::precision::{in_f32, is_16_bit, widened};
 use super::wrap::wrap_layer;
-use crate::autograd::modes::REPLAYING;
+use crate::autograd::modes;
 use crate::error::Error;
 use crate::param::{Role, Slot};
 
@@ -93,18 +93,17 @@ impl ModuleT for BatchNorm {
 impl BatchNorm {
     fn normalize(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         if train && x.rank() >= 2 && x.elem_count() < 2 * x.dim(1)? {
-            let expected = "two or more values a channel, or the running variance becomes NaN";
-            return Err(Error::invalid(
+            return Err(Error::shape(
                 "a batch norm's input",
-                format!("{:?}", x.shape()),
-                expected,
+                x.dims(),
+                "one with two or more values for each channel, to have a variance",
             )
             .into());
         }
         let is_narrow = is_16_bit(self.running_mean())
             || self.weight_and_bias().is_some_and(|(weight, _)| is_16_bit(weight));
         // The first run of a recomputed block has counted this batch already.
-        let updates = train && !REPLAYING.get();
+        let updates = train && !modes::current().replaying;
         let scratch = (is_narrow || train != updates).then(|| self.scratch_copy()).transpose()?;
         let y = in_f32([x], |[x]| scratch.as_ref().unwrap_or(&self.layer).forward_t(x, train))?;
         if let Some(scratch) = scratch.filter(|_| updates) {

@@ -7,12 +7,12 @@ use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 
-use crate::autograd::modes::PEEKING;
+use crate::autograd::modes;
 use crate::backend::{HOST, tensors};
 use crate::error::Error;
 use crate::file::WeightFiles;
 use crate::fp8::NoiseKey;
-use crate::sync::{lock, with};
+use crate::sync::lock;
 
 /// Like `VarBuilder::from_varmap`, but each new variable is a function of `seed` and its name.
 /// candle's own CPU generator cannot be seeded.
@@ -51,8 +51,9 @@ pub fn is_stored_untied(
         return Ok(false);
     }
     let shape = shape.into();
-    let stored =
-        |vb: &VarBuilder| with(&PEEKING, true, || vb.get(&shape, "weight"))?.to_device(&HOST);
+    let stored = |vb: &VarBuilder| {
+        modes::with(|modes| modes.peeking = true, || vb.get(&shape, "weight"))?.to_device(&HOST)
+    };
     Ok(!tensors::same_values(&stored(head)?, &stored(table)?)?)
 }
 
@@ -142,7 +143,7 @@ impl SimpleBackend for Streaming {
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
         let read = || self.files.holding(name)?.tensor(name, dtype)?.to_device(device);
-        match self.varmap.as_ref().filter(|_| !PEEKING.get()) {
+        match self.varmap.as_ref().filter(|_| !modes::current().peeking) {
             Some(varmap) => variable(varmap, name, read),
             None => read(),
         }

@@ -103,15 +103,20 @@ fn with_bias(
 /// How far the first and last of `taps` lie apart. candle panics on the sizes that this refuses.
 fn reach(taps: usize, dilation: usize, others: &[usize]) -> Result<usize> {
     if taps == 0 || dilation == 0 || others.contains(&0) {
-        let expected = "above 0: its input, kernel, stride, dilation and groups";
-        return Err(Error::invalid("a size of the convolution", 0, expected).into());
+        return Err(Error::invalid(
+            "a convolution's input size, kernel size, stride, dilation or number of groups",
+            0,
+            "at least 1",
+        )
+        .into());
     }
     Ok(dilation * (taps - 1))
 }
 
 /// `len - taken`, which must leave something.
 fn left_of(len: usize, taken: usize) -> Result<usize> {
-    let refuse = || Error::invalid("the convolution's output", "empty", "at least one value long");
+    let refuse =
+        || Error::invalid("the length of the convolution's output", "0 or less", "at least 1");
     Ok(len.checked_sub(taken).filter(|&left| left > 0).ok_or_else(refuse)?)
 }
 

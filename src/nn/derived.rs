@@ -11,7 +11,7 @@ use super::input_guard::InputGuard;
 use crate::autograd::backward::with_deep_stack;
 use crate::autograd::frozen::Cut;
 use crate::autograd::graph;
-use crate::autograd::modes::CHECKING;
+use crate::autograd::modes;
 use crate::backend::tensors;
 use crate::error::Error;
 use crate::param::carrier::Users;
@@ -62,7 +62,7 @@ impl Sources {
     /// Always false in evaluation mode, where nothing needs to know, and in a gradient check, which
     /// moves the variables itself.
     pub fn have_changed(&self) -> Result<bool> {
-        if CHECKING.get() {
+        if modes::current().checking {
             return Ok(false);
         }
         for (variable, before) in

@@ -10,7 +10,7 @@ use candle_core::Tensor;
 use crate::autograd::backward::with_deep_stack;
 use crate::autograd::frozen;
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, FIRST_ORDER};
+use crate::autograd::modes;
 use crate::backend::tensors;
 use crate::error::Result;
 use crate::param::{Runs, Slot};
@@ -32,7 +32,8 @@ pub(super) struct InputGuard {
 
 /// Whether `node` is a variable that no layer holds and no optimizer of ours trains.
 fn is_input(node: &Tensor) -> bool {
-    let is_weight = |id| Runs::of(id).is_some() || frozen::is_trained(id) || frozen::is_frozen(id);
+    let is_weight =
+        |id| Runs::of(id).is_some() || frozen::has_optimizer(id) || frozen::is_frozen(id);
     node.is_variable() && !graph::is_carrier(node) && !is_weight(Slot::id_of(node))
 }
 
@@ -57,8 +58,9 @@ impl InputGuard {
         let (operands, value) = ([&x].into_iter().chain(&inputs), tensors::copied_storage(&x)?);
         let guarded = inputs.clone();
         let backward = move |Backward { dy, .. }: Backward| {
-            let zeros =
-                |input: &Tensor| (!FIRST_ORDER.get()).then(|| input.zeros_like()).transpose();
+            let zeros = |input: &Tensor| {
+                (!modes::current().first_order).then(|| input.zeros_like()).transpose()
+            };
             Ok([Ok(Some(dy.clone()))]
                 .into_iter()
                 .chain(guarded.iter().map(zeros))

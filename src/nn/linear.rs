@@ -10,7 +10,7 @@ use super::derived::Sources;
 use super::precision::add_bias;
 use super::{LowRank, fp8_linear, scopes, working_dtype};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{self, FREEZING, FULL_PRECISION, WITHOUT_ADAPTERS};
+use crate::autograd::modes;
 use crate::backend::device::{apart, product_apart, require_indexable};
 use crate::backend::{Weight, tensors};
 use crate::error::{Error, warn};
@@ -32,12 +32,14 @@ impl Linear {
     /// forward. Backward through one from before a step is [`Error::DerivedWeight`](crate::Error).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
         let is_table = || Slot::find(&weight).is_some_and(|slot| slot.has(Role::Table));
-        let freezing = FREEZING.get().filter(|_| !weight.track_op() && !is_table());
+        let freezing = modes::current().fp8_constants.filter(|_| !weight.track_op() && !is_table());
         let frozen = freezing
             .map(|how| fp8_linear::frozen_slot(&weight, how.chosen).map_err(scopes::fail_freezing));
         let slot =
             frozen.and_then(|slot| slot.ok()).unwrap_or_else(|| Slot::join(&weight, Role::Linear));
-        if let Some(how) = FREEZING.get().filter(|_| !weight.track_op() && is_table()) {
+        if let Some(how) =
+            modes::current().fp8_constants.filter(|_| !weight.track_op() && is_table())
+        {
             slot.speed_up_tied_head(Fp8Mode::new(false, how.chosen));
         }
         Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }
@@ -75,7 +77,7 @@ impl Linear {
 
     /// The one that is attached, unless it is switched off.
     pub(super) fn adapter(&self) -> Option<Arc<LowRank>> {
-        self.slot.adapter().filter(|_| !WITHOUT_ADAPTERS.get())
+        self.slot.adapter().filter(|_| !modes::current().without_adapters)
     }
 
     /// The weight in F32, unless it is F64, outside the graph and with any adapter. [`Self::weight`] would round a
@@ -101,7 +103,7 @@ impl Linear {
 
     /// Where the next forward sends its weight gradient.
     pub(super) fn route(&self) -> crate::Result<Route> {
-        if FULL_PRECISION.get() && self.slot.is_sharded() {
+        if modes::current().full_precision && self.slot.is_sharded() {
             return Err(Error::ShardedInFullPrecision {
                 name: self.slot.name().unwrap_or_default(),
             });

@@ -5,7 +5,7 @@ use candle_nn::{Init, VarBuilder};
 
 use super::{Linear, ops};
 use crate::autograd::frozen::Hold;
-use crate::autograd::modes::{NO_GRAD, WITHOUT_ADAPTERS};
+use crate::autograd::modes;
 use crate::backend::device::apart;
 use crate::error::Error;
 use crate::param::Slot;
@@ -59,7 +59,7 @@ impl LowRank {
 
     /// The probability of dropping an input in this forward, if there is any.
     pub(super) fn dropout(&self) -> Option<f32> {
-        (self.drop_p > 0.0 && !NO_GRAD.get()).then_some(self.drop_p)
+        (self.drop_p > 0.0 && !modes::current().no_grad).then_some(self.drop_p)
     }
 
     /// See [`LoraLinear::delta`].
@@ -111,7 +111,7 @@ impl LoraLinear {
 
 impl Module for LoraLinear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        if WITHOUT_ADAPTERS.get() {
+        if modes::current().without_adapters {
             return self.base.forward(x);
         }
         self.adapter.forward(x, || self.base.forward(x))

@@ -1,31 +1,24 @@
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 
-use crate::autograd::audit;
 use crate::autograd::backward::{self as pass, Reader, with_deep_stack};
 use crate::autograd::graph::{self, Backward};
-use crate::autograd::modes::{
-    self, CHECKING, FULL_PRECISION, GENERATOR, NO_GRAD, REPLAYING, WITHOUT_ADAPTERS,
-};
+use crate::autograd::modes::{self, GENERATOR, Modes};
+use crate::autograd::{attached, audit};
 use crate::backend::tensors;
 use crate::error::Error;
 use crate::param::carrier::{self, Carrier, Users};
-use crate::param::{Runs, WeakMap, early};
+use crate::param::{Runs, early};
 use crate::sync::{self, lock};
 
-/// The blocks by their outputs.
-static BLOCKS: LazyLock<Mutex<WeakMap<Block>>> = LazyLock::new(Mutex::default);
-static FINISHED: AtomicU64 = AtomicU64::new(0);
-
-/// A recomputed block, as the later ones that capture its output know it.
+/// A recomputed block, as the later ones that capture its output know it. It is attached to that output.
 struct Block {
-    /// How many blocks finished their first run before it.
-    number: u64,
+    /// When its first run ended.
+    finished_at: u64,
     /// For each thread on which a later block is in backward, the gradient that has reached this
     /// one. The later block passes it on, so that this one runs again only once.
     diverted: Mutex<HashMap<ThreadId, Option<Tensor>>>,
@@ -54,32 +47,24 @@ pub fn recompute(
     x: &Tensor,
     block: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    if NO_GRAD.get() || modes::second_order() {
+    if modes::current().no_grad || modes::second_order() {
         return block(x);
     }
-    let (generator, tracked) = (GENERATOR.get(), graph::tracks(x));
-    let (saved, checking, is_precise) = (x.detach(), CHECKING.get(), FULL_PRECISION.get());
-    let is_reference = WITHOUT_ADAPTERS.get();
+    let (first_modes, generator) = (modes::current(), GENERATOR.get());
+    let (saved, tracked) = (x.detach(), graph::tracks(x));
     let run = move || -> Result<(Tensor, Tensor)> {
         let input = if tracked { Var::from_tensor(&saved)?.into_inner() } else { saved.clone() };
         // The layers must not take this variable for an input of the program's.
         let _known = Runs::join(input.id());
-        let output = sync::with(&CHECKING, checking, || {
-            sync::with(&FULL_PRECISION, is_precise, || {
-                sync::with(&WITHOUT_ADAPTERS, is_reference, || block(&input))
-            })
-        })?;
-        Ok((output, input))
+        Ok((block(&input)?, input))
     };
-    let finished_before = FINISHED.load(Ordering::Relaxed);
+    let started_at = sync::tick();
     let (first_run, read_slots) = early::constant_reads(&run);
     let (output, input) = first_run?;
     let nodes = with_deep_stack(|| output.sorted_nodes());
-    let (captured, earlier): (Vec<_>, Vec<_>) = {
-        let blocks = lock(&BLOCKS);
-        let found = nodes.iter().filter_map(|&node| Some((node, blocks.get(node.id())?)));
-        found.filter(|(_, block)| block.number < finished_before).unzip()
-    };
+    let blocks = nodes.iter().filter_map(|&node| Some((node, attached::find::<Block>(node.id())?)));
+    let (captured, earlier): (Vec<_>, Vec<_>) =
+        blocks.filter(|(_, block)| block.finished_at < started_at).unzip();
     let is_new = audit::is_due(&nodes);
     let variables = nodes.into_iter().filter(|node| node.is_variable() && node.id() != input.id());
     let (carriers, leaves): (Vec<_>, Vec<_>) = variables.cloned().partition(graph::is_carrier);
@@ -91,8 +76,7 @@ pub fn recompute(
     let carried = carrier.as_ref().map(Carrier::operands).unwrap_or_default();
     let operands: Vec<_> =
         [x].into_iter().chain(&carried).chain(&leaves).chain(captured).map(Some).collect();
-    let number = FINISHED.fetch_add(1, Ordering::Relaxed);
-    let identity = Arc::new(Block { number, diverted: Mutex::default() });
+    let identity = Arc::new(Block { finished_at: sync::tick(), diverted: Mutex::default() });
     let (carrier, leaves, own) = (carrier.clone(), leaves.clone(), identity.clone());
     let operand_count = operands.len();
     let backward = move |Backward { output, dy }: Backward| {
@@ -100,7 +84,8 @@ pub fn recompute(
             *waiting = Some(dy.clone());
             return Ok(vec![None; operand_count]);
         }
-        let (again, input) = modes::isolated(generator, || sync::with(&REPLAYING, true, &run))?;
+        let (again, input) =
+            modes::isolated(Modes { replaying: true, ..first_modes }, generator, &run)?;
         if !tensors::same_values(output, &again)? {
             return Err(Error::RecomputeMismatch);
         }
@@ -116,7 +101,7 @@ pub fn recompute(
     };
     let value = (tensors::copied_storage(&output)?, output.dims());
     let result = graph::attach("recompute", &operands, value, backward)?;
-    lock(&BLOCKS).insert(result.id(), &identity);
+    attached::set(result.id(), &identity);
     Ok(result)
 }
 

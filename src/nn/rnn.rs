@@ -9,7 +9,7 @@ use super::precision::widened;
 use super::twin::Twin;
 use super::wrap::wrap_hidden_layer;
 use crate::autograd::graph::finish;
-use crate::autograd::modes::NO_GRAD;
+use crate::autograd::modes;
 use crate::backend::device::product_apart;
 
 wrap_hidden_layer! {
@@ -79,7 +79,7 @@ macro_rules! recurrent {
             }
 
             fn seq_init(&self, input: &Tensor, init_state: &$state) -> Result<Vec<$state>> {
-                let keeps_graph = !NO_GRAD.get();
+                let keeps_graph = !modes::current().no_grad;
                 self.states((input, init_state), |layer, input, first| {
                     let mut states: Vec<$state> = Vec::new();
                     for position in 0..input.dims3()?.1 {

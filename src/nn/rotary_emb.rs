@@ -48,10 +48,12 @@ fn used_part(rope: Rope, xs: &Tensor, table: &Tensor) -> Result<Tensor> {
         [batch, positions, half] if fits(positions, half) && batch == xs.dim(0)? => {
             table.narrow(1, 0, rope.tokens)
         }
-        _ => {
-            let expected = format!("half a head wide and cover every token of {:?}", xs.shape());
-            Err(Error::invalid("rope's table", format!("{:?}", table.shape()), expected).into())
-        }
+        _ => Err(Error::shape(
+            "rope's table",
+            table.dims(),
+            format_args!("half a head wide, with a row for every token of {:?}", xs.dims()),
+        )
+        .into()),
     }
 }
 

@@ -4,15 +4,11 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::autograd::modes::{
-    self, FREEZING, FULL_PRECISION, Freezing, GENERATOR, Generator, NARROWING, NO_GRAD,
-    WITHOUT_ADAPTERS,
-};
+use crate::autograd::modes::{self, Fp8Constants, GENERATOR, Generator, Modes};
 use crate::backend::{self, HOST};
 use crate::error::Error;
 use crate::fp8::Recipe;
 use crate::param::{Role, Slot};
-use crate::sync;
 
 thread_local! {
     /// The first failure inside `frozen_as_fp8`, which `Linear::new` has no way to return.
@@ -35,7 +31,7 @@ thread_local! {
 /// # Ok::<(), msamp::Error>(())
 /// ```
 pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
-    sync::with(&NO_GRAD, true, work)
+    modes::with(|modes| modes.no_grad = true, work)
 }
 
 /// Runs `work` on this thread with converted layers multiplying by their master weights, and no
@@ -56,7 +52,7 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
 /// # Ok::<(), msamp::Error>(())
 /// ```
 pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
-    sync::with(&FULL_PRECISION, true, work)
+    modes::with(|modes| modes.full_precision = true, work)
 }
 
 /// Runs `work` on this thread with every low-rank adapter switched off, for a reference pass. That covers
@@ -66,7 +62,7 @@ pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
 /// [`kv_cache`](super::kv_cache) holds what the model gave when it was filled, so do not share one across
 /// this call.
 pub fn without_adapters<R>(work: impl FnOnce() -> R) -> R {
-    sync::with(&WITHOUT_ADAPTERS, true, work)
+    modes::with(|modes| modes.without_adapters = true, work)
 }
 
 /// Seeds this thread's dropout masks. Checkpoints save and restore the generator.
@@ -82,7 +78,7 @@ pub fn seed_dropout(seed: u64) {
 /// candle's `matmul`, convolutions and `backward`, cannot: if tasks call them directly, wrap each
 /// task in this.
 pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
-    modes::isolated(Generator::seeded(seed), task)
+    modes::isolated(Modes::default(), Generator::seeded(seed), task)
 }
 
 /// Runs `build` so that [`linear`](fn@super::linear), its variants and [`embedding`](fn@super::embedding)
@@ -104,7 +100,7 @@ pub fn isolated<R>(seed: u64, task: impl FnOnce() -> R) -> R {
 /// # Ok::<(), msamp::Error>(())
 /// ```
 pub fn weights_in_f16<R>(build: impl FnOnce() -> R) -> R {
-    sync::with(&NARROWING, true, build)
+    modes::with(|modes| modes.f16_weights = true, build)
 }
 
 /// The weight that `fetch` gets from `vb`, in F16 under [`weights_in_f16`]. The slot that remembers the
@@ -115,8 +111,8 @@ pub(super) fn fetch_weight(
     fetch: impl FnOnce(VarBuilder) -> candle_core::Result<Tensor>,
 ) -> candle_core::Result<(Tensor, Option<Arc<Slot>>)> {
     let stored = match (role, vb.dtype()) {
-        _ if !NARROWING.get() => None,
-        (Role::Linear, _) if FREEZING.get().is_some() => None,
+        _ if !modes::current().f16_weights => None,
+        (Role::Linear, _) if modes::current().fp8_constants.is_some() => None,
         (Role::Table, DType::BF16) => Some(DType::BF16),
         (_, DType::F32 | DType::BF16) => Some(DType::F16),
         _ => None,
@@ -155,7 +151,7 @@ fn freezing<R>(
 ) -> crate::Result<R> {
     backend::of(&HOST)?;
     let outer = FREEZING_ERROR.take();
-    let built = sync::with(&FREEZING, Some(Freezing { chosen }), build);
+    let built = modes::with(|modes| modes.fp8_constants = Some(Fp8Constants { chosen }), build);
     FREEZING_ERROR.replace(outer).map_or(built, Err)
 }
 

@@ -65,11 +65,7 @@ impl AnyAdam {
         let position = self.position(name)?;
         let variable = &mut self.variables[position];
         if variable.is_frozen() {
-            return Err(Error::invalid(
-                format_args!("`{name}`"),
-                "frozen",
-                "trained to take a gradient",
-            ));
+            return Err(Error::FrozenVariable { name: name.to_owned() });
         }
         let (dims, grid) = (variable.whole_dims(), variable.whole_grid());
         let fits = dims.len() >= 2
@@ -80,14 +76,13 @@ impl AnyAdam {
             return Err(Error::invalid(
                 "the sparse gradient",
                 found,
-                "one row of a matrix for each integer",
+                "one row of the variable for each integer",
             ));
         }
         let (rows, device) = (tensors::converted(rows, DType::I64)?, variable.var.device());
         if let Some(row) = rows.to_vec1::<i64>()?.into_iter().find(|&row| row as usize >= grid.rows)
         {
-            let expected = format!("in 0..{}", grid.rows);
-            return Err(Error::invalid(format_args!("a row of `{name}`"), row, expected));
+            return Err(Error::out_of_range(format_args!("a row of `{name}`"), row, grid.rows));
         }
         let added =
             SparseRows::summing(&rows.to_device(device)?, &values.to_device(device)?, grid)?;

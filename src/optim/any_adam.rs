@@ -15,7 +15,7 @@ use crate::autograd::backward::first_order_backward;
 use crate::autograd::frozen::Hold;
 use crate::backend::{self, Backend, HOST, Jobs, device, tensors};
 use crate::error::{Error, Result};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 use crate::param::Slot;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -50,7 +50,7 @@ impl Site {
 /// # let layer = nn::linear(2, 2, nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu))?;
 /// # let use_fp8 = true;
 /// let mut adamw = AdamW::from_varmap(&varmap, ParamsAdamW::default())?;
-/// adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+/// adamw.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
 /// adamw.configure(|options| {
 ///     options.max_grad_norm = Some(1.0);
 ///     options.schedule = Some(Schedule::cosine(100, 1_000));
@@ -74,8 +74,6 @@ pub struct AnyAdam {
     pub(super) site_of: Vec<usize>,
     /// The layers that were converted along with its own, but do not train.
     pub(super) frozen_layers: Vec<Weak<Slot>>,
-    /// The variables that `Config::freeze` took out, which `unfreeze` can bring back.
-    pub(super) set_aside: Vec<TrainedVar>,
     /// On the variables of `Config::freeze` that it never had.
     pub(super) foreign_holds: Vec<Hold>,
     pub(super) peers: Option<Arc<dyn Peers>>,
@@ -108,7 +106,6 @@ impl AnyAdam {
             sites: Vec::new(),
             site_of: Vec::new(),
             frozen_layers: Vec::new(),
-            set_aside: Vec::new(),
             foreign_holds: Vec::new(),
             peers: None,
             level,
@@ -130,7 +127,7 @@ impl AnyAdam {
     }
 
     /// Must follow any change to the variables, the level or the options.
-    pub(super) fn reindex(&mut self) {
+    pub(crate) fn reindex(&mut self) {
         self.variables.sort_by(|a, b| a.name.cmp(&b.name));
         self.variables
             .iter_mut()
@@ -167,19 +164,16 @@ impl AnyAdam {
         &self.variables
     }
 
-    /// Lets `edit` drop variables, or replace them by masters or shards.
+    /// Those that are not [dormant](TrainedVar::is_dormant).
+    pub(crate) fn trained_variables(&self) -> impl Iterator<Item = &TrainedVar> + Clone {
+        self.variables.iter().filter(|variable| !variable.is_dormant())
+    }
+
+    /// Lets `edit` replace variables by masters or shards.
     pub(crate) fn edit_variables<R>(&mut self, edit: impl FnOnce(&mut Vec<TrainedVar>) -> R) -> R {
         let result = edit(&mut self.variables);
         self.reindex();
         result
-    }
-
-    /// The next step converts the state.
-    pub(crate) fn change_level(&mut self, level: OptLevel) -> Result<()> {
-        self.options.validate(level)?;
-        self.level = level;
-        self.reindex();
-        Ok(())
     }
 
     /// Whether reading some variable makes the host wait.
@@ -205,24 +199,32 @@ impl AnyAdam {
 
     /// [`Self::configure`] for values that a checkpoint may replace.
     pub(crate) fn preset(&mut self, change: impl FnOnce(&mut Options)) -> Result<()> {
+        self.preset_at(self.level, change)
+    }
+
+    /// [`Self::preset`] along with a change of level. The next step converts the state.
+    pub(crate) fn preset_at(
+        &mut self,
+        level: OptLevel,
+        change: impl FnOnce(&mut Options),
+    ) -> Result<()> {
         let mut options = self.options.clone();
         change(&mut options);
-        self.check_options(&options)?;
+        self.check_options(level, &options)?;
         if options.step_in_backward && self.micro_batches > 0 {
-            let expected = "unset until a step has applied the accumulated gradients";
-            return Err(Error::invalid("`step_in_backward`", "set", expected));
+            return Err(Error::GradientsPending { action: "set `step_in_backward`" });
         }
         if options.average_decay.is_none() {
             self.variables.iter_mut().for_each(|variable| variable.average = None);
         }
-        self.options = options;
+        (self.level, self.options) = (level, options);
         self.reindex();
         Ok(())
     }
 
-    /// Fails unless this optimizer, with its level and its peers, can have `options`.
-    pub(super) fn check_options(&self, options: &Options) -> Result<()> {
-        options.validate(self.level)?;
+    /// Fails unless this optimizer, with its peers, can have `options` at `level`.
+    pub(super) fn check_options(&self, level: OptLevel, options: &Options) -> Result<()> {
+        options.validate(level)?;
         let is_sharded = self.variables.iter().any(|variable| variable.shard.is_some());
         if self.has_peers() { options.validate_for_ranks(is_sharded) } else { Ok(()) }
     }
@@ -243,7 +245,7 @@ impl AnyAdam {
 
     /// The names of the trained variables, sorted. One without a name shows as `#position`.
     pub fn variable_names(&self) -> impl Iterator<Item = &str> {
-        self.variables.iter().map(|variable| variable.name.as_str())
+        self.trained_variables().map(TrainedVar::name)
     }
 
     /// The steps that updated the weights.

@@ -93,8 +93,7 @@ impl AnyAdam {
     /// No step has been applied under [`Options::average_decay`](super::Options::average_decay).
     pub fn with_average<R>(&mut self, work: impl FnOnce() -> R) -> Result<R> {
         if !self.has_average() {
-            let expected = "there: set `average_decay`, and then apply a step";
-            return Err(Error::invalid("the average of the weights", "missing", expected));
+            return Err(Error::NoAverage);
         }
         let mut swapped = Swapped::default();
         let result = self.spread(swapped.swap_in(&self.variables)).map(|()| work());

@@ -70,17 +70,15 @@ impl TrainedVar {
     fn changed_by(&self, change: &Tensor, noise: NoiseKey) -> Result<Tensor> {
         let (var, name) = (&self.var, &self.name);
         if change.dims() != var.dims() || !change.device().same_device(var.device()) {
-            let reason = format!("it is {:?}, but its update is {change:?}", var.as_tensor());
-            return Err(Error::mismatch(name, reason));
+            return Err(Error::mismatch(
+                name,
+                format_args!("is {:?}, but its update is {change:?}", var.as_tensor()),
+            ));
         }
         tensors::encoding(change.dtype())?;
         let change = tensors::converted(change, DType::F32)?;
         if !change.abs()?.sum_all()?.to_scalar::<f32>()?.is_finite() {
-            return Err(Error::invalid(
-                format_args!("the update of `{name}`"),
-                "not finite",
-                "finite",
-            ));
+            return Err(Error::not_finite(format_args!("the update of `{name}`")));
         }
         if !self.has_16_bits() {
             return Ok((var.detach() + change.to_dtype(var.dtype())?)?);
@@ -136,10 +134,10 @@ impl AnyAdam {
     ) -> Result<StepReport> {
         self.refuse_in_backward("`step_with`")?;
         if self.has_peers() {
-            return Err(Error::invalid(
-                "the optimizer",
-                "on several ranks",
-                "in one process for `step_with`",
+            return Err(Error::conflict(
+                "`step_with`",
+                "several ranks",
+                "each rank would apply the rule on its own",
             ));
         }
         let (mut all, norms) = self.gather_and_measure(grads, &[])?;
@@ -176,8 +174,14 @@ impl AnyAdam {
             if (self.options.f32_master || variable.state.master.is_some())
                 && variable.has_16_bits()
             {
-                let expected = format!("unset for a rule to change the 16-bit `{}`", variable.name);
-                return Err(Error::invalid("`f32_master`", "set", expected));
+                return Err(Error::conflict(
+                    "`step_with`",
+                    "`f32_master`",
+                    format_args!(
+                        "a rule cannot change the F32 copy of the 16-bit `{}`",
+                        variable.name
+                    ),
+                ));
             }
             let noise = variable.step_noise(self.options.seed, self.counts.applied)?;
             values.push((position, variable.changed_by(&change, noise)?));

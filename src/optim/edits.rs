@@ -201,8 +201,10 @@ impl TrainedVar {
     pub(super) fn require_fit(&self, entry: &Tensor) -> Result<()> {
         let var = self.var.as_tensor();
         if !entry.dims().iter().eq(var.dims()) || !entry.device().same_device(var.device()) {
-            let reason = format!("it is {var:?}, but its gradient is {entry:?}");
-            return Err(Error::mismatch(&self.name, reason));
+            return Err(Error::mismatch(
+                &self.name,
+                format_args!("is {var:?}, but its gradient is {entry:?}"),
+            ));
         }
         tensors::encoding(entry.dtype()).map(drop)
     }

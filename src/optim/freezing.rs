@@ -1,54 +1,40 @@
 //! Freezing and unfreezing variables during a run.
 
-use std::collections::HashSet;
-
-use serde::{Deserialize, Serialize};
+use candle_core::TensorId;
 
 use super::{AnyAdam, TrainedVar};
-use crate::autograd::frozen::{self, Hold, Stance};
+use crate::autograd::frozen::{Freezer, Hold};
 use crate::error::{Error, Result};
-use crate::param::Slot;
-
-/// What freezing has done to a variable.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Freezing {
-    pub is_frozen: bool,
-    /// It has missed steps, so the optimizer's count would not correct its moments' bias.
-    pub has_rested: bool,
-    /// `Config::freeze` took it out of the optimizer, so earlier checkpoints lack it.
-    pub was_set_aside: bool,
-}
-
-impl Freezing {
-    pub fn is_untouched(&self) -> bool {
-        *self == Self::default()
-    }
-}
 
 impl TrainedVar {
-    /// By its optimizer, or as the base of adapters.
     pub fn is_frozen(&self) -> bool {
-        self.freezing.is_frozen || frozen::is_pinned(self.id())
+        self.hold.is_frozen()
     }
 
-    pub(super) fn set_freezing(&mut self, freezing: Freezing) {
-        let stance = if freezing.is_frozen { Stance::Rests } else { Stance::Trains };
-        if stance != self.hold.stance {
-            self.hold = self.hold.with(stance);
-        }
-        self.freezing = freezing;
+    pub(super) fn is_under_adapters(&self) -> bool {
+        self.hold.frozen.is_by(Freezer::Adapters)
     }
 
-    /// Also undoes `Config::freeze` on its layer.
-    pub(super) fn thaw(&mut self) {
-        self.set_freezing(Freezing { is_frozen: false, ..self.freezing });
-        Slot::find(&self.var).inspect(|slot| slot.set_frozen(false));
+    /// Whether it has been frozen ever since `initialize`. It then has no master and no state, and is in no
+    /// checkpoint of the optimizer's.
+    pub fn is_dormant(&self) -> bool {
+        self.began_frozen && self.hold.is_set() && self.steps == 0 && self.average.is_none()
     }
 
-    /// Drops what only a trained variable needs.
-    pub(super) fn put_aside(&mut self) {
-        self.set_freezing(Freezing { is_frozen: true, has_rested: true, was_set_aside: true });
-        (self.claim, self.steps, self.average) = (None, 0, None);
+    fn freeze(&mut self) {
+        self.hold.set(true);
+        self.has_rested = true;
+    }
+
+    pub(super) fn unfreeze(&mut self) {
+        self.hold.set(false);
+        self.hold.frozen.set(Freezer::Config, false);
+    }
+
+    /// Freezes it, and drops what only a trained variable needs.
+    pub(super) fn make_dormant(&mut self) {
+        self.freeze();
+        (self.began_frozen, self.steps, self.average) = (true, 0, None);
         (self.state, self.accumulated) = Default::default();
     }
 }
@@ -76,13 +62,12 @@ impl AnyAdam {
     /// # Errors
     /// A filter that matches none of the optimizer's variables.
     pub fn freeze(&mut self, filter: impl Fn(&str) -> bool) -> Result<()> {
-        for variable in self.matching("freeze", filter)? {
-            variable.set_freezing(Freezing {
-                is_frozen: true,
-                has_rested: true,
-                ..variable.freezing
-            });
-        }
+        self.require_match("the filter of `freeze`", &filter)?;
+        self.variables
+            .iter_mut()
+            .filter(|variable| filter(&variable.name))
+            .for_each(TrainedVar::freeze);
+        self.reindex();
         Ok(())
     }
 
@@ -92,91 +77,61 @@ impl AnyAdam {
     /// master, and trains in its own dtype. The base of [`Adapters`](crate::Adapters) stays frozen.
     ///
     /// # Errors
-    /// A filter that matches nothing that can train. On several ranks, a variable of `Config::freeze`.
+    /// A filter that matches nothing that can train.
     pub fn unfreeze(&mut self, filter: impl Fn(&str) -> bool) -> Result<()> {
-        let can_train = |own: &TrainedVar| filter(&own.name) && !frozen::is_pinned(own.hold.id);
-        if !self.matching("unfreeze", &filter)?.iter().any(|own| can_train(own)) {
-            let expected =
-                "outside the adapters' base: merge them first, or use `Lora::also_train`";
-            return Err(Error::invalid(
-                "what `unfreeze` matches",
-                "all frozen under adapters",
-                expected,
-            ));
+        let first = self.require_match("the filter of `unfreeze`", &filter)?.name.clone();
+        let can_train =
+            |variable: &TrainedVar| filter(&variable.name) && !variable.is_under_adapters();
+        if !self.variables.iter().any(can_train) {
+            return Err(Error::FrozenUnderAdapters { name: first });
         }
-        let aside: HashSet<_> = self.set_aside.iter().map(|own| own.hold.id).collect();
-        self.rearrange(|own| !aside.contains(&own.hold.id) || can_train(own))?;
         let is_averaging = self.has_average();
-        for variable in self.variables.iter_mut().filter(|own| can_train(own)) {
+        for variable in self.variables.iter_mut().filter(|variable| can_train(variable)) {
             if is_averaging && variable.average.is_none() {
                 variable.start_average()?;
             }
-            variable.thaw();
+            variable.unfreeze();
         }
+        self.reindex();
         Ok(())
     }
 
     /// The names of the variables that do not train now, sorted.
     pub fn frozen_names(&self) -> Vec<&str> {
-        let frozen = self.variables.iter().chain(&self.set_aside).filter(|own| own.is_frozen());
-        let mut names: Vec<_> = frozen.map(TrainedVar::name).collect();
-        names.sort_unstable();
-        names
+        self.variables
+            .iter()
+            .filter(|variable| variable.is_frozen())
+            .map(TrainedVar::name)
+            .collect()
+    }
+
+    /// Freezes the variable `id` for `initialize`, whether this optimizer has it or not.
+    pub(crate) fn freeze_from_start(&mut self, id: TensorId) {
+        match self.positions.get(&id) {
+            Some(&position) => self.variables[position].make_dormant(),
+            None => {
+                let hold = Hold::of_optimizer(id);
+                hold.set(true);
+                self.foreign_holds.push(hold);
+            }
+        }
     }
 
     /// An optimizer from before `Adapters::attach` would train nothing, and miss no gradient.
     pub(super) fn require_adapters(&self) -> Result<()> {
-        let mut all = self.variables.iter().chain(&self.set_aside);
-        let has_base = all.clone().any(|own| frozen::is_pinned(own.hold.id));
-        if !has_base || all.any(|own| own.slot().is_some_and(|slot| slot.is_adapter())) {
-            return Ok(());
+        let has_base = self.variables.iter().any(TrainedVar::is_under_adapters);
+        let is_adapter =
+            |variable: &TrainedVar| variable.slot().is_some_and(|slot| slot.is_adapter());
+        if has_base && !self.variables.iter().any(is_adapter) {
+            return Err(Error::AdaptersNotInOptimizer);
         }
-        let found = "over a model with adapters, but without their variables";
-        Err(Error::invalid("the optimizer", found, "built after they were attached"))
-    }
-
-    fn matching(
-        &mut self,
-        call: &str,
-        filter: impl Fn(&str) -> bool,
-    ) -> Result<Vec<&mut TrainedVar>> {
-        self.require_names()?;
-        let all = self.variables.iter_mut().chain(&mut self.set_aside);
-        let found: Vec<_> = all.filter(|own| filter(&own.name)).collect();
-        if found.is_empty() {
-            let expected = "a match for at least one of the optimizer's variables";
-            return Err(Error::invalid(format_args!("what `{call}` matches"), "nothing", expected));
-        }
-        Ok(found)
-    }
-
-    /// Takes the variables of `Config::freeze` out. `others` are those that it never had.
-    pub(crate) fn set_aside(&mut self, filter: impl Fn(&TrainedVar) -> bool, others: Vec<Hold>) {
-        let mut taken: Vec<_> = self.variables.extract_if(.., |own| filter(own)).collect();
-        taken.iter_mut().for_each(TrainedVar::put_aside);
-        self.set_aside.extend(taken);
-        self.foreign_holds.extend(others);
-        self.reindex();
-    }
-
-    /// Has the variables that pass `is_inside` in the optimizer and the others aside, each as it is.
-    pub(super) fn rearrange(&mut self, is_inside: impl Fn(&TrainedVar) -> bool) -> Result<()> {
-        let leaving = self.variables.iter().filter(|own| !is_inside(own));
-        let Some(first) = leaving.chain(self.set_aside.iter().filter(|own| is_inside(own))).next()
-        else {
-            return Ok(());
-        };
-        if self.has_peers() {
-            let expected = "frozen by the optimizer's `freeze` to train later on several ranks";
-            return Err(Error::invalid(
-                format_args!("`{}`", first.name),
-                "frozen by `Config::freeze`",
-                expected,
-            ));
-        }
-        let all = self.variables.drain(..).chain(self.set_aside.drain(..));
-        (self.variables, self.set_aside) = all.partition(is_inside);
-        self.reindex();
         Ok(())
+    }
+
+    /// The first variable whose name passes `filter`.
+    fn require_match(&self, label: &str, filter: impl Fn(&str) -> bool) -> Result<&TrainedVar> {
+        self.require_names()?;
+        let first = self.variables.iter().find(|variable| filter(&variable.name));
+        first.ok_or_else(|| Error::no_match(label, self.variables.iter().map(TrainedVar::name)))
     }
 }

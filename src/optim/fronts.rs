@@ -5,7 +5,7 @@ use candle_nn::{Optimizer, ParamsAdamW, VarMap};
 
 use super::{AnyAdam, ParamsAdam, ParamsFusedAdam};
 use crate::error::{Error, Result};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 
 /// Makes a newtype of [`AnyAdam`] an `Optimizer` that dereferences and converts to it.
 macro_rules! optimizer_front {
@@ -127,7 +127,7 @@ macro_rules! low_bit {
                 if level == OptLevel::O0 {
                     return Err(Error::UnsupportedOptLevel { level });
                 }
-                self.0.change_level(level)
+                self.0.preset_at(level, |_| ())
             }
 
             pub(crate) fn around(optimizer: AnyAdam) -> Self {

@@ -112,8 +112,8 @@ impl AnyAdam {
     fn require_no_lent_terms(&self) -> Result<()> {
         let is_lent =
             |own: &&TrainedVar| own.slot().is_some_and(|own| own.mirror.has_pass_since_loan());
-        let reason = "its layer's `weight()` was called between two backward passes, so a sum by hand over \
-                      the VarMap may lack a term. Call `weight()` after the model's forward, or sum with the \
+        let reason = "may lack a term in a sum by hand over the VarMap, because its layer's `weight()` was called \
+                      between two backward passes. Call `weight()` after the model's forward, or sum with the \
                       optimizer's `accumulate`";
         self.variables
             .iter()

@@ -35,7 +35,7 @@ enum Members<'a> {
     Vectors,
 }
 
-/// Variables with settings of their own, for [`AnyAdam::set_group`] and [`AnyAdam::add_group`].
+/// Variables with settings of their own, for [`AnyAdam::set_group`] and [`AnyAdam::set_group`].
 pub struct ParamGroup<'a> {
     members: Members<'a>,
     overrides: Overrides,
@@ -84,10 +84,6 @@ impl std::fmt::Debug for ParamGroup<'_> {
     }
 }
 
-fn empty_group() -> Error {
-    Error::invalid("the group", "empty", "a match for at least one of the optimizer's variables")
-}
-
 impl AnyAdam {
     /// Gives a group of variables settings of their own, which `initialize` and checkpoints keep.
     ///
@@ -109,29 +105,8 @@ impl AnyAdam {
     /// ```
     pub fn set_group(&mut self, group: ParamGroup) -> Result<()> {
         self.check_group(&group)?;
-        if !self.variables.iter().chain(&self.set_aside).any(|variable| group.has(variable)) {
-            return Err(empty_group());
-        }
-        self.apply_group(&group);
-        Ok(())
-    }
-
-    /// [`Self::set_group`] for groups that must not overlap: sharing a variable with an earlier one is
-    /// an error.
-    pub fn add_group(&mut self, group: ParamGroup) -> Result<()> {
-        self.check_group(&group)?;
-        let members: Vec<_> =
-            self.variables.iter().filter(|variable| group.has(variable)).collect();
-        if let Some(taken) = members.iter().find(|variable| variable.group.is_some()) {
-            let expected = "in at most one";
-            return Err(Error::invalid(
-                format_args!("`{}`", taken.name),
-                "in two groups",
-                expected,
-            ));
-        }
-        if members.is_empty() {
-            return Err(empty_group());
+        if !self.variables.iter().any(|variable| group.has(variable)) {
+            return Err(Error::no_match("the group", self.variable_names()));
         }
         self.apply_group(&group);
         Ok(())
@@ -139,7 +114,7 @@ impl AnyAdam {
 
     /// Has every variable follow the optimizer's own settings again.
     pub fn clear_groups(&mut self) {
-        self.variables.iter_mut().chain(&mut self.set_aside).for_each(|own| own.group = None);
+        self.variables.iter_mut().for_each(|own| own.group = None);
     }
 
     fn check_group(&self, group: &ParamGroup) -> Result<()> {
@@ -148,9 +123,7 @@ impl AnyAdam {
     }
 
     fn apply_group(&mut self, group: &ParamGroup) {
-        for variable in
-            self.variables.iter_mut().chain(&mut self.set_aside).filter(|own| group.has(own))
-        {
+        for variable in self.variables.iter_mut().filter(|own| group.has(own)) {
             variable.group = Some(group.overrides.over(variable.group));
         }
     }

@@ -225,8 +225,11 @@ impl AnyAdam {
         if !self.options.step_in_backward {
             return Ok(());
         }
-        let expected = format!("unset for {call}: with it, only `backward_step` trains");
-        Err(Error::invalid("`step_in_backward`", "set", expected))
+        Err(Error::conflict(
+            call,
+            "`step_in_backward`",
+            "under that option, only `backward_step` trains",
+        ))
     }
 
     pub(super) fn step_in_backward(&mut self, loss: &Tensor) -> Result<()> {

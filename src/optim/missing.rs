@@ -1,6 +1,7 @@
 //! Variables without a gradient: telling a layer whose graph is cut from one that rests.
 
 use super::{AnyAdam, TrainedVar};
+use crate::autograd::frozen::Freezer;
 use crate::error::{Error, MISSING_GRADIENT_CAUSE, Result, list, warn};
 use crate::param::Runs;
 
@@ -33,17 +34,11 @@ impl TrainedVar {
         !self.wait.is_over && self.steps == 0
     }
 
-    /// By `Config::freeze`, before this optimizer was built.
-    fn has_frozen_layer(&self) -> bool {
-        self.slot().is_some_and(|slot| slot.is_frozen())
-    }
-
     /// Whether a step without its gradient would be the last of the first, with its layer run in each.
     fn is_cut(&self) -> bool {
         let Wait { steps, steps_with_runs, runs, .. } = self.wait;
         self.is_waiting()
             && [steps, steps_with_runs] == [FIRST_STEPS - 1; 2]
-            && !self.has_frozen_layer()
             && Runs::of(self.id()).is_some_and(|now| now != runs)
     }
 }
@@ -69,7 +64,7 @@ impl AnyAdam {
 
     /// Counts a step in which the sorted `missing` had no gradient.
     pub(super) fn note_missing(&mut self, missing: &[String]) {
-        let (mut doubtful, mut frozen) = (Vec::new(), Vec::new());
+        let mut doubtful = Vec::new();
         for variable in
             self.variables.iter_mut().filter(|own| own.is_waiting() && own.expects_gradient())
         {
@@ -77,15 +72,13 @@ impl AnyAdam {
                 variable.wait.is_over = true;
                 continue;
             }
-            let (runs, is_frozen) = (Runs::of(variable.id()), variable.has_frozen_layer());
+            let runs = Runs::of(variable.id());
             let wait = &mut variable.wait;
             // A variable that no layer holds may have been used in any step.
             let may_have_run = runs.is_none_or(|now| std::mem::replace(&mut wait.runs, now) != now);
             wait.steps += 1;
             wait.steps_with_runs += u64::from(may_have_run);
-            if is_frozen && wait.steps == 1 {
-                frozen.push(variable.name.clone());
-            } else if !is_frozen && may_have_run && wait.steps_with_runs == FIRST_STEPS {
+            if may_have_run && wait.steps_with_runs == FIRST_STEPS {
                 doubtful.push(variable.name.clone());
             }
         }
@@ -94,6 +87,18 @@ impl AnyAdam {
                 "no gradient has reached {} so far. {MISSING_GRADIENT_CAUSE}",
                 list(&doubtful)
             ));
+        }
+        self.warn_of_earlier_freeze();
+    }
+
+    /// Names, once, what `Config::freeze` froze before this optimizer was built.
+    fn warn_of_earlier_freeze(&mut self) {
+        let mut frozen = Vec::new();
+        for variable in self.variables.iter_mut().filter(|variable| variable.is_waiting()) {
+            if variable.hold.frozen.is_by(Freezer::Config) && !variable.hold.is_set() {
+                variable.wait.is_over = true;
+                frozen.push(variable.name.clone());
+            }
         }
         if !frozen.is_empty() {
             warn(format_args!(

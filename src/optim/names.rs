@@ -34,11 +34,7 @@ impl AnyAdam {
         for variable in &self.variables {
             let name = names.get(&variable.var.id()).unwrap_or(&variable.name);
             if !seen.insert(name) {
-                return Err(Error::invalid(
-                    format_args!("`{name}`"),
-                    "the name of two variables",
-                    "unique",
-                ));
+                return Err(Error::DuplicateName { name: name.clone() });
             }
         }
         for variable in &mut self.variables {
@@ -54,8 +50,7 @@ impl AnyAdam {
         let Some(variable) = self.variables.iter().find(|variable| !variable.named) else {
             return Ok(());
         };
-        let expected = "named: build the optimizer with `from_varmap`, or call `name_variable`";
-        Err(Error::invalid(format_args!("variable {}", variable.name), "unnamed", expected))
+        Err(Error::UnnamedVariable { position: variable.name.clone() })
     }
 
     pub(super) fn position(&self, name: &str) -> Result<usize> {

@@ -3,7 +3,7 @@ use serde::{Deserialize, Serialize};
 use super::Schedule;
 use super::hyperparameters::positive;
 use crate::error::{Error, Result};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 
 /// What every optimizer offers beyond its hyperparameters. Set them with
 /// [`AnyAdam::configure`](super::AnyAdam::configure). All are off by default.
@@ -22,7 +22,8 @@ pub struct Options {
     /// the number of gradients that the variable has had, as PyTorch does. A variable that has been
     /// frozen counts its own.
     pub global_step: bool,
-    /// Keeps an F32 copy of each 16-bit variable, instead of rounding its updates stochastically.
+    /// Keeps every trained value in F32. `initialize` then gives no layer an F16 master, so the VarMap's
+    /// entries stay as they are. A variable that has 16 bits already gets an F32 copy in the optimizer.
     pub f32_master: bool,
     /// Stores the second moment of matrices in one byte. It needs level O2. With `amsgrad`, it is
     /// the maximum that takes one byte.
@@ -121,45 +122,57 @@ impl Options {
     /// Fails unless several ranks can have these options.
     pub(crate) fn validate_for_ranks(&self, is_sharded: bool) -> Result<()> {
         if self.step_in_backward {
-            let expected = "unset on several ranks, which sum their gradients after backward";
-            return Err(Error::invalid("`step_in_backward`", "set", expected));
+            return Err(Error::conflict(
+                "`step_in_backward`",
+                "several ranks",
+                "they sum their gradients after backward",
+            ));
         }
         if self.factored && is_sharded {
-            let expected = "unset for a sharded optimizer, in which no rank has a whole column";
-            return Err(Error::invalid("`factored`", "set", expected));
+            return Err(Error::conflict("`factored`", "sharding", "no rank has a whole column"));
         }
         Ok(())
     }
 
     pub(crate) fn validate(&self, level: OptLevel) -> Result<()> {
         if self.second_moment_8bit && level != OptLevel::O2 {
-            return Err(Error::invalid("the level", level, "O2 for `second_moment_8bit`"));
+            return Err(Error::conflict("`second_moment_8bit`", level, "it needs level O2"));
         }
         for (name, is_set) in
             [("factored", self.factored), ("step_in_backward", self.step_in_backward)]
         {
             if is_set && level == OptLevel::O0 {
-                return Err(Error::invalid(
-                    "the level",
-                    level,
-                    format_args!("O1 or O2 for `{name}`"),
+                return Err(Error::conflict(
+                    format_args!("`{name}`"),
+                    "a full-precision optimizer",
+                    "it needs level O1 or O2",
                 ));
             }
         }
         if self.factored && (self.amsgrad || self.second_moment_8bit) {
             let other = if self.amsgrad { "`amsgrad`" } else { "`second_moment_8bit`" };
-            let expected = "unset with `factored`, which keeps no second moment for each weight";
-            return Err(Error::invalid(other, "set", expected));
+            return Err(Error::conflict(
+                other,
+                "`factored`",
+                "that keeps no second moment for each weight",
+            ));
         }
         if self.step_in_backward && self.max_grad_norm.is_some() {
-            let expected = "unset with `step_in_backward`, which updates before the norm is known";
-            return Err(Error::invalid("`max_grad_norm`", "set", expected));
+            return Err(Error::conflict(
+                "`max_grad_norm`",
+                "`step_in_backward`",
+                "the layers are updated before the norm is known",
+            ));
         }
         if let Some(decay) = self.average_decay.filter(|decay| !(0.0..1.0).contains(decay)) {
             return Err(Error::invalid("`average_decay`", decay, "in [0, 1)"));
         }
         if self.strict && self.allow_unused {
-            return Err(Error::invalid("`allow_unused`", "set", "unset with `strict`"));
+            return Err(Error::conflict(
+                "`allow_unused`",
+                "`strict`",
+                "they ask for opposite things",
+            ));
         }
         if self.max_skipped_steps == 0 {
             return Err(Error::invalid("max_skipped_steps", 0, "at least 1"));

@@ -62,7 +62,7 @@ impl AnyAdam {
     pub(crate) fn shared_settings(&self) -> String {
         let groups: Vec<_> = self.variables.iter().map(|own| (&own.name, own.group)).collect();
         let frozen: Vec<_> =
-            self.variables.iter().map(|own| (own.is_frozen(), own.freezing)).collect();
+            self.variables.iter().map(|own| (own.is_frozen(), own.has_rested)).collect();
         format!(
             "their level\t{}\ntheir hyperparameters\t{:?}\ntheir options\t{:?}\n\
              their step counts\t{:?}\ntheir parameter groups\t{groups:?}\n\

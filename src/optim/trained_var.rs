@@ -6,16 +6,15 @@ use std::sync::Arc;
 use candle_core::{Tensor, TensorId, Var};
 
 use super::Options;
-use super::freezing::Freezing;
 use super::groups::Overrides;
 use super::limits::Underflow;
 use super::missing::Wait;
 use super::rule::{Encodings, Layout, State};
-use crate::autograd::frozen::{Hold, Stance};
+use crate::autograd::frozen::Hold;
 use crate::backend::{self, Array, Backend, SparseRows, Weight, tensors};
 use crate::error::Result;
+use crate::fp8::OptLevel;
 use crate::fp8::{Grid, NoiseKey};
-use crate::level::OptLevel;
 use crate::param::exported::F32Copy;
 use crate::param::{Claim, Role, Runs, Slot, Stream, Wants, placeholder};
 
@@ -56,8 +55,11 @@ pub(crate) struct TrainedVar {
     pub(super) wait: Wait,
     pub(super) underflow: Underflow,
     pub(super) group: Option<Overrides>,
-    pub(super) freezing: Freezing,
     pub(super) hold: Hold,
+    /// It has missed steps, so the optimizer's count would not correct its moments' bias.
+    pub(super) has_rested: bool,
+    /// `initialize` froze it, so a checkpoint from before its first update lacks it.
+    pub(super) began_frozen: bool,
     /// The updates that this variable has had.
     pub(super) steps: u64,
     /// Allocated by the first update.
@@ -81,12 +83,13 @@ impl TrainedVar {
         tensors::encoding(var.dtype())?;
         let id = Slot::id_of(&var);
         let mut variable = Self {
-            hold: Hold::new(id, Stance::Trains),
+            hold: Hold::of_optimizer(id),
             has_wide_moments: false,
             f32_copy: None,
             wait: Wait::new(Runs::of(id)),
             underflow: Underflow::default(),
-            freezing: Freezing::default(),
+            has_rested: false,
+            began_frozen: false,
             average: None,
             backend: backend::named(&name, var.device())?,
             var,
@@ -201,6 +204,9 @@ impl TrainedVar {
         let low_bit = self.is_low_bit(level);
         let slot = self.slot().cloned().or_else(|| Slot::find(&self.var));
         self.claim = slot.map(|slot| {
+            if self.is_dormant() {
+                return Claim::new(slot, Wants::default());
+            }
             let table = slot.has(Role::Table) && self.var.rank() == 2;
             let rows = table && (low_bit || options.lazy_mode);
             let (health, early) = (options.track_health, options.step_in_backward);
@@ -217,7 +223,7 @@ impl TrainedVar {
 
     pub(super) fn encodings(&self, layout: Layout) -> Encodings {
         let is_low_bit = self.is_low_bit(layout.level);
-        Encodings::new(self.own_layout(layout), self.whole_dims(), self.var.dtype(), is_low_bit)
+        Encodings::new(self.own_layout(layout), self.var.dtype(), is_low_bit)
     }
 
     pub(super) fn conform_state(&mut self, layout: Layout) -> Result<()> {

@@ -33,7 +33,7 @@ impl UpdateJob for Job<'_> {
             state: &mut variable.state,
             group: variable.group.unwrap_or_default(),
             steps: variable.steps,
-            has_rested: variable.freezing.has_rested,
+            has_rested: variable.has_rested,
             noise,
         }))
     }

@@ -4,28 +4,24 @@
 //! a gradient whose own graph node owns the packed values. So the store keeps them alive exactly as
 //! long as it lives, they are never copied, and stores of different forwards merge with `extend`.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use candle_core::backprop::GradStore;
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Tensor, TensorId};
 
-use super::weak_map::WeakMap;
 use super::{Contribution, Parcel, Piece, Slot, early, mirror};
 use crate::autograd::graph::{self, CARRIER_DIMS, is_carrier};
-use crate::autograd::modes::{self, CHECKING, NO_GRAD};
-use crate::autograd::shortcut;
+use crate::autograd::modes;
+use crate::autograd::{attached, shortcut};
 use crate::backend::{Gradients, HOST, device, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::Encoding;
-use crate::sync::{self, lock};
+use crate::sync::lock;
 
 /// The value of a carrier's gradient, where the host can read it: too small to count in a norm, and
 /// changed by any scaling.
 const MARK: f32 = 1e-30;
-
-static PARCELS: LazyLock<Mutex<WeakMap<Parcel>>> = LazyLock::new(Mutex::default);
-static USERS: LazyLock<Mutex<WeakMap<Mutex<Users>>>> = LazyLock::new(Mutex::default);
 
 /// The slots of a carrier's node.
 #[derive(Clone, Default)]
@@ -53,7 +49,7 @@ impl Users {
 
     /// Those of a node of a graph, if it is a carrier.
     pub fn of(node: &Tensor) -> Option<Self> {
-        let users = is_carrier(node).then(|| lock(&USERS).get(node.id()))??;
+        let users = is_carrier(node).then(|| attached::find::<Mutex<Self>>(node.id()))??;
         Some(lock(&users).clone())
     }
 }
@@ -68,7 +64,7 @@ pub(crate) struct Carrier {
 impl Carrier {
     pub fn new(device: &Device, users: Users) -> Result<Self> {
         let carrier = Self { tensor: new_variable(device)?, users: Arc::new(Mutex::new(users)) };
-        lock(&USERS).insert(carrier.tensor.id(), &carrier.users);
+        attached::set(carrier.tensor.id(), &carrier.users);
         Ok(carrier)
     }
 
@@ -134,7 +130,7 @@ fn new_variable(device: &Device) -> Result<Tensor> {
 /// How a forward that starts now packs the gradient of `slot`.
 pub(crate) fn encoding(slot: &Slot) -> Encoding {
     let is_low_bit = slot.fp8().is_some() || slot.is_wanted(|wants| wants.packed);
-    if is_low_bit && !CHECKING.get() { Encoding::ScaledE4m3 } else { Encoding::F32 }
+    if is_low_bit && !modes::current().checking { Encoding::ScaledE4m3 } else { Encoding::F32 }
 }
 
 /// A gradient for `carrier` whose graph node owns `parcel`.
@@ -149,13 +145,19 @@ fn holder(carrier: &Tensor, parcel: Parcel) -> Result<Tensor> {
     } else {
         tensors::copied_storage(&Tensor::new(&[MARK; 3], carrier.device())?)?
     };
-    let holder = sync::with(&NO_GRAD, false, || {
-        graph::attach("fp8-gradient", &[Some(carrier)], (value, &CARRIER_DIMS), move |_| {
-            let _ = &owned;
-            Err(Error::NoBackward { op: "an FP8 gradient", advice: "only first derivatives exist" })
-        })
-    })?;
-    lock(&PARCELS).insert(holder.id(), &parcel);
+    let holder = modes::with(
+        |modes| modes.no_grad = false,
+        || {
+            graph::attach("fp8-gradient", &[Some(carrier)], (value, &CARRIER_DIMS), move |_| {
+                let _ = &owned;
+                Err(Error::NoBackward {
+                    op: "an FP8 gradient",
+                    advice: "only first derivatives exist",
+                })
+            })
+        },
+    )?;
+    attached::set(holder.id(), &parcel);
     Ok(holder)
 }
 
@@ -172,7 +174,7 @@ pub(crate) fn receive(grads: &GradStore, is_own: impl Fn(TensorId) -> bool) -> R
     let (mut parcel, mut has_losses) = (Vec::new(), false);
     let entries = grads.get_ids().filter(|&&id| !is_own(id)).filter_map(|&id| grads.get_id(id));
     for entry in entries.filter(|entry| is_carrier(entry)) {
-        match holder_of(entry)?.and_then(|holder| lock(&PARCELS).get(holder)) {
+        match holder_of(entry)?.and_then(attached::find::<Parcel>) {
             Some(carried) => parcel.extend(carried.iter().cloned()),
             None => has_losses = true,
         }
@@ -181,28 +183,14 @@ pub(crate) fn receive(grads: &GradStore, is_own: impl Fn(TensorId) -> bool) -> R
     Ok(Received { parcel, has_losses })
 }
 
-/// candle stores the holder, or `zeros + holder`. Anything else means that the entry was worked on.
+/// The entry is the holder itself, or candle's `zeros + holder`. Anything else means that the entry was worked on.
 fn holder_of(entry: &Tensor) -> Result<Option<TensorId>> {
     let holder = match entry.sorted_nodes()[..] {
         [holder, _carrier] => holder.id(),
-        [_sum, holder, _carrier] if candle_adds_to_zeros() => holder.id(),
+        [_sum, holder, _carrier] => holder.id(),
         _ => return Ok(None),
     };
     let is_marked = device::is_queued(entry.device())
         || entry.detach().flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()? == [MARK; 3];
     Ok(is_marked.then_some(holder))
-}
-
-/// Whether candle adds a variable's first gradient to zeros, instead of storing it as it is.
-fn candle_adds_to_zeros() -> bool {
-    fn probe() -> Result<bool> {
-        let carrier = new_variable(&HOST)?;
-        let holder = holder(&carrier, Vec::new())?;
-        let (id, value) = (holder.id(), tensors::copied_storage(&Tensor::new(0f32, &HOST)?)?);
-        let backward = move |_: graph::Backward| Ok(vec![Some(holder.clone())]);
-        let loss = graph::attach("probe", &[Some(&carrier)], (value, &[]), backward)?;
-        Ok(loss.backward()?.get(&carrier).is_some_and(|entry| entry.id() != id))
-    }
-    static ADDS: LazyLock<bool> = LazyLock::new(|| modes::shielded(probe).unwrap_or(true));
-    *ADDS
 }

@@ -1,6 +1,6 @@
 //! One forward's share of one weight's gradient, and the sum of such shares.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use candle_core::Tensor;
@@ -9,7 +9,7 @@ use super::Slot;
 use crate::backend::{Array, Factor, GradientSum, SparseRows};
 use crate::error::Result;
 use crate::fp8::{Encoding, Grid, NoiseKey};
-use crate::sync::lock;
+use crate::sync::{self, lock};
 
 pub(crate) type Parcel = Vec<Arc<Contribution>>;
 
@@ -58,13 +58,12 @@ impl Contribution {
     }
 
     fn with_checksum(slot: &Arc<Slot>, piece: Piece, factors_checksum: Option<u32>) -> Arc<Self> {
-        static SENT: AtomicU64 = AtomicU64::new(0);
         slot.count_gradient();
         Arc::new(Self {
             slot: slot.clone(),
             piece: Mutex::new(piece),
             factors_checksum,
-            order: SENT.fetch_add(1, Ordering::Relaxed),
+            order: sync::tick(),
             shown: OnceLock::new(),
             seen: AtomicBool::new(false),
         })

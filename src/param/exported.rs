@@ -1,14 +1,11 @@
 //! What an export that is given no dtype must do to lose no training.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::Arc;
 
 use candle_core::{DType, Tensor, TensorId};
 
-use super::WeakMap;
+use crate::autograd::attached;
 use crate::error::{Error, Result};
-use crate::sync::lock;
-
-static F32_COPIES: LazyLock<Mutex<WeakMap<F32Copy>>> = LazyLock::new(Mutex::default);
 
 /// Says, for as long as it lives, that a 16-bit variable is only the rounding of an optimizer's F32 copy.
 pub(crate) struct F32Copy;
@@ -16,17 +13,17 @@ pub(crate) struct F32Copy;
 impl F32Copy {
     pub fn of(variable: TensorId) -> Arc<Self> {
         let copy = Arc::new(Self);
-        lock(&F32_COPIES).insert(variable, &copy);
+        attached::set(variable, &copy);
         copy
     }
 }
 
 /// Fails for a variable that has an [`F32Copy`].
 pub(crate) fn refuse_rounding(name: &str, var: &Tensor) -> Result<()> {
-    if lock(&F32_COPIES).get(var.id()).is_none() {
+    if attached::find::<F32Copy>(var.id()).is_none() {
         return Ok(());
     }
-    let reason = "it is only the rounding of the optimizer's F32 copy: write that with \
+    let reason = "is only the rounding of the optimizer's F32 copy: write that with \
                   `Fp8Model::export_gathered`, or the rounding with `export_as`";
     Err(Error::mismatch(name, reason))
 }

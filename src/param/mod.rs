@@ -12,7 +12,6 @@ pub(crate) mod placeholder;
 mod runs;
 mod slot;
 mod stream;
-mod weak_map;
 
 pub(crate) use assign::assign;
 pub(crate) use contribution::{Contribution, Parcel, Piece, Shown, add_pieces};
@@ -21,4 +20,3 @@ pub(crate) use health::{Measured, Operand};
 pub(crate) use runs::Runs;
 pub(crate) use slot::{Claim, Fp8Mode, Role, Route, Slot, Wants};
 pub(crate) use stream::Stream;
-pub(crate) use weak_map::WeakMap;

@@ -5,7 +5,7 @@ use candle_nn::Init;
 use candle_nn::var_builder::SimpleBackend;
 
 use super::Pretrained;
-use crate::autograd::modes::PEEKING;
+use crate::autograd::modes;
 use crate::error::Error;
 use crate::nn::seeded_var_builder;
 use crate::sync::lock;
@@ -51,7 +51,7 @@ impl SimpleBackend for Builder {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        if PEEKING.get() {
+        if modes::current().peeking {
             return self.stored(name, dtype, device);
         }
         match self.earlier(name)? {

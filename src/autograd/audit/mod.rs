@@ -16,7 +16,7 @@ use candle_core::{Tensor, TensorId};
 use suspects::Suspect;
 
 use super::backward::with_deep_stack;
-use super::modes::{self, CHECKING};
+use super::modes;
 use super::{frozen, graph, shortcut};
 use crate::backend::tensors;
 use crate::error::{Error, Result};
@@ -49,7 +49,9 @@ pub(super) fn weight_id(node: &Tensor) -> Option<WeightId> {
 fn has_new_weight(weights: &[WeightId]) -> bool {
     let passed = lock(&PASSED);
     let mut new = weights.iter().filter(|weight| !passed.contains(&weight.0));
-    new.any(|&WeightId(id, is_mirror)| is_mirror || frozen::is_trained(id))
+    new.any(|&WeightId(id, is_mirror)| {
+        is_mirror || frozen::has_optimizer(id) && !frozen::is_frozen(id)
+    })
 }
 
 fn weights_of(nodes: &[&Tensor]) -> Vec<WeightId> {
@@ -60,7 +62,7 @@ fn weights_of(nodes: &[&Tensor]) -> Vec<WeightId> {
 pub(crate) fn is_due(nodes: &[&Tensor]) -> bool {
     let weights = weights_of(nodes);
     let is_unknown = || weights.iter().all(|weight| !lock(&PASSED).contains(&weight.0));
-    !CHECKING.get() && (has_new_weight(&weights) || is_unknown())
+    !modes::current().checking && (has_new_weight(&weights) || is_unknown())
 }
 
 /// Audits the graph of the sorted `nodes`, if it is due.

@@ -60,7 +60,7 @@ impl HostFactor {
     pub fn plain_codes(&self) -> Result<&Fp8Matrix> {
         match &self.values {
             Values::Fp8(cast) if !self.transposed => Ok(cast),
-            _ => Err(Error::invalid("a factor", "transposed or unrounded", "plain FP8")),
+            _ => Err(Error::internal("a factor is transposed or unrounded, and not plain FP8")),
         }
     }
 

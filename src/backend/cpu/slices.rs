@@ -266,7 +266,7 @@ pub(in crate::backend) fn with_blocks_mut<R>(
 
     let op = Write(Cell::new(Some(write)), Cell::new(None));
     tensor.inplace_op1(&op)?;
-    op.1.take().ok_or_else(|| Error::invalid("the dtype", tensor.dtype().as_str(), "a float type"))
+    op.1.take().ok_or_else(|| Error::dtype("the tensor", tensor.dtype(), "a float type"))
 }
 
 /// `values` as storage of a float dtype, rounded to nearest.

@@ -19,7 +19,10 @@ fn copied_as(source: &Tensor, dtype: DType, len: usize) -> Result<Storage> {
     let (device, had) = (source.device(), source.elem_count() * source.dtype().size_in_bytes());
     let (copy, wanted) = (driver::allocate(device, dtype, len)?, len * dtype.size_in_bytes());
     if had != wanted {
-        return Err(Error::invalid("the number of bytes", had, wanted));
+        return Err(Error::internal(format_args!(
+            "an array has {} bytes, and not {}",
+            had, wanted
+        )));
     }
     // SAFETY: both hold `wanted` bytes.
     unsafe { driver::copy(device, address(source, device)?, driver::address(&copy)?, wanted) }?;

@@ -43,7 +43,9 @@ impl DeviceBlocks {
                     Ok(part.clone())
                 }
                 Some(part) => Ok(part.force_contiguous()?),
-                None => Err(Error::invalid("an array", format!("{parts:?}"), format!("{grid:?}"))),
+                None => Err(Error::internal(format_args!(
+                    "an array of {grid:?} has the parts {parts:?}"
+                ))),
             }
         })
     }

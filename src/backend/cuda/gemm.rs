@@ -88,11 +88,7 @@ impl Gemm {
         let (rows, cols, device, dtype) = (left.rows, right.rows, left.device(), finish.dtype);
         if left.cols != right.cols || dtype == DType::F64 {
             let found = format!("{} by {} values in {dtype:?}", left.cols, right.cols);
-            return Err(Error::invalid(
-                "a product",
-                found,
-                "of equal lengths, in 32 bits or fewer",
-            ));
+            return Err(Error::internal(format_args!("there is no product of {found}")));
         }
         let (encoding, is_scaled) = (tensors::encoding(dtype)?, self.applies_scales([left, right]));
         let addend = finish.addend.map(|own| Floats::of_len(own, rows * cols)).transpose()?;

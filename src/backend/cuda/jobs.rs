@@ -153,7 +153,7 @@ impl<'a> Table<'a> {
 }
 
 pub(super) fn require_grid(found: Grid, expected: Grid) -> Result<()> {
-    let wrong = || Error::invalid("an array", format!("{found:?}"), format!("{expected:?}"));
+    let wrong = || Error::internal(format_args!("an array is {found:?}, and not {expected:?}"));
     (found == expected).then_some(()).ok_or_else(wrong)
 }
 

@@ -35,7 +35,7 @@ pub(super) struct Call {
 }
 
 fn narrowed(size: usize) -> Result<i32> {
-    i32::try_from(size).map_err(|_| Error::invalid("the side of a matrix", size, "under 2^31"))
+    i32::try_from(size).map_err(|_| Error::too_large("the side of a matrix", size, "2^31"))
 }
 
 /// `out = a b`, or `out += a b`, for matrices or batches of them that are not empty. Each may be any
@@ -44,7 +44,7 @@ pub(super) fn matmul(a: &Tensor, b: &Tensor, out: &Tensor, write: Write) -> Resu
     let device = out.device();
     Paths::of(device)?;
     let misfit =
-        || Error::invalid("a product", format!("{a:?} by {b:?} into {out:?}"), "one that fits");
+        || Error::internal(format_args!("the product of {a:?} and {b:?} does not fit {out:?}"));
     let strided = |matrix: &Tensor| {
         let batched = if matrix.rank() == 2 { matrix.unsqueeze(0)? } else { matrix.clone() };
         let ((batch, rows, cols), strides) = (batched.dims3()?, batched.stride());

@@ -107,7 +107,7 @@ impl Module {
                 // SAFETY: the caller's condition.
                 unsafe { driver::launch(device, self, kernel, sizes, &words) }
             }
-            Err(_) => Err(Error::invalid("the work of a kernel", groups, "under 2^31 groups")),
+            Err(_) => Err(Error::too_large("the number of a kernel's groups", groups, "2^31")),
         }
     }
 }

@@ -29,7 +29,7 @@ impl DeviceRows {
     pub fn summing(indices: &Tensor, values: &Tensor, grid: Grid) -> Result<Self> {
         let (count, device) = (indices.elem_count(), values.device());
         if count >= u32::MAX as usize {
-            return Err(Error::invalid("the number of sparse rows", count, "under 2^32"));
+            return Err(Error::too_large("the number of sparse rows", count, "2^32"));
         }
         let slots = count.min(grid.rows);
         let absent = || filled(u32::MAX, grid.rows, device);

@@ -69,7 +69,7 @@ impl Trainer {
         };
         let mut adamw = AdamW::from_varmap(&varmap, params)?;
         if !settings.is_lora() {
-            adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+            adamw.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
         }
         let transport = ranks.transport(device)?;
         let replicated = |optimizer: AnyAdam| match transport.clone() {

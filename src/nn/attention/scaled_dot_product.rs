@@ -114,8 +114,7 @@ impl AttentionCall {
             && q.heads.checked_rem(k.heads) == Some(0);
         if !agree {
             let found = format!("{:?}", operands.map(Tensor::shape));
-            let expected = "one batch, one width for q and k, and the same heads (dividing q's) and tokens for k and v";
-            return Err(Error::invalid("the shape of q, k and v", found, expected));
+            return Err(Error::WrongShape { name: "attention's q, k and v".to_owned(), found, expected: "they need one batch size, q and k one width, and k and v the same tokens and a number of heads that divides q's".to_owned() });
         }
         if options.window == Some(0) {
             return Err(Error::invalid("the attention window", 0, "at least 1"));
@@ -136,11 +135,7 @@ impl AttentionCall {
         if let Some(mask) = &options.padding {
             if mask.dims() != [k.batch, k.tokens] {
                 let expected = format!("[{}, {}]", k.batch, k.tokens);
-                return Err(Error::invalid(
-                    "the padding mask's shape",
-                    format!("{:?}", mask.shape()),
-                    expected,
-                ));
+                return Err(Error::shape("the padding mask", mask.dims(), expected));
             }
             let hidden = mask
                 .ne(0.0)?

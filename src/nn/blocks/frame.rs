@@ -28,17 +28,10 @@ impl Frame {
             || shape.elem_count() == 0
             || norm.layer.bias().is_some_and(|own| own.shape() != shape)
         {
-            let found = format!(
-                "{:?}",
-                [Some(shape), norm.layer.bias().map(Tensor::shape)]
-                    .into_iter()
-                    .flatten()
-                    .collect::<Vec<_>>()
-            );
-            return Err(Error::invalid(
-                "the shape of the norm's weight and bias",
-                found,
-                "[width]",
+            return Err(Error::shape(
+                "the weight or the bias of a block's norm",
+                norm.layer.bias().map_or(shape.dims(), Tensor::dims),
+                "[width] for both",
             ));
         }
         Ok(Self { norm, is_post_norm: false, output_norm: None, projections })
@@ -61,8 +54,7 @@ impl Frame {
         if x.dims().last() == Some(&self.width()) {
             return Ok(());
         }
-        let (found, expected) = (format!("{:?}", x.shape()), format!("[.., {}]", self.width()));
-        Err(Error::invalid("the shape of a block's input", found, expected))
+        Err(Error::shape("a block's input", x.dims(), format_args!("[.., {}]", self.width())))
     }
 
     /// The block from the layers and ops of `nn`, each a graph node.

@@ -42,7 +42,7 @@ impl Mlp {
         down: impl Into<Projection>,
         activation: Activation,
     ) -> Result<Self> {
-        let gate = || Error::invalid("the activation", "SwiGLU", "without a gate: use `GatedMlp`");
+        let gate = || Error::conflict("`Mlp`", "SwiGLU", "that needs a gate, so use `GatedMlp`");
         let curve = ops::curve_of(activation).ok_or_else(gate)?;
         let frame = Frame::new(norm.into().into(), vec![up.into(), down.into()])?;
         let (layers, width) = (&frame.projections, frame.width());

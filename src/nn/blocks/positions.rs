@@ -40,8 +40,7 @@ impl Positions {
             [batch, tokens, _] => (batch, tokens),
             _ => {
                 let expected = "[batch, tokens, width] or [tokens, width]";
-                let found = format!("{:?}", x.shape());
-                return Err(Error::invalid("the shape of a block's input", found, expected));
+                return Err(Error::shape("a block's input", x.dims(), expected));
             }
         };
         let Some(lengths) = &self.lengths else { return Ok([batch, tokens]) };
@@ -58,11 +57,7 @@ impl Positions {
             require_float(table)?;
             if !matches!(*table.dims(), [rows, half] if rows >= longest && 2 * half == head_dim) {
                 let expected = format!("[at least {longest}, half of a head's {head_dim}]");
-                return Err(Error::invalid(
-                    "a rotary table's shape",
-                    format!("{:?}", table.shape()),
-                    expected,
-                ));
+                return Err(Error::shape("a rotary table", table.dims(), expected));
             }
             Ok(match &self.lengths {
                 Some(lengths) if tokens > 0 => {

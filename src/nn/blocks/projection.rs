@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Module, Storage, Tensor};
 
-use crate::autograd::modes::{self, WITHOUT_ADAPTERS};
+use crate::autograd::modes;
 use crate::backend::tensors::{self, untracked};
 use crate::backend::{Backend, LazyMatrix, Step, Sum, Term};
 use crate::error::{Error, Result};
@@ -66,7 +66,7 @@ impl Projection {
     /// The adapter of this forward: its own, or else one that is attached to it.
     fn low_rank(&self) -> Option<Arc<LowRank>> {
         match self.adapter() {
-            Ok(adapted) => (!WITHOUT_ADAPTERS.get()).then(|| adapted.adapter.clone()),
+            Ok(adapted) => (!modes::current().without_adapters).then(|| adapted.adapter.clone()),
             Err(plain) => plain.adapter(),
         }
     }
@@ -93,20 +93,21 @@ impl Projection {
         match *base.slot.shape.dims() {
             [rows, cols] if cols == inputs && rows > 0 && outputs.is_none_or(|own| own == rows) => {
                 if let Some(bias) = base.bias().filter(|bias| bias.dims() != [rows]) {
-                    let found = format!("{:?}", bias.shape());
-                    return Err(Error::invalid(
-                        format!("the {name} bias's shape"),
-                        found,
-                        format!("[{rows}]"),
+                    return Err(Error::shape(
+                        format_args!("the {name} bias"),
+                        bias.dims(),
+                        format_args!("[{rows}]"),
                     ));
                 }
                 Ok(rows)
             }
             _ => {
                 let outputs = outputs.map_or("at least 1".to_owned(), |own| own.to_string());
-                let (found, expected) =
-                    (format!("{:?}", base.slot.shape), format!("[{outputs}, {inputs}]"));
-                Err(Error::invalid(format!("the {name} weight's shape"), found, expected))
+                Err(Error::shape(
+                    format_args!("the {name} weight"),
+                    base.slot.shape.dims(),
+                    format_args!("[{outputs}, {inputs}]"),
+                ))
             }
         }
     }

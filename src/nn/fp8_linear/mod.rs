@@ -60,12 +60,9 @@ impl Module for Fp8Linear {
 }
 
 pub(super) fn frozen_slot(weight: &Tensor, chosen: Option<Recipe>) -> Result<Arc<Slot>> {
-    if weight.rank() != 2 || require_float(weight).is_err() {
-        return Err(Error::invalid(
-            "a weight to freeze as FP8",
-            format!("{weight:?}"),
-            "a float matrix",
-        ));
+    require_float(weight)?;
+    if weight.rank() != 2 {
+        return Err(Error::shape("a weight to freeze as FP8", weight.dims(), "[outputs, inputs]"));
     }
     let backend = backend::named("a weight to freeze as FP8", weight.device())?;
     let mode = Fp8Mode::new(false, chosen);
@@ -137,8 +134,11 @@ pub(super) fn forward(
     require_float(x)?;
     let inputs = slot.shape.dims2()?.1;
     if x.dims().last() != Some(&inputs) {
-        let expected = format!("[.., {inputs}] for a weight of {:?}", slot.shape);
-        return Err(Error::invalid("the input's shape", format!("{:?}", x.shape()), expected));
+        return Err(Error::shape(
+            "a Linear layer's input",
+            x.dims(),
+            format_args!("[.., {inputs}]"),
+        ));
     }
     tensors::require_same_device("linear", x.device(), &slot.device)?;
     match Product::new(slot)? {
@@ -155,7 +155,7 @@ fn through_candle(
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
     // A 16-bit layer's own dtype may hold less of its master than F32 does.
-    let (weight_dtype, dtype) = if modes::FULL_PRECISION.get() {
+    let (weight_dtype, dtype) = if modes::current().full_precision {
         (working_dtype(x), working_dtype(x))
     } else {
         (slot.dtype, x.dtype())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::casts::{Needs, Shared};
-use crate::autograd::modes::REPLAYING;
+use crate::autograd::modes;
 use crate::backend::tensors::{converted, untracked};
 use crate::backend::{self, Arithmetic, Backend, Factor, Output, Term, Weight};
 use crate::error::Result;
@@ -97,7 +97,7 @@ impl Product {
             Weight::Fp8(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
             Weight::Tensor(master) => {
                 // The graph's casts would take the room that updating in backward saves.
-                let keeps_cast = REPLAYING.get() || !self.slot.is_updated_early();
+                let keeps_cast = modes::current().replaying || !self.slot.is_updated_early();
                 let needs = Needs { plain: true, transposed: tracks_input && keeps_cast };
                 self.factors(&mut self.weight_operand(master), needs)?
             }

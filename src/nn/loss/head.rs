@@ -35,11 +35,10 @@ pub fn linear_cross_entropy(
     let leading = match hidden.dims().split_last() {
         Some((&last, leading)) if last == width => leading,
         _ => {
-            let found = format!("{:?}", hidden.shape());
-            return Err(Error::invalid(
-                "the hidden state's shape",
-                found,
-                format!("[.., {width}]"),
+            return Err(Error::shape(
+                "the hidden state",
+                hidden.dims(),
+                format_args!("[.., {width}]"),
             )
             .into());
         }

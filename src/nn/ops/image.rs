@@ -128,10 +128,10 @@ fn output_dims(xs: &Tensor, map: &Resampling) -> Result<Vec<usize>> {
     require_float(xs)?;
     let (batch, channels, height, width) = xs.dims4()?;
     if u32::try_from(height * width).is_err() {
-        return Err(Error::invalid(
-            "the image",
-            format!("{height} by {width}"),
-            "under 2^32 pixels",
+        return Err(Error::too_large(
+            "the number of an image's pixels",
+            height.saturating_mul(width),
+            "2^32",
         )
         .into());
     }

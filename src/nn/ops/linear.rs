@@ -35,15 +35,13 @@ pub fn fp8_linear(
 ) -> Result<Tensor> {
     require_float(weight)?;
     let &[outputs, _] = weight.dims() else {
-        let found = format!("{:?}", weight.shape());
-        return Err(Error::invalid("the weight's shape", found, "[outputs, inputs]").into());
+        return Err(Error::shape("the weight", weight.dims(), "[outputs, inputs]").into());
     };
     if let Some(bias) = bias {
         require_float(bias)?;
         require_same_device("linear", weight.device(), bias.device())?;
         if bias.dims() != [outputs] {
-            let found = format!("{:?}", bias.shape());
-            return Err(Error::invalid("the bias's shape", found, format!("[{outputs}]")).into());
+            return Err(Error::shape("the bias", bias.dims(), format_args!("[{outputs}]")).into());
         }
     }
     let slot = Slot::private(weight);

@@ -31,8 +31,8 @@ fn require_width(xs: &Tensor, parameters: &[&Tensor]) -> Result<()> {
     let width = xs.dim(D::Minus1)?;
     match parameters.iter().find(|parameter| parameter.dims() != [width]) {
         Some(wrong) => {
-            let (found, expected) = (format!("{:?}", wrong.shape()), format!("[{width}]"));
-            Err(Error::invalid("the shape of a norm's weight or bias", found, expected).into())
+            Err(Error::shape("a norm's weight or bias", wrong.dims(), format_args!("[{width}]"))
+                .into())
         }
         None => Ok(()),
     }

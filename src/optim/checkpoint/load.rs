@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_core::{DType, Tensor};
@@ -6,8 +6,8 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{
-    AVERAGE, FORMAT, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, most_precise, recipes,
-    stored_dtype,
+    AVERAGE, FORMAT, Freezing, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, has_weight,
+    most_precise, recipes, stored_dtype,
 };
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
@@ -45,32 +45,18 @@ impl AnyAdam {
         peers.after_load(self, restored).map(|()| data)
     }
 
-    /// A file that fits. Of the variables that `Config::freeze` took out, this optimizer then has
-    /// those that the file's had.
+    /// A file that fits.
     fn open<T>(
-        &mut self,
+        &self,
         varmap: Option<&VarMap>,
         path: &Path,
         read: impl FnOnce(Option<&str>) -> Result<T>,
     ) -> Result<(TensorFile, Manifest, [u8; 4], T)> {
-        self.saved_variables(varmap)?;
+        self.saved_variables(varmap, None)?;
         let file = TensorFile::open(path)?;
         let (mut manifest, checksum) = read_manifest(&file)?;
         let data = read(manifest.user_data.as_deref())?;
-        let before: HashSet<_> = self.set_aside.iter().map(|own| own.name.clone()).collect();
-        let is_trained = |own: &TrainedVar| {
-            let is_inside = !before.contains(&own.name);
-            match manifest.variables.get(&own.name) {
-                Some(saved) => is_inside || saved.freezing.was_set_aside,
-                // Only a file that can undo its training may set it aside again.
-                None => is_inside && file.info(&format!("{WEIGHT}{}", own.name)).is_err(),
-            }
-        };
-        self.rearrange(|own| !own.freezing.was_set_aside || is_trained(own))?;
-        if let Err(error) = self.check_file(varmap, &file, &mut manifest) {
-            self.rearrange(|own| !before.contains(&own.name))?;
-            return Err(error);
-        }
+        self.check_file(varmap, &file, &mut manifest)?;
         Ok((file, manifest, checksum, data))
     }
 
@@ -80,7 +66,7 @@ impl AnyAdam {
         file: &TensorFile,
         manifest: &mut Manifest,
     ) -> Result<()> {
-        let variables = self.saved_variables(varmap)?;
+        let variables = self.saved_variables(varmap, Some(file))?;
         if manifest.options.factored && !self.options.factored {
             warn(
                 "the checkpoint's second moment is factored, and this optimizer's is not: it goes on as Adam",
@@ -99,7 +85,7 @@ impl AnyAdam {
         file: &TensorFile,
         manifest: Manifest,
     ) -> Result<()> {
-        let variables = self.saved_variables(varmap)?;
+        let variables = self.saved_variables(varmap, Some(file))?;
         recipes::restore(self.layers_of(&variables).differences(&manifest.recipes)?);
         for (name, Saved { var, shard }) in variables {
             if var.elem_count() > 0 {
@@ -109,7 +95,13 @@ impl AnyAdam {
         let layout =
             Layout { level: self.level, options: &manifest.options, beta1: manifest.params.beta1 };
         for variable in &mut self.variables {
-            read_state(file, variable, &manifest.variables[&variable.name])?;
+            let Some(trained) = manifest.variables.get(&variable.name) else {
+                variable.make_dormant();
+                variable.group =
+                    manifest.frozen_groups.get(&variable.name).copied().or(variable.group);
+                continue;
+            };
+            read_state(file, variable, trained)?;
             variable.average =
                 variable.average.take().filter(|_| manifest.options.average_decay.is_some());
             // Ranks need one key, and would draw theirs from different shards.
@@ -126,10 +118,6 @@ impl AnyAdam {
                 variable.state.master = Some(Array::encoded(&value, encoding)?);
             }
             variable.conform_state(layout)?;
-        }
-        for variable in &mut self.set_aside {
-            variable.put_aside();
-            variable.group = manifest.frozen_groups.get(&variable.name).copied().or(variable.group);
         }
         GENERATOR.set(manifest.generator(self.peers.as_ref().map_or(0, |peers| peers.rank())));
         self.clear_accumulated();
@@ -150,30 +138,40 @@ impl AnyAdam {
         if let Some((name, saved, _)) = kinds.into_iter().find(|(_, saved, own)| saved != own) {
             return Err(Error::mismatch(
                 name,
-                format!("it is {saved} in the checkpoint, which is of another kind of Adam"),
+                format!("is {saved} in the checkpoint, which is therefore of another kind of Adam"),
             ));
         }
         saved.validate()?;
-        self.check_options(&manifest.options)?;
+        self.check_options(self.level, &manifest.options)?;
         let groups = manifest.variables.values().filter_map(|trained| trained.group.as_ref());
         groups.chain(manifest.frozen_groups.values()).try_for_each(|group| group.validate())
     }
 
     fn check_state(&self, file: &TensorFile, manifest: &Manifest) -> Result<()> {
+        let not_trained = |name: &str| {
+            Error::mismatch(name, "trains in the checkpoint, but not under this optimizer")
+        };
         if let Some(name) = manifest.variables.keys().find(|name| self.position(name).is_err()) {
-            return Err(Error::mismatch(
-                name,
-                "the checkpoint trains it, but this optimizer does not",
-            ));
+            return Err(not_trained(name));
         }
         for variable in &self.variables {
-            let untrained = || {
-                Error::mismatch(
-                    &variable.name,
-                    "this optimizer trains it, but the checkpoint does not",
-                )
+            let name = &variable.name;
+            let Some(trained) = manifest.variables.get(name) else {
+                // Only a file that can undo its training may freeze it again.
+                if variable.is_dormant() || variable.began_frozen && has_weight(file, name) {
+                    continue;
+                }
+                return Err(Error::mismatch(
+                    name,
+                    "trains under this optimizer, but not in the checkpoint",
+                ));
             };
-            let trained = manifest.variables.get(&variable.name).ok_or_else(untrained)?;
+            if variable.is_dormant()
+                && !trained.freezing.began_frozen
+                && !variable.is_under_adapters()
+            {
+                return Err(not_trained(name));
+            }
             let steps = manifest.counts.applied.saturating_add(manifest.counts.skipped);
             if !trained.is_whole() || trained.steps > steps {
                 return Err(Error::corrupt(
@@ -206,24 +204,21 @@ pub(super) fn read_manifest(file: &TensorFile) -> Result<(Manifest, [u8; 4])> {
     if file.metadata("format") != Some(FORMAT) {
         return Err(Error::mismatch(
             file.path.display(),
-            "it is not a checkpoint; read plain weights with `Fp8Model::load`",
+            "is not a checkpoint: read plain weights with `Fp8Model::load`",
         ));
     }
-    let version = match file.metadata("version").and_then(|version| version.parse().ok()) {
-        Some(known @ (1 | 3..=VERSION)) => known,
+    match file.metadata("version").and_then(|version| version.parse().ok()) {
+        Some(1 | 3..=VERSION) => {}
         Some(found @ 2..) => {
             return Err(Error::NewerFormat { path: file.path.clone(), found, supported: VERSION });
         }
         _ => return Err(Error::corrupt(&file.path, "it has no valid format version")),
-    };
+    }
     let checksum = file.verify_checksum()?;
     let manifest: Manifest = serde_json::from_str(file.metadata("manifest").unwrap_or_default())
         .map_err(|error| {
             Error::corrupt(&file.path, format_args!("its manifest is invalid ({error})"))
         })?;
-    if manifest.version() > version {
-        return Err(Error::corrupt(&file.path, "the state of a variable is incomplete"));
-    }
     Ok((manifest, checksum))
 }
 
@@ -231,7 +226,7 @@ fn check_weights(file: &TensorFile, variables: &BTreeMap<String, Saved>) -> Resu
     let names = file.names();
     let mut saved = names.iter().filter_map(|name| name.strip_prefix(WEIGHT));
     if let Some(name) = saved.find(|name| !variables.contains_key(*name)) {
-        return Err(Error::mismatch(name, "the checkpoint has it, but the model does not"));
+        return Err(Error::mismatch(name, "is in the checkpoint, but not in the model"));
     }
     variables.iter().try_for_each(|(name, saved)| {
         file.check_assignable(&format!("{WEIGHT}{name}"), (saved.dims(), saved.var.dtype()))
@@ -245,7 +240,7 @@ fn check_array(
     encoding: Encoding,
 ) -> Result<()> {
     let Some(array) = StateName::ALL.into_iter().find(|name| name.as_str() == array) else {
-        return Err(Error::mismatch(&variable.name, format!("it has an unknown state `{array}`")));
+        return Err(Error::mismatch(&variable.name, format!("has the unknown state `{array}`")));
     };
     let ([values, scales], grid) = (array_keys(array, &variable.name), variable.whole_grid());
     let is_mean = matches!(array, StateName::Rows | StateName::Columns);
@@ -256,7 +251,7 @@ fn check_array(
         && (!is_mean || encoding == Encoding::F32)
         && (!encoding.is_scaled() || is(&scales, Dtype::F32, &[grid.rows, grid.blocks_per_row()])?);
     whole.then_some(()).ok_or_else(|| {
-        Error::mismatch(values, "its shape or dtype is not that of the variable's state")
+        Error::mismatch(values, "has another shape or dtype than the variable's state")
     })
 }
 
@@ -281,10 +276,12 @@ fn read_state(file: &TensorFile, variable: &mut TrainedVar, trained: &Trained) -
         (trained.steps, trained.group, Default::default());
     variable.restore_stream(trained.stream);
     variable.has_wide_moments = trained.wide;
-    if variable.freezing.was_set_aside {
-        variable.thaw();
+    if variable.began_frozen {
+        variable.unfreeze();
     }
-    variable.set_freezing(trained.freezing);
+    let Freezing { is_frozen, has_rested, began_frozen } = trained.freezing;
+    variable.hold.set(is_frozen);
+    (variable.has_rested, variable.began_frozen) = (has_rested, began_frozen);
     variable.average = None;
     if trained.averaged {
         let whole = file.tensor(&format!("{AVERAGE}{}", variable.name), DType::F32)?;

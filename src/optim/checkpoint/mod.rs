@@ -16,7 +16,6 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::any_adam::Counts;
-use super::freezing::Freezing;
 use super::groups::Overrides;
 use super::rule::StateName;
 use super::trained_var::Shard;
@@ -29,7 +28,7 @@ use crate::param::{Slot, Stream, placeholder};
 use crate::sync::lock;
 
 const FORMAT: &str = "msamp-checkpoint";
-/// The latest format. There is no format 2: programs rely on that number being refused.
+/// The format that is written. There is no format 2.
 const VERSION: u64 = 5;
 const WEIGHT: &str = "weight/";
 const AVERAGE: &str = "average/";
@@ -48,7 +47,7 @@ struct Manifest {
     /// By the name of each converted weight whose recipe is not the default.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     recipes: BTreeMap<String, String>,
-    /// The groups of the variables that `Config::freeze` has set aside.
+    /// The groups of the variables that have been frozen since `initialize`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     frozen_groups: BTreeMap<String, Overrides>,
     /// The program's own value, as JSON text.
@@ -56,22 +55,18 @@ struct Manifest {
     user_data: Option<String>,
 }
 
-impl Manifest {
-    /// The first format that can hold it. Writing that one lets earlier releases read the file.
-    fn version(&self) -> u64 {
-        if self.user_data.is_some() || self.variables.values().any(|trained| trained.wide) {
-            return 5;
-        }
-        let needs_fourth = |trained: &Trained| trained.averaged || !trained.freezing.is_untouched();
-        if self.options.average_decay.is_some() || self.variables.values().any(needs_fourth) {
-            return 4;
-        }
-        let is_in_first = |trained: &Trained| {
-            trained.steps <= self.counts.applied
-                && (trained.steps == 0
-                    || (trained.has(StateName::First) && trained.has(StateName::Second)))
-        };
-        if !self.options.factored && self.variables.values().all(is_in_first) { 1 } else { 3 }
+/// What freezing has done to a variable.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Freezing {
+    is_frozen: bool,
+    has_rested: bool,
+    #[serde(rename = "was_set_aside")]
+    began_frozen: bool,
+}
+
+impl Freezing {
+    fn is_untouched(&self) -> bool {
+        *self == Self::default()
     }
 }
 
@@ -143,6 +138,10 @@ pub(crate) fn weight_prefix(file: &TensorFile) -> Result<&'static str> {
     } else {
         Ok("")
     }
+}
+
+fn has_weight(file: &TensorFile, name: &str) -> bool {
+    file.info(&format!("{WEIGHT}{name}")).is_ok()
 }
 
 /// The tensors that hold the values and the scales of one array.
@@ -224,18 +223,28 @@ impl AnyAdam {
         lock(varmap.data()).clone().into_iter().map(saved).collect()
     }
 
-    /// The variables in a checkpoint, by name: the optimizer's, and the rest of `varmap`.
-    fn saved_variables(&self, varmap: Option<&VarMap>) -> Result<BTreeMap<String, Saved<'_>>> {
+    /// The variables in a checkpoint, by name: the optimizer's, and the rest of `varmap`. A dormant one is
+    /// among the optimizer's only if the `file` to load has it.
+    fn saved_variables(
+        &self,
+        varmap: Option<&VarMap>,
+        file: Option<&TensorFile>,
+    ) -> Result<BTreeMap<String, Saved<'_>>> {
         self.require_names()?;
         let mut all =
             varmap.map(|varmap| self.variables_of(varmap)).transpose()?.unwrap_or_default();
-        for variable in &self.variables {
+        let is_in_file = |name: &str| file.is_some_and(|file| has_weight(file, name));
+        for variable in self
+            .variables
+            .iter()
+            .filter(|variable| !variable.is_dormant() || is_in_file(&variable.name))
+        {
             let own = Saved { var: variable.var.clone(), shard: variable.shard.as_ref() };
             let other = all.insert(variable.name.clone(), own);
             if other.is_some_and(|other| other.var.id() != variable.var.id()) {
                 return Err(Error::mismatch(
                     &variable.name,
-                    "the optimizer's variable is not the model's",
+                    "is one variable in the optimizer, and another in the VarMap",
                 ));
             }
         }

@@ -6,7 +6,8 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{
-    AVERAGE, FORMAT, Manifest, Saved, Trained, WEIGHT, array_keys, most_precise, stored_dtype,
+    AVERAGE, FORMAT, Freezing, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, most_precise,
+    stored_dtype,
 };
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
@@ -92,14 +93,9 @@ impl AnyAdam {
     ) -> Result<NewFile<'_>> {
         self.hyperparameters.fused.validate()?;
         if self.micro_batches > 0 {
-            let expected = "0 when a checkpoint is saved: take or skip the step first";
-            return Err(Error::invalid(
-                "the number of accumulated gradients",
-                self.micro_batches,
-                expected,
-            ));
+            return Err(Error::GradientsPending { action: "save a checkpoint" });
         }
-        let weights = self.saved_variables(varmap)?;
+        let weights = self.saved_variables(varmap, None)?;
         let mut entries: Vec<_> = weights
             .iter()
             .map(|(name, saved)| saved.entry(format!("{WEIGHT}{name}"), saved.var.dtype()))
@@ -122,7 +118,7 @@ impl AnyAdam {
             serde_json::to_string(&manifest).map_err(|error| Error::io(path)(error.into()))?;
         let metadata = vec![
             ("format", FORMAT.to_owned()),
-            ("version", manifest.version().to_string()),
+            ("version", VERSION.to_string()),
             ("manifest", json),
         ];
         Ok(NewFile { metadata, entries, checksum: true })
@@ -133,7 +129,11 @@ impl AnyAdam {
             steps: variable.steps,
             stream: variable.stream.saved(variable.id()),
             group: variable.group,
-            freezing: variable.freezing,
+            freezing: Freezing {
+                is_frozen: variable.hold.is_set(),
+                has_rested: variable.has_rested,
+                began_frozen: variable.began_frozen,
+            },
             averaged: variable.average.is_some(),
             wide: variable.has_wide_moments,
             arrays: variable
@@ -150,14 +150,14 @@ impl AnyAdam {
             dropout: generators[0],
             recipes: self.layers_of(weights).recipes(),
             frozen_groups: self
-                .set_aside
+                .variables
                 .iter()
+                .filter(|variable| variable.is_dormant())
                 .filter_map(|own| Some((own.name.clone(), own.group?)))
                 .collect(),
             other_dropout: generators[1..].to_vec(),
             variables: self
-                .variables
-                .iter()
+                .trained_variables()
                 .map(|variable| (variable.name.clone(), trained(variable)))
                 .collect(),
         }

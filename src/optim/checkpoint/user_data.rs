@@ -10,19 +10,16 @@ use crate::error::{Error, Result};
 /// It fails now on a value that a load would refuse.
 pub(crate) fn encode<T: Serialize + DeserializeOwned>(data: &T) -> Result<String> {
     let checked = |text: String| serde_json::from_str::<T>(&text).map(|_| text);
-    serde_json::to_string(data).and_then(checked).map_err(|error| {
-        let expected =
-            "a value that JSON can hold: its floats finite, and its keys strings or numbers";
-        Error::invalid("the data for the checkpoint", format!("not storable ({error})"), expected)
-    })
+    serde_json::to_string(data)
+        .and_then(checked)
+        .map_err(|error| Error::UnstorableData { reason: error.to_string() })
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(text: Option<&str>, path: &Path) -> Result<T> {
     let mismatch = |reason: String| Error::mismatch(path.display(), reason);
     let text = text.ok_or_else(|| {
-        mismatch("it was saved without data of the program's: use `load_checkpoint`".to_owned())
+        mismatch("was saved without a value of your own: use `load_checkpoint`".to_owned())
     })?;
-    serde_json::from_str(text).map_err(|error| {
-        mismatch(format!("the program's data in it are of another type ({error})"))
-    })
+    serde_json::from_str(text)
+        .map_err(|error| mismatch(format!("holds a value of another type ({error})")))
 }

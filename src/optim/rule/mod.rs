@@ -13,7 +13,7 @@ use super::groups::Overrides;
 use super::{Options, ParamsFusedAdam};
 use crate::backend::{AdamStep, Coefficients, GradientSum, SecondMoment};
 use crate::fp8::NoiseKey;
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
 
 /// Under a factored second moment, no weight moves by more than this many times the learning rate. Adam
 /// moves a rare row by up to 3.2 times.

@@ -4,8 +4,8 @@ use candle_core::{DType, Device};
 
 use crate::backend::Array;
 use crate::error::Result;
-use crate::fp8::{BLOCK, Encoding, Grid};
-use crate::level::OptLevel;
+use crate::fp8::OptLevel;
+use crate::fp8::{Encoding, Grid};
 use crate::optim::Options;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,14 +110,14 @@ impl Layout<'_> {
     /// The bytes of the state of a variable once it has been updated. `is_low_bit` is as for
     /// [`Encodings::new`].
     pub fn state_bytes(self, dims: &[usize], dtype: DType, is_low_bit: bool) -> usize {
-        let encodings = Encodings::new(self, dims, dtype, is_low_bit);
+        let encodings = Encodings::new(self, dtype, is_low_bit);
         encodings.iter().map(|(name, encoding)| encoding.size_in_bytes(name.grid(dims))).sum()
     }
 }
 
 impl Encodings {
-    /// For a variable of `dims` and `dtype`. Unless it `is_low_bit`, its moments are whole and F32.
-    pub fn new(layout: Layout, dims: &[usize], dtype: DType, is_low_bit: bool) -> Self {
+    /// For a variable of `dtype`. Unless it `is_low_bit`, its moments are whole and F32.
+    pub fn new(layout: Layout, dtype: DType, is_low_bit: bool) -> Self {
         let Layout { level, options, beta1 } = layout;
         let (first, mut second) = match if is_low_bit { level } else { OptLevel::O0 } {
             OptLevel::O2 if options.second_moment_8bit => {
@@ -133,9 +133,7 @@ impl Encodings {
         }
         let has_master = options.f32_master && matches!(dtype, DType::F16 | DType::BF16);
         let master = has_master.then_some(Encoding::F32);
-        // Below O2, programs read a small variable's applied gradient from a checkpoint this way.
-        let is_exempt = level != OptLevel::O2 && Grid::of(dims).len() <= BLOCK;
-        let first = (beta1 != 0.0 || is_exempt).then_some(first);
+        let first = (beta1 != 0.0).then_some(first);
         let means = (options.factored && is_low_bit).then_some(Encoding::F32);
         let second = means.is_none().then_some(second);
         Self { first, second, rows: means, columns: means, peak, master }

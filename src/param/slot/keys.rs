@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
-use super::{SLOTS, Slot};
+use super::Slot;
+use crate::autograd::attached;
 use crate::backend::{Fp8Weight, Weight, device, hollow, tensors};
 use crate::error::{Error, Result};
 use crate::param::mirror;
-use crate::sync::lock;
 
 #[derive(Default)]
 pub(super) struct Replaced {
@@ -42,7 +42,7 @@ impl Slot {
 
     /// With `lends`, the replaced variable keeps its values for as long as they are the weight's.
     pub fn replace_weight(self: &Arc<Self>, master: &Tensor, lends: bool) -> Result<()> {
-        lock(&SLOTS).insert(master.id(), self);
+        attached::set(master.id(), self);
         match self.weight() {
             Weight::Tensor(first) if first.id() != master.id() => self.retire(first, lends)?,
             _ => {}

@@ -6,7 +6,7 @@ mod keys;
 mod mode;
 
 use std::any::Any;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use candle_core::{DType, Device, Shape, Tensor, TensorId};
 pub(crate) use claims::{Claim, Wants};
@@ -15,16 +15,14 @@ pub(crate) use mode::Fp8Mode;
 
 use super::carrier::Carrier;
 use super::mirror::Mirror;
-use super::weak_map::WeakMap;
 use super::{Measured, Operand, early};
-use crate::autograd::modes::NO_GRAD;
-use crate::autograd::{frozen, graph};
+use crate::autograd::frozen::Frozen;
+use crate::autograd::modes;
+use crate::autograd::{attached, graph};
 use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
 use crate::error::Result;
 use crate::fp8::Grid;
 use crate::sync::lock;
-
-static SLOTS: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Role {
@@ -43,7 +41,6 @@ struct State {
     base: Weak<Slot>,
     /// What `nn` adds to the output of every layer with this slot.
     adapter: Option<Arc<dyn Any + Send + Sync>>,
-    frozen: bool,
     /// Trained although it is FP8: the ranks hold its master between them.
     sharded: bool,
     /// The latest cast of each [`Operand`].
@@ -65,6 +62,7 @@ pub(crate) struct Slot {
     /// Whether it was built under `weights_in_f16`.
     pub is_built_narrow: bool,
     pub device: Device,
+    pub frozen: Arc<Frozen>,
     pub kept_casts: KeptCasts,
     pub mirror: Mirror,
     state: Mutex<State>,
@@ -108,7 +106,6 @@ impl Slot {
             tied_head: None,
             base: Weak::new(),
             adapter: None,
-            frozen: false,
             sharded: false,
             health: Default::default(),
             live_gradients: 0,
@@ -123,6 +120,7 @@ impl Slot {
             dtype: narrowed_from.unwrap_or(tensor.dtype()),
             is_built_narrow: narrowed_from.is_some(),
             device: tensor.device().clone(),
+            frozen: Frozen::of(tensor.id()),
             kept_casts: KeptCasts::default(),
             mirror: Mirror::default(),
             state: Mutex::new(state),
@@ -136,9 +134,7 @@ impl Slot {
 
     /// [`Self::join`] with the layer's dtype, if it is built under `weights_in_f16`.
     pub fn join_as(tensor: &Tensor, role: Role, narrowed_from: Option<DType>) -> Arc<Self> {
-        let mut slots = lock(&SLOTS);
-        let slot = slots.get(tensor.id()).unwrap_or_else(|| Self::new(tensor, narrowed_from));
-        slots.insert(tensor.id(), &slot);
+        let slot = attached::find_or(tensor.id(), || Self::new(tensor, narrowed_from));
         slot.state().roles[role as usize] = true;
         slot
     }
@@ -149,7 +145,7 @@ impl Slot {
     }
 
     pub fn find_by_id(id: TensorId) -> Option<Arc<Self>> {
-        lock(&SLOTS).get(id)
+        attached::find(id)
     }
 
     /// The id under which optimizers know a variable.
@@ -204,15 +200,6 @@ impl Slot {
         let _dropped_after_the_lock = std::mem::replace(&mut self.state().adapter, adapter);
     }
 
-    pub fn is_frozen(&self) -> bool {
-        self.state().frozen
-    }
-
-    /// Unlike an optimizer's hold, this outlasts the optimizer.
-    pub fn set_frozen(&self, frozen: bool) {
-        self.state().frozen = frozen;
-    }
-
     pub fn is_sharded(&self) -> bool {
         self.state().sharded
     }
@@ -253,7 +240,7 @@ impl Slot {
     /// The route of a forward that can pack its gradient in the way that `want` names.
     pub fn route(self: &Arc<Self>, want: impl Fn(&Wants) -> bool) -> Result<Route> {
         self.refuse_foreign_step()?;
-        let trains = !self.is_frozen() && !frozen::is_frozen(self.id);
+        let trains = !self.frozen.is_set();
         let carried = || Carrier::of_slot(self).map(Route::Carried);
         Ok(match self.weight() {
             Weight::Tensor(tensor) if trains && graph::tracks(&tensor) => {
@@ -263,7 +250,9 @@ impl Slot {
                     Route::Dense(tensor)
                 }
             }
-            Weight::Fp8(_) if trains && self.is_sharded() && !NO_GRAD.get() => carried()?,
+            Weight::Fp8(_) if trains && self.is_sharded() && !modes::current().no_grad => {
+                carried()?
+            }
             _ => {
                 if self.is_updated_early() {
                     early::note_constant_read(self.id);

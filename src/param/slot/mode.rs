@@ -1,7 +1,7 @@
 //! How a converted layer multiplies, and how its recipe reaches weights that are in no VarMap.
 
 use std::cell::RefCell;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use candle_core::{Tensor, TensorId};
 
@@ -9,11 +9,6 @@ use super::Slot;
 use crate::autograd::modes;
 use crate::backend::{self, Arithmetic, Fp8Weight, Weight};
 use crate::fp8::Recipe;
-use crate::param::WeakMap;
-use crate::sync::lock;
-
-/// The private slots of [`Slot::in_fp8`], by the tensors that they were cast from.
-static CAST_FROM: LazyLock<Mutex<WeakMap<Slot>>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     static FP8_CONSTANTS: RefCell<Vec<Weak<Slot>>> = const { RefCell::new(Vec::new()) };
@@ -77,7 +72,6 @@ impl Slot {
         let slot = Self::private(tensor);
         slot.state().weight = Weight::Fp8(codes);
         slot.convert(mode);
-        lock(&CAST_FROM).insert(tensor.id(), &slot);
         FP8_CONSTANTS.with_borrow_mut(|known| {
             known.retain(|slot| slot.strong_count() > 0);
             known.push(Arc::downgrade(&slot));
@@ -87,7 +81,11 @@ impl Slot {
 
     /// The slot of a layer that was built from the constant `id`, even if it kept only its FP8 cast.
     pub fn of_constant(id: TensorId) -> Option<Arc<Self>> {
-        Self::find_by_id(id).or_else(|| lock(&CAST_FROM).get(id))
+        Self::find_by_id(id).or_else(|| {
+            FP8_CONSTANTS.with_borrow(|known| {
+                known.iter().filter_map(Weak::upgrade).find(|slot| slot.id == id)
+            })
+        })
     }
 
     pub fn convert(&self, mode: Fp8Mode) {

@@ -44,9 +44,9 @@ fn from_scratch_without_a_mode_the_first_step_names_the_line_to_add() -> Result<
     assert_eq!(loss.to_scalar::<f32>()?, evaluated.to_scalar::<f32>()?);
 
     let error = Error::from(optimizer.backward_step(&loss).unwrap_err());
-    let Error::InvalidArgument { name, expected, .. } = &error else { panic!("{error}") };
-    assert_eq!(name, "the batch norm `decode_head.batch_norm`");
-    assert!(expected.contains("let mode = candle_transformers::Mode::training();"), "{error}");
+    let Error::ConflictingSettings { setting, reason, .. } = &error else { panic!("{error}") };
+    assert_eq!(setting, "the batch norm `decode_head.batch_norm`");
+    assert!(reason.contains("let mode = candle_transformers::Mode::training();"), "{error}");
     Ok(())
 }
 

@@ -43,10 +43,10 @@ impl Problem {
         // The kernels add places and distances in 32 bits.
         let largest = queries.tokens.max(keys.tokens).max(queries.batch * queries.heads);
         if largest >= 1 << 29 {
-            return Err(Error::invalid(
+            return Err(Error::too_large(
                 "the number of attention's tokens or heads",
                 largest,
-                "under 2^29",
+                "2^29",
             ));
         }
         let mut bounds = Vec::new();

@@ -45,7 +45,7 @@ macro_rules! slices {
                 $(DType::$dtype => Slice::$dtype(unsafe { device.alloc(len) }?),)+
                 // SAFETY: the same. `address` refuses this type, so no kernel of ours reads it.
                 DType::F4 => Slice::F4(unsafe { device.alloc(len) }?),
-                other => return Err(Error::invalid("the dtype", other.as_str(), "a plain number")),
+                other => return Err(Error::dtype("the tensor", other, "a plain number type")),
             };
             Ok(Storage::Cuda(CudaStorage { slice, device }))
         }
@@ -56,7 +56,7 @@ macro_rules! slices {
                 $(Storage::Cuda(CudaStorage { slice: Slice::$dtype(slice), .. }) => {
                     Ok(slice.device_ptr(slice.stream()).0)
                 })+
-                _ => Err(Error::invalid("the dtype", storage.dtype().as_str(), "a plain number")),
+                _ => Err(Error::dtype("the tensor", storage.dtype(), "a plain number type")),
             }
         }
     };

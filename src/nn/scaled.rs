@@ -111,7 +111,11 @@ impl ScaledTensor {
             }
             _ => {
                 let found = format!("{:?} and {:?}", self.dims, matrix.dims);
-                return Err(Error::invalid("the pair of shapes", found, "[.., k] and [n, k]"));
+                return Err(Error::WrongShape {
+                    name: "the operands of `matmul_t`".to_owned(),
+                    found,
+                    expected: "they must be [.., k] and [n, k]".to_owned(),
+                });
             }
         };
         tensors::require_same_device("matmul_t", &self.device, &matrix.device)?;

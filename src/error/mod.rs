@@ -1,7 +1,15 @@
-use std::fmt::Display;
-use std::path::{Path, PathBuf};
+//! What can go wrong, and how it is reported.
 
-use crate::level::OptLevel;
+mod build;
+mod parse;
+mod warn;
+
+use std::path::PathBuf;
+
+use candle_core::DType;
+pub(crate) use warn::warn;
+
+use crate::fp8::OptLevel;
 
 /// The result of this crate's own calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -39,7 +47,7 @@ pub enum Error {
 
     #[error(
         "found no Linear layer to convert. Build the model with `use msamp::nn as candle_nn;` \
-         (for a model from candle-transformers, run `msamp-vendor`), and give the optimizer its \
+         (for a model from candle-transformers, run `msamp vendor`), and give the optimizer its \
          weights. For low-bit optimizer state alone, set `Config::allow_no_layers`"
     )]
     NoLinearLayers,
@@ -170,12 +178,95 @@ pub enum Error {
     #[error("{name} is {value}, but must be {expected}")]
     InvalidArgument { name: String, value: String, expected: String },
 
+    #[error("the shape of {name} is {found}, but {expected}")]
+    WrongShape { name: String, found: String, expected: String },
+
+    #[error("{name} is {}, but must be {expected}", found.as_str())]
+    WrongDtype { name: String, found: DType, expected: &'static str },
+
+    #[error("{name} is {index}, but must be at least 0 and below {count}")]
+    IndexOutOfRange { name: String, index: i64, count: usize },
+
+    #[error("{name} is {found}, but must be under {limit}")]
+    TooLarge { name: &'static str, found: usize, limit: &'static str },
+
+    #[error("the operands are on different devices: move the input to the device of its weight")]
+    DifferentDevices,
+
+    #[error("{name} is NaN or infinite")]
+    NotFinite { name: String },
+
+    #[error("{setting} cannot be used with {other}: {reason}")]
+    ConflictingSettings { setting: String, other: String, reason: String },
+
+    #[error("{filter} matches nothing. It can match {}", list(names))]
+    NoMatch { filter: String, names: Vec<String> },
+
+    #[error("there is no variable to train: the weights are all constants, or all frozen")]
+    NothingToTrain,
+
+    #[error(
+        "variable {position} has no name: build the optimizer with `from_varmap`, or call `name_variable`"
+    )]
+    UnnamedVariable { position: String },
+
+    #[error("two variables have the name `{name}`: rename one with `name_variable`")]
+    DuplicateName { name: String },
+
+    #[error("`{name}` is frozen, so it takes no gradient")]
+    FrozenVariable { name: String },
+
+    #[error("cannot {action} while gradients are accumulated: take the step first, or skip it")]
+    GradientsPending { action: &'static str },
+
+    #[error("there is no average of the weights yet: set `average_decay`, and then take a step")]
+    NoAverage,
+
+    #[error(
+        "the targets equal the ids, which would teach the model to copy its input. Pass the tokens that \
+         follow the ids: unlike transformers, msamp does not shift them for you"
+    )]
+    UnshiftedTargets,
+
+    #[error(
+        "the loss was {first} and then {second}, but the check needs the same value each time: use one \
+         batch, the dropout of `msamp::nn`, and an empty cache"
+    )]
+    UnrepeatableLoss { first: f64, second: f64 },
+
+    #[error(
+        "JSON cannot hold your value for the checkpoint ({reason}): its floats must be finite, and its keys strings or numbers"
+    )]
+    UnstorableData { reason: String },
+
+    #[error("this optimizer cannot be distributed: {reason}")]
+    NotDistributable { reason: &'static str },
+
+    #[error("the model has adapters already: merge or remove them first")]
+    AlreadyAdapted,
+
+    #[error("these adapters have been merged or removed, so there is nothing to save")]
+    NoAdapters,
+
+    #[error(
+        "the optimizer does not have the adapters' variables: build it after `Adapters::attach`, from `adapters.varmap()`"
+    )]
+    AdaptersNotInOptimizer,
+
+    #[error(
+        "`{name}` is frozen under adapters: merge or remove them first, or name its module in `Lora::also_train`"
+    )]
+    FrozenUnderAdapters { name: String },
+
+    #[error("an adapter with `{field}` set to {value} is not supported")]
+    UnsupportedAdapter { field: String, value: String },
+
     #[error(
         "there is no variable `{name}`: check the name, and that the optimizer knows its VarMap"
     )]
     UnknownVariable { name: String },
 
-    #[error("`{name}` does not match: {reason}")]
+    #[error("`{name}` {reason}")]
     Mismatch { name: String, reason: String },
 
     #[error("{reason}")]
@@ -186,6 +277,12 @@ pub enum Error {
 
     #[error("{} has checkpoint format {found}, which this release cannot read (its latest is {supported}): upgrade msamp", path.display())]
     NewerFormat { path: PathBuf, found: u64, supported: u64 },
+
+    #[error("{} has been overwritten since the model was loaded from it, so its frozen weights cannot be read again", path.display())]
+    FileChanged { path: PathBuf },
+
+    #[error("msamp has a bug, which we would like to hear of: {fault}")]
+    Internal { fault: String },
 
     #[error("{}: {error}", path.display())]
     Io { path: PathBuf, error: std::io::Error },
@@ -205,42 +302,6 @@ pub(crate) fn list(names: &[String]) -> String {
     match names.len().saturating_sub(SHOWN) {
         0 => shown,
         rest => format!("{shown} and {rest} more"),
-    }
-}
-
-/// Goes to `log` if a logger would show it, and to stderr if not. `MSAMP_WARNINGS=off` drops it.
-pub(crate) fn warn(message: impl Display) {
-    if std::env::var_os("MSAMP_WARNINGS").is_some_and(|value| value == "off") {
-        return;
-    }
-    if log::log_enabled!(target: "msamp", log::Level::Warn) {
-        log::warn!(target: "msamp", "{message}");
-    } else {
-        use std::io::Write;
-        // A closed stderr must not stop training.
-        let _ = writeln!(std::io::stderr(), "msamp: warning: {message}");
-    }
-}
-
-impl Error {
-    pub(crate) fn invalid(name: impl Display, value: impl Display, expected: impl Display) -> Self {
-        Self::InvalidArgument {
-            name: name.to_string(),
-            value: value.to_string(),
-            expected: expected.to_string(),
-        }
-    }
-
-    pub(crate) fn mismatch(name: impl Display, reason: impl Display) -> Self {
-        Self::Mismatch { name: name.to_string(), reason: reason.to_string() }
-    }
-
-    pub(crate) fn corrupt(path: &Path, reason: impl Display) -> Self {
-        Self::CorruptFile { path: path.to_owned(), reason: reason.to_string() }
-    }
-
-    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
-        move |error| Self::Io { path: path.to_owned(), error }
     }
 }
 

@@ -1,11 +1,10 @@
-//! Settings from their names. It is apart from their types, which errors mention.
+//! Settings from their names. It is apart from their types, which lie below `Error`.
 
 use std::fmt::Display;
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
-use crate::fp8::Recipe;
-use crate::level::OptLevel;
+use super::{Error, Result};
+use crate::fp8::{OptLevel, Recipe};
 
 /// The one of `choices` that is written as `text`, in any case.
 fn named<T: Copy + Display>(choices: &[T], text: &str) -> Option<T> {
