@@ -22,13 +22,9 @@
 
 #![deny(unsafe_code)]
 
-mod adapters;
 mod autograd;
 mod backend;
 mod check;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 pub mod distributed;
 mod error;
 mod file;
@@ -40,19 +36,17 @@ pub mod models;
 pub mod nn;
 pub mod optim;
 mod param;
-mod pretrained;
 mod sync;
-#[doc(hidden)]
-pub mod vendor;
+mod weights;
 
-pub use adapters::{Adapters, Base};
 pub use backend::{SelfCheckReport, self_check};
 pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
+pub use file::write_atomically;
 pub use fp8::{OptLevel, Recipe};
 pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };
 pub use nn::scaled::{Fp8Format, ScaledTensor};
 pub use param::marker::backward;
-pub use pretrained::{LoadReport, Pretrained};
+pub use weights::{Adapters, Base, LoadReport, Pretrained};

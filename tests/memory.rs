@@ -212,42 +212,30 @@ fn frozen_layers_cost_no_gradient_and_stream_in_at_one_byte_a_weight() -> Result
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("base");
     stack(8, 512)?.1.save(&path)?;
-    for kind in ["frozen by the option", "constant", "constant in FP8"] {
+    for kind in ["variable", "constant", "constant in FP8"] {
         let varmap = VarMap::new();
-        let read = || {
-            nn::streaming_var_builder(
-                &[&path],
-                (kind == "frozen by the option").then_some(&varmap),
-                DType::F32,
-                CPU,
-            )
+        let files = msamp::Pretrained::open(&[&path], &varmap)?;
+        let read = || match kind {
+            "variable" => files.variables(DType::F32, CPU),
+            _ => files.constants(DType::F32, CPU),
         };
-        let (base, live, peak) = measure(|| match kind {
-            "constant in FP8" => nn::frozen_as_fp8(|| Ok(layers(8, 512, read()?)))?,
-            _ => layers(8, 512, read()?),
+        let (model, live, peak) = measure(|| match kind {
+            "constant in FP8" => nn::frozen_as_fp8(|| Ok(layers(8, 512, read())))?,
+            _ => layers(8, 512, read()),
         })?;
         assert!(
             kind != "constant in FP8" || (live < 8.1 * LAYER && peak < 13.0 * LAYER),
             "{live} and {peak} bytes"
         );
-        let vb = nn::seeded_var_builder(&varmap, 0, DType::F32, CPU);
-        let model = base
-            .into_iter()
-            .enumerate()
-            .map(|(index, base)| nn::LoraLinear::new(base, 4, 4.0, vb.pp(index)))
-            .collect::<Result<Vec<_>, _>>()?;
-        let mut config = Config::new(OptLevel::O2);
-        if kind == "frozen by the option" {
-            config = config.freeze(|name| !name.contains("lora"));
-        }
-        let optimizer = initialize_with(&varmap, None, config)?.1;
+        msamp::Adapters::attach(&varmap, msamp::models::Lora::new(4, 4.0), |_| true)?;
+        let optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
         let loss = loss(&model, 512)?;
         let (grads, held, peak) = measure(|| Ok(msamp::backward(&loss)?))?;
         assert!(
             held < LAYER && peak < 8.0 * LAYER,
             "{kind}: backward holds {held} bytes, and {peak} at its peak"
         );
-        assert!(optimizer.gradient("0.lora_B.weight", &grads)?.is_some());
+        assert!(optimizer.gradient("base_model.model.0.lora_B.weight", &grads)?.is_some());
     }
     Ok(())
 }

@@ -245,6 +245,11 @@ pub enum Error {
     #[error("the model has adapters already: merge or remove them first")]
     AlreadyAdapted,
 
+    #[error(
+        "found no layer to adapt: build the model with `msamp::nn`, and pass its `Decoder`, its `Pretrained` or the VarMap that was given to that"
+    )]
+    NoLayersToAdapt,
+
     #[error("these adapters have been merged or removed, so there is nothing to save")]
     NoAdapters,
 

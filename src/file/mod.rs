@@ -2,11 +2,13 @@
 
 mod read;
 mod replace;
+mod stored;
 mod write;
 
 use candle_core::{DType, Tensor};
-pub(crate) use read::{TensorFile, WeightFiles};
-pub(crate) use replace::replace;
+pub(crate) use read::TensorFile;
+pub use replace::write_atomically;
+pub(crate) use stored::{Stored, most_precise};
 pub(crate) use write::{Entry, NewFile, Sink};
 
 use crate::backend::range::{fits, vanishes_in_f16};

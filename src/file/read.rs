@@ -1,7 +1,9 @@
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::SystemTime;
 
 use bytemuck::{Pod, cast_slice_mut};
 use candle_core::{DType, Tensor, WithDType};
@@ -20,13 +22,17 @@ pub(crate) struct TensorFile {
     file: Mutex<File>,
     header: Metadata,
     data_start: u64,
+    modified: Option<SystemTime>,
+    /// The keys of the header, by the other names that [`Self::rename`] has given them.
+    renamed: HashMap<String, String>,
 }
 
 impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
         let io = Error::io(path);
         let mut file = File::open(path).map_err(&io)?;
-        let size = file.metadata().map_err(&io)?.len();
+        let metadata = file.metadata().map_err(&io)?;
+        let (size, modified) = (metadata.len(), metadata.modified().ok());
         let mut prefix = [0; 8];
         if size >= 8 {
             file.read_exact(&mut prefix).map_err(&io)?;
@@ -49,7 +55,14 @@ impl TensorFile {
                 format_args!("it holds {found} bytes of data, not {listed}"),
             ));
         }
-        Ok(Self { path: path.to_owned(), file: Mutex::new(file), header, data_start })
+        Ok(Self {
+            path: path.to_owned(),
+            file: Mutex::new(file),
+            header,
+            data_start,
+            modified,
+            renamed: HashMap::new(),
+        })
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
@@ -57,12 +70,28 @@ impl TensorFile {
     }
 
     pub fn names(&self) -> Vec<String> {
-        self.header.offset_keys()
+        let keys = self.header.offset_keys().into_iter();
+        let new_names: HashMap<_, _> = self.renamed.iter().map(|(name, key)| (key, name)).collect();
+        keys.map(|key| new_names.get(&key).map_or(key, |&name| name.clone())).collect()
+    }
+
+    /// Has the tensor `key` go by `name` from now on.
+    pub fn rename(&mut self, key: String, name: String) {
+        self.renamed.insert(name, key);
+    }
+
+    /// Fails if something has written into the file since it was opened. Replacing it does no harm.
+    pub fn require_unchanged(&self) -> Result<()> {
+        let now = lock(&self.file).metadata().map_err(Error::io(&self.path))?;
+        if now.modified().ok() == self.modified {
+            return Ok(());
+        }
+        Err(Error::FileChanged { path: self.path.clone() })
     }
 
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         let missing = || Error::mismatch(name, format!("is not in {}", self.path.display()));
-        self.header.info(name).ok_or_else(missing)
+        self.header.info(self.renamed.get(name).map_or(name, String::as_str)).ok_or_else(missing)
     }
 
     fn read_at(&self, position: u64, out: &mut [u8]) -> Result<()> {
@@ -177,22 +206,8 @@ fn quantized(name: &str, dtype: DType) -> Error {
     Error::mismatch(name, format!("is already quantized, as {}", dtype.as_str()))
 }
 
-/// The shards of one model.
-pub(crate) struct WeightFiles(Vec<TensorFile>);
-
-impl WeightFiles {
-    pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self> {
-        paths.iter().map(|path| TensorFile::open(path.as_ref())).collect::<Result<_>>().map(Self)
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = String> {
-        self.0.iter().flat_map(TensorFile::names)
-    }
-
-    pub fn holding(&self, name: &str) -> Result<&TensorFile> {
-        let file = self.0.iter().find(|file| file.header.info(name).is_some());
-        file.ok_or_else(|| {
-            Error::mismatch(name, "the model needs it, but the weight files lack it")
-        })
+impl std::fmt::Debug for TensorFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.path.fmt(f)
     }
 }

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use same_file::Handle;
 
+use crate::error::{Error, Result};
+
 /// How long a save waits for another one to the same path.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -61,11 +63,29 @@ impl Replacement {
     }
 }
 
-/// Gives `path` all that `write` writes, or else leaves it as it was.
-pub(crate) fn replace(path: &Path, write: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    let replacement = Replacement::begin(path)?;
-    write(&replacement.file)?;
-    replacement.publish()
+/// Writes a file as msamp writes its own, so that a kill or a full disk leaves the old contents in place.
+///
+/// `write` fills `<path>.partial`, which is then synced and renamed. Symbolic links are followed, an old
+/// file's mode is kept, and missing folders are made.
+///
+/// ```
+/// # let folder = tempfile::tempdir().unwrap();
+/// use std::io::Write;
+/// msamp::write_atomically(folder.path().join("notes.txt"), |mut file| write!(file, "epoch 3"))?;
+/// # Ok::<(), msamp::Error>(())
+/// ```
+pub fn write_atomically(
+    path: impl AsRef<Path>,
+    write: impl FnOnce(&File) -> io::Result<()>,
+) -> Result<()> {
+    let path = path.as_ref();
+    let replace = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let replacement = Replacement::begin(path)?;
+        write(&replacement.file)?;
+        replacement.publish()
+    };
+    replace().map_err(Error::io(path))
 }
 
 impl Drop for Replacement {

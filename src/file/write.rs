@@ -39,6 +39,19 @@ impl<'a> Entry<'a> {
         Self { name, dtype: dtype.into(), dims, produce: Box::new(produce), is_shard: false }
     }
 
+    /// A tensor of `dims` that `read` gives when its turn comes, converted to `dtype`.
+    pub fn read_later(
+        name: String,
+        dims: Vec<usize>,
+        dtype: DType,
+        read: impl Fn() -> Result<Tensor> + 'a,
+    ) -> Self {
+        let label = name.clone();
+        let produce =
+            move |sink: Sink| (Self::tensor(label.clone(), &read()?, dtype).produce)(sink);
+        Self { name, dtype: dtype.into(), dims, produce: Box::new(produce), is_shard: false }
+    }
+
     fn require_readable(&self) -> Result<()> {
         if self.name == METADATA {
             return Err(Error::mismatch(

@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::{DType, Tensor, TensorId, Var};
@@ -7,14 +7,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Report;
-use crate::backend::tensors;
-use crate::error::{Error, Result, warn};
-use crate::file::{self, NewFile, TensorFile};
+use crate::error::{Error, Result};
+use crate::file;
 use crate::fp8::OptLevel;
-use crate::nn::LowRank;
-use crate::optim::{AnyAdam, Saved, user_data};
-use crate::param::{Slot, assign, exported, placeholder};
-use crate::sync::lock;
+use crate::optim::{AnyAdam, user_data};
+use crate::param::{Slot, assign};
+use crate::weights::export::Export;
+use crate::weights::{Pretrained, variables_of};
 
 /// A handle on a VarMap, for its report, weights and checkpoints. Dropping it is harmless.
 ///
@@ -49,23 +48,10 @@ impl Fp8Model {
         &self.report
     }
 
-    fn variables(&self) -> Result<BTreeMap<String, Var>> {
-        let all: BTreeMap<_, _> = lock(self.varmap.data()).clone().into_iter().collect();
-        all.iter().try_for_each(|(name, var)| placeholder::refuse(name, var))?;
-        Ok(all)
-    }
-
-    /// Reads every variable from a safetensors file, one at a time. Other tensors in the file are
-    /// passed over, as in candle. For a file that fits only in part, see [`Pretrained`](crate::Pretrained).
+    /// Overwrites every variable from what [`Pretrained::open`] takes: a safetensors file, an index of shards, a
+    /// folder or a checkpoint. Other tensors there are passed over, as in candle.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (file, variables) = (TensorFile::open(path.as_ref())?, self.variables()?);
-        variables
-            .iter()
-            .try_for_each(|(name, var)| file.check_assignable(name, (var.dims(), var.dtype())))?;
-        for (name, var) in &variables {
-            assign(var, &file.stored(name)?)?;
-        }
-        Ok(())
+        Pretrained::open(&[path], &self.varmap)?.load_into_variables()
     }
 
     /// Writes the named variables.
@@ -73,7 +59,7 @@ impl Fp8Model {
         &self,
         values: impl IntoIterator<Item = (K, V)>,
     ) -> Result<()> {
-        let variables = self.variables()?;
+        let variables = variables_of(&self.varmap)?;
         let mut writes = Vec::new();
         for (name, value) in values {
             let (name, value) = (name.as_ref(), value.as_ref().detach());
@@ -91,13 +77,12 @@ impl Fp8Model {
     /// built with. A BF16 model with master weights is written in F32, because rounding those to BF16
     /// would erase the small changes of a fine-tune. [`Self::export_as`] sets the dtype.
     ///
+    /// A model with [`Adapters`](crate::Adapters) is written whole, with them merged in.
+    ///
     /// # Errors
     /// A 16-bit variable whose training is in the optimizer's F32 copy, under `f32_master`.
     pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.variables()?
-            .iter()
-            .try_for_each(|(name, var)| exported::refuse_rounding(name, var))?;
-        self.write(path.as_ref(), None)
+        self.write(path.as_ref(), None, None)
     }
 
     /// [`Self::export`] with every float variable in `dtype`: F32, F16 or BF16.
@@ -105,7 +90,7 @@ impl Fp8Model {
     /// Under `f32_master`, the F32 copy of a 16-bit variable is the optimizer's, and this writes its
     /// rounding. [`Self::export_gathered`] writes the full values.
     pub fn export_as(&self, path: impl AsRef<Path>, dtype: DType) -> Result<()> {
-        self.write(path.as_ref(), Some(dtype))
+        self.write(path.as_ref(), Some(dtype), None)
     }
 
     /// [`Self::export_as`] for a [distributed](crate::distributed) job: every rank calls it, and rank
@@ -116,40 +101,17 @@ impl Fp8Model {
         path: impl AsRef<Path>,
         dtype: DType,
     ) -> Result<()> {
-        let file = optimizer.variables_of(&self.varmap).and_then(|all| self.file(all, Some(dtype)));
-        let file = file.map(|file| optimizer.with_f32_copies(file, dtype));
-        optimizer.write(file, path.as_ref())
+        self.write(path.as_ref(), Some(dtype), Some(optimizer))
     }
 
-    fn write(&self, path: &Path, dtype: Option<DType>) -> Result<()> {
-        let whole = |(name, var)| (name, Saved::whole(var));
-        self.file(self.variables()?.into_iter().map(whole).collect(), dtype)?.write_atomically(path)
-    }
-
-    fn file(
-        &self,
-        variables: BTreeMap<String, Saved>,
-        dtype: Option<DType>,
-    ) -> Result<NewFile<'static>> {
-        dtype.map(tensors::encoding).transpose()?;
-        let mut slots = variables.values().filter_map(|saved| Slot::find(&saved.var));
-        if slots.any(|slot| slot.adapter::<LowRank>().is_some()) {
-            warn(
-                "this export keeps the adapters apart from their base, and other programs will pass over them: use `Adapters::export_merged` or `save`",
-            );
-        }
-        let built = |var: &Var| {
-            let remembered = || self.original_dtypes.get(&var.id()).copied();
-            Slot::find(var).map(|slot| slot.dtype).or_else(remembered).unwrap_or(var.dtype())
+    fn write(&self, path: &Path, dtype: Option<DType>, optimizer: Option<&AnyAdam>) -> Result<()> {
+        let export = Export {
+            only_variables: true,
+            dtype,
+            optimizer,
+            built_dtypes: Some(&self.original_dtypes),
         };
-        let lossless = exported::lossless(
-            variables.values().map(|saved| (saved.var.dtype(), built(&saved.var))),
-        );
-        let entry = |(name, saved): (String, Saved)| {
-            let asked = dtype.filter(|_| saved.var.dtype().is_float());
-            saved.entry(name, asked.unwrap_or_else(|| lossless(built(&saved.var))))
-        };
-        Ok(NewFile::of_weights(variables.into_iter().map(entry).collect()))
+        export.write(&(&self.varmap).into(), path)
     }
 
     /// [`AnyAdam::save_checkpoint`], with the variables that the optimizer does not train as well.

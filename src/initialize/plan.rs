@@ -13,9 +13,11 @@ use crate::autograd::frozen::{self, Freezer};
 use crate::autograd::modes;
 use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
+use crate::fp8::Recipe;
 use crate::optim::{AnyAdam, TrainedVar};
 use crate::param::{Role, Slot, Stream, placeholder};
 use crate::sync::lock;
+use crate::weights::Base;
 
 struct Decision {
     name: String,
@@ -62,6 +64,23 @@ fn check_devices<'a>(variables: impl Iterator<Item = &'a Var>) -> Result<Vec<Str
     Ok(fallbacks)
 }
 
+/// A constant in FP8 was cast when its layer was built, so it cannot take `recipe` now.
+fn require_recipe_of_constants(varmap: &VarMap, recipe: Recipe) -> Result<()> {
+    let constants =
+        Base::from(varmap).constants.into_values().flatten().filter_map(|part| part.slot);
+    let adapted =
+        varmap.all_vars().into_iter().filter_map(|var| Slot::find(&var)?.adapts()?.base.upgrade());
+    if constants.chain(adapted).any(|slot| slot.is_constant_without(recipe)) {
+        let reason = "they are cast already, so build them in `frozen_as_fp8_with`";
+        return Err(Error::conflict(
+            format_args!("the {recipe} recipe"),
+            "layers from `frozen_as_fp8`",
+            reason,
+        ));
+    }
+    Ok(())
+}
+
 impl Plan {
     pub fn new(varmap: &VarMap, optimizer: &AnyAdam, config: &Config) -> Result<Self> {
         let owned: HashSet<_> =
@@ -75,6 +94,7 @@ impl Plan {
                 ));
             }
         }
+        config.recipe.map_or(Ok(()), |recipe| require_recipe_of_constants(varmap, recipe))?;
         let f32_master = optimizer.options().f32_master;
         let fallbacks = check_devices(variables.values())?;
         let mut aliases: HashMap<TensorId, Vec<&str>> = HashMap::new();
@@ -170,7 +190,6 @@ impl Plan {
                 None => {}
             }
         }
-        report.warnings.extend(config.recipe.and_then(Slot::constants_without));
         report.count_bytes(varmap, optimizer);
         report.warnings.iter().for_each(warn);
         report.warnings.extend(self.fallbacks);

@@ -75,7 +75,7 @@ pub struct Report {
     pub optimizer_bytes: usize,
     /// What was also sent to the log.
     pub warnings: Vec<String>,
-    pub(crate) has_narrowed_entries: bool,
+    pub(super) has_narrowed_entries: bool,
 }
 
 fn size_in_bytes(var: &Var) -> usize {
@@ -132,6 +132,17 @@ impl fmt::Display for Size {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.describe(f, self.has_narrowed_entries)
+    }
+}
+
+impl Report {
+    /// The report for the users of a program, without the advice for programmers that `Display` adds.
+    pub fn summary(&self) -> impl fmt::Display {
+        fmt::from_fn(|f| self.describe(f, false))
+    }
+
+    fn describe(&self, f: &mut fmt::Formatter<'_>, advises_on_f16: bool) -> fmt::Result {
         if self.level == OptLevel::O0 {
             return write!(f, "not initialized to FP8; weights {}", Size(self.weight_bytes));
         }
@@ -163,7 +174,7 @@ impl fmt::Display for Report {
             writeln!(f, "  frozen: {}", list(&self.frozen))?;
         }
         // candle's own errors for these calls do not say what to do.
-        if self.has_narrowed_entries {
+        if advises_on_f16 {
             writeln!(
                 f,
                 "  `VarMap::save` now writes F16 masters: read them with `Fp8Model::load`, not `VarMap::load`"

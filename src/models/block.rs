@@ -7,7 +7,6 @@ use super::cache::KeysValues;
 use super::layout::{ProjectionShape, block_path};
 use crate::nn::{self, AttentionBlock, GatedMlp, Init, Norm, Positions, Projection, VarBuilder};
 
-#[derive(Clone)]
 pub(super) struct Block {
     /// Of the projections, from the model's root.
     paths: [String; 7],
@@ -88,11 +87,5 @@ impl Block {
     /// Each linear layer, with its path from the model's root.
     pub fn projections(&self) -> impl Iterator<Item = (&String, &Projection)> {
         self.paths.iter().zip(self.attention.projections().iter().chain(self.mlp.projections()))
-    }
-
-    pub fn projections_mut(&mut self) -> impl Iterator<Item = (&String, &mut Projection)> {
-        self.paths
-            .iter()
-            .zip(self.attention.projections_mut().iter_mut().chain(self.mlp.projections_mut()))
     }
 }

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::families::{Design, Family};
 use super::fields::{self, flag, optional, refusal, size};
 use crate::Result;
+use crate::weights::parse_json;
 
 /// Above any dense model. It also keeps every product of sizes from overflowing.
 const MOST_WEIGHTS: f64 = 1e12;
@@ -35,7 +36,7 @@ impl DecoderConfig {
     /// [`Error::ModelConfig`](crate::Error), which names the architecture or the field that is
     /// missing, invalid or not implemented.
     pub fn from_json(text: &str) -> Result<Self> {
-        let given = fields::parse(text)
+        let given: Value = parse_json(text)
             .map_err(|error| refusal(format!("config.json is not valid JSON: {error}")))?;
         let family = Family::of(&given)?;
         let mut json = (family.defaults)();
@@ -94,6 +95,18 @@ impl DecoderConfig {
             )));
         }
         Ok(())
+    }
+
+    /// The config as it was read, with the fields that msamp has no use for.
+    pub fn json(&self) -> &Value {
+        &self.json
+    }
+
+    /// The same model with a head of its own.
+    pub(super) fn untied(&self) -> Self {
+        let mut json = Value::clone(&self.json);
+        json["tie_word_embeddings"] = false.into();
+        Self { tie_word_embeddings: false, json: Arc::new(json), ..self.clone() }
     }
 
     /// The number of token ids.

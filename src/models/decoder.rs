@@ -24,9 +24,8 @@ pub struct Decoder {
     pub(super) blocks: Vec<Arc<Block>>,
     pub(super) norm: Norm,
     pub(super) head: nn::Linear,
-    rotaries: Vec<Rotary>,
+    rotaries: Arc<[Rotary]>,
     device: Device,
-    pub(super) dtype: DType,
     pub(super) id: ModelId,
     recompute: bool,
 }
@@ -34,28 +33,20 @@ pub struct Decoder {
 impl Decoder {
     /// A model with its weights from `vb`: files, or fresh variables to train from scratch.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let mut model = Self::without_blocks(config, &vb, None)?;
+        let mut model = Self::without_blocks(config, &vb)?;
         for index in 0..config.num_hidden_layers() {
             model.blocks.push(Arc::new(Block::new(config, index, &vb)?));
         }
         Ok(model)
     }
 
-    /// `table` saves reading the embeddings from `vb`.
-    pub(super) fn without_blocks(
-        config: &DecoderConfig,
-        vb: &VarBuilder,
-        table: Option<Tensor>,
-    ) -> Result<Self> {
+    pub(super) fn without_blocks(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
         let dtype = vb.dtype();
         if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16 | DType::F64) {
             return Err(Error::dtype("the model", dtype, "f16, bf16, f32 or f64"));
         }
         let (vocab_size, hidden_size) = (config.vocab_size(), config.hidden_size());
-        let embedding = match table {
-            Some(table) => nn::Embedding::new(table, hidden_size),
-            None => nn::embedding(vocab_size, hidden_size, vb.pp(TABLE))?,
-        };
+        let embedding = nn::embedding(vocab_size, hidden_size, vb.pp(TABLE))?;
         let head = if config.tie_word_embeddings() {
             nn::Linear::new(embedding.embeddings().clone(), None)
         } else {
@@ -71,7 +62,6 @@ impl Decoder {
             head,
             rotaries: rotaries.collect::<Result<_>>()?,
             device: vb.device().clone(),
-            dtype,
             id: ModelId::unique(),
             recompute: false,
         })
@@ -81,6 +71,20 @@ impl Decoder {
     /// same.
     pub fn with_recompute(self, recompute: bool) -> Self {
         Self { recompute, ..self }
+    }
+
+    /// Another handle on the same layers.
+    pub(super) fn share(&self) -> Self {
+        Self {
+            config: self.config.clone(),
+            embedding: self.embedding.clone(),
+            blocks: self.blocks.clone(),
+            norm: self.norm.clone(),
+            head: self.head.clone(),
+            rotaries: self.rotaries.clone(),
+            device: self.device.clone(),
+            ..*self
+        }
     }
 
     /// The config that the model was built from.
@@ -113,6 +117,16 @@ impl Decoder {
     }
 
     fn loss_of(&self, ids: &Tensor, targets: &Tensor, lengths: Option<&[usize]>) -> Result<Tensor> {
+        self.head_loss(&self.hidden(&self.tokens_to_score(ids, targets, lengths)?)?, targets)
+    }
+
+    /// The checked `ids` of a loss.
+    pub(super) fn tokens_to_score(
+        &self,
+        ids: &Tensor,
+        targets: &Tensor,
+        lengths: Option<&[usize]>,
+    ) -> Result<Tokens> {
         let mut tokens = Tokens::read(ids, self.config.vocab_size())?;
         let read_targets = tokens.read_targets(targets, self.config.vocab_size())?;
         if let Some(lengths) = lengths {
@@ -121,7 +135,7 @@ impl Decoder {
         if tokens.are_copied_by(&read_targets) {
             return Err(Error::UnshiftedTargets);
         }
-        self.head_loss(&self.hidden(&tokens)?, targets)
+        Ok(tokens)
     }
 
     /// `hidden` is the last block's output.

@@ -12,10 +12,6 @@ pub(super) fn refusal(reason: impl Into<String>) -> Error {
     Error::ModelConfig { reason: reason.into() }
 }
 
-pub(crate) fn parse(text: &str) -> serde_json::Result<Value> {
-    serde_json::from_str(text.strip_prefix('\u{FEFF}').unwrap_or(text))
-}
-
 pub(super) fn optional<T: DeserializeOwned>(json: &Value, field: &str) -> Result<Option<T>> {
     serde_json::from_value(json[field].clone())
         .map_err(|error| refusal(format!("config.json: `{field}` is invalid: {error}")))

@@ -69,7 +69,8 @@ impl Generation {
         Self { seed: Some(seed), ..self }
     }
 
-    pub(crate) fn validate(&self, vocab_size: usize) -> Result<()> {
+    /// Checks the settings for a model of `vocab_size` tokens, as generating does first.
+    pub fn validate(&self, vocab_size: usize) -> Result<()> {
         for &token in &self.stop_tokens {
             in_vocabulary("a stop token", token.into(), vocab_size)?;
         }

@@ -1,112 +1,86 @@
 //! Reading a folder as transformers saves it.
 
-use std::collections::{BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::path::Path;
 
 use candle_core::{DType, Device};
 
-use super::layout::{HEAD, TABLE};
+use super::layout::TABLE;
 use super::{Decoder, DecoderConfig, fields};
 use crate::backend::tensors;
 use crate::error::list;
-use crate::file::WeightFiles;
-use crate::nn::{self, VarMap};
-use crate::sync::lock;
+use crate::nn::VarMap;
+use crate::weights::{HEAD_WEIGHT, Pretrained};
 use crate::{Error, Result};
 
 impl Decoder {
-    /// Reads `config.json`, and `model.safetensors` or else the shards that
-    /// `model.safetensors.index.json` lists, one tensor at a time.
+    /// Reads the `config.json` of `folder`, and its weights through [`Pretrained`], one tensor at a time.
     ///
-    /// With a `varmap` the weights become its variables; without one they are constants. The map
-    /// must not hold their names already, and a call that fails adds nothing to it. Tensors that the
-    /// config has no place for are [`Error::ModelConfig`].
+    /// With a `varmap` the weights become its variables; without one they are constants. The map must not hold
+    /// their names already, and a call that fails adds nothing to it.
+    ///
+    /// # Errors
+    /// Those of [`DecoderConfig::from_json`] and [`DecoderConfig::check_weights`].
     pub fn load(
         folder: impl AsRef<Path>,
         varmap: Option<&VarMap>,
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        let folder = folder.as_ref();
-        let config = DecoderConfig::from_json(&read(&folder.join("config.json"))?)?;
-        let loaded = VarMap::new();
-        let files = weight_files(folder)?;
-        config.require_all_used(&WeightFiles::open(&files)?, &folder.display().to_string())?;
-        let vb = nn::streaming_var_builder(&files, varmap.map(|_| &loaded), dtype, device)?;
-        let model = Self::new(&config, vb)?;
-        if let Some(varmap) = varmap {
-            move_variables(&loaded, varmap)?;
-        }
-        Ok(model)
+        let (config, files) = open(folder.as_ref(), varmap.unwrap_or(&VarMap::new()))?;
+        let vb = if varmap.is_some() {
+            files.variables(dtype, device)
+        } else {
+            files.constants(dtype, device)
+        };
+        Self::new(&config, vb).inspect_err(|_| files.take_back_variables())
     }
 }
 
-fn read(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path).map_err(Error::io(path))
-}
-
-fn weight_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let single = folder.join("model.safetensors");
-    let index = folder.join("model.safetensors.index.json");
-    if single.exists() || !index.exists() {
-        return Ok(vec![single]);
-    }
-    let json = fields::parse(&read(&index)?).map_err(|error| Error::corrupt(&index, error))?;
-    let Some(weight_map) = json["weight_map"].as_object() else {
-        return Err(Error::corrupt(&index, "it has no `weight_map`"));
-    };
-    let mut shards = BTreeSet::new();
-    for shard in weight_map.values() {
-        match shard.as_str() {
-            // A path could lead out of the folder.
-            Some(name) if Path::new(name).file_name() == Some(name.as_ref()) => {
-                shards.insert(folder.join(name));
-            }
-            _ => return Err(Error::corrupt(&index, format!("{shard} is not a file's name"))),
-        }
-    }
-    Ok(shards.into_iter().collect())
+/// The config and the weights of a folder, which fit each other.
+pub(super) fn open(folder: &Path, varmap: &VarMap) -> Result<(DecoderConfig, Pretrained)> {
+    let path = folder.join("config.json");
+    let config =
+        DecoderConfig::from_json(&std::fs::read_to_string(&path).map_err(Error::io(&path))?)?;
+    let files = Pretrained::open(&[folder], varmap)?;
+    config.check_weights(&files)?;
+    Ok((config, files))
 }
 
 impl DecoderConfig {
-    /// Fails if the files of the model `model_name` hold a tensor that the config has no place for: it then
-    /// describes another model.
-    pub(crate) fn require_all_used(&self, files: &WeightFiles, model_name: &str) -> Result<()> {
-        let used: HashSet<_> = self.tensors().into_iter().map(|tensor| tensor.name).collect();
-        let [head, table] = [HEAD, TABLE].map(|path| format!("{path}.weight"));
+    /// Checks that `files` hold the weights of this model, without loading them.
+    ///
+    /// # Errors
+    /// [`Error::Mismatch`] for a tensor that is missing or has another shape. [`Error::ModelConfig`] for one that
+    /// the config has no place for, because the config then describes another model.
+    pub fn check_weights(&self, files: &Pretrained) -> Result<()> {
+        let mut used = HashSet::new();
+        for tensor in self.tensors() {
+            files.stored(&tensor.name)?.check_assignable((&tensor.dims, DType::F32))?;
+            used.insert(tensor.name);
+        }
+        let checksum =
+            |name: &str| tensors::with_bytes(&files.stored(name)?.read()?, crc32fast::hash);
         let mut unused = Vec::new();
-        for name in files.names().filter(|name| !used.contains(name)) {
+        for name in files.origin.stored.keys().filter(|name| !used.contains(*name)) {
             // Some writers store the rotary frequencies, or a tied head twice.
             let is_redundant = name.ends_with("rotary_emb.inv_freq")
-                || (name == head && checksum(files, &head)? == checksum(files, &table)?);
+                || (name == HEAD_WEIGHT
+                    && checksum(name)? == checksum(&format!("{TABLE}.weight"))?);
             if !is_redundant {
-                unused.push(name);
+                unused.push(name.clone());
             }
         }
         match &unused[..] {
             [] => Ok(()),
-            [only] if *only == head => Err(fields::refusal(format!(
-                "the config.json of {model_name} ties the head to the embeddings, but `{head}` differs \
-                 from them: set `tie_word_embeddings` to false"
+            [only] if only == HEAD_WEIGHT => Err(fields::refusal(format!(
+                "config.json ties the head to the embeddings, but `{HEAD_WEIGHT}` differs from them: set \
+                 `tie_word_embeddings` to false"
             ))),
             _ => Err(fields::refusal(format!(
-                "the weights of {model_name} include {}, for which config.json has no place",
+                "the weights include {}, for which config.json has no place",
                 list(&unused)
             ))),
         }
     }
-}
-
-fn checksum(files: &WeightFiles, name: &str) -> Result<u32> {
-    tensors::with_bytes(&files.holding(name)?.stored(name)?, crc32fast::hash)
-}
-
-fn move_variables(from: &VarMap, to: &VarMap) -> Result<()> {
-    let mut from = lock(from.data());
-    let mut to = lock(to.data());
-    if let Some(name) = from.keys().filter(|name| to.contains_key(*name)).min() {
-        return Err(Error::mismatch(name, "the VarMap holds it already: give each model its own"));
-    }
-    to.extend(from.drain());
-    Ok(())
 }

@@ -1,16 +1,20 @@
 //! The memory that training will need, from the model's shape alone.
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
+use candle_nn::VarBuilder;
 
-use super::layout::{HEAD, Stored, TABLE, block_path};
-use super::{DecoderConfig, Lora};
-use crate::backend::Wanted;
+use super::layout::{HEAD, Stored, TABLE};
+use super::{Decoder, DecoderConfig, Lora};
+use crate::backend::{HOST, Wanted};
 use crate::error::{Error, Result};
 use crate::fp8::OptLevel;
 use crate::fp8::{Encoding, Grid, Recipe};
 use crate::optim::{Layout, Options};
+use crate::param::Role;
+use crate::weights::HEAD_WEIGHT;
+use crate::weights::adapters::plan::Plan;
 
-/// How a [`Decoder`](super::Decoder) is to be trained, for [`DecoderConfig::training_bytes`].
+/// How a [`Decoder`] is to be trained, for [`DecoderConfig::training_bytes`].
 ///
 /// ```
 /// use msamp::models::{DecoderConfig, Training};
@@ -39,11 +43,12 @@ pub struct Training {
     pub beta1: f64,
     /// Whether the model is built in [`weights_in_f16`](crate::nn::weights_in_f16).
     pub weights_in_f16: bool,
-    /// See [`Decoder::with_recompute`](super::Decoder::with_recompute).
+    /// See [`Decoder::with_recompute`].
     pub recompute: bool,
     /// Whether a step has several micro-batches.
     pub accumulates: bool,
-    /// Adapters, over a base that is frozen as FP8 unless the level is O0.
+    /// Adapters, over a base that is frozen as FP8 unless the level is O0. Without [`Lora::targets`], they
+    /// lie on the blocks' projections.
     pub lora: Option<Lora>,
     /// The processes that train together. 1 at first.
     pub ranks: usize,
@@ -70,7 +75,7 @@ impl Training {
         }
     }
 
-    fn validate(&self, config: &DecoderConfig) -> Result<()> {
+    fn validate(&self) -> Result<()> {
         self.options.validate(self.level)?;
         if self.ranks == 0 {
             return Err(Error::invalid("the number of ranks", 0, "at least 1"));
@@ -85,7 +90,7 @@ impl Training {
                 "it applies each gradient at once",
             ));
         }
-        self.lora.as_ref().map_or(Ok(()), |lora| lora.validate(config))
+        Ok(())
     }
 
     fn is_low_bit(&self) -> bool {
@@ -178,15 +183,31 @@ impl DecoderConfig {
     /// It counts weights, state, gradients and activations, as the CPU holds them under `backward_step`.
     /// A GPU needs more, for its context and its workspaces. Settings that could not train are an error.
     pub fn training_bytes(&self, training: &Training) -> Result<u64> {
-        training.validate(self)?;
-        let Bytes { loaded, held, gradients } = self.variable_bytes(training);
+        training.validate()?;
+        let adapters = training.lora.as_ref().map(|lora| self.plan_adapters(lora)).transpose()?;
+        let Bytes { loaded, held, gradients } = self.variable_bytes(training, adapters.as_ref());
         let (kept, of_one_block) = self.activation_bytes(training);
-        let [of_head, head_gradient] = self.head_bytes(training);
+        let [of_head, head_gradient] = self.head_bytes(training, adapters.as_ref());
         let in_backward = of_one_block + gradients.max(head_gradient);
         Ok(loaded.max(held + kept + in_backward.max(of_head + head_gradient)) as u64)
     }
 
-    fn variable_bytes(&self, training: &Training) -> Bytes {
+    /// Checks, without the weights, that [`Adapters::attach`](crate::Adapters::attach) would accept `lora` for
+    /// this model.
+    pub fn check_lora(&self, lora: &Lora) -> Result<()> {
+        self.plan_adapters(lora).map(drop)
+    }
+
+    /// What `lora` would attach, as planned on a model whose tensors have only their shapes.
+    fn plan_adapters(&self, lora: &Lora) -> Result<Plan> {
+        let zero = Tensor::zeros((), DType::F32, &HOST)?;
+        let shaped = |stored: Stored| Ok((stored.name, zero.broadcast_as(stored.dims)?));
+        let tensors = self.tensors().into_iter().map(shaped).collect::<Result<_>>()?;
+        let model = Decoder::new(self, VarBuilder::from_tensors(tensors, DType::F32, &HOST))?;
+        Plan::new(&(&model).into(), lora, |name| name != HEAD_WEIGHT || lora.names_its_layers())
+    }
+
+    fn variable_bytes(&self, training: &Training, adapters: Option<&Plan>) -> Bytes {
         let kind_of = |tensor: &Stored| match tensor.name.trim_end_matches(".weight") {
             TABLE if self.tie_word_embeddings() => Kind::TiedTable,
             TABLE => Kind::Table,
@@ -197,16 +218,22 @@ impl DecoderConfig {
             if training.lora.is_some() { Training::bytes_of_constant } else { Training::bytes_of };
         let mut all: Vec<_> =
             self.tensors().iter().map(|own| of_base(training, &own.dims, kind_of(own))).collect();
-        if let Some(lora) = &training.lora {
-            for block in (0..self.num_hidden_layers()).map(block_path) {
-                let adapted = self
-                    .projections()
-                    .into_iter()
-                    .filter(|own| lora.adapts(&format!("{block}.{}", own.name)));
-                let dims =
-                    adapted.flat_map(|own| [[lora.rank, own.inputs], [own.outputs, lora.rank]]);
-                all.extend(dims.map(|dims| training.bytes_of(&dims, Kind::Linear)));
-            }
+        if let Some(Plan { low_ranks, tokens, whole, .. }) = adapters {
+            let halves =
+                low_ranks.iter().flat_map(|low_rank| low_rank.shapes().into_iter().take(2));
+            all.extend(halves.map(|dims| training.bytes_of(&dims, Kind::Linear)));
+            all.extend(
+                tokens.iter().map(|tokens| training.bytes_of(&tokens.shape(), Kind::Vector)),
+            );
+            all.extend(whole.iter().map(|sites| {
+                let kind = match sites[0].role {
+                    _ if sites.len() > 1 => Kind::TiedTable,
+                    Some(Role::Table) => Kind::Table,
+                    Some(Role::Linear) => Kind::Linear,
+                    _ => Kind::Vector,
+                };
+                training.bytes_of(&sites[0].part().dims, kind)
+            }));
         }
         all.into_iter().fold(Bytes::default(), |sum, own| Bytes {
             loaded: sum.loaded + own.loaded,
@@ -244,9 +271,13 @@ impl DecoderConfig {
     }
 
     /// What the loss holds for a while, and the packed gradient that it leaves.
-    fn head_bytes(&self, training: &Training) -> [f64; 2] {
+    fn head_bytes(&self, training: &Training, adapters: Option<&Plan>) -> [f64; 2] {
         let grid = Grid { rows: self.vocab_size(), cols: self.hidden_size() };
-        let trains = training.lora.is_none();
+        if adapters.is_some_and(|plan| plan.changes(HEAD_WEIGHT)) {
+            // The logits are whole, and so are the adapter's share, their sum, and a gradient for each.
+            return [6.0 * 4.0 * (training.tokens * grid.rows) as f64, 0.0];
+        }
+        let trains = adapters.is_none_or(|plan| plan.trains_whole(HEAD_WEIGHT));
         let wanted = Wanted {
             input: true,
             weight: trains,

@@ -23,25 +23,29 @@ mod block;
 mod cache;
 mod config;
 mod decoder;
-pub(crate) mod export;
+mod export;
 mod families;
-pub(crate) mod fields;
+mod fields;
 mod generate;
-pub(crate) mod layout;
+mod gguf;
+mod layout;
 mod load;
-pub(crate) mod lora;
 mod memory;
 mod next_logits;
-pub(crate) mod rope;
-#[cfg(feature = "cli")]
-pub(crate) mod streamed;
+mod rope;
+mod streamed;
 mod tokens;
+mod weights;
 
 pub use cache::Cache;
 pub use config::DecoderConfig;
 pub use decoder::Decoder;
 pub use export::ExportFormat;
 pub use generate::Generation;
-pub use lora::Lora;
+pub use gguf::GgufType;
 pub use memory::Training;
+pub use streamed::PackedBatch;
 pub use tokens::IGNORE_INDEX;
+pub use weights::DecoderWeights;
+
+pub use crate::weights::Lora;

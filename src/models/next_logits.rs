@@ -1,12 +1,14 @@
 //! The logits of the next token, on top of a cache.
 
+use std::hash::Hash;
+
 use candle_core::{DType, Module, Tensor};
 
 use super::cache::Prefix;
 use super::tokens::Tokens;
 use super::{Cache, Decoder};
 use crate::backend::{Weight, tensors};
-use crate::nn::{self, Linear};
+use crate::nn::{self, Linear, adapter};
 use crate::{Error, Result};
 
 impl Decoder {
@@ -88,16 +90,25 @@ impl Decoder {
     fn version(&self) -> Result<u32> {
         const VALUES: usize = 64;
         let layers: Vec<_> = self.block_layers().collect();
-        let slots = layers.iter().map(|layer| &layer.slot).chain([&self.embedding.slot]);
+        let embedding = self.embedding.in_use();
+        let of_embedding = embedding.adapter().map(|adapter| adapter.layers()).unwrap_or_default();
+        let slots =
+            layers.iter().chain(&of_embedding).map(|layer| &layer.slot).chain([&embedding.slot]);
         let (mut hasher, mut weights) = (crc32fast::Hasher::new(), Vec::new());
         for slot in slots {
-            hasher.update(&slot.writes().to_le_bytes());
+            (slot.id, slot.writes()).hash(&mut hasher);
             if let Weight::Tensor(weight) = slot.weight() {
                 weights.push(weight);
             }
         }
-        let gains = self.blocks.iter().flat_map(|block| &block.gains).map(|(_, gain)| gain);
-        let all = weights.iter().chain(layers.iter().filter_map(Linear::bias)).chain(gains);
+        let gains = self
+            .blocks
+            .iter()
+            .flat_map(|block| &block.gains)
+            .map(|(_, gain)| adapter::in_use(gain));
+        let adapters = layers.iter().filter_map(Linear::adapter).chain(embedding.adapter());
+        weights.extend(gains.chain(adapters.filter_map(|adapter| adapter.magnitude().cloned())));
+        let all = weights.iter().chain(layers.iter().filter_map(Linear::bias));
         let few = |weight: &Tensor| {
             let len = VALUES.min(weight.elem_count());
             let middle =

@@ -1,58 +1,64 @@
 //! A model's loss with one of its blocks in memory at a time.
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::block::Block;
 use super::tokens::Tokens;
-use super::{Decoder, DecoderConfig, Lora};
-use crate::Result;
-use crate::nn::{self, VarBuilder};
+use super::{Decoder, DecoderConfig, DecoderWeights};
+use crate::{Result, nn};
 
-/// The arguments of [`Decoder::packed_loss`].
-pub(crate) struct Packed {
+/// Sequences that lie side by side: the arguments of [`Decoder::packed_loss`].
+#[derive(Clone, Debug)]
+pub struct PackedBatch {
+    /// Integers of shape `[batch, tokens]`.
     pub ids: Tensor,
+    /// The token that follows each position, or [`IGNORE_INDEX`](super::IGNORE_INDEX).
     pub targets: Tensor,
+    /// They divide all the ids into sequences.
     pub lengths: Vec<usize>,
 }
 
-/// The loss of each batch, under the weights of `base` and any adapters. Each weight is read once.
-/// `frozen` is a model of the same base, whose embeddings are shared if they have its dtype.
-pub(crate) fn streamed_losses(
-    config: &DecoderConfig,
-    base: &VarBuilder,
-    adapters: Option<(&Lora, &VarBuilder)>,
-    frozen: Option<&Decoder>,
-    batches: &[&Packed],
-) -> Result<Vec<f64>> {
-    let table = frozen
-        .map(|model| model.embedding.embeddings())
-        .filter(|table| table.dtype() == base.dtype());
-    // A view is another tensor, so a head tied to it does not follow the frozen model's recipe.
-    let table = table.map(|table| table.reshape(table.shape())).transpose()?;
-    nn::no_grad(|| {
-        let ends = Decoder::without_blocks(config, base, table)?;
-        let mut states = Vec::new();
-        for batch in batches {
-            let mut tokens = Tokens::read(&batch.ids, config.vocab_size())?;
-            tokens.divide(&batch.lengths)?;
-            states.push((ends.embedded(&tokens)?, tokens));
-        }
-        for index in 0..config.num_hidden_layers() {
-            let mut block = Block::new(config, index, base)?;
-            if let Some((lora, vb)) = adapters {
-                lora.attach(&mut block, vb)?;
+impl DecoderWeights {
+    /// The mean loss of each batch, computed in f32 on `device`.
+    ///
+    /// Each block is read once, run on all the batches, and dropped. So this needs the memory of
+    /// [`DecoderConfig::streaming_bytes`], and that of the batches' hidden states.
+    pub fn losses<'a>(
+        &self,
+        batches: impl IntoIterator<Item = &'a PackedBatch>,
+        device: &Device,
+    ) -> Result<Vec<f64>> {
+        let merged = self.merged();
+        let (config, vb) = (merged.config.clone(), merged.into_builder(DType::F32, device));
+        nn::no_grad(|| {
+            let (ends, mut states) = (Decoder::without_blocks(&config, &vb)?, Vec::new());
+            for batch in batches {
+                let tokens =
+                    ends.tokens_to_score(&batch.ids, &batch.targets, Some(&batch.lengths))?;
+                states.push((ends.embedded(&tokens)?, tokens, &batch.targets));
             }
-            for (x, tokens) in &mut states {
-                *x = block.forward(x, &ends.positions(&block, tokens, 0)?)?;
+            for index in 0..config.num_hidden_layers() {
+                let block = Block::new(&config, index, &vb)?;
+                for (hidden, tokens, _) in &mut states {
+                    *hidden = block.forward(hidden, &ends.positions(&block, tokens, 0)?)?;
+                }
             }
-        }
-        let loss = |((hidden, _), batch): (&(Tensor, Tokens), &&Packed)| {
-            Ok(ends
-                .head_loss(hidden, &batch.targets)?
-                .to_dtype(DType::F32)?
-                .to_scalar::<f32>()?
-                .into())
-        };
-        states.iter().zip(batches).map(loss).collect()
-    })
+            let loss = |(hidden, _, targets): &(Tensor, Tokens, &Tensor)| {
+                Ok(ends.head_loss(hidden, targets)?.to_scalar::<f32>()?.into())
+            };
+            states.iter().map(loss).collect()
+        })
+    }
+}
+
+impl DecoderConfig {
+    /// An estimate of what [`DecoderWeights::losses`] reads at a time, beside a model that has the embeddings.
+    pub fn streaming_bytes(&self) -> u64 {
+        let block: usize =
+            self.projections().iter().map(|shape| shape.inputs * shape.outputs).sum();
+        // As it is stored, and in F32.
+        let head =
+            if self.tie_word_embeddings() { 0 } else { 6 * self.vocab_size() * self.hidden_size() };
+        (4 * block + head) as u64
+    }
 }

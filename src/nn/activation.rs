@@ -5,6 +5,7 @@
 use candle_core::{Module, Result, Tensor};
 pub use candle_nn::activation::Activation;
 
+use super::adapter::in_use;
 use super::precision::in_f32;
 use super::wrap::wrap_layer;
 use crate::error::Error;
@@ -25,7 +26,7 @@ impl Module for PReLU {
 
 impl PReLU {
     fn activate(&self, xs: &Tensor) -> Result<Tensor> {
-        in_f32([xs, self.weight()], |[x, weight]| {
+        in_f32([xs, &in_use(self.weight())], |[x, weight]| {
             let slopes = if self.is_scalar() {
                 weight.reshape(())?
             } else if x.rank() < 2 || x.shape() == weight.shape() {

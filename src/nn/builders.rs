@@ -1,6 +1,4 @@
-//! Two sources of weights that candle lacks: a seeded generator, and files read one tensor at a time.
-
-use std::path::Path;
+//! Seeded initial weights, and a look at a builder's files that makes no variable.
 
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::init::NormalOrUniform;
@@ -10,7 +8,6 @@ use candle_nn::{Init, VarBuilder, VarMap};
 use crate::autograd::modes;
 use crate::backend::{HOST, tensors};
 use crate::error::Error;
-use crate::file::WeightFiles;
 use crate::fp8::NoiseKey;
 use crate::sync::lock;
 
@@ -24,20 +21,6 @@ pub fn seeded_var_builder(
 ) -> VarBuilder<'static> {
     let backend = Seeded { varmap: varmap.clone(), key: NoiseKey::new(seed).named("initial") };
     VarBuilder::from_backend(Box::new(backend), dtype, device.clone())
-}
-
-/// Reads each tensor from safetensors files when a layer asks for it, converting to `dtype`.
-///
-/// With a `varmap` the tensors become its variables; without one they are constants. Unlike a
-/// memory map, this leaves no copy of the files in resident memory.
-pub fn streaming_var_builder(
-    paths: &[impl AsRef<Path>],
-    varmap: Option<&VarMap>,
-    dtype: DType,
-    device: &Device,
-) -> crate::Result<VarBuilder<'static>> {
-    let backend = Streaming { files: WeightFiles::open(paths)?, varmap: varmap.cloned() };
-    Ok(VarBuilder::from_backend(Box::new(backend), dtype, device.clone()))
 }
 
 /// Whether the weights behind `head` and `table` hold a `weight` of `shape` for each, with different values.
@@ -70,8 +53,11 @@ fn with_shape(tensor: Tensor, shape: &Shape, name: &str) -> Result<Tensor> {
     if tensor.shape() == shape {
         return Ok(tensor);
     }
-    Err(Error::mismatch(name, format!("the model needs {shape:?}, but it is {:?}", tensor.shape()))
-        .into())
+    Err(Error::mismatch(
+        name,
+        format!("has the shape {:?}, but the model needs {shape:?}", tensor.shape()),
+    )
+    .into())
 }
 
 struct Seeded {
@@ -121,35 +107,5 @@ impl SimpleBackend for Seeded {
 
     fn contains_tensor(&self, name: &str) -> bool {
         lock(self.varmap.data()).contains_key(name)
-    }
-}
-
-struct Streaming {
-    files: WeightFiles,
-    varmap: Option<VarMap>,
-}
-
-impl SimpleBackend for Streaming {
-    fn get(
-        &self,
-        shape: Shape,
-        name: &str,
-        _: Init,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Tensor> {
-        with_shape(self.get_unchecked(name, dtype, device)?, &shape, name)
-    }
-
-    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let read = || self.files.holding(name)?.tensor(name, dtype)?.to_device(device);
-        match self.varmap.as_ref().filter(|_| !modes::current().peeking) {
-            Some(varmap) => variable(varmap, name, read),
-            None => read(),
-        }
-    }
-
-    fn contains_tensor(&self, name: &str) -> bool {
-        self.files.holding(name).is_ok()
     }
 }

@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::conv::*;
 
+use super::adapter::in_use;
 use super::precision::{add_bias, in_f32};
 use super::wrap::wrap_layer;
 use crate::autograd::graph;
@@ -67,7 +68,7 @@ macro_rules! module {
             fn forward(&self, x: &Tensor) -> Result<Tensor> {
                 let config = *self.config();
                 self.1.run(stringify!($layer), x, |x| {
-                    with_bias([x, self.weight()], self.bias(), |x, kernel| {
+                    with_bias([x, &in_use(self.weight())], self.bias().map(in_use).as_ref(), |x, kernel| {
                         let tracked = graph::tracks(x) || graph::tracks(kernel);
                         apart(x.device(), || $convolve(x, kernel, config, tracked))
                     })

@@ -28,15 +28,15 @@ pub(super) struct Sources {
     /// At its input and at its output.
     cuts: Arc<[Cut; 2]>,
     inputs: Arc<InputGuard>,
-    /// For each of its own variables.
+    /// For each of its own variables and constants.
     runs: Arc<[Arc<Runs>]>,
 }
 
 impl Sources {
     pub fn of<'a>(weights: impl IntoIterator<Item = &'a Tensor>) -> Self {
         let (mut watched, mut runs) = (Vec::new(), Vec::new());
-        for weight in weights.into_iter().filter(|own| own.track_op()) {
-            if weight.is_variable() {
+        for weight in weights {
+            if weight.is_variable() || !weight.track_op() {
                 runs.push(Runs::join(Slot::id_of(weight)));
                 continue;
             }

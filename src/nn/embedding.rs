@@ -5,6 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
+use super::adapter::{self, Adapter, Change};
 use super::derived::Sources;
 use super::precision::{in_f32, is_16_bit};
 use super::{ops_for, scopes};
@@ -35,7 +36,7 @@ impl Embedding {
         Self { table: candle_nn::Embedding::new(embeddings, hidden_size), slot, sources }
     }
 
-    /// The table. A gradient through it adds to the lookups'.
+    /// The table, without any [adapter](crate::Adapters). A gradient through it adds to the lookups'.
     pub fn embeddings(&self) -> &Tensor {
         self.table.embeddings()
     }
@@ -48,11 +49,44 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
-        self.sources.run("Embedding", indexes, |indexes| self.look_up(indexes))
+        self.sources.run("Embedding", indexes, |indexes| {
+            adapter::require_original(&self.slot, Role::Table)?;
+            let layer = self.in_use();
+            let rows = layer.look_up(indexes)?;
+            let Some(adapter) = layer.adapter().filter(|_| indexes.elem_count() > 0) else {
+                return Ok(rows);
+            };
+            let (ids, flat) =
+                (indexes.flatten_all()?.contiguous()?, rows.reshape(((), self.hidden_size()))?);
+            let adapted = match &adapter.change {
+                Change::LowRank(low_rank) => low_rank.look_up(&layer.slot, &ids, &flat)?,
+                Change::Tokens(tokens) => tokens.look_up(&ids, &flat)?,
+                Change::Whole(_) => flat,
+            };
+            adapted.reshape(rows.shape()).map(graph::finish)
+        })
     }
 }
 
 impl Embedding {
+    /// This layer with the table that a forward uses now.
+    pub(crate) fn in_use(&self) -> Self {
+        let slot = adapter::slot_in_use(&self.slot, Role::Table);
+        match slot.weight() {
+            Weight::Tensor(table) if slot.id != self.slot.id => Self {
+                table: candle_nn::Embedding::new(table, self.hidden_size()),
+                slot,
+                sources: self.sources.clone(),
+            },
+            _ => self.clone(),
+        }
+    }
+
+    /// The one that is attached, unless it is switched off.
+    pub(crate) fn adapter(&self) -> Option<Arc<Adapter>> {
+        Adapter::in_use(&self.slot, Role::Table)
+    }
+
     fn rows_of(&self, table: &Tensor, indexes: &Tensor) -> Result<Tensor> {
         let rows = tensors::rows_at(table, &indexes.flatten_all()?)?;
         rows.reshape([indexes.dims(), &[self.hidden_size()]].concat())

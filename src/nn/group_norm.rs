@@ -52,7 +52,7 @@ pub fn group_norm(
 
 impl Module for GroupNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        self.1.sources.run("GroupNorm", xs, |xs| match self.1.in_f32()? {
+        self.1.sources.run("GroupNorm", xs, |xs| match self.1.rebuilt()? {
             Some(wide) => in_f32([xs], |[x]| wide.forward(x)),
             None => self.0.forward(xs).map(graph::finish),
         })

@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::layer_norm::LayerNormConfig;
 
+use super::adapter::in_use;
 use super::derived::Sources;
 use super::ops::normalize;
 use super::wrap::wrap_layer;
@@ -36,7 +37,13 @@ impl LayerNorm {
 impl Module for LayerNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         self.1.run("LayerNorm", xs, |xs| {
-            normalize(xs, self.weight(), self.bias(), self.eps(), self.remove_mean())
+            normalize(
+                xs,
+                &in_use(self.weight()),
+                self.bias().map(in_use).as_ref(),
+                self.eps(),
+                self.remove_mean(),
+            )
         })
     }
 }
@@ -69,6 +76,7 @@ impl From<RmsNorm> for LayerNorm {
 
 impl Module for RmsNorm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        self.1.run("RmsNorm", xs, |xs| normalize(xs, self.weight(), None, self.eps(), false))
+        self.1
+            .run("RmsNorm", xs, |xs| normalize(xs, &in_use(self.weight()), None, self.eps(), false))
     }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Module, Result, Tensor};
+use candle_core::{Module, Result, Tensor};
 use candle_nn::init::DEFAULT_KAIMING_NORMAL;
 use candle_nn::{Init, VarBuilder};
 
+use super::adapter::{self, Adapter, Change};
 use super::derived::Sources;
 use super::precision::add_bias;
-use super::{LowRank, fp8_linear, scopes, working_dtype};
+use super::{fp8_linear, scopes};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
 use crate::backend::device::{apart, product_apart, require_indexable};
@@ -68,32 +69,34 @@ impl Linear {
 
     /// [`Self::weight`], or the error of a device that cannot make it.
     pub fn try_weight(&self) -> crate::Result<Tensor> {
-        let weight = fp8_linear::weight(&self.slot)?;
-        match self.adapter() {
-            Some(adapter) => Ok((weight + adapter.weight()?)?),
+        let layer = self.in_use();
+        let weight = fp8_linear::weight(&layer.slot)?;
+        match layer.adapter() {
+            Some(adapter) => Ok(graph::finish(
+                adapter.merged(&weight, Self::try_weight)?.to_dtype(weight.dtype())?,
+            )),
             None => Ok(weight),
         }
     }
 
-    /// The one that is attached, unless it is switched off.
-    pub(super) fn adapter(&self) -> Option<Arc<LowRank>> {
-        self.slot.adapter().filter(|_| !modes::current().without_adapters)
+    /// This layer with the weight and the bias that a forward uses now. They differ from its own only in
+    /// a module that adapters train whole.
+    pub(crate) fn in_use(&self) -> Self {
+        Self {
+            slot: adapter::slot_in_use(&self.slot, Role::Linear),
+            bias: self.bias.as_ref().map(adapter::in_use),
+            sources: self.sources.clone(),
+        }
     }
 
-    /// The weight in F32, unless it is F64, outside the graph and with any adapter. [`Self::weight`] would round a
-    /// master to the layer's dtype, or give a sharded one's FP8 copy.
-    pub(crate) fn master(&self) -> Result<Tensor> {
-        let own = match self.slot.weight() {
-            Weight::Tensor(master) => master.detach().to_dtype(working_dtype(&master)),
-            Weight::Fp8(_) if self.slot.is_sharded() => {
-                Err(Error::Sharded { name: self.slot.name().unwrap_or_default() }.into())
-            }
-            Weight::Fp8(_) => fp8_linear::weight(&self.slot)?.to_dtype(DType::F32),
-        }?;
-        match self.adapter() {
-            Some(adapter) => own + adapter.delta()?,
-            None => Ok(own),
-        }
+    /// The one that is attached, unless it is switched off.
+    pub(crate) fn adapter(&self) -> Option<Arc<Adapter>> {
+        Adapter::in_use(&self.slot, Role::Linear)
+    }
+
+    /// The weight outside the graph. [`Self::weight`] would round a master to the layer's dtype.
+    pub(crate) fn master(&self) -> crate::Result<Tensor> {
+        self.slot.values()
     }
 
     /// The bias, which is never converted.
@@ -108,6 +111,7 @@ impl Linear {
                 name: self.slot.name().unwrap_or_default(),
             });
         }
+        adapter::require_original(&self.slot, Role::Linear)?;
         self.slot.route(|wants| wants.packed)
     }
 
@@ -117,14 +121,22 @@ impl Linear {
     }
 
     pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
-        self.sources.run_with("Linear", x, self.rounds_operands(), |x| match self.adapter() {
-            Some(adapter) => adapter.forward(x, || self.apply(route, x)),
-            None => self.apply(route, x),
+        self.sources.run_with("Linear", x, self.rounds_operands(), |x| {
+            let y = self.apply(route, x, self.bias())?;
+            match self.adapter().as_deref().map(|adapter| &adapter.change) {
+                Some(Change::LowRank(low_rank)) => Ok(low_rank.forward(self, x, y)?),
+                Some(Change::Tokens(tokens)) => Ok(tokens.forward(self, x, &y)?),
+                _ => Ok(y),
+            }
         })
     }
 
-    fn apply(&self, route: Route, x: &Tensor) -> Result<Tensor> {
-        let bias = self.bias();
+    /// `x W^T`, with no bias and no adapter.
+    pub(super) fn product(&self, x: &Tensor) -> Result<Tensor> {
+        self.apply(self.route()?, x, None)
+    }
+
+    fn apply(&self, route: Route, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         match (route, self.slot.weight(), self.slot.fp8()) {
             (Route::Dense(weight), ..) => add_bias(product(x, &weight)?, bias),
             (Route::Nowhere, Weight::Tensor(weight), None) if !self.slot.is_narrowed() => {
@@ -140,7 +152,8 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.forward_along(self.route()?, x)
+        let layer = self.in_use();
+        layer.forward_along(layer.route()?, x)
     }
 }
 

@@ -1,9 +1,10 @@
-//! A stand-in for `candle_nn` in which everything can be trained.
+//! A replacement for `candle_nn` in which everything can be trained.
 //!
 //! `use msamp::nn as candle_nn;` is all that a model file needs. Whatever is not listed here is
 //! candle's own. One signature differs: [`Linear::weight`] returns an owned tensor.
 
 pub mod activation;
+pub(crate) mod adapter;
 pub mod attention;
 pub mod batch_norm;
 mod blocks;
@@ -18,7 +19,6 @@ mod input_guard;
 pub mod kv_cache;
 pub mod layer_norm;
 pub mod linear;
-mod lora;
 pub mod loss;
 pub mod moe;
 mod node;
@@ -39,7 +39,7 @@ pub use batch_norm::{BatchNorm, batch_norm};
 pub(crate) use blocks::Norm;
 pub use blocks::{AttentionBlock, GatedMlp, Mlp, Positions, Projection};
 pub use buffer::Buffer;
-pub use builders::{is_stored_untied, seeded_var_builder, streaming_var_builder};
+pub use builders::{is_stored_untied, seeded_var_builder};
 pub use candle_nn::*;
 pub use conv::{
     Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,
@@ -50,8 +50,6 @@ pub use fp8_linear::Fp8Linear;
 pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
-pub use lora::LoraLinear;
-pub(crate) use lora::LowRank;
 pub use ops::Dropout;
 pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};

@@ -42,7 +42,7 @@ macro_rules! recurrent {
                 // The larger product of a step, which has at most four gates.
                 let width = input.dims().last().max(state.h.dims().last()).copied().unwrap_or(0);
                 let size = 4 * state.h.elem_count() * width;
-                let states = match self.1.in_f32()? {
+                let states = match self.1.rebuilt()? {
                     Some(wide) => {
                         let (input, state) = (widened(input)?, $state { $($part: widened(&state.$part)?),+ });
                         product_apart(input.device(), size, || run(&wide, &input, &state))?

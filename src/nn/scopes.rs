@@ -55,10 +55,10 @@ pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
     modes::with(|modes| modes.full_precision = true, work)
 }
 
-/// Runs `work` on this thread with every low-rank adapter switched off, for a reference pass. That covers
-/// [`Adapters`](crate::Adapters) and each [`LoraLinear`](super::LoraLinear).
+/// Runs `work` on this thread with all [`Adapters`](crate::Adapters) switched off, so that it computes the
+/// model as it was when they were attached. That is the reference model of DPO and its like.
 ///
-/// Other trained variables, such as a new head, keep their trained values. A cache of
+/// Modules that train whole, and batch norm's statistics, have their original values too. A cache of
 /// [`kv_cache`](super::kv_cache) holds what the model gave when it was filled, so do not share one across
 /// this call.
 pub fn without_adapters<R>(work: impl FnOnce() -> R) -> R {
@@ -125,11 +125,9 @@ pub(super) fn fetch_weight(
 /// Runs `build` so that each [`Linear`](super::Linear) it makes from a constant (not a variable)
 /// keeps that weight in FP8 alone, at one byte a value.
 ///
-/// With [`streaming_var_builder`](super::streaming_var_builder), one layer at a time exists in
-/// full precision. A head that is tied to an existing embedding keeps its weight as it is. These layers
-/// always use the fastest GEMM, as `initialize` does not see them. One under a
-/// [`LoraLinear`](super::LoraLinear) follows its adapter's [`Recipe`], but its weight keeps one scale:
-/// [`frozen_as_fp8_with`] sets the recipe from the start.
+/// With [`Pretrained::constants`](crate::Pretrained::constants), one layer at a time exists in full
+/// precision. A head that is tied to an existing embedding keeps its weight as it is. These layers always
+/// use the fastest GEMM and one scale for each tensor. For another [`Recipe`], use [`frozen_as_fp8_with`].
 ///
 /// # Errors
 /// Those of `build`, and that of the first weight that could not be cast.

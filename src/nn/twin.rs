@@ -8,8 +8,10 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
+use super::adapter::{in_use, is_substituted};
 use super::derived::Sources;
 use super::precision::is_16_bit;
+use super::working_dtype;
 use crate::sync::lock;
 
 struct Blueprint<L> {
@@ -33,10 +35,7 @@ impl<L> Twin<L> {
         vb: VarBuilder,
         build: impl Fn(VarBuilder) -> Result<L> + Send + Sync + 'static,
     ) -> Result<(L, Arc<Self>)> {
-        let (seen, dtype, device) = (Mutex::default(), vb.dtype(), vb.device().clone());
-        let recorder = Recorder { source: vb, seen: &seen };
-        let layer = build(VarBuilder::from_backend(Box::new(recorder), dtype, device))?;
-        let tensors = std::mem::take(&mut *lock(&seen));
+        let (layer, tensors) = recorded(vb, &build)?;
         let sources = Sources::of(tensors.values());
         Ok((
             layer,
@@ -47,14 +46,30 @@ impl<L> Twin<L> {
         ))
     }
 
-    /// The layer in F32, if it has 16 bits. Gradients flow through it to the layer's own tensors.
-    pub fn in_f32(&self) -> Result<Option<L>> {
+    /// The layer in at least F32 and with the tensors that are in use, unless it is that already. Gradients
+    /// flow through it to those tensors.
+    pub fn rebuilt(&self) -> Result<Option<L>> {
         let Some(Blueprint { tensors, build }) = &self.blueprint else { return Ok(None) };
-        let Some(narrow) = tensors.values().find(|tensor| is_16_bit(tensor)) else {
+        let Some(other) =
+            tensors.values().find(|tensor| is_16_bit(tensor) || is_substituted(tensor))
+        else {
             return Ok(None);
         };
-        build(VarBuilder::from_tensors(tensors.clone(), DType::F32, narrow.device())).map(Some)
+        let tensors = tensors.iter().map(|(name, tensor)| (name.clone(), in_use(tensor))).collect();
+        build(VarBuilder::from_tensors(tensors, working_dtype(other), other.device())).map(Some)
     }
+}
+
+/// `build(vb)`, and the tensors that it took, by their names.
+pub(super) fn recorded<L>(
+    vb: VarBuilder,
+    build: impl FnOnce(VarBuilder) -> Result<L>,
+) -> Result<(L, HashMap<String, Tensor>)> {
+    let (seen, dtype, device) = (Mutex::default(), vb.dtype(), vb.device().clone());
+    let recorder = Recorder { source: vb, seen: &seen };
+    let layer = build(VarBuilder::from_backend(Box::new(recorder), dtype, device))?;
+    let tensors = std::mem::take(&mut *lock(&seen));
+    Ok((layer, tensors))
 }
 
 impl<L> std::fmt::Debug for Twin<L> {

@@ -7,7 +7,6 @@ macro_rules! wrap_layer {
         $layer:ident in $module:ident;
         weights |$own:ident| $weights:expr;
         $(new $new:ident($($new_arg:ident: $new_type:ty),*);)*
-        $(try_new $try:ident($($try_arg:ident: $try_type:ty),*);)*
         $(fn $function:ident($($arg:ident: $type:ty),*);)*
     ) => {
         $(#[$doc])*
@@ -24,14 +23,12 @@ macro_rules! wrap_layer {
         $crate::nn::wrap::wrap_layer! {
             @calls $layer in $module, 0;
             $(new $new($($new_arg: $new_type),*);)*
-            $(try_new $try($($try_arg: $try_type),*);)*
             $(fn $function($($arg: $type),*);)*
         }
     };
     (
         @calls $layer:ident in $module:ident, $field:tt;
         $(new $new:ident($($new_arg:ident: $new_type:ty),*);)*
-        $(try_new $try:ident($($try_arg:ident: $try_type:ty),*);)*
         $(fn $function:ident($($arg:ident: $type:ty),*);)*
     ) => {
         impl std::ops::Deref for $layer {
@@ -46,12 +43,6 @@ macro_rules! wrap_layer {
                 #[doc = concat!("As [`candle_nn::", stringify!($module), "::", stringify!($layer), "::", stringify!($new), "`].")]
                 pub fn $new($($new_arg: $new_type),*) -> Self {
                     candle_nn::$module::$layer::$new($($new_arg),*).into()
-                }
-            )*
-            $(
-                #[doc = concat!("As [`candle_nn::", stringify!($module), "::", stringify!($layer), "::", stringify!($try), "`].")]
-                pub fn $try($($try_arg: $try_type),*) -> candle_core::Result<Self> {
-                    candle_nn::$module::$layer::$try($($try_arg),*).map(Self::from)
                 }
             )*
         }

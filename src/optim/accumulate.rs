@@ -6,6 +6,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 
 use super::AnyAdam;
+use crate::autograd::backward::first_order_backward;
 use crate::backend::{Array, GradientSum, SparseRows, SumJob, tensors};
 use crate::error::{Error, Result};
 use crate::fp8::{Encoding, NoiseKey};
@@ -53,6 +54,13 @@ impl AnyAdam {
             .iter()
             .zip(jobs)
             .try_for_each(|(site, jobs)| site.backend.sum(&site.device, jobs))
+    }
+
+    /// Runs backward on `loss` and [accumulates](Self::accumulate) its gradients. As with `backward_step`,
+    /// nothing else sees them, which takes the least time and memory.
+    pub fn backward_accumulate(&mut self, loss: &Tensor) -> Result<()> {
+        self.refuse_in_backward("`backward_accumulate`")?;
+        self.accumulate(&first_order_backward(loss)?)
     }
 
     /// Adds a row-sparse gradient for the variable `name` to the sum that the next step applies.

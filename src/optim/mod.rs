@@ -40,7 +40,7 @@ mod update;
 
 pub use any_adam::AnyAdam;
 pub use candle_nn::ParamsAdamW;
-pub(crate) use checkpoint::{Saved, user_data, weight_prefix};
+pub(crate) use checkpoint::{Saved, user_data, weights_in};
 pub use custom::Parameter;
 pub(crate) use fronts::optimizer_front;
 pub use fronts::{Adam, AdamW, DsAdam, FusedAdam, LbAdam, LbAdamW};

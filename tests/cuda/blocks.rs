@@ -1,5 +1,5 @@
 use msamp::models::{Decoder, DecoderConfig, Lora};
-use msamp::nn::{AttentionBlock, GatedMlp, LoraLinear, Positions, Projection};
+use msamp::nn::{AttentionBlock, GatedMlp, Positions, Projection};
 
 use super::*;
 
@@ -47,12 +47,7 @@ impl Layer {
             })
         };
         let linear = |name: &str, inputs, outputs| -> Result<Projection> {
-            let base = nn::linear_b(inputs, outputs, case.has_biases, vb.pp(name))?;
-            Ok(if case.has_adapters {
-                LoraLinear::new(base, 4, 8.0, vb.pp(name))?.into()
-            } else {
-                base.into()
-            })
+            Ok(nn::linear_b(inputs, outputs, case.has_biases, vb.pp(name))?.into())
         };
         let (keys, inner) = (width / 2, width + width / 2);
         let [query, key] = [linear("query", width, width)?, linear("key", width, keys)?];
@@ -60,6 +55,13 @@ impl Layer {
         let [gate, up] = [linear("gate", width, inner)?, linear("up", width, inner)?];
         let attention = AttentionBlock::new(norm("first")?, query, key, value, output, head_dim)?;
         let mlp = GatedMlp::new(norm("second")?, gate, up, linear("down", inner, width)?)?;
+        if case.has_adapters {
+            msamp::Adapters::attach(
+                &varmap,
+                Lora::new(4, 8.0).also_train(["first", "second"]),
+                |_| true,
+            )?;
+        }
         for (name, var) in
             varmap.data().lock().unwrap().iter().filter(|(name, _)| name.contains("lora_B"))
         {
@@ -191,8 +193,12 @@ fn head_norms_output_norms_and_adapters_with_dropout_have_the_cpus_gradients() -
         let (cpu, gpu) = on_both(|device| {
             let varmap = VarMap::new();
             let vb = nn::seeded_var_builder(&varmap, 0, dtype, device);
-            let model = Decoder::new(&config, vb.clone())?
-                .with_lora(Lora::new(4, 8.0).dropout(0.25), vb)?;
+            let model = Decoder::new(&config, vb)?;
+            msamp::Adapters::attach(
+                &varmap,
+                Lora::new(4, 8.0).dropout(0.25).also_train(["norm", "embed_tokens"]),
+                |_| true,
+            )?;
             let up =
                 entry(&varmap, "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight");
             up.set(&normal(1, up.dims()).to_dtype(dtype)?.to_device(device)?)?;

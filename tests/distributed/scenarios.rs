@@ -359,11 +359,11 @@ pub(crate) fn no_route_saves_partial_weights(rank: &Rank) -> Result<()> {
     assert!(!path.exists());
 
     let varmap = VarMap::new();
-    let adapter =
-        nn::LoraLinear::new(nn::Linear::new(normal(0, &[4, 4]), None), 2, 1.0, seeded(&varmap, 0))?;
+    let _layer = nn::linear(4, 4, seeded(&varmap, 0).pp("fc"))?;
+    let adapters = msamp::Adapters::attach(&varmap, msamp::models::Lora::new(2, 1.0), |_| true)?;
     let _sharded =
         FsdpAdamW::wrap(initialize(&varmap, None, OptLevel::O2)?.1, &varmap, rank.group.clone())?;
-    assert_fails!(adapter.delta(), Error::Sharded { .. });
+    assert_fails!(adapters.export_merged(&path), Error::Sharded { .. });
     Ok(())
 }
 

@@ -32,7 +32,7 @@ impl Layer {
         let vb = nn::seeded_var_builder(varmap, 0, dtype, CPU);
         let random = |mean| nn::Init::Randn { mean, stdev: 0.2 };
         let norm = |name: &str| -> Result<nn::LayerNorm> {
-            let weight = vb.get_with_hints(WIDTH, name, random(1.0))?;
+            let weight = vb.pp(name).get_with_hints(WIDTH, "weight", random(1.0))?;
             Ok(match kind.has_biases {
                 true => nn::LayerNorm::new(
                     weight,
@@ -43,21 +43,10 @@ impl Layer {
             })
         };
         let projection = |name: &str, inputs: usize, outputs: usize| -> Result<Projection> {
-            if !kind.has_adapters || name == "key" {
-                return Ok(nn::linear_b(
-                    inputs,
-                    outputs,
-                    kind.has_biases && name != "key",
-                    vb.pp(name),
-                )?
-                .into());
-            }
-            let weight = (normal(name.len() as u64, &[outputs, inputs]) * 0.15)?.to_dtype(dtype)?;
-            vb.pp(name).get_with_hints((outputs, 6), "lora_B.weight", random(0.0))?;
-            Ok(nn::LoraLinear::new(nn::Linear::new(weight, None), 6, 12.0, vb.pp(name))?.into())
+            Ok(nn::linear_b(inputs, outputs, kind.has_biases && name != "key", vb.pp(name))?.into())
         };
         let angles = normal(7, &[200, HEAD / 2]);
-        Ok(Self {
+        let layer = Self {
             kind,
             norms: [norm("first")?, norm("second")?],
             projections: [
@@ -70,7 +59,13 @@ impl Layer {
                 projection("downward", 70, WIDTH)?,
             ],
             tables: [angles.cos()?, angles.sin()?],
-        })
+        };
+        if kind.has_adapters {
+            let whole = ["key", "first", "second"];
+            Adapters::attach(varmap, Lora::new(6, 12.0).also_train(whole), |_| true)?;
+            stir(varmap)?;
+        }
+        Ok(layer)
     }
 
     fn blocks(&self) -> msamp::Result<(AttentionBlock, GatedMlp)> {

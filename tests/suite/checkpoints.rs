@@ -22,7 +22,7 @@ impl Run {
         // The settings come with seed 0 only, so a resume from another seed must get them from the file.
         if seed == 0 {
             optimizer.set_params(ParamsFusedAdam { weight_decay: 0.1, beta1: 0.8, ..rate(0.02) });
-            optimizer.add_group(ParamGroup::no_decay_on_norms_and_biases().lr_ratio(0.5))?;
+            optimizer.set_group(ParamGroup::no_decay_on_norms_and_biases().lr_ratio(0.5))?;
             optimizer.configure(|options| {
                 (options.amsgrad, options.lazy_mode, options.seed, options.max_grad_norm) =
                     (true, true, 7, Some(0.5));
@@ -313,7 +313,7 @@ fn variables_of_every_dtype_and_shape_load_as_they_were_saved() -> Result<()> {
     Fp8Model::new(&saved).export(&path)?;
     Fp8Model::new(&loaded).load(&path)?;
     assert_eq!(snapshot(&loaded), snapshot(&saved));
-    let vb = nn::streaming_var_builder(&[&path], None, F32, CPU)?;
+    let vb = Pretrained::open(&[&path], &VarMap::new())?.constants(F32, CPU);
     assert_fails!(vb.get((2, 3), "F8E4M3 [2, 3]"), Error::Mismatch { .. });
 
     Fp8Model::new(&saved).export_as(&path, F64)?;

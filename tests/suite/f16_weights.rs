@@ -107,7 +107,7 @@ fn values_that_f16_cannot_hold_are_refused() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (path, x) = (folder.path().join("weights"), normal(0, &[4, 4]));
     map_of(&[("small.weight", &(&x * 1e-7)?), ("large.weight", &(&x * 1e6)?)]).save(&path)?;
-    let vb = nn::streaming_var_builder(&[path], Some(&VarMap::new()), DType::F32, CPU)?;
+    let vb = Pretrained::open(&[path], &VarMap::new())?.variables(DType::F32, CPU);
     for name in ["large", "small"] {
         let table = nn::weights_in_f16(|| nn::embedding(4, 4, vb.pp(name)));
         assert_fails!(table, Error::Mismatch { reason, .. } if reason.contains(&format!("too {name}")));

@@ -89,7 +89,7 @@ fn a_group_has_its_own_beta1_and_an_excluded_layer_its_whole_moment() -> Result<
     let config = Config::new(OptLevel::O2).factored(true).exclude(|name| name == "c.weight");
     let mut optimizer =
         initialize_with(&varmap, FusedAdam::from_varmap(&varmap, with_beta1(0.0))?, config)?.1;
-    optimizer.add_group(ParamGroup::matching(|name| name == "b.weight").betas(0.9, 0.99))?;
+    optimizer.set_group(ParamGroup::matching(|name| name == "b.weight").betas(0.9, 0.99))?;
     let mut arrays = |beta1: f64| -> Result<Vec<String>> {
         optimizer.set_params(with_beta1(beta1));
         model.train(&mut optimizer, 0..1)?;

@@ -24,12 +24,11 @@ fn convolutional(vb: nn::VarBuilder, seed: u64, pool: Pool) -> Result<Loss> {
     }))
 }
 
-/// With a tied head, a LoRA layer at its start, dropout, recomputation, and a key bias.
+/// With a tied head, dropout, recomputation, and a key bias.
 fn transformer(vb: nn::VarBuilder, seed: u64) -> Result<Loss> {
     let table = nn::embedding(11, 16, vb.pp("table"))?;
     let layer = |name: &str, outputs| nn::linear(16, outputs, vb.pp(name));
-    let q = nn::LoraLinear::new(layer("q", 16)?, 2, 4.0, vb.pp("q"))?;
-    let (k, v, mlp) = (layer("k", 16)?, layer("v", 16)?, layer("mlp", 32)?);
+    let (q, k, v, mlp) = (layer("q", 16)?, layer("k", 16)?, layer("v", 16)?, layer("mlp", 32)?);
     let (first, last) =
         (nn::layer_norm(16, 1e-5, vb.pp("first"))?, nn::rms_norm(16, 1e-5, vb.pp("last"))?);
     let head = nn::Linear::new(table.embeddings().clone(), None);
@@ -260,5 +259,26 @@ fn what_the_forward_writes_is_restored_and_a_bias_that_cancels_is_not_called_cut
     assert_eq!(report.right, ["norm.bias", "norm.weight", "reward.weight"]);
     assert_eq!([report.no_effect, report.unresolved].concat(), ["reward.bias"]);
     assert!(snapshot(&varmap) == before);
+    Ok(())
+}
+
+#[test]
+fn every_kind_of_adapter_passes_at_its_start() -> Result<()> {
+    let on_ends = Lora::new(2, 4.0).targets(["table", "q", "lm_head"]);
+    for lora in [
+        on_ends.clone(),
+        on_ends.dora(true),
+        Lora::new(2, 4.0).targets(["q"]).trainable_tokens([0, 3, 7]),
+    ] {
+        let varmap = VarMap::new();
+        let loss = transformer(seeded(&varmap, 0), 0)?;
+        Adapters::attach(&varmap, lora, |_| true)?;
+        let report = msamp::check_gradients(&varmap, loss)?;
+        let is_trained = |name: &&String| name.starts_with("base_model.");
+        assert!(
+            report.passed() && report.right.iter().eq(snapshot(&varmap).keys().filter(is_trained)),
+            "{report}"
+        );
+    }
     Ok(())
 }

@@ -29,7 +29,7 @@ impl Net {
         let params = ParamsFusedAdam { weight_decay: 0.1, ..rate(0.02) };
         let mut optimizer =
             initialize_with(&varmap, FusedAdam::from_varmap(&varmap, params)?, config)?.1;
-        optimizer.add_group(
+        optimizer.set_group(
             ParamGroup::matching(|name| name.starts_with("b.")).lr_ratio(0.5).betas(0.0, 0.9),
         )?;
         optimizer.configure(|options| {

@@ -230,22 +230,16 @@ fn a_weight_kept_over_a_step_is_refused() -> Result<()> {
 }
 
 #[test]
-fn a_lora_layer_starts_as_its_base_and_merges_by_its_delta() -> Result<()> {
-    let (varmap, weight, x) = (VarMap::new(), normal(0, &[6, 10]), normal(1, &[4, 10]));
-    let layer =
-        nn::LoraLinear::new(nn::Linear::new(weight.clone(), None), 2, 4.0, seeded(&varmap, 0))?;
+fn an_adapted_layer_starts_as_its_base_and_then_adds_the_low_rank_product() -> Result<()> {
+    let (weight, x, up) = (normal(0, &[6, 10]), normal(1, &[4, 10]), normal(2, &[6, 2]));
+    let varmap = map_of(&[("fc.weight", &weight)]);
+    let layer = nn::linear_no_bias(10, 6, seeded(&varmap, 0).pp("fc"))?;
+    Adapters::attach(&varmap, Lora::new(2, 4.0), |_| true)?;
     assert_close(&layer.forward(&x)?, &x.matmul(&weight.t()?)?, 0.0);
-    entry(&varmap, "lora_B.weight").set(&normal(2, &[6, 2]))?;
-    assert_close(
-        &layer.delta()?,
-        &(normal(2, &[6, 2]).matmul(&entry(&varmap, "lora_A.weight"))? * 2.0)?,
-        1e-6,
-    );
-    assert_close(&layer.forward(&x)?, &x.matmul(&(&weight + layer.delta()?)?.t()?)?, 1e-6);
-    assert_fails!(
-        nn::LoraLinear::new(nn::Linear::new(weight, None), 0, 1.0, seeded(&varmap, 0)),
-        Error::InvalidArgument { .. }
-    );
+    entry(&varmap, "base_model.model.fc.lora_B.weight").set(&up)?;
+    let sum = (weight + (up.matmul(&entry(&varmap, "base_model.model.fc.lora_A.weight"))? * 2.0)?)?;
+    assert_close(&layer.weight(), &sum, 1e-6);
+    assert_close(&layer.forward(&x)?, &x.matmul(&sum.t()?)?, 1e-6);
     Ok(())
 }
 

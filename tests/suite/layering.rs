@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those of lower layers.
 const LAYERS: [&[&str]; 10] = [
-    &["level", "sync"],
-    &["error", "fp8"],
-    &["kernels", "parse"],
+    &["fp8", "sync"],
+    &["error"],
+    &["kernels"],
     &["backend"],
-    &["autograd", "file", "scaled"],
+    &["autograd", "file"],
     &["param"],
     &["nn", "optim"],
-    &["check", "distributed", "initialize", "models", "pretrained"],
-    &["adapters"],
-    &["bin", "cli", "lib", "vendor"],
+    &["weights"],
+    &["check", "distributed", "initialize", "models"],
+    &["lib"],
 ];
 
 struct Source {
@@ -98,4 +98,14 @@ fn only_the_back_ends_name_a_device_or_an_instruction_set() {
 #[test]
 fn kernels_see_no_candle_tensor() {
     assert_never_named(&["kernels", "fp8"], &["candle_core::{", "::Tensor", "Storage", "Device"]);
+}
+
+#[test]
+fn there_are_at_most_32_statics() {
+    let is_static = |word: &&str| *word == "static" || word.ends_with("(static");
+    let count: usize = sources()
+        .iter()
+        .map(|source| source.code.split_whitespace().filter(is_static).count())
+        .sum();
+    assert!((1..=32).contains(&count), "{count}");
 }

@@ -190,22 +190,22 @@ fn invalid_settings_are_typed_errors_that_change_nothing() -> Result<()> {
 fn groups_are_checked_and_kept_through_initialize() -> Result<()> {
     let (model, varmap) = Mlp::seeded(0)?;
     assert_fails!(
-        AdamW::new_lr(varmap.all_vars(), 0.1)?.add_group(ParamGroup::matching(|_| true)),
+        AdamW::new_lr(varmap.all_vars(), 0.1)?.set_group(ParamGroup::matching(|_| true)),
         Error::InvalidArgument { .. }
     );
     let mut adamw = AdamW::from_varmap(
         &varmap,
         ParamsAdamW { lr: 0.1, weight_decay: 1.0, ..Default::default() },
     )?;
-    adamw.add_group(ParamGroup::no_decay_on_norms_and_biases())?;
+    adamw.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
     for bad in [
         ParamGroup::matching(|name| name.starts_with("a.")),
         ParamGroup::matching(|_| false),
         ParamGroup::matching(|name| name == "a.weight").lr_ratio(-1.0),
     ] {
-        assert_fails!(adamw.add_group(bad), Error::InvalidArgument { .. });
+        assert_fails!(adamw.set_group(bad), Error::InvalidArgument { .. });
     }
-    adamw.add_group(ParamGroup::matching(|name| name == "a.weight").lr_ratio(2.0))?;
+    adamw.set_group(ParamGroup::matching(|name| name == "a.weight").lr_ratio(2.0))?;
     let mut optimizer = initialize(&varmap, adamw, OptLevel::O2)?.1;
     let before = snapshot(&varmap);
     optimizer.backward_step(&(model.loss(0)? * Tensor::new(0f32, CPU)?)?)?;

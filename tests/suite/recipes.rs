@@ -120,25 +120,17 @@ fn a_frozen_weight_has_a_scale_for_each_row_in_both_directions() -> Result<()> {
 }
 
 #[test]
-fn a_frozen_base_follows_its_adapters_recipe() -> Result<()> {
-    let varmap = VarMap::new();
-    let base = nn::frozen_as_fp8(|| Decoder::load(LLAMA, None, DType::F32, CPU))?;
-    let model = base.with_lora(Lora::new(2, 4.0), seeded(&varmap, 0))?;
-    assert!(!tokens_are_independent(&model)?);
-    let (weights, _optimizer) = initialize_with(&varmap, None, config(Recipe::PerRow))?;
-    assert!(tokens_are_independent(&model)? && weights.report().warnings.is_empty());
+fn a_frozen_base_must_be_built_with_the_recipe_of_its_adapters() -> Result<()> {
+    let load = || Decoder::load(LLAMA, None, DType::F32, CPU);
+    let convert = |model: &Decoder| {
+        let adapters = Adapters::attach(model, Lora::new(2, 4.0), |_| true)?;
+        initialize_with(adapters.varmap(), None, config(Recipe::PerRow))
+    };
+    assert_fails!(convert(&nn::frozen_as_fp8(load)?), Error::ConflictingSettings { .. });
+    let model = nn::frozen_as_fp8_with(Recipe::PerRow, load)?;
+    let _optimizer = convert(&model)?;
+    assert!(tokens_are_independent(&model)?);
     Ok(())
-}
-
-#[test]
-fn a_frozen_layer_that_the_recipe_cannot_reach_draws_a_warning() -> Result<()> {
-    assert_warns(&["1 layer(s) from `frozen_as_fp8`"], || {
-        let build = || Ok(nn::Linear::new(normal(0, &[4, 4]), None));
-        let _layers =
-            (nn::frozen_as_fp8(build)?, nn::frozen_as_fp8_with(Recipe::PerTensor, build)?);
-        let (_model, varmap) = Mlp::seeded(0)?;
-        Ok(initialize_with(&varmap, None, config(Recipe::PerRow)).map(drop)?)
-    })
 }
 
 #[test]
@@ -208,7 +200,7 @@ fn a_resumed_run_keeps_its_recipe_unless_another_is_chosen() -> Result<()> {
 
 #[test]
 fn the_optimizers_own_checkpoint_restores_the_recipe_of_frozen_layers_too() -> Result<()> {
-    assert_warns(&["now have the checkpoint's per-row", "1 layer(s) from `frozen_as_fp8`"], || {
+    assert_warns(&["now have the checkpoint's per-row"], || {
         let folder = tempfile::tempdir()?;
         let start = |config: Config<'static>| -> Result<_> {
             let varmap = VarMap::new();
@@ -217,26 +209,11 @@ fn the_optimizers_own_checkpoint_restores_the_recipe_of_frozen_layers_too() -> R
             Ok((model, initialize_with(&varmap, None, config)?.1))
         };
         start(config(Recipe::PerRow))?.1.save_checkpoint(folder.path().join("run"))?;
-        let _unreachable = nn::frozen_as_fp8(|| Ok(nn::Linear::new(normal(0, &[4, 4]), None)))?;
         let (model, mut optimizer) = start(Config::new(OptLevel::O2))?;
         optimizer.load_checkpoint(folder.path().join("run"))?;
         assert!(tokens_are_independent(&model)?);
         Ok(())
     })
-}
-
-#[test]
-fn an_adapter_without_a_chosen_recipe_leaves_a_shared_base_as_it_is() -> Result<()> {
-    let base = nn::frozen_as_fp8(|| Ok(nn::Linear::new(normal(0, &[4, 8]), None)))?;
-    let mut outputs = vec![values(&base.forward(&uneven(1, [3, 8])?)?)];
-    for config in [config(Recipe::PerRow), Config::new(OptLevel::O2)] {
-        let varmap = VarMap::new();
-        let _adapted = nn::LoraLinear::new(base.clone(), 2, 4.0, seeded(&varmap, 0))?;
-        initialize_with(&varmap, None, config)?;
-        outputs.push(values(&base.forward(&uneven(1, [3, 8])?)?));
-    }
-    assert!(outputs[0] != outputs[1] && outputs[1] == outputs[2]);
-    Ok(())
 }
 
 #[test]

@@ -1,10 +1,12 @@
 pub use anyhow::Result;
 pub use candle_core::backprop::GradStore;
 pub use candle_core::{D, DType, Device, Tensor, Var};
+pub use msamp::models::Lora;
 pub use msamp::nn::{self, Module, Optimizer, VarMap};
 pub use msamp::optim::*;
 pub use msamp::{
-    Config, Error, Fp8Format, Fp8Model, OptLevel, Recipe, ScaledTensor, initialize, initialize_with,
+    Adapters, Config, Error, Fp8Format, Fp8Model, OptLevel, Pretrained, Recipe, ScaledTensor,
+    initialize, initialize_with,
 };
 
 pub const CPU: &Device = &Device::Cpu;
@@ -127,6 +129,17 @@ pub type Snapshot = std::collections::BTreeMap<String, Vec<f64>>;
 
 pub fn snapshot(varmap: &VarMap) -> Snapshot {
     varmap.data().lock().unwrap().iter().map(|(name, var)| (name.clone(), values(var))).collect()
+}
+
+/// Fills every B, which starts at zero.
+pub fn stir(varmap: &VarMap) -> Result<()> {
+    for (seed, name) in
+        snapshot(varmap).keys().enumerate().filter(|(_, name)| name.contains("lora_B"))
+    {
+        let var = entry(varmap, name);
+        var.set(&(normal(seed as u64, var.dims()) * 0.1)?.to_dtype(var.dtype())?)?;
+    }
+    Ok(())
 }
 
 pub fn map_of(entries: &[(&str, &Tensor)]) -> VarMap {

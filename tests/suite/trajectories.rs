@@ -106,7 +106,7 @@ fn trajectory(figures: &Value, case: &str, level: OptLevel) -> Result<Vec<f64>> 
     })?;
     if case == "groups" {
         optimizer
-            .add_group(ParamGroup::no_decay_on_norms_and_biases().lr_ratio(2.0).betas(0.5, 0.9))?;
+            .set_group(ParamGroup::no_decay_on_norms_and_biases().lr_ratio(2.0).betas(0.5, 0.9))?;
     }
     let mut path = Vec::new();
     for (step, gradients) in (0u32..).zip(figures["gradients"].as_array().unwrap()) {

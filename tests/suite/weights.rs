@@ -15,7 +15,7 @@ fn varmap_save_writes_the_trained_weights_for_every_reader() -> Result<()> {
 
     let builders = [
         nn::VarBuilder::from_buffered_safetensors(std::fs::read(&path)?, DType::F32, CPU)?,
-        nn::streaming_var_builder(&[&path], None, DType::F32, CPU)?,
+        Pretrained::open(&[&path], &VarMap::new())?.constants(DType::F32, CPU),
     ];
     for vb in builders {
         assert_close(&Mlp::new(vb)?.0[1].weight(), &model.0[1].weight(), 0.0);
@@ -39,7 +39,7 @@ fn an_export_has_the_names_and_shapes_that_went_in() -> Result<()> {
     let [input, output] = ["in", "out"].map(|name| folder.path().join(name));
     source.save(&input)?;
     let varmap = VarMap::new();
-    let model = Mlp::new(nn::streaming_var_builder(&[&input], Some(&varmap), DType::F32, CPU)?)?;
+    let model = Mlp::new(Pretrained::open(&[&input], &varmap)?.variables(DType::F32, CPU))?;
     let handle = initialize(&varmap, None, OptLevel::O2)?.0;
     drop(model);
     for dtype in [None, Some(DType::F32), Some(DType::F16), Some(DType::BF16)] {

@@ -159,11 +159,6 @@ impl AttentionBlock {
         })
     }
 
-    /// Query, key, value and output. A replacement must have the same shape.
-    pub(crate) fn projections_mut(&mut self) -> &mut [Projection] {
-        &mut self.frame.projections
-    }
-
     pub(crate) fn projections(&self) -> &[Projection] {
         &self.frame.projections
     }

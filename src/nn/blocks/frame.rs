@@ -87,7 +87,7 @@ impl Frame {
         let biases = self
             .projections
             .iter()
-            .filter_map(|own| own.base().bias())
+            .filter_map(|projection| projection.0.bias())
             .chain(self.norm.layer.bias());
         let tensors: Vec<_> = [x, self.norm.layer.weight()]
             .into_iter()
@@ -99,7 +99,7 @@ impl Frame {
                 && matches!(layer.slot.dtype, DType::F32 | DType::F16 | DType::BF16)
         };
         Ok(self.layers().all(is_served)
-            && !self.projections.iter().any(Projection::has_two_adapters)
+            && self.projections.iter().all(Projection::fits_a_group)
             && ops_for(&tensors)?.serves_blocks(x.device(), self.is_rounded())?)
     }
 
@@ -110,7 +110,7 @@ impl Frame {
 
     /// The dtype between a block's products. Its rounding is small beside that of their operands.
     fn inner_dtype(&self) -> DType {
-        if self.projections.iter().all(|own| own.base().rounds_operands()) {
+        if self.projections.iter().all(|projection| projection.0.in_use().rounds_operands()) {
             DType::BF16
         } else {
             DType::F32
@@ -131,7 +131,7 @@ impl Frame {
         if self.is_post_norm {
             return self.finished(self.node(
                 name,
-                &self.projections[0].base().sources.enter(x)?,
+                &self.projections[0].0.sources.enter(x)?,
                 gains,
                 core,
             )?);
@@ -156,7 +156,8 @@ impl Frame {
             };
             return Ok((x.clone().into(), Box::new(backward), [operands.add(x), None, None]));
         }
-        let (weight, bias) = (&self.norm.gain()?, self.norm.layer.bias());
+        let (weight, bias) = (&self.norm.gain()?, self.norm.bias());
+        let bias = bias.as_ref();
         let places =
             [operands.add(x), operands.add(weight), bias.and_then(|own| operands.add(own))];
         let call = NormCall {
@@ -190,7 +191,7 @@ impl Frame {
         let input = Input { x: normed, is_tracked, residual: None, dtype };
         let (values, first) = Group::forward(backend, inputs, input, &mut operands)?;
         let as_matrix = |(values, layer): (_, &Projection)| {
-            untracked(values, &[matrix_dims(x)[0], layer.base().slot.shape.dims()[0]])
+            untracked(values, &[matrix_dims(x)[0], layer.0.slot.shape.dims()[0]])
         };
         let (mixed, core) =
             core(backend, &values.into_iter().zip(inputs).map(as_matrix).collect::<Vec<_>>())?;

@@ -64,11 +64,6 @@ impl GatedMlp {
         self
     }
 
-    /// Gate, up and down. A replacement must have the same shape.
-    pub(crate) fn projections_mut(&mut self) -> &mut [Projection] {
-        &mut self.frame.projections
-    }
-
     pub(crate) fn projections(&self) -> &[Projection] {
         &self.frame.projections
     }

@@ -1,6 +1,7 @@
 use candle_core::{Module, Result, Tensor};
 
 use crate::autograd::graph;
+use crate::nn::adapter::in_use;
 use crate::nn::ops::normalize;
 use crate::nn::{LayerNorm, working_dtype};
 
@@ -18,8 +19,12 @@ impl From<LayerNorm> for Norm {
 }
 
 impl Norm {
+    pub(super) fn bias(&self) -> Option<Tensor> {
+        self.layer.bias().map(in_use)
+    }
+
     pub(super) fn gain(&self) -> Result<Tensor> {
-        let weight = self.layer.weight();
+        let weight = &in_use(self.layer.weight());
         // In 16 bits, adding one would lose most of a small weight.
         if self.is_offset {
             let gain = (weight.to_dtype(working_dtype(weight))? + 1.0)?;
@@ -34,7 +39,7 @@ impl Module for Norm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let layer = &self.layer;
         layer.sources().run("LayerNorm", x, |x| {
-            normalize(x, &self.gain()?, layer.bias(), layer.eps(), layer.remove_mean())
+            normalize(x, &self.gain()?, self.bias().as_ref(), layer.eps(), layer.remove_mean())
         })
     }
 }

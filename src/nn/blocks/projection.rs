@@ -1,85 +1,57 @@
 //! A block's linear layers, and the products of those that read one input.
 
-use std::sync::Arc;
-
 use candle_core::{DType, Module, Storage, Tensor};
 
 use crate::autograd::modes;
 use crate::backend::tensors::{self, untracked};
 use crate::backend::{Backend, LazyMatrix, Step, Sum, Term};
 use crate::error::{Error, Result};
+use crate::nn::adapter::{Adapter, Change, LowRank};
 use crate::nn::fp8_linear::{Product, Shared};
 use crate::nn::node::{Collected, Operands};
-use crate::nn::{Fp8Linear, Linear, LoraLinear, LowRank};
+use crate::nn::{Fp8Linear, Linear};
 use crate::param::Operand;
 
-/// A layer of a block: a [`Linear`], an [`Fp8Linear`] or a [`LoraLinear`].
+/// A layer of a block: a [`Linear`] or an [`Fp8Linear`].
 #[derive(Clone, Debug)]
-pub struct Projection(Kind);
-
-#[derive(Clone, Debug)]
-enum Kind {
-    Plain(Linear),
-    Adapted(LoraLinear),
-}
+pub struct Projection(pub(crate) Linear);
 
 impl From<Linear> for Projection {
     fn from(layer: Linear) -> Self {
-        Self(Kind::Plain(layer))
+        Self(layer)
     }
 }
 
 impl From<Fp8Linear> for Projection {
     fn from(layer: Fp8Linear) -> Self {
-        layer.layer.into()
-    }
-}
-
-impl From<LoraLinear> for Projection {
-    fn from(layer: LoraLinear) -> Self {
-        Self(Kind::Adapted(layer))
+        Self(layer.layer)
     }
 }
 
 impl Module for Projection {
     fn forward(&self, x: &Tensor) -> candle_core::Result<Tensor> {
-        match &self.0 {
-            Kind::Plain(layer) => layer.forward(x),
-            Kind::Adapted(layer) => layer.forward(x),
-        }
+        self.0.forward(x)
+    }
+}
+
+/// The one kind of adapter that a [`Group`] serves.
+fn plain_low_rank(adapter: &Adapter) -> Option<&LowRank> {
+    match &adapter.change {
+        Change::LowRank(low_rank) if low_rank.magnitude.is_none() => Some(low_rank),
+        _ => None,
     }
 }
 
 impl Projection {
-    pub(crate) fn base(&self) -> &Linear {
-        self.adapter().map_or_else(|plain| plain, |adapted| &adapted.base)
+    pub(super) fn fits_a_group(&self) -> bool {
+        self.0.adapter().is_none_or(|adapter| plain_low_rank(&adapter).is_some())
     }
 
-    /// The layer itself if it has none.
-    pub(crate) fn adapter(&self) -> Result<&LoraLinear, &Linear> {
-        match &self.0 {
-            Kind::Plain(layer) => Err(layer),
-            Kind::Adapted(layer) => Ok(layer),
-        }
-    }
-
-    /// The adapter of this forward: its own, or else one that is attached to it.
-    fn low_rank(&self) -> Option<Arc<LowRank>> {
-        match self.adapter() {
-            Ok(adapted) => (!modes::current().without_adapters).then(|| adapted.adapter.clone()),
-            Err(plain) => plain.adapter(),
-        }
-    }
-
-    /// A [`Group`] serves only one.
-    pub(super) fn has_two_adapters(&self) -> bool {
-        self.adapter().is_ok() && self.base().adapter().is_some()
-    }
-
-    pub(crate) fn layers(&self) -> impl Iterator<Item = Linear> {
-        let adapter =
-            self.low_rank().into_iter().flat_map(|own| [own.down.clone(), own.up.clone()]);
-        [self.base().clone()].into_iter().chain(adapter)
+    /// The layer that a forward uses now, and those of its adapter.
+    pub(crate) fn layers(&self) -> impl Iterator<Item = Linear> + use<> {
+        let layer = self.0.in_use();
+        let of_adapter = layer.adapter().map(|adapter| adapter.layers());
+        [layer].into_iter().chain(of_adapter.into_iter().flatten())
     }
 
     /// Its number of outputs. It fails unless it has `inputs`, and `outputs` if those are given.
@@ -89,7 +61,7 @@ impl Projection {
         inputs: usize,
         outputs: Option<usize>,
     ) -> Result<usize> {
-        let base = self.base();
+        let base = &self.0;
         match *base.slot.shape.dims() {
             [rows, cols] if cols == inputs && rows > 0 && outputs.is_none_or(|own| own == rows) => {
                 if let Some(bias) = base.bias().filter(|bias| bias.dims() != [rows]) {
@@ -122,10 +94,10 @@ pub(super) struct Group {
 
 struct Member {
     base: Product,
-    adapter: Option<Adapter>,
+    adapter: Option<AdapterProducts>,
 }
 
-struct Adapter {
+struct AdapterProducts {
     dropout: Option<Step>,
     down: Product,
     up: Product,
@@ -161,7 +133,10 @@ impl Group {
         };
         let (input_dims, mut shared) = (x.dims(), Shared::new(x.clone(), Operand::Input));
         let (mut downs, mut reductions) = (Vec::new(), Vec::new());
-        let low_ranks: Vec<_> = projections.iter().map(Projection::low_rank).collect();
+        let layers: Vec<_> = projections.iter().map(|projection| projection.0.in_use()).collect();
+        let adapters: Vec<_> = layers.iter().map(Linear::adapter).collect();
+        let low_ranks: Vec<_> =
+            adapters.iter().map(|adapter| adapter.as_deref().and_then(plain_low_rank)).collect();
         for adapted in low_ranks.iter().flatten() {
             let drop = |drop_p| {
                 Step::of(backend.dropout(&x.values()?, drop_p, modes::draw()), &input_dims)
@@ -176,20 +151,20 @@ impl Group {
         let mut reduced = downs.into_iter().zip(backend.multiply_sums(&reductions)?);
 
         let (mut members, mut sums) = (Vec::new(), Vec::new());
-        for (projection, low_rank) in projections.iter().zip(&low_ranks) {
-            let (base, term) = apply(projection.base(), &mut shared, is_tracked)?;
+        for (layer, low_rank) in layers.iter().zip(low_ranks) {
+            let (base, term) = apply(layer, &mut shared, is_tracked)?;
             let (mut terms, mut adapter) = (vec![term], None);
-            if let Some(&LowRank { ref up, scale, .. }) = low_rank.as_deref() {
+            if let Some(&LowRank { ref up, scale, .. }) = low_rank {
                 let ((dropout, down, rank), values) =
                     reduced.next().expect("each adapter has been reduced");
                 let low_rank = (untracked(values, &[input_dims[0], rank]) * scale)?;
                 let (up, term) =
                     apply(up, &mut Shared::new(low_rank, Operand::Input), down.is_tracked())?;
                 terms.push(term);
-                adapter = Some(Adapter { dropout, down, up, scale });
+                adapter = Some(AdapterProducts { dropout, down, up, scale });
             }
             members.push(Member { base, adapter });
-            sums.push(Sum { terms, bias: projection.base().bias(), addend: residual, dtype });
+            sums.push(Sum { terms, bias: layer.bias(), addend: residual, dtype });
         }
         Ok((backend.multiply_sums(&sums)?, Self { backend, members, input_dims }))
     }

@@ -31,6 +31,7 @@ pub fn linear_cross_entropy(
     target: &Tensor,
     ignore_index: Option<i64>,
 ) -> candle_core::Result<Tensor> {
+    let head = &head.in_use();
     let (classes, width) = head.slot.shape.dims2()?;
     let leading = match hidden.dims().split_last() {
         Some((&last, leading)) if last == width => leading,

@@ -6,14 +6,14 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{
-    AVERAGE, FORMAT, Freezing, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, has_weight,
-    most_precise, recipes, stored_dtype,
+    AVERAGE, FORMAT, Freezing, Manifest, Saved, Trained, VERSION, WEIGHT, adapters, array_keys,
+    has_weight, recipes, stored_dtype,
 };
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::backend::tensors::own_copy;
 use crate::error::{Error, Result, warn};
-use crate::file::TensorFile;
+use crate::file::{TensorFile, most_precise};
 use crate::fp8::Encoding;
 use crate::optim::AnyAdam;
 use crate::optim::rule::{Layout, StateName};
@@ -52,10 +52,11 @@ impl AnyAdam {
         path: &Path,
         read: impl FnOnce(Option<&str>) -> Result<T>,
     ) -> Result<(TensorFile, Manifest, [u8; 4], T)> {
-        self.saved_variables(varmap, None)?;
-        let file = TensorFile::open(path)?;
+        let variables = self.saved_variables(varmap, None)?;
+        let mut file = TensorFile::open(path)?;
         let (mut manifest, checksum) = read_manifest(&file)?;
         let data = read(manifest.user_data.as_deref())?;
+        adapters::migrate_names(&variables, &mut file, &mut manifest);
         self.check_file(varmap, &file, &mut manifest)?;
         Ok((file, manifest, checksum, data))
     }
@@ -75,6 +76,7 @@ impl AnyAdam {
         manifest.options = self.chosen.merge(&self.options, &manifest.options);
         self.check_settings(manifest)?;
         check_weights(file, &variables)?;
+        adapters::require_same(&variables, manifest)?;
         self.check_state(file, manifest)?;
         self.layers_of(&variables).differences(&manifest.recipes).map(drop)
     }

@@ -1,5 +1,6 @@
 //! Checkpoints. `docs/checkpoints.md` gives the format.
 
+mod adapters;
 mod load;
 mod recipes;
 mod save;
@@ -9,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{DType, Tensor, Var};
+use candle_core::{DType, Var};
 use candle_nn::VarMap;
 use safetensors::Dtype;
 use serde::de::DeserializeOwned;
@@ -22,7 +23,7 @@ use super::trained_var::Shard;
 use super::{AnyAdam, Options, ParamsFusedAdam};
 use crate::autograd::modes::Generator;
 use crate::error::{Error, Result};
-use crate::file::{Entry, TensorFile};
+use crate::file::{Entry, Stored, TensorFile};
 use crate::fp8::Encoding;
 use crate::param::{Slot, Stream, placeholder};
 use crate::sync::lock;
@@ -50,6 +51,9 @@ struct Manifest {
     /// The groups of the variables that have been frozen since `initialize`.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     frozen_groups: BTreeMap<String, Overrides>,
+    /// The settings of the adapter that each of these variables is a part of.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    adapters: BTreeMap<String, String>,
     /// The program's own value, as JSON text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     user_data: Option<String>,
@@ -112,17 +116,16 @@ impl Saved<'_> {
         Self { var, shard: None }
     }
 
+    pub fn is_shard(&self) -> bool {
+        self.shard.is_some()
+    }
+
     fn dims(&self) -> &[usize] {
         self.shard.map_or(self.var.dims(), |shard| &shard.dims)
     }
 
-    /// The slot, if its layer multiplies in FP8.
-    fn converted_slot(&self) -> Option<Arc<Slot>> {
-        let slot = match self.shard {
-            Some(shard) => Slot::find_by_id(shard.master),
-            None => Slot::find(&self.var),
-        };
-        slot.filter(|slot| slot.mode().is_some())
+    fn slot(&self) -> Option<Arc<Slot>> {
+        Slot::find_by_id(self.shard.map_or(self.var.id(), |shard| shard.master))
     }
 
     pub fn entry(&self, name: String, dtype: DType) -> Entry<'static> {
@@ -131,13 +134,23 @@ impl Saved<'_> {
     }
 }
 
-/// What comes before a variable's name in `file`, which may be a checkpoint. One is checked whole.
-pub(crate) fn weight_prefix(file: &TensorFile) -> Result<&'static str> {
-    if file.metadata("format") == Some(FORMAT) {
-        load::read_manifest(file).map(|_| WEIGHT)
-    } else {
-        Ok("")
+/// The weights of `file` by their names. If it is a checkpoint, that is checked whole.
+pub(crate) fn weights_in(file: TensorFile) -> Result<Vec<(String, Stored)>> {
+    let is_checkpoint = file.metadata("format") == Some(FORMAT);
+    if is_checkpoint {
+        load::read_manifest(&file)?;
     }
+    let (file, mut weights) = (Arc::new(file), Vec::new());
+    for key in file.names() {
+        let Some(name) = key.strip_prefix(if is_checkpoint { WEIGHT } else { "" }) else {
+            continue;
+        };
+        let [master, _] = array_keys(StateName::Master, name);
+        let master = Some(master).filter(|master| is_checkpoint && file.info(master).is_ok());
+        let dims = file.info(&key)?.shape.clone();
+        weights.push((name.to_owned(), Stored { file: file.clone(), key, master, dims }));
+    }
+    Ok(weights)
 }
 
 fn has_weight(file: &TensorFile, name: &str) -> bool {
@@ -148,12 +161,6 @@ fn has_weight(file: &TensorFile, name: &str) -> bool {
 fn array_keys(array: StateName, name: &str) -> [String; 2] {
     let array = array.as_str();
     [format!("{array}/{name}"), format!("{array}_scales/{name}")]
-}
-
-/// The F32 `master` wherever it still rounds to `weight`. Elsewhere the program has written to that.
-fn most_precise(weight: &Tensor, master: &Tensor) -> Result<Tensor> {
-    let is_current = master.to_dtype(weight.dtype())?.eq(weight)?;
-    Ok(is_current.where_cond(master, &weight.to_dtype(master.dtype())?)?)
 }
 
 fn stored_dtype(encoding: Encoding) -> Dtype {

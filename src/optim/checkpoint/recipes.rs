@@ -1,6 +1,6 @@
 //! The recipes of a checkpoint's layers.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use super::Saved;
@@ -22,8 +22,9 @@ impl AnyAdam {
     pub(super) fn layers_of(&self, variables: &BTreeMap<String, Saved>) -> Layers {
         let frozen = self.frozen_layers.iter().filter_map(Weak::upgrade);
         let frozen = frozen.filter_map(|slot| Some((slot.name()?, slot)));
-        let saved =
-            variables.iter().filter_map(|(name, own)| Some((name.clone(), own.converted_slot()?)));
+        let saved = variables.iter().filter_map(|(name, saved)| {
+            Some((name.clone(), saved.slot().filter(|slot| slot.mode().is_some())?))
+        });
         Layers(frozen.chain(saved).collect())
     }
 }
@@ -62,23 +63,22 @@ impl Layers {
 
 pub(super) fn restore(differences: Vec<Difference>) {
     let mut names_by_outcome: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    let mut taken = HashSet::new();
     for Difference { name, slot, saved } in differences {
         slot.suggest_recipe(saved);
+        let base = slot.adapts().and_then(|adapts| adapts.base.upgrade());
         let outcome = match slot.mode() {
             Some(mode) if mode.recipe != saved => match slot.fp8() {
                 Some(_) => format!("keep the {} recipe, as their `Config` asks", mode.recipe),
                 None => "keep the head that their `Config` asks for".to_owned(),
             },
-            _ => {
-                taken.insert(saved);
-                format!("now have the checkpoint's {saved} recipe")
-            }
+            _ if base.is_some_and(|base| base.is_constant_without(saved)) => format!(
+                "now have the checkpoint's {saved} recipe. For their base to have it too, build that in `frozen_as_fp8_with`"
+            ),
+            _ => format!("now have the checkpoint's {saved} recipe"),
         };
         names_by_outcome.entry(outcome).or_default().push(name);
     }
     for (outcome, names) in names_by_outcome {
         warn(format_args!("the checkpoint has another recipe: {} {outcome}", list(&names)));
     }
-    taken.into_iter().filter_map(Slot::constants_without).for_each(warn);
 }

@@ -6,13 +6,13 @@ use candle_nn::VarMap;
 use safetensors::Dtype;
 
 use super::{
-    AVERAGE, FORMAT, Freezing, Manifest, Saved, Trained, VERSION, WEIGHT, array_keys, most_precise,
+    AVERAGE, FORMAT, Freezing, Manifest, Saved, Trained, VERSION, WEIGHT, adapters, array_keys,
     stored_dtype,
 };
 use crate::autograd::modes::{GENERATOR, Generator};
 use crate::backend::Array;
 use crate::error::{Error, Result};
-use crate::file::{Entry, NewFile, Sink};
+use crate::file::{Entry, NewFile, Sink, most_precise};
 use crate::optim::AnyAdam;
 use crate::optim::rule::StateName;
 use crate::optim::trained_var::TrainedVar;
@@ -147,6 +147,7 @@ impl AnyAdam {
             options: self.options.clone(),
             counts: self.counts,
             user_data: None,
+            adapters: adapters::settings(weights),
             dropout: generators[0],
             recipes: self.layers_of(weights).recipes(),
             frozen_groups: self

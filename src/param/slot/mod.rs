@@ -15,16 +15,16 @@ pub(crate) use mode::Fp8Mode;
 
 use super::carrier::Carrier;
 use super::mirror::Mirror;
-use super::{Measured, Operand, early};
+use super::{Measured, Operand, Origin, early};
 use crate::autograd::frozen::Frozen;
 use crate::autograd::modes;
 use crate::autograd::{attached, graph};
-use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
-use crate::error::Result;
+use crate::backend::{self, Fp8Weight, KeptCasts, Reading, Weight};
+use crate::error::{Error, Result};
 use crate::fp8::Grid;
 use crate::sync::lock;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Role {
     Linear,
     Table,
@@ -32,15 +32,23 @@ pub(crate) enum Role {
     Statistic,
 }
 
+/// What a weight of an adapter knows of that adapter.
+#[derive(Clone)]
+pub(crate) struct Adapts {
+    pub base: Weak<Slot>,
+    /// The settings that its values make sense under, and that its shape does not show. Checkpoints hold this text.
+    pub settings: String,
+}
+
 struct State {
     weight: Weight,
     name: Option<String>,
     fp8: Option<Fp8Mode>,
     tied_head: Option<Fp8Mode>,
-    /// For an adapter, the layer that it adapts.
-    base: Weak<Slot>,
-    /// What `nn` adds to the output of every layer with this slot.
-    adapter: Option<Arc<dyn Any + Send + Sync>>,
+    /// For a weight of an adapter.
+    adapts: Option<Adapts>,
+    /// What `nn` has attached to its uses, by [`Role`].
+    adapters: [Option<Arc<dyn Any + Send + Sync>>; 3],
     /// Trained although it is FP8: the ranks hold its master between them.
     sharded: bool,
     /// The latest cast of each [`Operand`].
@@ -62,6 +70,8 @@ pub(crate) struct Slot {
     /// Whether it was built under `weights_in_f16`.
     pub is_built_narrow: bool,
     pub device: Device,
+    /// The files that the weight was loaded from, which stay open for as long as the layer lives.
+    pub origin: Option<Arc<Origin>>,
     pub frozen: Arc<Frozen>,
     pub kept_casts: KeptCasts,
     pub mirror: Mirror,
@@ -104,8 +114,8 @@ impl Slot {
             name: None,
             fp8: None,
             tied_head: None,
-            base: Weak::new(),
-            adapter: None,
+            adapts: None,
+            adapters: Default::default(),
             sharded: false,
             health: Default::default(),
             live_gradients: 0,
@@ -120,6 +130,7 @@ impl Slot {
             dtype: narrowed_from.unwrap_or(tensor.dtype()),
             is_built_narrow: narrowed_from.is_some(),
             device: tensor.device().clone(),
+            origin: attached::find(tensor.id()),
             frozen: Frozen::of(tensor.id()),
             kept_casts: KeptCasts::default(),
             mirror: Mirror::default(),
@@ -136,6 +147,7 @@ impl Slot {
     pub fn join_as(tensor: &Tensor, role: Role, narrowed_from: Option<DType>) -> Arc<Self> {
         let slot = attached::find_or(tensor.id(), || Self::new(tensor, narrowed_from));
         slot.state().roles[role as usize] = true;
+        Origin::note_slot(tensor.id(), &slot);
         slot
     }
 
@@ -169,6 +181,21 @@ impl Slot {
         self.state().weight.clone()
     }
 
+    /// The weight's values outside the graph, as exact as the slot has them.
+    pub fn values(&self) -> Result<Tensor> {
+        match self.weight() {
+            Weight::Tensor(tensor) => Ok(tensor.detach()),
+            Weight::Fp8(_) if self.is_sharded() => Err(Error::Sharded { name: self.label() }),
+            Weight::Fp8(codes) => backend::of(&self.device)?.dequantize(&codes.plain, DType::F32),
+        }
+    }
+
+    /// Gives a constant weight other values, which are on its device.
+    pub fn replace_constant(&self, values: Tensor) {
+        let mut state = self.state();
+        (state.weight, state.writes) = (Weight::Tensor(values), state.writes + 1);
+    }
+
     /// Whether the weight is a tensor of another dtype than the layer's, which candle's ops cannot use.
     pub fn is_narrowed(&self) -> bool {
         matches!(&self.state().weight, Weight::Tensor(tensor) if tensor.dtype() != self.dtype)
@@ -192,12 +219,29 @@ impl Slot {
         self.state().name = Some(name.to_owned());
     }
 
-    pub fn adapter<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        self.state().adapter.clone()?.downcast().ok()
+    pub fn adapter<T: Any + Send + Sync>(&self, role: Role) -> Option<Arc<T>> {
+        self.state().adapters[role as usize].clone()?.downcast().ok()
     }
 
-    pub fn set_adapter(&self, adapter: Option<Arc<dyn Any + Send + Sync>>) {
-        let _dropped_after_the_lock = std::mem::replace(&mut self.state().adapter, adapter);
+    pub fn has_adapter(&self) -> bool {
+        self.state().adapters.iter().any(Option::is_some)
+    }
+
+    pub fn set_adapter(&self, role: Role, adapter: Option<Arc<dyn Any + Send + Sync>>) {
+        let _dropped_after_the_lock =
+            std::mem::replace(&mut self.state().adapters[role as usize], adapter);
+    }
+
+    pub fn adapts(&self) -> Option<Adapts> {
+        self.state().adapts.clone()
+    }
+
+    pub fn set_adapts(&self, adapts: Option<Adapts>) {
+        self.state().adapts = adapts;
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.state().adapts.is_some()
     }
 
     pub fn is_sharded(&self) -> bool {

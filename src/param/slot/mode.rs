@@ -1,25 +1,21 @@
-//! How a converted layer multiplies, and how its recipe reaches weights that are in no VarMap.
+//! How a converted layer multiplies.
 
-use std::cell::RefCell;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use candle_core::{Tensor, TensorId};
+use candle_core::Tensor;
 
-use super::Slot;
+use super::{Role, Slot};
 use crate::autograd::modes;
 use crate::backend::{self, Arithmetic, Fp8Weight, Weight};
 use crate::fp8::Recipe;
-
-thread_local! {
-    static FP8_CONSTANTS: RefCell<Vec<Weak<Slot>>> = const { RefCell::new(Vec::new()) };
-}
+use crate::param::Origin;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Fp8Mode {
     pub exact: bool,
     pub accumulates_fast: bool,
     pub recipe: Recipe,
-    /// Whether the user named the recipe. If not, it may follow a checkpoint or an adapter.
+    /// Whether the user named the recipe. If not, it may follow a checkpoint.
     pub is_chosen: bool,
     /// For a narrow layer beside wide ones: it is stored as they are, but rounds no operand.
     pub is_unrounded: bool,
@@ -71,28 +67,14 @@ impl Slot {
     pub fn in_fp8(tensor: &Tensor, codes: Fp8Weight, mode: Fp8Mode) -> Arc<Self> {
         let slot = Self::private(tensor);
         slot.state().weight = Weight::Fp8(codes);
+        slot.state().roles[Role::Linear as usize] = true;
         slot.convert(mode);
-        FP8_CONSTANTS.with_borrow_mut(|known| {
-            known.retain(|slot| slot.strong_count() > 0);
-            known.push(Arc::downgrade(&slot));
-        });
+        Origin::note_slot(tensor.id(), &slot);
         slot
-    }
-
-    /// The slot of a layer that was built from the constant `id`, even if it kept only its FP8 cast.
-    pub fn of_constant(id: TensorId) -> Option<Arc<Self>> {
-        Self::find_by_id(id).or_else(|| {
-            FP8_CONSTANTS.with_borrow(|known| {
-                known.iter().filter_map(Weak::upgrade).find(|slot| slot.id == id)
-            })
-        })
     }
 
     pub fn convert(&self, mode: Fp8Mode) {
         self.state().fp8 = Some(mode);
-        if mode.is_chosen {
-            self.pass_on_recipe(mode.recipe);
-        }
     }
 
     /// Gives the head that is tied to this table a mode, without converting its weight. It casts
@@ -121,42 +103,12 @@ impl Slot {
         }
         if let Some(mode) = self.fp8().filter(|mode| mode.accepts(recipe)) {
             self.state().fp8 = Some(Fp8Mode { recipe, ..mode });
-            self.pass_on_recipe(recipe);
         }
     }
 
-    /// Marks this slot as an adapter of `base`.
-    pub fn set_base(&self, base: &Arc<Self>) {
-        self.state().base = Arc::downgrade(base);
-    }
-
-    pub fn forget_base(&self) {
-        self.state().base = Weak::new();
-    }
-
-    pub fn is_adapter(&self) -> bool {
-        self.state().base.strong_count() > 0
-    }
-
-    /// A base that is stored in FP8 is in no VarMap, so only its adapter can tell it the recipe.
-    fn pass_on_recipe(&self, recipe: Recipe) {
-        let Some(base) = self.state().base.upgrade() else { return };
-        if matches!(base.weight(), Weight::Fp8(_)) && !base.is_sharded() {
-            base.suggest_recipe(recipe);
-        }
-    }
-
-    /// A warning, if living slots that this thread made with [`Self::in_fp8`] lack `recipe` by default.
-    pub fn constants_without(recipe: Recipe) -> Option<String> {
-        let count = FP8_CONSTANTS.with_borrow(|known| {
-            let modes = known.iter().filter_map(|slot| slot.upgrade()?.fp8());
-            modes.filter(|mode| !mode.is_chosen && mode.recipe != recipe).count()
-        });
-        (count > 0).then(|| {
-            format!(
-                "{count} layer(s) from `frozen_as_fp8` have no converted adapter, and lack the \
-                 {recipe} recipe. If they are this model's, build them in `frozen_as_fp8_with`"
-            )
-        })
+    /// Whether it is a constant from `frozen_as_fp8` that has another recipe by default, and not by choice.
+    pub fn is_constant_without(&self, recipe: Recipe) -> bool {
+        let is_constant = matches!(self.weight(), Weight::Fp8(_)) && !self.is_sharded();
+        is_constant && self.fp8().is_some_and(|mode| !mode.is_chosen && mode.recipe != recipe)
     }
 }

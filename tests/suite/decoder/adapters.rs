@@ -1,32 +1,105 @@
 use super::*;
 
 #[test]
-fn adapters_start_at_the_base_have_pefts_names_and_are_all_that_changes() -> Result<()> {
-    let (ids, varmap) = (text(6)?, VarMap::new());
-    let model = constant("llama3")?.with_lora(Lora::new(2, 4.0), seeded(&varmap, 0))?;
-    assert_eq!(values(&model.logits(&ids)?), values(&constant("llama3")?.logits(&ids)?));
-    let name = "base_model.model.model.layers.1.mlp.down_proj.lora_A.weight";
-    assert_eq!(entry(&varmap, name).dims(), [2, 24]);
+fn over_variables_or_constants_only_the_adapters_train_and_they_save_for_peft() -> Result<()> {
+    let (ids, folder) = (text(6)?, tempfile::tempdir()?);
+    let original = values(&constant("llama3")?.logits(&ids)?);
+    let from_candle = || -> Result<_> {
+        let config = DecoderConfig::from_json(&changed_config("llama3", json!({}))?)?;
+        let tensors = trainable("llama3")?
+            .1
+            .data()
+            .lock()
+            .unwrap()
+            .iter()
+            .map(|(name, var)| (name.clone(), var.detach()))
+            .collect();
+        Ok(Decoder::new(&config, nn::VarBuilder::from_tensors(tensors, DType::F32, CPU))?)
+    };
+    let mut results = Vec::new();
+    for model in [constant("llama3")?, trainable("llama3")?.0, from_candle()?] {
+        let adapters = Adapters::attach(&model, Lora::new(2, 4.0), |name| name.contains("layers"))?;
+        assert_fails!(Adapters::attach(&model, Lora::new(2, 4.0), |_| true), Error::AlreadyAdapted);
+        assert_eq!(values(&model.logits(&ids)?), original);
+        let name = "base_model.model.model.layers.1.mlp.down_proj.lora_A.weight";
+        assert_eq!(
+            (entry(adapters.varmap(), name).dims(), adapters.adapted().count()),
+            (&[2, 24][..], 2 * 7)
+        );
+        train(&model, &mut optimizer_at(adapters.varmap(), OptLevel::O0, rate(0.02))?, 3)?;
+        assert_eq!(values(&nn::without_adapters(|| model.logits(&ids))?), original);
 
-    let before = snapshot(&varmap);
-    train(&model, &mut optimizer_at(&varmap, OptLevel::O0, rate(0.02))?, 3)?;
-    assert_eq!((before.len(), model.adapters().len()), (2 * 7 * 2, 2 * 7));
-    assert!(snapshot(&varmap).iter().all(|(name, after)| *after != before[name]));
-
-    // The untouched files and the deltas make up the whole of the trained model.
-    let (merged, weights) = trainable("llama3")?;
-    for (name, adapter) in model.adapters() {
-        let weight = entry(&weights, &name);
-        weight.set(&(weight.as_tensor() + adapter.delta()?)?)?;
+        adapters.save(&folder, None)?;
+        let reloaded = constant("llama3")?;
+        Adapters::load(&reloaded, &folder)?;
+        results.push(values(&model.logits(&ids)?));
+        assert_eq!(Some(&values(&reloaded.logits(&ids)?)), results.last());
     }
-    assert_close(&merged.logits(&ids)?, &model.logits(&ids)?, 1e-5);
+    assert!(results.iter().all(|logits| *logits == results[0] && *logits != original));
+    let config: Value =
+        serde_json::from_slice(&fs::read(folder.path().join("adapter_config.json"))?)?;
+    assert_eq!(
+        (&config["task_type"], &config["target_modules"][0]),
+        (&json!("CAUSAL_LM"), &json!("down_proj"))
+    );
+    Ok(())
+}
 
-    let folder = tempfile::tempdir()?;
-    let file = folder.path().join("adapter_model.safetensors");
-    Fp8Model::new(&varmap).export(&file)?;
-    let saved = nn::streaming_var_builder(&[file], None, DType::F32, CPU)?;
-    let reloaded = constant("llama3")?.with_lora(Lora::new(2, 4.0), saved)?;
-    assert_eq!(values(&reloaded.logits(&ids)?), values(&model.logits(&ids)?));
+#[test]
+fn every_export_of_an_fp8_base_has_the_original_weights_and_the_training() -> Result<()> {
+    let (ids, folder, varmap) = (text(6)?, tempfile::tempdir()?, VarMap::new());
+    let (files, exact) = (Pretrained::open(&[tiny("llama3")], &varmap)?, constant("llama3")?);
+    let model =
+        nn::frozen_as_fp8(|| Decoder::new(exact.config(), files.constants(DType::F32, CPU)))?;
+    let exported = || anyhow::Ok(Decoder::load(&folder, None, DType::F32, CPU)?.logits(&ids)?);
+    model.export(&folder, ExportFormat::F32)?;
+    assert_eq!(values(&exported()?), values(&exact.logits(&ids)?));
+
+    let adapters = Adapters::attach(&varmap, Lora::new(4, 8.0), |_| true)?;
+    let (handle, optimizer) =
+        initialize(&varmap, nn::AdamW::new_lr(varmap.all_vars(), 0.02)?, OptLevel::O2)?;
+    train(&model, &mut optimizer.into(), 10)?;
+    adapters.save(&folder, None)?;
+    Adapters::load(&exact, &folder)?;
+    let path = folder.path().join("model.safetensors");
+    let writers: [&dyn Fn() -> msamp::Result<()>; 4] = [
+        &|| model.export(&folder, ExportFormat::F32),
+        &|| files.export(&path),
+        &|| handle.export(&path),
+        &|| adapters.export_merged(&path),
+    ];
+    for write in writers {
+        fs::remove_file(&path)?;
+        write()?;
+        assert_close(&exported()?, &exact.logits(&ids)?, 1e-5);
+    }
+    Ok(())
+}
+
+#[test]
+fn every_kind_trains_at_o2_in_f32_and_bf16_and_a_cache_follows_it() -> Result<()> {
+    let lora = || Lora::new(2, 4.0).targets(["q_proj"]);
+    let kinds = [
+        lora().targets(["embed_tokens", "lm_head"]),
+        lora().targets(["embed_tokens", "up_proj"]).dora(true).dropout(0.1),
+        lora().also_train(["embed_tokens", "norm"]),
+        lora().also_train(["lm_head"]),
+        lora().trainable_tokens(text(13)?.get(0)?.to_vec1()?),
+    ];
+    for (lora, dtype) in kinds.iter().flat_map(|lora| [(lora, DType::F32), (lora, DType::BF16)]) {
+        let model = nn::frozen_as_fp8(|| Decoder::load(tiny("qwen3"), None, dtype, CPU))?
+            .with_recompute(true);
+        let adapters = Adapters::attach(&model, lora.clone(), |_| true)?;
+        let mut optimizer = optimizer_at(adapters.varmap(), OptLevel::O2, rate(0.03))?;
+        let (before, ids, mut cache) = (scalar(&text_loss(&model)?), text(4)?, Cache::new());
+        model.next_logits(&ids, &mut cache)?;
+        nn::seed_dropout(0);
+        train(&model, &mut optimizer, 12)?;
+        assert!(scalar(&text_loss(&model)?) < before - 0.3, "{lora:?} in {dtype:?}");
+        assert_eq!(scalar(&nn::without_adapters(|| text_loss(&model))?), before);
+        let anew = model.next_logits(&Tensor::cat(&[&ids, &ids], 1)?, &mut Cache::new())?;
+        assert_eq!(values(&model.next_logits(&ids, &mut cache)?), values(&anew));
+    }
     Ok(())
 }
 
@@ -35,10 +108,8 @@ fn adapters_learn_over_a_frozen_fp8_base_with_or_without_recomputation() -> Resu
     let exact = scalar(&text_loss(&constant("llama")?)?);
     let mut trained = Vec::new();
     for recompute in [false, true] {
-        let varmap = VarMap::new();
-        let model = nn::frozen_as_fp8(|| constant("llama"))?
-            .with_recompute(recompute)
-            .with_lora(Lora::new(4, 8.0), seeded(&varmap, 0))?;
+        let model = nn::frozen_as_fp8(|| constant("llama"))?.with_recompute(recompute);
+        let varmap = adapt(&model, Lora::new(4, 8.0))?;
         let before = scalar(&text_loss(&model)?);
         assert!(before != exact && (before / exact - 1.0).abs() < 0.03);
         train(&model, &mut optimizer_at(&varmap, OptLevel::O2, rate(0.02))?, 20)?;
@@ -50,47 +121,26 @@ fn adapters_learn_over_a_frozen_fp8_base_with_or_without_recomputation() -> Resu
 }
 
 #[test]
-fn bad_adapters_are_refused_before_any_variable_is_made() -> Result<()> {
-    let varmap = VarMap::new();
-    let vb = seeded(&varmap, 0);
-    for lora in [
-        Lora::new(0, 1.0),
-        Lora::new(usize::MAX, 1.0),
-        Lora::new(2, f64::NAN),
-        Lora::new(2, 1.0).dropout(1.0),
-        Lora::new(2, 1.0).targets(["q_proj", "proj"]),
-        Lora::new(2, 1.0).targets([""; 0]),
-    ] {
+fn only_the_targets_get_adapters() -> Result<()> {
+    let (model, lora) = (constant("qwen3")?, Lora::new(2, 4.0));
+    for targets in [&["q_proj", "proj"][..], &[]] {
         assert_fails!(
-            constant("llama")?.with_lora(lora, vb.clone()),
-            Error::InvalidArgument { .. }
+            model.config().check_lora(&lora.clone().targets(targets.to_vec())),
+            Error::NoMatch { .. }
         );
     }
-    let lora = Lora::new(2, 4.0);
-    let other_dtype = constant("llama")?.with_lora(lora.clone(), vb.to_dtype(DType::F16));
-    assert_fails!(other_dtype, Error::InvalidArgument { .. });
-    let adapted = constant("llama")?.with_lora(lora.clone(), seeded(&VarMap::new(), 0))?;
-    assert_fails!(adapted.with_lora(lora, vb), Error::InvalidArgument { .. });
-    assert!(varmap.all_vars().is_empty());
-    Ok(())
-}
-
-#[test]
-fn only_the_targets_get_adapters() -> Result<()> {
-    let lora = Lora::new(2, 4.0).targets(["v_proj", "layers.1.mlp.up_proj"]);
-    let model = constant("qwen3")?.with_lora(lora, seeded(&VarMap::new(), 0))?;
-    let names: Vec<_> = model.adapters().into_iter().map(|(name, _)| name).collect();
-    let expected = ["0.self_attn.v_proj", "1.self_attn.v_proj", "1.mlp.up_proj"];
-    assert_eq!(names, expected.map(|path| format!("model.layers.{path}.weight")));
+    let adapters =
+        Adapters::attach(&model, lora.targets(["v_proj", "layers.1.mlp.up_proj"]), |_| true)?;
+    let expected = ["0.self_attn.v_proj", "1.mlp.up_proj", "1.self_attn.v_proj"];
+    assert!(adapters.adapted().eq(expected.map(|path| format!("model.layers.{path}.weight"))));
     Ok(())
 }
 
 #[test]
 fn dropout_has_the_gradients_of_composed_layers_and_is_off_without_a_graph() -> Result<()> {
     let build = |drop_p, dtype| -> Result<(Decoder, VarMap)> {
-        let (varmap, lora) = (VarMap::new(), Lora::new(2, 4.0).dropout(drop_p));
-        let base = Decoder::load(tiny("qwen3"), None, dtype, CPU)?;
-        let model = base.with_lora(lora, seeded(&varmap, 0).to_dtype(dtype))?;
+        let model = Decoder::load(tiny("qwen3"), None, dtype, CPU)?;
+        let varmap = adapt(&model, Lora::new(2, 4.0).dropout(drop_p))?;
         for var in varmap.all_vars() {
             var.set(&(normal(1, var.dims()) * 0.2)?.to_dtype(dtype)?)?;
         }

@@ -143,9 +143,8 @@ fn other_spellings_of_a_config_give_the_same_model() -> Result<()> {
 #[test]
 fn an_export_loads_as_the_model_with_its_adapters_merged() -> Result<()> {
     for name in MODELS {
-        let (folder, varmap) = (tempfile::tempdir()?, VarMap::new());
-        let model =
-            constant(name)?.with_lora(Lora::new(2, 4.0).targets(["o_proj"]), seeded(&varmap, 0))?;
+        let (folder, model) = (tempfile::tempdir()?, constant(name)?);
+        let varmap = adapt(&model, Lora::new(2, 4.0).targets(["o_proj"]))?;
         train(&model, &mut optimizer_at(&varmap, OptLevel::O0, rate(0.02))?, 3)?;
         for (format, tolerance) in [(ExportFormat::F32, 1e-5), (ExportFormat::Bf16, 0.02)] {
             model.export(&folder, format)?;

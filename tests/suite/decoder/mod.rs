@@ -3,13 +3,14 @@
 mod adapters;
 mod caches;
 mod files;
+mod peft;
 mod sampling;
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use msamp::models::{Cache, Decoder, DecoderConfig, ExportFormat, Generation, IGNORE_INDEX, Lora};
+use msamp::models::{Cache, Decoder, DecoderConfig, ExportFormat, Generation, IGNORE_INDEX};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -30,6 +31,11 @@ fn constant(name: &str) -> msamp::Result<Decoder> {
 pub fn trainable(name: &str) -> Result<(Decoder, VarMap)> {
     let varmap = VarMap::new();
     Ok((Decoder::load(tiny(name), Some(&varmap), DType::F32, CPU)?, varmap))
+}
+
+/// Attaches adapters, and gives the VarMap that has them.
+fn adapt(model: &Decoder, lora: Lora) -> Result<VarMap> {
+    Ok(Adapters::attach(model, lora, |name| name != "lm_head.weight")?.varmap().clone())
 }
 
 fn config_with(changes: Value) -> Result<String> {
@@ -216,8 +222,7 @@ fn a_refused_call_and_a_clone_leave_the_cache_as_it_was() -> Result<()> {
     assert_fails!(model.next_logits(&outside, &mut cache), Error::InvalidArgument { .. });
     assert_eq!(values(&model.next_logits(&rest, &mut cache)?), values(&expected));
 
-    let adapted = model.with_lora(Lora::new(2, 4.0), seeded(&VarMap::new(), 0))?;
-    assert_fails!(adapted.next_logits(&rest, &mut cache), Error::Mismatch { .. });
+    assert_fails!(constant("llama")?.next_logits(&rest, &mut cache), Error::Mismatch { .. });
     Ok(())
 }
 

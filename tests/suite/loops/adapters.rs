@@ -1,5 +1,3 @@
-use msamp::Adapters;
-use msamp::models::{Decoder, ExportFormat, Lora};
 use serde_json::{Value, json};
 
 use super::{Reference, data, layer, tensors_in};
@@ -7,17 +5,6 @@ use crate::support::*;
 
 fn config_in(folder: &std::path::Path) -> Result<Value> {
     Ok(serde_json::from_slice(&std::fs::read(folder.join("adapter_config.json"))?)?)
-}
-
-/// Fills every B, which starts at zero.
-fn stir(varmap: &VarMap) -> Result<()> {
-    for (seed, name) in
-        snapshot(varmap).keys().enumerate().filter(|(_, name)| name.contains("lora_B"))
-    {
-        let var = entry(varmap, name);
-        var.set(&(normal(seed as u64, var.dims()) * 0.1)?.to_dtype(var.dtype())?)?;
-    }
-    Ok(())
 }
 
 #[test]
@@ -72,7 +59,7 @@ fn only_the_adapters_train_and_they_switch_off_and_come_off() -> Result<()> {
         (handle.report().converted.len(), handle.report().trained_values),
         (7, 4 * (64 + 40))
     );
-    assert_fails!(optimizer.unfreeze(layer("a.")), Error::InvalidArgument { .. });
+    assert_fails!(optimizer.unfreeze(layer("a.")), Error::FrozenUnderAdapters { .. });
     let reference = scalar(&model.loss(0)?);
     nn::seed_dropout(0);
     model.train(&mut optimizer, 0..40)?;
@@ -82,7 +69,7 @@ fn only_the_adapters_train_and_they_switch_off_and_come_off() -> Result<()> {
 
     adapters.remove();
     assert_eq!((snapshot(&varmap), scalar(&model.loss(0)?)), (base, reference));
-    assert_fails!(adapters.save(tempfile::tempdir()?, None), Error::InvalidArgument { .. });
+    assert_fails!(adapters.save(tempfile::tempdir()?, None), Error::NoAdapters);
     let mut whole = LbAdamW::from_varmap(&varmap, Default::default())?;
     whole.configure(|options| options.strict = true)?;
     model.train(&mut whole, 0..1)
@@ -100,9 +87,17 @@ fn a_base_held_only_in_fp8_is_merged_from_its_file() -> Result<()> {
     model.train(&mut optimizer, 0..30)?;
     assert!(scalar(&model.loss(0)?) < 0.3 * before);
     assert_fails!(adapters.merge(), Error::Mismatch { .. });
-    assert_fails!(weights.export(folder.path().join("base")), Error::InvalidArgument { .. });
     adapters.save(&folder, None)?;
     adapters.export_merged(folder.path().join("merged"))?;
+    weights.export(folder.path().join("by the files"))?;
+    Fp8Model::new(&varmap).export(folder.path().join("by the VarMap"))?;
+    let bytes = |name| std::fs::read(folder.path().join(name)).unwrap();
+    assert!(bytes("merged") == bytes("by the files") && bytes("merged") == bytes("by the VarMap"));
+    drop((model, adapters));
+    assert_fails!(
+        weights.export(folder.path().join("without its training")),
+        Error::Mismatch { .. }
+    );
 
     let exact = Reference::new()?;
     Adapters::load(&exact.varmap, &folder)?.merge()?;
@@ -142,54 +137,43 @@ fn they_reach_weight_recompute_and_the_fused_loss() -> Result<()> {
 }
 
 #[test]
-fn whole_blocks_use_them_as_they_do_their_own() -> Result<()> {
-    let (path, ids) = (data().join("../models/llama"), Tensor::new(&[[1u32, 5, 9, 2, 7, 3]], CPU)?);
-    let (base, own_map, lora) =
-        (VarMap::new(), VarMap::new(), Lora::new(2, 4.0).targets(["q_proj", "down_proj"]));
-    let attached = Decoder::load(&path, Some(&base), DType::F32, CPU)?;
-    let targets = ids.roll(-1, 1)?;
-    let plain = scalar(&attached.loss(&ids, &targets)?);
-    Adapters::attach(&base, lora.clone(), |_| true)?;
-    let own = Decoder::load(&path, None, DType::F32, CPU)?.with_lora(lora, seeded(&own_map, 0))?;
-    stir(&own_map)?;
-    Fp8Model::new(&base)
-        .set(snapshot(&own_map).keys().map(|name| (name, entry(&own_map, name).detach())))?;
-    let folder = tempfile::tempdir()?;
-    let [first, second] =
-        [(&attached, &base), (&own, &own_map)].map(|(model, varmap)| -> Result<_> {
-            assert_eq!(scalar(&nn::without_adapters(|| model.loss(&ids, &targets))?), plain);
-            let grads = model.loss(&ids, &targets)?.backward()?;
-            let gradients: Vec<_> = snapshot(&own_map)
-                .keys()
-                .map(|name| values(grads.get(&entry(varmap, name)).unwrap()))
-                .collect();
-            model.export(&folder, ExportFormat::F32)?;
-            Ok((gradients, std::fs::read(folder.path().join("model.safetensors"))?))
-        });
-    assert!(first? == second?);
-    Ok(())
-}
-
-#[test]
 fn bad_requests_are_refused_and_change_nothing() -> Result<()> {
     let (model, varmap) = Mlp::seeded(0)?;
     let (before, lora) = (snapshot(&varmap), || Lora::new(2, 4.0));
-    assert_fails!(Adapters::attach(&varmap, lora(), layer("z.")), Error::InvalidArgument { expected, .. } if expected.contains("a.weight"));
+    assert_fails!(Adapters::attach(&varmap, lora(), layer("z.")), Error::NoMatch { names, .. } if names == ["a.weight", "b.weight", "c.weight"]);
+    let attach = |lora| Adapters::attach(&varmap, lora, |_| true);
     for bad in [
         Lora::new(0, 1.0),
         Lora::new(2, f64::NAN),
         lora().dropout(1.0),
+        lora().rank_pattern([("a", 0)]),
+        lora().alpha_pattern([("(", 1.0)]),
+    ] {
+        assert_fails!(attach(bad), Error::InvalidArgument { .. });
+    }
+    for bad in [
         lora().targets(["a", "z"]),
         lora().also_train(["z"]),
+        lora().rank_pattern([("z", 1)]),
+        lora().trainable_tokens([0]),
     ] {
-        assert_fails!(Adapters::attach(&varmap, bad, |_| true), Error::InvalidArgument { .. });
+        assert_fails!(attach(bad), Error::NoMatch { .. });
     }
+    let on_a = || lora().targets(["a"]);
+    assert_fails!(
+        attach(on_a().trainable_tokens_of("c", [8])),
+        Error::IndexOutOfRange { index: 8, count: 8, .. }
+    );
+    assert_fails!(attach(on_a().trainable_tokens_of("c", [1, 1])), Error::InvalidArgument { .. });
+    assert_fails!(attach(on_a().trainable_tokens_of("a", [1])), Error::ConflictingSettings { .. });
+    assert_fails!(attach(Lora::open(data())?.seed(1)), Error::ConflictingSettings { .. });
+    assert_fails!(Adapters::attach(&VarMap::new(), lora(), |_| true), Error::NoLayersToAdapt);
     assert_eq!(snapshot(&varmap), before);
 
     let mut too_early = optimizer_at(&varmap, OptLevel::O2, rate(0.01))?;
     Adapters::attach(&varmap, lora(), layer("b."))?;
-    assert_fails!(Adapters::attach(&varmap, lora(), layer("a.")), Error::InvalidArgument { .. });
-    assert_fails!(too_early.backward_step(&model.loss(0)?), Error::InvalidArgument { .. });
+    assert_fails!(Adapters::attach(&varmap, lora(), layer("a.")), Error::AlreadyAdapted);
+    assert_fails!(too_early.backward_step(&model.loss(0)?), Error::AdaptersNotInOptimizer);
     model.train(&mut optimizer_at(&varmap, OptLevel::O2, rate(0.01))?, 0..1)?;
 
     let weights = Reference::files(&VarMap::new())?.allow_new(layer("c."));
@@ -215,8 +199,9 @@ fn a_config_is_read_as_saved_on_windows_and_other_variants_are_refused() -> Resu
         Adapters::load(&run.varmap, &folder)
     };
     let before = snapshot(&run.varmap);
-    assert_fails!(load_with("use_dora", json!(true)), Error::ModelConfig { .. });
-    assert_fails!(load_with("lora_dropout", json!("0.1")), Error::ModelConfig { .. });
+    assert_fails!(load_with("lora_bias", json!(true)), Error::UnsupportedAdapter { field, .. } if field == "lora_bias");
+    assert_fails!(load_with("use_dora", json!(true)), Error::Mismatch { .. });
+    assert_fails!(load_with("lora_dropout", json!("0.1")), Error::CorruptFile { .. });
     assert_fails!(load_with("r", json!(8)), Error::Mismatch { .. });
     assert_fails!(load_with("modules_to_save", Value::Null), Error::Mismatch { .. });
     assert_eq!(snapshot(&run.varmap), before);
@@ -242,6 +227,60 @@ fn an_optimizer_of_merged_adapters_is_refused_for_the_next_ones() -> Result<()> 
     let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.01))?;
     first.merge()?;
     Adapters::attach(&varmap, Lora::new(2, 4.0), |_| true)?;
-    assert_fails!(optimizer.backward_step(&model.loss(0)?), Error::InvalidArgument { .. });
+    assert_fails!(optimizer.backward_step(&model.loss(0)?), Error::AdaptersNotInOptimizer);
     Ok(())
+}
+
+#[test]
+fn a_new_head_must_train_whichever_way_the_model_is_given() -> Result<()> {
+    for is_from_the_files_builder in [true, false] {
+        let varmap = VarMap::new();
+        let weights = Reference::files(&varmap)?.allow_new(layer("new."));
+        let vb = weights.variables(DType::F32, CPU);
+        let of_head = if is_from_the_files_builder { vb.clone() } else { seeded(&varmap, 0) };
+        let _layers =
+            (nn::linear(32, 32, vb.pp("b"))?, nn::linear_no_bias(32, 3, of_head.pp("new"))?);
+        let lora = || Lora::new(2, 4.0).targets(["b"]);
+        assert_fails!(Adapters::attach(&weights, lora(), |_| true), Error::Mismatch { name, .. } if name == "new.weight");
+        drop((weights, vb, of_head));
+        assert_fails!(Adapters::attach(&varmap, lora(), |_| true), Error::Mismatch { name, .. } if name == "new.weight");
+        Adapters::attach(&varmap, lora().also_train(["new"]), |_| true)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_is_refused_under_another_alpha() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("run");
+    let start = |alpha| -> Result<_> {
+        let (model, varmap) = Mlp::seeded(0)?;
+        Adapters::attach(&varmap, Lora::new(4, alpha), |_| true)?;
+        Ok((model, optimizer_at(&varmap, OptLevel::O2, rate(0.01))?))
+    };
+    let (model, mut optimizer) = start(8.0)?;
+    model.train(&mut optimizer, 0..3)?;
+    optimizer.save_checkpoint(&path)?;
+    let (_other, mut optimizer) = start(32.0)?;
+    assert_fails!(optimizer.load_checkpoint(&path), Error::Mismatch { name, .. } if name.contains("lora_A"));
+    let (same, mut optimizer) = start(8.0)?;
+    optimizer.load_checkpoint(&path)?;
+    assert_eq!(scalar(&same.loss(0)?), scalar(&model.loss(0)?));
+    Ok(())
+}
+
+/// The release wrote it after three steps of `a` and `b` of `Mlp::seeded(0)` in `LoraLinear`s, with all else training too.
+#[test]
+fn a_released_checkpoint_whose_adapters_lack_pefts_prefix_loads() -> Result<()> {
+    let path = data().join("../checkpoint-v1-lora.safetensors");
+    let (model, varmap) = Mlp::seeded(1)?;
+    Adapters::attach(&varmap, Lora::new(2, 4.0).targets(["a", "b"]), |_| true)?;
+    let (handle, mut optimizer) = initialize(&varmap, None, OptLevel::O2)?;
+    handle.load_checkpoint(&mut optimizer, &path)?;
+    let (saved, loaded) = (tensors_in(&path), state_tensors(&optimizer)?);
+    assert_eq!((optimizer.applied_steps(), loaded.len()), (3, saved.len() - 1));
+    for (key, found) in loaded {
+        assert_eq!(found, values(&saved[&key.replace("base_model.model.", "")]), "{key}");
+    }
+    model.train(&mut optimizer, 3..4)
 }

@@ -5,6 +5,7 @@ mod average;
 mod custom_rule;
 mod freezing;
 mod pretrained;
+mod whole_modules;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -149,7 +150,7 @@ fn groups_can_be_cleared_and_a_bad_one_changes_nothing() -> Result<()> {
     assert!(state_bytes(&optimizer)? == plain);
     optimizer.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
     assert_fails!(
-        optimizer.add_group(ParamGroup::matching(layer("a."))),
+        optimizer.set_group(ParamGroup::matching(layer("a."))),
         Error::InvalidArgument { .. }
     );
     assert!(state_bytes(&optimizer)? != plain);

@@ -109,3 +109,46 @@ fn an_export_has_what_the_model_did_not_read_and_keeps_a_tie() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_file_shards_an_index_a_folder_and_a_checkpoint_all_load() -> Result<()> {
+    let (folder, checkpoint) =
+        (super::data().join("../models/llama3"), tempfile::NamedTempFile::new()?);
+    let ((_model, expected), index) =
+        (crate::decoder::trainable("llama3")?, folder.join("model.safetensors.index.json"));
+    optimizer_at(&expected, OptLevel::O0, rate(0.1))?.save_checkpoint(&checkpoint)?;
+    let shards = Pretrained::shards(&index)?;
+    for paths in [shards.clone(), vec![index], vec![folder], vec![checkpoint.path().to_owned()]] {
+        let varmap = VarMap::new();
+        let vb = Pretrained::open(&paths, &varmap)?.variables(DType::F32, CPU);
+        snapshot(&expected).keys().try_for_each(|name| vb.get_unchecked(name).map(drop))?;
+        assert_eq!(snapshot(&varmap), snapshot(&expected));
+        if let [path] = &paths[..] {
+            varmap.all_vars().iter().try_for_each(|var| var.set(&var.zeros_like()?))?;
+            Fp8Model::new(&varmap).load(path)?;
+            assert_eq!(snapshot(&varmap), snapshot(&expected));
+        }
+    }
+    let twice = [shards[0].as_path(), checkpoint.path()];
+    assert_fails!(Pretrained::open(&twice, &VarMap::new()), Error::Mismatch { .. });
+    let second = Pretrained::open(&shards, &expected)?.variables(DType::F32, CPU);
+    assert_fails!(second.get_unchecked("model.norm.weight"), Error::Mismatch { .. });
+    Ok(())
+}
+
+#[test]
+fn frozen_weights_are_exported_from_their_file_for_as_long_as_that_is_the_same() -> Result<()> {
+    let ((_, original), folder) = (Mlp::seeded(0)?, tempfile::tempdir()?);
+    let [base, output] = ["base", "output"].map(|name| folder.path().join(name));
+    original.save(&base)?;
+    let varmap = VarMap::new();
+    let _narrow = Mlp::new(Pretrained::open(&[&base], &varmap)?.variables(DType::BF16, CPU))?;
+    Fp8Model::new(&varmap).export_as(&output, DType::F32)?;
+    assert_eq!(values(&super::tensors_in(&output)["a.weight"]), snapshot(&original)["a.weight"]);
+
+    let files = Pretrained::open(&[&base], &VarMap::new())?;
+    let _model = nn::frozen_as_fp8(|| Ok(Mlp::new(files.constants(DType::F32, CPU)).unwrap()))?;
+    std::fs::File::options().write(true).open(&base)?.set_modified(std::time::UNIX_EPOCH)?;
+    assert_fails!(files.export(&output), Error::FileChanged { .. });
+    Ok(())
+}

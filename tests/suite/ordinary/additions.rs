@@ -202,11 +202,9 @@ fn a_stored_head_is_compared_with_its_table_and_makes_no_variable() -> Result<()
         &path,
     )?;
     let varmap = VarMap::new();
-    let pretrained = msamp::Pretrained::open(&[&path], &varmap)?.variables(DType::F32, CPU);
-    for vb in [pretrained, nn::streaming_var_builder(&[&path], Some(&varmap), DType::F32, CPU)?] {
-        let is_untied = |head| nn::is_stored_untied(&vb.pp(head), &vb.pp("table"), (5, 4));
-        assert!(is_untied("other")? && !is_untied("copy")? && !is_untied("absent")?);
-    }
+    let vb = Pretrained::open(&[&path], &varmap)?.variables(DType::F32, CPU);
+    let is_untied = |head| nn::is_stored_untied(&vb.pp(head), &vb.pp("table"), (5, 4));
+    assert!(is_untied("other")? && !is_untied("copy")? && !is_untied("absent")?);
     assert!(varmap.all_vars().is_empty());
     Ok(())
 }

@@ -91,3 +91,24 @@ fn a_warning_is_seen_once_under_any_logger_unless_our_switch_is_off() -> Result<
     }
     Ok(())
 }
+
+#[test]
+fn a_setting_means_the_same_in_the_config_and_in_the_options() -> Result<()> {
+    let start = |change: fn(&mut Options), config: Config| -> Result<_> {
+        let (_model, varmap) = Mlp::seeded(0)?;
+        let mut adamw = AdamW::from_varmap(&varmap, Default::default())?;
+        adamw.configure(change)?;
+        let optimizer = initialize_with(&varmap, adamw, config)?.1;
+        Ok((entry(&varmap, "a.weight").dtype(), optimizer.options().clone()))
+    };
+    let config = || Config::new(OptLevel::O2);
+    let by_options = start(|options| options.f32_master = true, config())?;
+    assert!(by_options.0 == DType::F32 && by_options == start(|_| (), config().f32_master(true))?);
+    assert_eq!(
+        start(|options| options.f32_master = true, config().f32_master(false))?.0,
+        DType::F16
+    );
+    assert!(start(|_| (), config().factored(true))?.1.factored);
+    assert!(!start(|_| (), config().factored(true).factored(false))?.1.factored);
+    Ok(())
+}

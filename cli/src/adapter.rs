@@ -1,0 +1,43 @@
+//! An adapter in PEFT's files, and the base model that it names.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use msamp::Adapters;
+use msamp::models::Lora;
+use serde_json::{Value, json};
+
+use crate::folder::{self, ADAPTER, ADAPTER_CONFIG};
+use crate::hub::ModelFiles;
+
+pub struct Adapter {
+    pub files: ModelFiles,
+    pub weights: PathBuf,
+    pub lora: Lora,
+    json: Value,
+}
+
+impl Adapter {
+    pub fn open(files: ModelFiles) -> Result<Self> {
+        let (json, weights) = (files.json(ADAPTER_CONFIG)?, files.get(ADAPTER)?);
+        let lora = Lora::open(weights.with_file_name("")).with_context(|| files.name.clone())?;
+        Ok(Self { files, weights, lora, json })
+    }
+
+    /// The model that it was trained on, and that model's revision.
+    pub fn base(&self) -> Result<(&str, Option<&str>)> {
+        let name = self.json["base_model_name_or_path"].as_str();
+        let name =
+            name.with_context(|| format!("the adapter {} names no base model", self.files.name))?;
+        Ok((name, self.json["revision"].as_str().filter(|_| !Path::new(name).is_dir())))
+    }
+}
+
+/// Saves `adapters`, naming the very commit of their `base`.
+pub fn save(adapters: &Adapters, base: &ModelFiles, folder: &Path) -> Result<()> {
+    adapters.save(folder, Some(&base.name))?;
+    let path = folder.join(ADAPTER_CONFIG);
+    let mut config: Value = folder::read_json(&path)?.unwrap_or_default();
+    config["revision"] = json!(base.commit());
+    folder::write_json(&path, &config)
+}

@@ -1,0 +1,93 @@
+//! Where a chat template's text comes from, and how it is saved.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::folder::{self, CHAT_TEMPLATE, TOKENIZER_CONFIG, TOOL_TEMPLATE};
+use crate::hub::ModelFiles;
+use crate::text;
+use crate::vocabulary::Vocabulary;
+
+const CHATML: &str = r"{%- for message in messages %}
+{{- '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}";
+
+/// It needs no token beyond the end of a text.
+const PLAIN: &str = r"{%- for message in messages %}
+{{- '### ' + message.role | capitalize + ':\n' + message.content }}
+{{- eos_token + '\n' if message.role == 'assistant' else '\n\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}";
+
+pub struct Sources {
+    pub default: String,
+    /// For the chats that have tools, where a model has a template apart for them.
+    pub tool_use: Option<String>,
+}
+
+impl Sources {
+    /// As in transformers, files of their own come before the tokenizer's config.
+    pub fn find(files: &ModelFiles) -> Result<Option<Self>> {
+        let read = |name: &str| files.find(name)?.map(|path| text::read(&path)).transpose();
+        if let Some(default) = read(CHAT_TEMPLATE)? {
+            return Ok(Some(Self { default, tool_use: read(TOOL_TEMPLATE)? }));
+        }
+        let inline = &files.settings(TOKENIZER_CONFIG)?["chat_template"];
+        let named = |name: &str| {
+            inline.as_array()?.iter().find(|own| own["name"] == name)?["template"].as_str()
+        };
+        let tool_use = named("tool_use").map(str::to_owned);
+        Ok(inline.as_str().or(named("default")).map(|own| Self { default: own.into(), tool_use }))
+    }
+
+    pub(super) fn of(files: &ModelFiles) -> Result<Self> {
+        Self::find(files)?.with_context(|| {
+            format!(
+                "{} has no chat template: pass --chat-template chatml, plain, a file, or another model",
+                files.name
+            )
+        })
+    }
+
+    /// What `--chat-template` names, other than the model's own.
+    pub(super) fn chosen(choice: &str, vocabulary: &Vocabulary) -> Result<Self> {
+        let opening = vocabulary.decode(&vocabulary.opening)?;
+        let has_start = vocabulary.named.get("bos_token") == Some(&opening);
+        let start = if has_start { "{{- bos_token }}\n" } else { "" };
+        let default = match choice {
+            "chatml" => format!("{start}{CHATML}"),
+            "plain" => format!("{start}{PLAIN}"),
+            path if Path::new(path).is_file() || path.ends_with(".jinja") => {
+                text::read(path.as_ref())?
+            }
+            model => {
+                return ModelFiles::open(model).and_then(|other| Self::of(&other)).context(
+                    "--chat-template must be chatml, plain, model, a Jinja file, or a model that has one",
+                );
+            }
+        };
+        Ok(Self { default, tool_use: None })
+    }
+
+    pub(super) fn all(&self) -> impl Iterator<Item = &String> {
+        [&self.default].into_iter().chain(&self.tool_use)
+    }
+
+    /// Replaces the templates of `folder`, which has a copy of `files`.
+    pub fn save(&self, files: &ModelFiles, folder: &Path) -> Result<()> {
+        folder::write(&folder.join(CHAT_TEMPLATE), &self.default)?;
+        match &self.tool_use {
+            Some(source) => folder::write(&folder.join(TOOL_TEMPLATE), source)?,
+            None => folder::remove(folder, [TOOL_TEMPLATE])?,
+        }
+        let mut settings = files.settings(TOKENIZER_CONFIG)?;
+        if let Some(inline) = settings.get_mut("chat_template") {
+            *inline = json!(self.default);
+            folder::write_json(&folder.join(TOKENIZER_CONFIG), &settings)?;
+        }
+        Ok(())
+    }
+}

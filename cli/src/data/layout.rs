@@ -1,0 +1,336 @@
+//! What a record teaches, from the names of its keys.
+
+use std::cell::Cell;
+
+use anyhow::{Context, Result, bail, ensure};
+use minijinja::Value;
+use minijinja::value::ValueKind;
+
+use crate::chat::{Conversation, list, message, text_of};
+use crate::input::entries;
+
+const NAMES: [&str; 13] = [
+    "messages",
+    "prompt",
+    "completion",
+    "text",
+    "conversations",
+    "instruction",
+    "input",
+    "output",
+    "history",
+    "system",
+    "tools",
+    "chat_template_kwargs",
+    "label",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Layout {
+    Messages,
+    Completion,
+    Text,
+    ShareGpt,
+    Alpaca,
+}
+
+impl Layout {
+    /// The key that holds the prompt, if there is one apart, and the key that holds what is learned.
+    fn keys(self) -> (Option<&'static str>, &'static str) {
+        match self {
+            Self::Messages => (None, "messages"),
+            Self::Completion => (Some("prompt"), "completion"),
+            Self::Text => (None, "text"),
+            Self::ShareGpt => (None, "conversations"),
+            Self::Alpaca => (Some("instruction"), "output"),
+        }
+    }
+
+    pub fn description(self) -> &'static str {
+        match self {
+            Self::Messages => "chats in `messages`",
+            Self::Completion => "`prompt` and `completion`",
+            Self::Text => "`text`",
+            Self::ShareGpt => "ShareGPT `conversations`",
+            Self::Alpaca => "Alpaca `instruction` and `output`",
+        }
+    }
+}
+
+pub enum Lesson {
+    Continuation {
+        prompt: String,
+        answer: String,
+    },
+    Chat(Conversation),
+    Empty,
+    /// Its `label` is false: it shows what not to say.
+    Rejected,
+}
+
+pub struct Reading {
+    pub layout: Option<Layout>,
+    pub lesson: Lesson,
+    pub ignored: Vec<String>,
+    /// The keys of `--column` that the record used.
+    pub mapped: Vec<String>,
+}
+
+/// Checks a value of `--column`.
+pub fn mapping(text: &str) -> Result<String> {
+    let (name, key) =
+        text.split_once('=').context("it must be NAME=KEY, such as prompt=question")?;
+    let name = name.trim().to_lowercase();
+    ensure!(NAMES.contains(&name.as_str()), "NAME must be one of {}", NAMES.join(", "));
+    Ok(format!("{name}={}", key.trim()))
+}
+
+/// Which key of a record means what.
+pub struct Columns {
+    /// Each name, with its key. An empty key matches none.
+    keys: Vec<(&'static str, String)>,
+    /// The keys that `--column` gave.
+    pub given: Vec<String>,
+    /// Those that `--column` speaks of come first.
+    layouts: [Layout; 5],
+    /// Whether a prompt and a completion are a turn each.
+    is_conversational: bool,
+}
+
+impl Columns {
+    pub fn new(mappings: &[String], is_conversational: bool) -> Result<Self> {
+        let pairs: Vec<_> = mappings.iter().filter_map(|pair| pair.split_once('=')).collect();
+        for (index, (name, key)) in pairs.iter().enumerate() {
+            let clashes = |own: &(&str, &str)| own.0 == *name || (own.1 == *key && !key.is_empty());
+            ensure!(
+                !pairs[..index].iter().any(clashes),
+                "--column {name}={key} repeats a name or a key"
+            );
+        }
+        let mapped = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1);
+        let is_taken = |name: &str| pairs.iter().any(|pair| pair.1.eq_ignore_ascii_case(name));
+        let key = |name| mapped(name).unwrap_or(if is_taken(name) { "" } else { name }).to_owned();
+        let mut layouts =
+            [Layout::Messages, Layout::Completion, Layout::Text, Layout::ShareGpt, Layout::Alpaca];
+        layouts.sort_by_key(|layout| {
+            let (prompt, answer) = layout.keys();
+            prompt.into_iter().chain([answer]).filter_map(mapped).all(str::is_empty)
+        });
+        let given =
+            pairs.iter().map(|pair| pair.1.to_owned()).filter(|key| !key.is_empty()).collect();
+        Ok(Self {
+            keys: NAMES.map(|name| (name, key(name))).into(),
+            given,
+            layouts,
+            is_conversational,
+        })
+    }
+
+    fn key(&self, name: &str) -> &str {
+        self.keys.iter().find(|own| own.0 == name).map_or("", |own| &own.1)
+    }
+
+    /// Where `name` is among `keys`. Letter case and stray spaces count only between two that match.
+    fn position<'a>(
+        &self,
+        name: &str,
+        mut keys: impl Iterator<Item = &'a str> + Clone,
+    ) -> Option<usize> {
+        let wanted = Some(self.key(name)).filter(|key| !key.is_empty())?;
+        let exact = keys.clone().position(|key| key == wanted);
+        exact.or_else(|| keys.position(|key| key.trim().eq_ignore_ascii_case(wanted)))
+    }
+
+    pub fn is_header(&self, names: &[String]) -> bool {
+        let has = |name: &str| self.position(name, names.iter().map(String::as_str)).is_some();
+        self.layouts
+            .iter()
+            .map(|own| own.keys())
+            .any(|(prompt, answer)| prompt.is_none_or(has) && has(answer))
+    }
+
+    pub fn read(&self, record: &Value) -> Result<Reading> {
+        let all = entries(record).map(|(key, value)| Field { key, value, is_used: false.into() });
+        let fields = Fields { columns: self, all: all.collect() };
+        let layout = self.layouts.into_iter().find(|own| fields.filled(own.keys().1).is_some());
+        let lesson = match layout {
+            _ if fields.is_rejected() => Lesson::Rejected,
+            Some(layout) => fields.lesson(layout)?,
+            None => fields.require_empty().map(|()| Lesson::Empty)?,
+        };
+        let teaches = !matches!(lesson, Lesson::Empty | Lesson::Rejected);
+        let ignored =
+            fields.all.iter().filter(|own| teaches && !own.is_used.get() && !is_blank(&own.value));
+        let is_used = |key: &&String| {
+            fields
+                .all
+                .iter()
+                .any(|own| own.is_used.get() && own.key.trim().eq_ignore_ascii_case(key))
+        };
+        Ok(Reading {
+            layout,
+            lesson,
+            ignored: ignored.map(|own| own.key.clone()).collect(),
+            mapped: self.given.iter().filter(is_used).cloned().collect(),
+        })
+    }
+}
+
+struct Field {
+    key: String,
+    value: Value,
+    is_used: Cell<bool>,
+}
+
+struct Fields<'a> {
+    columns: &'a Columns,
+    all: Vec<Field>,
+}
+
+fn is_blank(value: &Value) -> bool {
+    match value.kind() {
+        ValueKind::None => true,
+        ValueKind::String => value.as_str().is_some_and(|text| text.trim().is_empty()),
+        ValueKind::Seq | ValueKind::Map => !value.is_true(),
+        _ => false,
+    }
+}
+
+impl Fields<'_> {
+    fn find(&self, name: &str) -> Option<&Field> {
+        Some(&self.all[self.columns.position(name, self.all.iter().map(|own| own.key.as_str()))?])
+    }
+
+    fn filled(&self, name: &str) -> Option<&Value> {
+        self.find(name).map(|own| &own.value).filter(|value| !is_blank(value))
+    }
+
+    /// [`Self::filled`], for a value that is then not ignored.
+    fn take(&self, name: &str) -> Option<&Value> {
+        self.find(name)?.is_used.set(true);
+        self.filled(name)
+    }
+
+    fn string(&self, name: &str) -> Result<String> {
+        let key = self.columns.key(name);
+        let field = self.find(name).with_context(|| format!("`{key}` is missing"))?;
+        field.is_used.set(true);
+        // A table gives an answer of 42 as text, and JSON as a number.
+        let is_text =
+            field.value.as_str().is_some() || (field.value.is_integer() && name != "text");
+        ensure!(is_text, "`{key}` must be a string");
+        Ok(field.value.to_string())
+    }
+
+    fn optional_string(&self, name: &str) -> Result<Option<String>> {
+        self.take(name).map(|_| self.string(name)).transpose()
+    }
+
+    fn is_rejected(&self) -> bool {
+        let label =
+            self.filled("label").and_then(|own| own.to_string().trim().to_lowercase().parse().ok());
+        label.inspect(|_| _ = self.take("label")) == Some(false)
+    }
+
+    /// Fails unless the record has a place for an answer, or nothing at all.
+    fn require_empty(&self) -> Result<()> {
+        let keys = self.columns.layouts.map(Layout::keys);
+        if self.all.is_empty() || keys.iter().any(|(_, answer)| self.find(answer).is_some()) {
+            return Ok(());
+        }
+        let found: Vec<_> = self.all.iter().take(12).map(|own| &own.key).collect();
+        if let Some((_, answer)) =
+            keys.iter().find(|own| own.0.is_some_and(|own| self.find(own).is_some()))
+        {
+            let key =
+                Some(self.columns.key(answer)).filter(|key| !key.is_empty()).unwrap_or(answer);
+            bail!(
+                "`{key}` is missing; this record has {found:?}: name one with --column {answer}=KEY"
+            );
+        }
+        bail!(
+            "a record needs `text`, `prompt` and `completion`, `messages`, `conversations`, or \
+             `instruction` and `output`; this one has {found:?}: map them with --column NAME=KEY"
+        )
+    }
+
+    fn lesson(&self, layout: Layout) -> Result<Lesson> {
+        let mut chat = Conversation::default();
+        match layout {
+            Layout::Text => {
+                return Ok(Lesson::Continuation {
+                    prompt: String::new(),
+                    answer: self.string("text")?,
+                });
+            }
+            Layout::Completion if !self.has_turns() && !self.columns.is_conversational => {
+                ensure!(
+                    self.filled("system").is_none(),
+                    "a plain prompt has no place for `system`: pass --chat-template model to make \
+                     a chat of the record, or --column system= to pass it over"
+                );
+                return Ok(Lesson::Continuation {
+                    prompt: self.string("prompt")?,
+                    answer: self.string("completion")?,
+                });
+            }
+            Layout::Completion => {
+                for (name, role) in [("prompt", "user"), ("completion", "assistant")] {
+                    let turns =
+                        match self.take(name).filter(|own| self.has_turns() && are_turns(own)) {
+                            Some(turns) => list(turns, name)?,
+                            None => vec![message(role, &self.string(name)?)],
+                        };
+                    turns.iter().try_for_each(|turn| chat.push(turn, name == "completion"))?;
+                }
+            }
+            Layout::Messages | Layout::ShareGpt => {
+                let name = layout.keys().1;
+                let turns =
+                    list(self.take(name).unwrap_or(&Value::UNDEFINED), self.columns.key(name))?;
+                turns.iter().try_for_each(|turn| chat.push(turn, true))?;
+            }
+            Layout::Alpaca => self.alpaca(&mut chat)?,
+        }
+        let has_answer = chat.messages.iter().any(|own| text_of(own, "role") == "assistant");
+        ensure!(has_answer || chat.messages.is_empty(), "there is no assistant message to learn");
+        self.optional_string("system")?.map_or(Ok(()), |system| chat.open_with_system(&system))?;
+        self.take("tools").map_or(Ok(()), |tools| chat.set_tools(tools))?;
+        self.take("chat_template_kwargs").map_or(Ok(()), |own| chat.set_variables(own))?;
+        Ok(if chat.answers.is_empty() { Lesson::Empty } else { Lesson::Chat(chat) })
+    }
+
+    /// Whether the prompt or the completion is a list of messages. In strings, both must be: an
+    /// answer alone may just be JSON.
+    fn has_turns(&self) -> bool {
+        let both = ["prompt", "completion"].map(|name| self.filled(name));
+        both.iter().flatten().any(|own| own.kind() == ValueKind::Seq)
+            || both.iter().all(|own| own.is_some_and(are_turns))
+    }
+
+    fn alpaca(&self, chat: &mut Conversation) -> Result<()> {
+        let history = self.take("history").map(|pairs| list(pairs, "history")).transpose()?;
+        for pair in history.unwrap_or_default() {
+            let turns = list(&pair, "history")?;
+            let [Some(question), Some(answer)] =
+                turns.iter().map(Value::as_str).collect::<Vec<_>>()[..]
+            else {
+                bail!("`history` must be a list of pairs of a question and its answer");
+            };
+            chat.push(&message("user", question), false)?;
+            chat.push(&message("assistant", answer), true)?;
+        }
+        let parts = [Some(self.string("instruction")?), self.optional_string("input")?];
+        let parts: Vec<_> =
+            parts.into_iter().flatten().filter(|own| !own.trim().is_empty()).collect();
+        chat.push(&message("user", &parts.join("\n\n")), false)?;
+        chat.push(&message("assistant", &self.string("output")?), true)
+    }
+}
+
+fn are_turns(value: &Value) -> bool {
+    let is_turn = |turn: &Value| !text_of(turn, "role").is_empty();
+    value.kind() == ValueKind::Seq
+        || (value.as_str().is_some_and(|text| text.starts_with('['))
+            && list(value, "").is_ok_and(|turns| turns.first().is_some_and(is_turn)))
+}

@@ -1,0 +1,201 @@
+//! A tokenizer as GGUF describes it. llama.cpp knows each way of splitting text by a name, so one
+//! that has none is refused.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::quantized::gguf_file::Value;
+use serde_json::{Value as Json, json};
+
+use crate::chat::{Sources, without_generation_tags};
+use crate::model::Model;
+use crate::vocabulary::Vocabulary;
+
+pub type Metadata = Vec<(String, Value)>;
+
+const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// GGUF's numbers for the kinds of token.
+#[derive(Clone, Copy)]
+enum Kind {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+/// The steps of a normalizer or a pre-tokenizer.
+fn steps(stage: &Json) -> Vec<&Json> {
+    match stage["normalizers"].as_array().or(stage["pretokenizers"].as_array()) {
+        Some(all) => all.iter().flat_map(steps).collect(),
+        None => Some(stage).filter(|own| !own.is_null()).into_iter().collect(),
+    }
+}
+
+/// llama.cpp's name for how a byte-level tokenizer splits text.
+fn splitting(tokenizer: &Json) -> Result<&'static str> {
+    // llama.cpp composes no accents, but nearly all text comes with them composed.
+    if let Some(step) = steps(&tokenizer["normalizer"]).iter().find(|own| own["type"] != "NFC") {
+        bail!("GGUF cannot hold the tokenizer's normalizer, {}", step["type"]);
+    }
+    let is_bytes = |step: &Json, splits: bool| {
+        step["type"] == "ByteLevel"
+            && step["add_prefix_space"] == false
+            && step["use_regex"] == splits
+    };
+    let takes_whole_words = tokenizer["model"]["ignore_merges"] == true;
+    let name = match steps(&tokenizer["pre_tokenizer"])[..] {
+        [bytes] if is_bytes(bytes, true) && !takes_whole_words => Some("gpt-2"),
+        [digits, bytes]
+            if digits["individual_digits"] == true
+                && is_bytes(bytes, true)
+                && !takes_whole_words =>
+        {
+            Some("smollm")
+        }
+        [split, bytes] if split["behavior"] == "Isolated" && is_bytes(bytes, false) => {
+            match (split["pattern"]["Regex"].as_str().unwrap_or_default(), takes_whole_words) {
+                (LLAMA3, true) => Some("llama-bpe"),
+                (LLAMA3, false) => Some("smaug-bpe"),
+                (TEKKEN, true) => Some("tekken"),
+                (pattern, false) if pattern == LLAMA3.replace("{1,3}", "") => Some("qwen2"),
+                _ => None,
+            }
+        }
+        _ => None,
+    };
+    name.context("GGUF cannot hold the tokenizer's `pre_tokenizer`: llama.cpp has none like it")
+}
+
+/// Whether a SentencePiece tokenizer puts a space before the text.
+fn adds_space(tokenizer: &Json) -> Result<bool> {
+    let mut adds = false;
+    for step in
+        ["normalizer", "pre_tokenizer"].into_iter().flat_map(|stage| steps(&tokenizer[stage]))
+    {
+        match step["type"].as_str().unwrap_or_default() {
+            "Prepend" if step["prepend"] == "▁" => adds = true,
+            "Metaspace" => adds |= step["prepend_scheme"] != "never",
+            // Gemma splits at spaces after it has replaced them all.
+            "Replace" | "Split" if step["pattern"] == json!({ "String": " " }) => {}
+            other => bail!("GGUF cannot hold the tokenizer's step `{other}`"),
+        }
+    }
+    Ok(adds)
+}
+
+/// One for each row of the embedding table.
+fn tokens(vocabulary: &Vocabulary, bpe: &Json, rows: usize) -> Result<Vec<(String, Kind)>> {
+    let (tokenizer, is_pieces) = (&vocabulary.tokenizer, bpe["byte_fallback"] == true);
+    ensure!(
+        tokenizer.get_vocab_size(false) <= rows,
+        "the tokenizer has more tokens than the model's {rows}"
+    );
+    let added = tokenizer.get_added_tokens_decoder();
+    let token = |id: u32| {
+        let Some(text) = tokenizer.id_to_token(id) else {
+            return (format!("[PAD{id}]"), Kind::Unused);
+        };
+        match added.get(&id) {
+            _ if is_pieces && bpe["unk_token"] == text => (text, Kind::Unknown),
+            _ if is_pieces && text.len() == 6 && text.starts_with("<0x") => (text, Kind::Byte),
+            Some(own) if own.special => (text, Kind::Control),
+            Some(_) if is_pieces => (text.replace('▁', " "), Kind::UserDefined),
+            Some(_) => (text, Kind::UserDefined),
+            None => (text, Kind::Normal),
+        }
+    };
+    Ok((0..rows as u32).map(token).collect())
+}
+
+pub fn metadata(
+    model: &Model,
+    vocabulary: &Vocabulary,
+    turn_end: Option<u32>,
+    stop_tokens: &[u32],
+) -> Result<Metadata> {
+    let tokenizer = serde_json::to_value(&vocabulary.tokenizer)?;
+    let (bpe, rows) = (&tokenizer["model"], model.config.vocab_size());
+    ensure!(
+        bpe["type"] == "BPE",
+        "GGUF cannot hold a tokenizer of type {} for this model",
+        bpe["type"]
+    );
+    let merges: Vec<(String, String)> = serde_json::from_value(bpe["merges"].clone())?;
+    let tokens = tokens(vocabulary, bpe, rows)?;
+    let string = |text: &str| Value::String(text.to_owned());
+    let mut all = if bpe["byte_fallback"] == true {
+        // llama.cpp joins the pair whose token scores highest, so earlier merges score higher.
+        let ranked = merges
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(rank, (left, right))| (format!("{left}{right}"), rank));
+        let ranks: HashMap<_, _> = ranked.collect();
+        let score = |(text, _): &(String, Kind)| {
+            Value::F32(-(*ranks.get(text).unwrap_or(&merges.len()) as f32))
+        };
+        vec![
+            ("model", string("llama")),
+            ("pre", string("default")),
+            ("scores", Value::Array(tokens.iter().map(score).collect())),
+            ("add_space_prefix", Value::Bool(adds_space(&tokenizer)?)),
+        ]
+    } else {
+        let merges = merges.iter().map(|(left, right)| Value::String(format!("{left} {right}")));
+        vec![
+            ("model", string("gpt2")),
+            ("pre", string(splitting(&tokenizer)?)),
+            ("merges", Value::Array(merges.collect())),
+        ]
+    };
+    all.push(("tokens", Value::Array(tokens.iter().map(|(text, _)| string(text)).collect())));
+    all.push((
+        "token_type",
+        Value::Array(tokens.iter().map(|&(_, kind)| Value::I32(kind as i32)).collect()),
+    ));
+    all.extend(special_tokens(vocabulary, turn_end, stop_tokens, rows)?);
+
+    let mut all: Metadata =
+        all.into_iter().map(|(key, value)| (format!("tokenizer.ggml.{key}"), value)).collect();
+    if let Some(Sources { default, tool_use }) = Sources::find(model.text_files())? {
+        let entry = |suffix: &str, value| (format!("tokenizer.chat_template{suffix}"), value);
+        all.push(entry("", string(&without_generation_tags(&default))));
+        all.extend(tool_use.map(|own| entry(".tool_use", string(&without_generation_tags(&own)))));
+    }
+    Ok(all)
+}
+
+fn special_tokens(
+    vocabulary: &Vocabulary,
+    turn_end: Option<u32>,
+    stop_tokens: &[u32],
+    rows: usize,
+) -> Result<Vec<(&'static str, Value)>> {
+    let Vocabulary { opening, closing, .. } = vocabulary;
+    let end = vocabulary.end_of_text.or(stop_tokens.first().copied());
+    ensure!(
+        opening.len() <= 1 && (closing.is_empty() || closing == end.as_slice()),
+        "GGUF cannot hold the tokenizer's `post_processor`, which adds more than a start and an end"
+    );
+    let named = |name: &str| vocabulary.tokenizer.token_to_id(vocabulary.named.get(name)?);
+    // llama.cpp has room for two more tokens to stop at.
+    let mut others =
+        stop_tokens.iter().copied().filter(|&own| Some(own) != end && Some(own) != turn_end);
+    let ids = [
+        ("bos_token_id", opening.first().copied().or(named("bos_token")).or(end)),
+        ("eos_token_id", end),
+        ("eot_token_id", turn_end.or_else(|| others.next())),
+        ("eom_token_id", others.next()),
+        ("unknown_token_id", named("unk_token")),
+        ("padding_token_id", named("pad_token")),
+    ];
+    let ids = ids
+        .into_iter()
+        .filter_map(|(key, id)| Some((key, Value::U32(id.filter(|&id| (id as usize) < rows)?))));
+    let added = [("add_bos_token", opening), ("add_eos_token", closing)];
+    Ok(ids.chain(added.map(|(key, ids)| (key, Value::Bool(!ids.is_empty())))).collect())
+}

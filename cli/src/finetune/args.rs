@@ -1,0 +1,313 @@
+//! The command line, and the part of it that a resumed run must keep.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use candle_core::DType;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
+
+use super::lora_flags::LoraFlags;
+use crate::data::{DataFlags, paths};
+use crate::device::{SM_80, SM_89, capability};
+use crate::flags::{
+    count, device, dtype, fraction, non_negative, positive, settle_name, settle_paths,
+};
+use crate::model::Model;
+use msamp::models::Lora;
+use msamp::optim::Schedule;
+use msamp::{OptLevel, Recipe};
+
+/// Fine-tunes a language model in FP8, and writes a folder that transformers loads
+#[derive(Parser)]
+#[command(name = "finetune", version, allow_negative_numbers = true)]
+pub struct Args {
+    /// The folder for the model, metrics, plot and checkpoint
+    #[arg(long, value_name = "DIR", default_value = "finetune-output")]
+    pub output: PathBuf,
+    /// Continue the run in --output. Flags that are not given keep their values
+    #[arg(long)]
+    pub resume: bool,
+    /// Replace the run in --output
+    #[arg(long, conflicts_with = "resume")]
+    pub overwrite: bool,
+    /// A TOML file of flags, such as `lora-rank = 8`. The command line overrides it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Show N examples with their scored tokens marked, and stop before training [default: 3]
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "3", value_parser = count)]
+    pub preview: Option<usize>,
+    #[command(flatten)]
+    pub settings: Settings,
+    /// Refuse a run whose estimate is above so many GiB [default: the device's memory]
+    #[arg(long, value_name = "GIB", value_parser = positive, help_heading = MACHINE)]
+    pub max_memory: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Decay {
+    #[default]
+    Constant,
+    Linear,
+    Cosine,
+}
+
+/// The fields that a run of format 1 lacks are optional, or have serde's `default`.
+#[derive(clap::Args, Clone, Serialize, Deserialize)]
+pub struct Settings {
+    /// A Hugging Face Hub id, or a folder
+    #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    pub model: String,
+    /// A branch, a tag or a commit of a Hub id
+    #[arg(long)]
+    pub revision: Option<String>,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub reading: DataFlags,
+    /// The held-out data [default: a tenth of --data, at most 32 records]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    #[serde(deserialize_with = "paths")]
+    pub eval_data: Vec<PathBuf>,
+
+    /// Optimizer steps
+    #[arg(long, value_name = "N", default_value_t = 20, help_heading = RUN)]
+    pub steps: usize,
+    /// Passes over the data, in place of --steps
+    #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "steps", help_heading = RUN)]
+    pub epochs: Option<f64>,
+    /// Examples in a micro-batch
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count, help_heading = RUN)]
+    pub batch_size: usize,
+    /// Micro-batches in a step
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count, help_heading = RUN)]
+    pub grad_accum: usize,
+    /// The learning rate [default: 5e-5, or 5e-4 for an adapter]
+    #[arg(long, value_parser = non_negative, help_heading = RUN)]
+    pub lr: Option<f64>,
+    /// Steps over which the learning rate rises from zero
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
+    pub warmup: u64,
+    /// How the learning rate then falls to zero
+    #[arg(long, default_value = "constant", ignore_case = true, help_heading = RUN)]
+    #[serde(default)]
+    pub schedule: Decay,
+    /// Decoupled weight decay, except on norms and biases
+    #[arg(long, value_name = "DECAY", default_value_t = 0.0, value_parser = non_negative, help_heading = RUN)]
+    pub weight_decay: f64,
+    /// Adam's momentum. At 0 it is not stored, which saves a byte a weight
+    #[arg(long, value_name = "BETA", default_value_t = default_beta1(), value_parser = fraction::<f64>, help_heading = RUN)]
+    #[serde(default = "default_beta1")]
+    pub beta1: f64,
+    /// The largest gradient norm; 0 for no clipping, as under --step-in-backward
+    #[arg(long, value_name = "NORM", default_value_t = 1.0, default_value_if("step_in_backward", "true", "0"), value_parser = non_negative, help_heading = RUN)]
+    pub clip: f64,
+    /// Seeds the order of the data, the adapters, dropout and the rounding
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
+    pub seed: u64,
+    /// Score the held-out data every N steps, and keep the best weights in best/
+    #[arg(long, value_name = "N", value_parser = count, help_heading = RUN)]
+    pub eval_every: Option<usize>,
+    /// Save a checkpoint every N steps and at the end. Ctrl-C always saves one
+    #[arg(long, value_name = "N", value_parser = count, help_heading = RUN)]
+    pub save_every: Option<usize>,
+    /// Tokens in the sample generated before and after training; 0 for none
+    #[arg(long, value_name = "N", default_value_t = 24, help_heading = RUN)]
+    pub sample_tokens: usize,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub adapters: LoraFlags,
+
+    /// O1 or O2
+    #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level, help_heading = MACHINE)]
+    pub opt_level: String,
+    /// per-tensor, per-row (FP8 scales that tie no token to another) or int8 (closest to f32; CPU only)
+    #[arg(long, value_name = "RECIPE", default_value_t = default_recipe(), value_parser = recipe, help_heading = MACHINE)]
+    #[serde(default = "default_recipe")]
+    pub recipe: String,
+    /// Train in full precision, without `initialize`
+    #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "factored", "step_in_backward", "exact_gemm", "fast_accumulation", "dtype", "shard"], help_heading = MACHINE)]
+    pub f32: bool,
+    /// Store Adam's second moment in one byte (O2 only)
+    #[arg(long, help_heading = MACHINE)]
+    pub second_moment_8bit: bool,
+    /// Keep the second moment for each row and column, not each weight: 2 bytes a weight less
+    #[arg(long, conflicts_with_all = ["second_moment_8bit", "shard"], help_heading = MACHINE)]
+    #[serde(default)]
+    pub factored: bool,
+    /// Update each layer during backward, and free its gradient. No clipping, --grad-accum or ranks
+    #[arg(long, help_heading = MACHINE)]
+    #[serde(default)]
+    pub step_in_backward: bool,
+    /// Sum the FP8 products in true f32, instead of on the faster path
+    #[arg(long, conflicts_with_all = ["lora_rank", "adapter"], help_heading = MACHINE)]
+    pub exact_gemm: bool,
+    /// Leave the forward's whole sums in FP8 tensor cores: faster, and less exact (GPUs from sm_89)
+    #[arg(long, conflicts_with_all = ["exact_gemm", "lora_rank", "adapter"], help_heading = MACHINE)]
+    #[serde(default)]
+    pub fast_accumulation: bool,
+    /// Run each block again in backward: slower, and much less memory
+    #[arg(long, help_heading = MACHINE)]
+    pub recompute: bool,
+    /// cpu, cuda or cuda:N
+    #[arg(long, value_name = "DEVICE", default_value = "cpu", value_parser = device, help_heading = MACHINE)]
+    pub device: String,
+    /// The dtype of the activations, norms and embeddings: f32 or bf16 [default: bf16 on a GPU from sm_80, else f32]
+    #[arg(long, value_name = "DTYPE", value_parser = dtype, help_heading = MACHINE)]
+    pub dtype: Option<String>,
+    /// Under mpirun, divide the master weights and the optimizer's state among the ranks
+    #[arg(long, conflicts_with_all = ["lora_rank", "adapter"], help_heading = MACHINE)]
+    pub shard: bool,
+}
+
+const RUN: &str = "The run";
+const MACHINE: &str = "Precision, memory and devices";
+
+pub fn is_given(matches: &ArgMatches, field: &str) -> bool {
+    matches.value_source(field) == Some(ValueSource::CommandLine)
+}
+
+fn level(text: &str) -> Result<String> {
+    match text.parse()? {
+        OptLevel::O0 => bail!("O0 does not use FP8: pass --f32 for full precision"),
+        level => Ok(level.to_string()),
+    }
+}
+
+/// Also that of a saved run that names none.
+fn default_recipe() -> String {
+    Recipe::PerTensor.to_string()
+}
+
+fn recipe(text: &str) -> Result<String> {
+    Ok(text.parse::<Recipe>()?.to_string())
+}
+
+fn default_beta1() -> f64 {
+    0.9
+}
+
+impl Settings {
+    /// Fills in the defaults that depend on other flags, and makes paths independent of the
+    /// current folder, for a later `--resume`.
+    pub fn settled(mut self) -> Result<Self> {
+        self.lr = self.lr.or(Some(if self.is_lora() { 5e-4 } else { 5e-5 }));
+        self.adapters.settle();
+        if self.dtype.is_none() {
+            let is_bf16 = !self.f32 && capability(&self.device)? >= SM_80;
+            self.dtype = Some(if is_bf16 { "bf16" } else { "f32" }.to_owned());
+        }
+        [&mut self.model]
+            .into_iter()
+            .chain(&mut self.adapters.adapter)
+            .try_for_each(settle_name)?;
+        self.reading.settle()?;
+        settle_paths(&mut self.eval_data)?;
+        Ok(self)
+    }
+
+    pub fn is_lora(&self) -> bool {
+        self.adapters.lora_rank.is_some() || self.adapters.adapter.is_some()
+    }
+
+    pub fn dtype(&self) -> Result<DType> {
+        Ok(self.dtype.as_deref().unwrap_or("f32").parse()?)
+    }
+
+    /// Whether the table has 16 bits, and the other matrices have from the start.
+    pub fn has_f16_weights(&self) -> bool {
+        (self.factored || self.beta1 == 0.0 || self.step_in_backward)
+            && !self.f32
+            && !self.is_lora()
+    }
+
+    /// The adapters to train.
+    pub fn lora(&self, model: &Model) -> Option<Lora> {
+        self.adapters.lora(model.adapter.as_ref(), self.seed)
+    }
+
+    pub fn schedule(&self) -> Result<Schedule> {
+        let (warmup, steps) = (self.warmup, self.steps as u64);
+        ensure!(
+            self.schedule == Decay::Constant || warmup < steps,
+            "--schedule has no steps to fall over: there are {steps}, and --warmup takes {warmup}"
+        );
+        Ok(match self.schedule {
+            Decay::Constant => Schedule::constant(warmup),
+            Decay::Linear => Schedule::linear(warmup, steps),
+            Decay::Cosine => Schedule::cosine(warmup, steps),
+        })
+    }
+
+    pub fn validate(&self, ranks: usize) -> Result<()> {
+        if self.shard && (self.f32 || self.is_lora()) {
+            bail!("--shard is for a full fine-tune in FP8");
+        }
+        if self.shard && ranks == 1 {
+            bail!(
+                "--shard needs several ranks: build with `--features mpi`, and start with mpirun"
+            );
+        }
+        if let Some(flag) = self.adapters.first_given().filter(|_| !self.is_lora()) {
+            bail!("--{flag} needs --lora-rank");
+        }
+        if self.second_moment_8bit && self.opt_level != "O2" {
+            bail!("--second-moment-8bit needs --opt-level O2");
+        }
+        let needing_all_gradients = [
+            ("--clip", self.clip > 0.0),
+            ("--grad-accum", self.grad_accum > 1),
+            ("several ranks", ranks > 1),
+        ];
+        if let Some((other, _)) =
+            needing_all_gradients.iter().find(|(_, is_set)| *is_set && self.step_in_backward)
+        {
+            bail!(
+                "--step-in-backward cannot go with {other}: it updates each layer before the other gradients exist"
+            );
+        }
+        Ok(())
+    }
+
+    /// `saved`, with the flags given on this command line where changing them keeps the run the same.
+    /// The data may move, because its tokens are compared.
+    pub fn resuming(&self, saved: &Self, given: &ArgMatches, ranks: usize) -> Result<Self> {
+        const FREE: [&str; 11] = [
+            "steps",
+            "epochs",
+            "eval_every",
+            "data",
+            "eval_data",
+            "merge",
+            "recompute",
+            "save_every",
+            "sample_tokens",
+            "device",
+            "shard",
+        ];
+        let (now, mut merged) = (serde_json::to_value(self)?, serde_json::to_value(saved)?);
+        for (field, value) in now.as_object().into_iter().flatten() {
+            if is_given(given, field) && *value != merged[field] {
+                if !FREE.contains(&field.as_str()) {
+                    bail!(
+                        "the run to resume has --{} {}, not {value}",
+                        field.replace('_', "-"),
+                        merged[field]
+                    );
+                }
+                merged[field] = value.clone();
+            }
+        }
+        let merged: Self = serde_json::from_value(merged)?;
+        Ok(Self {
+            epochs: merged.epochs.filter(|_| !is_given(given, "steps")),
+            shard: self.shard || (merged.shard && ranks > 1),
+            fast_accumulation: self.fast_accumulation
+                || (merged.fast_accumulation && capability(&merged.device)? >= SM_89),
+            ..merged
+        })
+    }
+}

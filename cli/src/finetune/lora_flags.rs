@@ -1,0 +1,117 @@
+//! The flags that describe adapters.
+
+use anyhow::{Context, Result};
+use msamp::models::Lora;
+use serde::{Deserialize, Serialize};
+
+use crate::adapter::Adapter;
+use crate::flags::{count, fraction, positive};
+
+/// The fields that an older run lacks are optional, or have serde's `default`.
+#[derive(clap::Args, Clone, Serialize, Deserialize)]
+#[command(next_help_heading = "LoRA")]
+pub struct LoraFlags {
+    /// Train adapters of this rank over a frozen FP8 base, and save them for PEFT
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub lora_rank: Option<usize>,
+    /// Scales the adapters by ALPHA over the rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", value_parser = positive)]
+    pub lora_alpha: Option<f64>,
+    /// Dropout on the adapters' input [default: 0, or that of --adapter]
+    #[arg(long, value_name = "P", value_parser = fraction::<f32>)]
+    pub lora_dropout: Option<f32>,
+    /// The layers to adapt, such as q_proj,v_proj,embed_tokens,lm_head [default: the blocks' projections]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    #[serde(default)]
+    pub lora_targets: Vec<String>,
+    /// Another rank for the layers whose paths end in a regular expression, as in down_proj=16
+    #[arg(long, value_name = "PATTERN=N", value_parser = |text: &str| pattern(text, count))]
+    #[serde(default)]
+    pub lora_rank_pattern: Vec<(String, usize)>,
+    /// Another alpha for such layers
+    #[arg(long, value_name = "PATTERN=ALPHA", value_parser = |text: &str| pattern(text, positive))]
+    #[serde(default)]
+    pub lora_alpha_pattern: Vec<(String, f64)>,
+    /// Train DoRA: each adapter also learns the length of every output's weights
+    #[arg(long)]
+    #[serde(default)]
+    pub dora: bool,
+    /// Modules to train whole beside the adapters, such as lm_head,model.norm
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    #[serde(default)]
+    pub modules_to_save: Vec<String>,
+    /// The ids of tokens whose embeddings train too, as do their rows of a tied head
+    #[arg(long, value_name = "IDS", value_delimiter = ',')]
+    #[serde(default)]
+    pub trainable_tokens: Vec<u32>,
+    /// Go on from this adapter, over the model that it names unless --model is given
+    #[arg(long, value_name = "ID_OR_DIR", conflicts_with_all = ["lora_rank", "lora_alpha", "lora_targets", "lora_rank_pattern", "lora_alpha_pattern", "dora", "modules_to_save", "trainable_tokens"])]
+    pub adapter: Option<String>,
+    /// Save the adapters merged into the base model instead
+    #[arg(long)]
+    pub merge: bool,
+}
+
+fn pattern<T>(text: &str, value: fn(&str) -> Result<T>) -> Result<(String, T)> {
+    let (pattern, number) =
+        text.rsplit_once('=').context("it must be a pattern, `=` and a number")?;
+    Ok((pattern.to_owned(), value(number)?))
+}
+
+fn trimmed(names: &[String]) -> impl Iterator<Item = &str> {
+    names.iter().map(|name| name.trim())
+}
+
+impl LoraFlags {
+    /// Fills in the defaults that depend on other flags.
+    pub fn settle(&mut self) {
+        self.lora_alpha = self.lora_alpha.or(self.lora_rank.map(|rank| 2.0 * rank as f64));
+    }
+
+    /// The name of one that is given, and that needs adapters.
+    pub fn first_given(&self) -> Option<&'static str> {
+        let flags = [
+            ("merge", self.merge),
+            ("lora-alpha", self.lora_alpha.is_some()),
+            ("lora-dropout", self.lora_dropout.is_some()),
+            ("lora-targets", !self.lora_targets.is_empty()),
+            ("lora-rank-pattern", !self.lora_rank_pattern.is_empty()),
+            ("lora-alpha-pattern", !self.lora_alpha_pattern.is_empty()),
+            ("dora", self.dora),
+            ("modules-to-save", !self.modules_to_save.is_empty()),
+            ("trainable-tokens", !self.trainable_tokens.is_empty()),
+        ];
+        flags.into_iter().find(|(_, is_given)| *is_given).map(|(name, _)| name)
+    }
+
+    /// Whether the adapted layers are named, and are not just the blocks' projections.
+    pub fn names_its_layers(&self) -> bool {
+        // PEFT's name for those projections.
+        self.adapter.is_some()
+            || !self.lora_targets.is_empty() && self.lora_targets != ["all-linear"]
+    }
+
+    /// The `saved` adapters, or else new ones.
+    pub fn lora(&self, saved: Option<&Adapter>, seed: u64) -> Option<Lora> {
+        let lora = match saved {
+            Some(saved) => saved.lora.clone(),
+            None => self.new_lora(self.lora_rank?).seed(seed),
+        };
+        Some(self.lora_dropout.into_iter().fold(lora, Lora::dropout))
+    }
+
+    fn new_lora(&self, rank: usize) -> Lora {
+        let mut lora = Lora::new(rank, self.lora_alpha.unwrap_or(2.0 * rank as f64))
+            .rank_pattern(self.lora_rank_pattern.clone())
+            .alpha_pattern(self.lora_alpha_pattern.clone())
+            .dora(self.dora)
+            .also_train(trimmed(&self.modules_to_save));
+        if self.names_its_layers() {
+            lora = lora.targets(trimmed(&self.lora_targets));
+        }
+        if !self.trainable_tokens.is_empty() {
+            lora = lora.trainable_tokens(self.trainable_tokens.clone());
+        }
+        lora
+    }
+}

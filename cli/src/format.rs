@@ -1,0 +1,74 @@
+//! The formats of a run. An old run resumes only with the tokens that it had, so each format keeps its rules.
+
+use anyhow::Result;
+use chrono::NaiveDate;
+
+use crate::data::Dataset;
+use crate::model::Model;
+use crate::vocabulary::Vocabulary;
+
+/// What a new run's `run.json` has under `format`.
+pub const LATEST: u64 = 2;
+
+#[derive(Clone, Copy)]
+pub enum Format {
+    One,
+    /// `date` is what chat templates are told of today.
+    Two {
+        date: NaiveDate,
+    },
+}
+
+impl Format {
+    /// For what is no saved run.
+    pub fn today() -> Self {
+        Self::Two { date: crate::today() }
+    }
+
+    /// From the fields of `run.json`, unless they are those of no format.
+    pub fn of_run(number: Option<u64>, date: Option<NaiveDate>) -> Option<Self> {
+        match (number, date) {
+            (None, None) => Some(Self::One),
+            (Some(..=LATEST), Some(date)) => Some(Self::Two { date }),
+            _ => None,
+        }
+    }
+
+    pub fn vocabulary(self, model: &Model) -> Result<Vocabulary> {
+        match self {
+            Self::One => Vocabulary::from_named_tokens(model.text_files()),
+            Self::Two { .. } => model.vocabulary(),
+        }
+    }
+
+    /// The date under which chat templates render as in transformers. Format 1 has minijinja's own rules.
+    pub fn python_date(self) -> Option<NaiveDate> {
+        match self {
+            Self::One => None,
+            Self::Two { date } => Some(date),
+        }
+    }
+
+    /// Whether tables and all layouts are read. Format 1 knows JSON, with the keys of `data/format_1.rs`.
+    pub fn reads_all_layouts(self) -> bool {
+        !matches!(self, Self::One)
+    }
+
+    /// Whether a text gets its start and end tokens even if it has them already.
+    pub fn repeats_special_tokens(self) -> bool {
+        matches!(self, Self::One)
+    }
+
+    /// Whether the model's files may hold tensors that its config has no place for.
+    pub fn allows_spare_tensors(self) -> bool {
+        matches!(self, Self::One)
+    }
+
+    /// Takes the held-out set out of `examples`.
+    pub fn hold_out(self, examples: &mut Dataset, is_text: bool, batch_size: usize) -> Dataset {
+        match self {
+            Self::One => examples.split_tail(8 * batch_size),
+            Self::Two { .. } => examples.split(is_text),
+        }
+    }
+}

@@ -1,5 +1,0 @@
-//! The `msamp` program. `docs/program.md` is the manual.
-
-fn main() -> std::process::ExitCode {
-    msamp::cli::main()
-}

@@ -1,0 +1,189 @@
+//! A decoder's weights as an export has them, one tensor at a time.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Shape, Tensor, Var};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder, VarMap};
+
+use super::layout::{FINAL_NORM, TABLE};
+use super::{Decoder, DecoderConfig, load};
+use crate::backend::{HOST, tensors};
+use crate::param::{Kind, Role};
+use crate::sync::lock;
+use crate::weights::{Base, HEAD_WEIGHT, Part, Pretrained, Site};
+use crate::{Error, Result};
+
+/// The exact weights of a [`Decoder`], to export or to score.
+///
+/// Each is made when it is needed, with any adapter merged in. A frozen weight is read from its file, so no FP8
+/// rounding is in it. [`Decoder::weights`] gives those of a model in memory, and [`Self::load`] those of one that
+/// stays on the disk, which takes [`Adapters`](crate::Adapters) all the same.
+///
+/// ```
+/// use msamp::models::{DecoderWeights, ExportFormat};
+/// # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/models/llama");
+/// # let output = tempfile::tempdir().unwrap();
+/// DecoderWeights::load(folder)?.export(&output, ExportFormat::Bf16)?;
+/// # Ok::<(), msamp::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct DecoderWeights {
+    /// Its tensors may be unread, so it never runs.
+    model: Decoder,
+}
+
+impl Decoder {
+    /// A view of the weights, which follows their training.
+    pub fn weights(&self) -> DecoderWeights {
+        DecoderWeights { model: self.share() }
+    }
+
+    /// Each of its tensors by name, a tied head included.
+    fn sites(&self) -> BTreeMap<String, Site> {
+        let is_tied = self.config().tie_word_embeddings();
+        let weight = |name: String, slot: &Arc<_>, role, is_tied| Site {
+            name,
+            parts: vec![Part::of_slot(Arc::clone(slot))],
+            role: Some(role),
+            is_tied,
+        };
+        let vector = |name: String, tensor| Site {
+            name,
+            parts: vec![Part::of_tensor(tensor)],
+            role: None,
+            is_tied: false,
+        };
+        let mut sites = vec![
+            weight(format!("{TABLE}.weight"), &self.embedding.slot, Role::Table, is_tied),
+            weight(HEAD_WEIGHT.to_owned(), &self.head.slot, Role::Linear, is_tied),
+            vector(format!("{FINAL_NORM}.weight"), self.norm.layer.weight()),
+        ];
+        for block in &self.blocks {
+            sites.extend(block.gains.iter().map(|(name, gain)| vector(name.clone(), gain)));
+            for (path, projection) in block.projections() {
+                sites.push(weight(
+                    format!("{path}.weight"),
+                    &projection.0.slot,
+                    Role::Linear,
+                    false,
+                ));
+                sites.extend(projection.0.bias().map(|bias| vector(format!("{path}.bias"), bias)));
+            }
+        }
+        sites.into_iter().map(|site| (site.name.clone(), site)).collect()
+    }
+}
+
+impl From<&Decoder> for Base {
+    /// A model that was not loaded through `Pretrained` has no way to its VarMap, so it gets a new one.
+    fn from(model: &Decoder) -> Self {
+        let origin = model.embedding.slot.origin.clone();
+        let varmap = origin.as_ref().map_or_else(VarMap::new, |origin| origin.varmap.clone());
+        let mut constants = BTreeMap::new();
+        for site in model.sites().into_values().filter(|site| !site.is_tied_head()) {
+            let name = site.part().given.as_ref().map_or(&site.name, |given| &given.name).clone();
+            match site.part().variable().map(|variable| Var::from_tensor(&variable)) {
+                Some(Ok(var)) => drop(lock(varmap.data()).entry(name).or_insert(var)),
+                _ => drop(constants.insert(name, site.parts)),
+            }
+        }
+        Self { varmap, origins: origin.into_iter().collect(), constants, is_decoder: true }
+    }
+}
+
+impl From<&DecoderWeights> for Base {
+    fn from(weights: &DecoderWeights) -> Self {
+        Self::from(&weights.model)
+    }
+}
+
+impl DecoderWeights {
+    /// Those in a folder, which is checked as by [`Decoder::load`].
+    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
+        let (config, files) = load::open(folder.as_ref(), &VarMap::new())?;
+        Self::new(&config, &files)
+    }
+
+    /// Those that `files` have for the model of `config`.
+    pub fn new(config: &DecoderConfig, files: &Pretrained) -> Result<Self> {
+        Ok(Self { model: Decoder::new(config, files.builder(Kind::Unread, DType::F32, &HOST))? })
+    }
+
+    /// A model in memory, with these weights as constants and no adapter left to apply.
+    pub fn to_decoder(&self, dtype: DType, device: &Device) -> Result<Decoder> {
+        let merged = self.merged();
+        Decoder::new(&merged.config.clone(), merged.into_builder(dtype, device))
+    }
+
+    pub(super) fn merged(&self) -> Merged {
+        let (sites, config) = (self.model.sites(), self.model.config());
+        let is_untied = config.tie_word_embeddings()
+            && sites[&format!("{TABLE}.weight")].differs_from(&sites[HEAD_WEIGHT]);
+        Merged { config: if is_untied { config.untied() } else { config.clone() }, sites }
+    }
+}
+
+/// The model that the weights make, as their adapters are now.
+pub(super) struct Merged {
+    /// Its head is untied if adapters have made it differ from the embeddings.
+    pub config: DecoderConfig,
+    sites: BTreeMap<String, Site>,
+}
+
+impl Merged {
+    fn tensor(&self, name: &str) -> Result<Tensor> {
+        let site =
+            self.sites.get(name).ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
+        site.part().value(site.role)
+    }
+
+    /// The tensor `name` on the host in F32, unless it has a value that no use of a model survives.
+    pub fn finite(&self, name: &str) -> Result<Tensor> {
+        let tensor = tensors::converted(&self.tensor(name)?.to_device(&HOST)?, DType::F32)?;
+        for chunk in tensors::chunks(&tensor)? {
+            if !chunk?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()) {
+                return Err(Error::mismatch(name, "has values that are not finite"));
+            }
+        }
+        Ok(tensor)
+    }
+
+    pub fn into_builder(self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(self), dtype, device.clone())
+    }
+}
+
+impl SimpleBackend for Merged {
+    fn get(
+        &self,
+        _: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        self.get_unchecked(name, dtype, device)
+    }
+
+    fn get_unchecked(
+        &self,
+        name: &str,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        let tensor = tensors::converted(&self.tensor(name)?, dtype)?.to_device(device)?;
+        let site = &self.sites[name];
+        if site.part().variable().is_some() || site.part().trained_copy(site.role).is_some() {
+            return Ok(tensors::own_copy(&tensor)?);
+        }
+        // A view shares a constant's memory, but not its slot, with its recipe and its adapters.
+        tensor.reshape(tensor.shape())
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.sites.contains_key(name)
+    }
+}

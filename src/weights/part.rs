@@ -1,0 +1,193 @@
+//! One tensor that a model holds, and the values that an export gives it.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor, TensorId};
+
+use crate::autograd::attached;
+use crate::backend::{HOST, Weight, tensors};
+use crate::error::{Error, Result};
+use crate::file::Stored;
+use crate::nn::Linear;
+use crate::nn::adapter::{Adapter, Change, Substitute};
+use crate::param::{Given, Kind, Origin, Role, Slot};
+
+#[derive(Clone)]
+pub(crate) struct Part {
+    /// That of the tensor which the model was built with.
+    pub id: TensorId,
+    pub dims: Vec<usize>,
+    /// The layer's, which a master does not have.
+    pub dtype: DType,
+    pub device: Device,
+    pub slot: Option<Arc<Slot>>,
+    /// What it was made as, if it came from a `Pretrained`.
+    pub given: Option<Given>,
+    stored: Option<Stored>,
+    tensor: Option<Tensor>,
+}
+
+impl Part {
+    pub fn of_tensor(tensor: &Tensor) -> Self {
+        let part = Slot::find(tensor).map(Self::of_slot).unwrap_or_else(|| {
+            let (id, dims, device) = (tensor.id(), tensor.dims().to_vec(), tensor.device().clone());
+            Self {
+                id,
+                dims,
+                dtype: tensor.dtype(),
+                device,
+                slot: None,
+                given: None,
+                stored: None,
+                tensor: None,
+            }
+            .found_as(id)
+        });
+        Self { tensor: Some(tensor.clone()), ..part }
+    }
+
+    pub fn of_slot(slot: Arc<Slot>) -> Self {
+        let (id, dims, dtype, device) =
+            (slot.id, slot.shape.dims().to_vec(), slot.dtype, slot.device.clone());
+        Self { id, dims, dtype, device, slot: Some(slot), given: None, stored: None, tensor: None }
+            .found_as(id)
+    }
+
+    /// The constant `id` of `origin`, once for each layer that was built from it.
+    pub fn of_constant(origin: &Origin, id: TensorId, given: &Given) -> Vec<Self> {
+        let slots: Vec<_> = given.slots.iter().filter_map(|slot| slot.upgrade()).collect();
+        if slots.is_empty() {
+            let (dims, dtype, device) =
+                (origin.stored[&given.name].dims.clone(), given.dtype, given.device.clone());
+            return vec![
+                Self {
+                    id,
+                    dims,
+                    dtype,
+                    device,
+                    slot: None,
+                    given: None,
+                    stored: None,
+                    tensor: None,
+                }
+                .found_as(id),
+            ];
+        }
+        slots.into_iter().map(|slot| Self::of_slot(slot).found_as(id)).collect()
+    }
+
+    /// With what its files know of the tensor `id`.
+    fn found_as(self, id: TensorId) -> Self {
+        let Some(origin) = attached::find::<Origin>(id) else { return self };
+        let given = origin.given(id);
+        let loaded = given.as_ref().filter(|given| given.kind != Kind::New);
+        Self { stored: loaded.map(|given| origin.stored[&given.name].clone()), given, ..self }
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.slot.as_ref().is_some_and(|slot| slot.has(role))
+    }
+
+    fn in_memory(&self) -> Option<Tensor> {
+        match (&self.tensor, self.slot.as_ref().map(|slot| slot.weight())) {
+            (Some(variable), _) if variable.is_variable() => Some(variable.clone()),
+            (_, Some(Weight::Tensor(weight))) => Some(weight),
+            (_, Some(Weight::Fp8(_))) => None,
+            (constant, None) => constant.clone(),
+        }
+    }
+
+    pub fn variable(&self) -> Option<Tensor> {
+        self.in_memory().filter(Tensor::is_variable)
+    }
+
+    /// Where a constant's values are stored, unless it has been given others.
+    pub fn stored_constant(&self) -> Option<&Stored> {
+        let is_replaced = self.slot.as_ref().is_some_and(|slot| slot.writes() > 0);
+        self.stored.as_ref().filter(|_| !is_replaced && self.variable().is_none())
+    }
+
+    /// Its exact values without any adapter, on any device. They come from its file where memory has only
+    /// their rounding.
+    pub fn base_value(&self) -> Result<Tensor> {
+        if let Some(slot) = self.slot.as_ref().filter(|slot| slot.is_sharded()) {
+            return Err(Error::Sharded { name: slot.label() });
+        }
+        if let Some(variable) = self.variable() {
+            return Ok(self.stored_original_of(&variable)?.unwrap_or_else(|| variable.detach()));
+        }
+        let is_read = self.given.as_ref().is_none_or(|given| given.kind != Kind::Unread);
+        match (self.in_memory(), self.stored_constant(), &self.slot) {
+            (Some(tensor), Some(stored), _)
+                if is_read && holds(tensor.dtype(), stored.dtype()?) =>
+            {
+                Ok(tensor)
+            }
+            (_, Some(stored), _) => stored.read(),
+            (Some(tensor), ..) => Ok(tensor.detach()),
+            (.., Some(slot)) => slot.values(),
+            _ => Err(Error::internal("a tensor is neither in memory nor in a file")),
+        }
+    }
+
+    /// The stored values, if `variable` is still just their rounding.
+    fn stored_original_of(&self, variable: &Tensor) -> Result<Option<Tensor>> {
+        let is_trained =
+            self.slot.as_ref().is_some_and(|slot| slot.writes() > 0 && !slot.frozen.is_set());
+        let stored = self
+            .stored
+            .as_ref()
+            .filter(|stored| !is_trained && stored.file.require_unchanged().is_ok());
+        let Some(stored) = stored.filter(|_| variable.dtype().is_float()) else { return Ok(None) };
+        if holds(variable.dtype(), stored.dtype()?) {
+            return Ok(None);
+        }
+        let original = stored.read()?;
+        let rounded = tensors::converted(&original, variable.dtype())?;
+        Ok(tensors::same_values(&rounded, &variable.detach().to_device(&HOST)?)?
+            .then_some(original))
+    }
+
+    /// What is attached to its use as `role`.
+    pub fn adapter(&self, role: Option<Role>) -> Option<Arc<Adapter>> {
+        Adapter::of(self.slot.as_ref()?, role?)
+    }
+
+    /// The copy that trains in its place.
+    pub fn trained_copy(&self, role: Option<Role>) -> Option<Self> {
+        match self.adapter(role).as_deref() {
+            Some(Adapter { change: Change::Whole(substitute), .. }) => {
+                substitute.adapted.clone().map(Self::of_slot)
+            }
+            _ => {
+                attached::find::<Substitute<Tensor>>(self.id)?.adapted.as_ref().map(Self::of_tensor)
+            }
+        }
+    }
+
+    pub fn is_adapted(&self, role: Option<Role>) -> bool {
+        self.adapter(role).is_some() || self.trained_copy(role).is_some()
+    }
+
+    /// What every export writes for its use as `role`: the exact values, with any adapter merged in.
+    pub fn value(&self, role: Option<Role>) -> Result<Tensor> {
+        match (self.trained_copy(role), self.adapter(role)) {
+            (Some(copy), _) => copy.base_value(),
+            (None, Some(adapter)) => {
+                Ok(adapter.merged(&self.base_value()?, Linear::master)?.detach())
+            }
+            (None, None) => self.base_value(),
+        }
+    }
+
+    /// The dtype in which no small change of a fine-tune is lost.
+    pub fn precise_dtype(&self) -> DType {
+        if matches!(self.dtype, DType::F16 | DType::BF16) { DType::F32 } else { self.dtype }
+    }
+}
+
+/// Whether `dtype` has every value of `other`.
+fn holds(dtype: DType, other: DType) -> bool {
+    dtype == other
+        || dtype.is_float() && other.is_float() && dtype.size_in_bytes() > other.size_in_bytes()
+}

@@ -1,0 +1,184 @@
+//! The one loader: weight files that a model is built from, and that may fit it only in part.
+
+mod builder;
+mod paths;
+mod report;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use builder::Builder;
+use candle_core::{DType, Device};
+use candle_nn::{VarBuilder, VarMap};
+pub use report::LoadReport;
+
+use super::adapters::peft;
+use super::export::Export;
+use super::variables_of;
+use crate::autograd::attached;
+use crate::error::{Error, Result};
+use crate::file::{Stored, TensorFile};
+use crate::optim::weights_in;
+use crate::param::{Kind, Origin, assign};
+use crate::sync::lock;
+
+type Filter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// Weight files to build a model from, perhaps under a new head.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use msamp::nn::{self, VarBuilder, VarMap};
+/// use msamp::Pretrained;
+/// # let model = |classes, vb: VarBuilder| candle_core::Result::Ok((nn::linear(4, 4, vb.pp("body"))?, nn::linear(4, classes, vb.pp("fc"))?));
+/// # let (folder, old) = (tempfile::tempdir().unwrap(), VarMap::new());
+/// # let path = folder.path().join("model.safetensors");
+/// # model(1000, VarBuilder::from_varmap(&old, DType::F32, &Device::Cpu))?;
+/// # old.save(&path)?;
+///
+/// let varmap = VarMap::new();
+/// let weights = Pretrained::open(&[path], &varmap)?.allow_new(|name| name.starts_with("fc."));
+/// let model = model(10, weights.variables(DType::F32, &Device::Cpu))?;
+/// assert_eq!(weights.report().initialized, ["fc.bias", "fc.weight"]);
+/// # Ok::<(), msamp::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Pretrained {
+    pub(crate) origin: Arc<Origin>,
+    may_be_new: Vec<Filter>,
+    seed: u64,
+}
+
+impl Pretrained {
+    /// Opens a model's weights, whose variables will go into `varmap`. Each path is one of these:
+    ///
+    /// - a safetensors file, or one shard of a model;
+    /// - an index of shards, such as `model.safetensors.index.json`;
+    /// - a folder with `model.safetensors` or that index;
+    /// - a checkpoint, of which only the weights are read.
+    ///
+    /// The files stay open for as long as the model lives, because an export reads frozen weights again.
+    pub fn open(paths: &[impl AsRef<Path>], varmap: &VarMap) -> Result<Self> {
+        if paths.is_empty() {
+            return Err(Error::invalid("the number of weight files", 0, "at least 1"));
+        }
+        let mut all: BTreeMap<String, Stored> = BTreeMap::new();
+        for path in paths {
+            for file in paths::files_at(path.as_ref())? {
+                for (name, stored) in weights_in(TensorFile::open(&file)?)? {
+                    if let Some(other) = all.insert(name.clone(), stored) {
+                        let (first, second) = (other.file.path.display(), file.display());
+                        return Err(Error::mismatch(
+                            name,
+                            format_args!("is in both {first} and {second}"),
+                        ));
+                    }
+                }
+            }
+        }
+        Ok(Self { origin: Origin::new(all, varmap), may_be_new: Vec::new(), seed: 0 })
+    }
+
+    /// The files that an index of shards lists, sorted, whether they are beside it yet or not.
+    pub fn shards(index: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        paths::shards(index.as_ref())
+    }
+
+    /// Initializes a variable whose name passes `filter` if the files lack it, or have it in another
+    /// shape. For any other that stays an error, so that a wrong prefix cannot give a random model.
+    pub fn allow_new(mut self, filter: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.may_be_new.push(Arc::new(filter));
+        self
+    }
+
+    /// Seeds the new variables; 0 by default.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// A builder that makes every tensor a variable. It reads each when a layer asks for it.
+    pub fn variables(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        self.builder(Kind::Variable, dtype, device)
+    }
+
+    /// A builder that makes variables only of what [`Self::allow_new`] matches. Inside
+    /// [`frozen_as_fp8`](crate::nn::frozen_as_fp8), the other Linear weights take one byte each.
+    pub fn constants(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        self.builder(Kind::Constant, dtype, device)
+    }
+
+    pub(crate) fn builder(&self, kind: Kind, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        // A VarMap leads to the files through its variables, but a model of constants has none.
+        if kind != Kind::Variable {
+            attached::set(&self.origin.varmap, &self.origin);
+        }
+        let builder = Builder { source: self.clone(), kind, model_dtype: dtype };
+        VarBuilder::from_backend(Box::new(builder), dtype, device.clone())
+    }
+
+    /// What the model has read so far, and what it has not.
+    pub fn report(&self) -> LoadReport {
+        let (mut loaded, mut initialized) = (BTreeSet::new(), BTreeSet::new());
+        for (_, given) in self.origin.all_given() {
+            if given.kind == Kind::New { &mut initialized } else { &mut loaded }.insert(given.name);
+        }
+        LoadReport {
+            unused: self
+                .origin
+                .stored
+                .keys()
+                .filter(|name| !loaded.contains(*name))
+                .cloned()
+                .collect(),
+            loaded: loaded.into_iter().collect(),
+            initialized: initialized.into_iter().collect(),
+        }
+    }
+
+    /// Writes the whole model to one safetensors file, atomically.
+    ///
+    /// The variables have the dtypes that they were built with. As in
+    /// [`Fp8Model::export`](crate::Fp8Model::export), a BF16 model with master weights is written in F32.
+    /// [`Adapters`](crate::Adapters) are merged into their weights, in F32. Every other tensor of the files is
+    /// copied, but an unused copy of an embedding table, such as a tied head, gets the trained table.
+    pub fn export(&self, path: impl AsRef<Path>) -> Result<()> {
+        Export::default().write(&self.into(), path.as_ref())
+    }
+
+    pub(crate) fn stored(&self, name: &str) -> Result<&Stored> {
+        let missing =
+            || Error::mismatch(name, "is a part of the model, but is not in its weight files");
+        self.origin.stored.get(name).ok_or_else(missing)
+    }
+
+    /// Overwrites all the variables that the VarMap has already, or none.
+    pub(crate) fn load_into_variables(&self) -> Result<()> {
+        let variables = variables_of(&self.origin.varmap)?;
+        let is_lost =
+            |name: &&String| peft::is_adapter_variable(name) && !variables.contains_key(*name);
+        if let Some(name) = self.origin.stored.keys().find(is_lost) {
+            return Err(Error::mismatch(
+                name,
+                "belongs to an adapter that the model lacks: attach it before the load",
+            ));
+        }
+        for (name, var) in &variables {
+            self.stored(name)?.check_assignable((var.dims(), var.dtype()))?;
+        }
+        variables.iter().try_for_each(|(name, var)| assign(var, &self.stored(name)?.read()?))
+    }
+
+    /// Takes the variables that the builders have made out of the VarMap again.
+    pub(crate) fn take_back_variables(&self) {
+        lock(self.origin.varmap.data()).retain(|_, var| self.origin.given(var.id()).is_none());
+    }
+}
+
+impl std::fmt::Debug for Pretrained {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Pretrained")
+            .field("tensors", &self.origin.stored.len())
+            .finish_non_exhaustive()
+    }
+}
