@@ -302,7 +302,7 @@ pub(crate) const MISSING_GRADIENT_CAUSE: &str = "Either the forward does not use
 
 /// The first few names, and a count of the rest.
 pub(crate) fn list(names: &[String]) -> String {
-    const SHOWN: usize = 8;
+    const SHOWN: usize = 10;
     let shown = names[..names.len().min(SHOWN)].join(", ");
     match names.len().saturating_sub(SHOWN) {
         0 => shown,

@@ -16,7 +16,8 @@ thread_local! {
 }
 
 /// Runs `work` in evaluation mode on this thread: the layers and ops of `nn` build no graph, and
-/// keep nothing for backward. It does not switch dropout or batch norm; their `train` flag does.
+/// keep nothing for backward. It turns off the dropout of [`Adapters`](crate::Adapters). Other dropout
+/// and batch norm follow their `train` flag.
 ///
 /// Among rayon tasks, see [`isolated`].
 ///

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use candle_core::Var;
 use candle_nn::VarMap;
 
+use super::adapters::peft;
 use super::{Part, Pretrained};
 use crate::autograd::attached;
 use crate::error::Result;
@@ -127,7 +128,7 @@ impl Base {
                 [Role::Table, Role::Linear, Role::Statistic].map(with_role);
             let is_tied = !tables.is_empty() && !linears.is_empty();
             let (role, parts) = if !tables.is_empty() && name != HEAD_WEIGHT {
-                heads.extend(is_tied.then_some(linears));
+                heads.extend((is_tied && !peft::is_adapter_variable(&name)).then_some(linears));
                 (Some(Role::Table), tables)
             } else if !linears.is_empty() {
                 (Some(Role::Linear), linears)

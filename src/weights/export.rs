@@ -1,6 +1,6 @@
 //! The one writer of trained weights. It merges adapters, and reads frozen weights from their files.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
 use candle_core::{DType, Tensor, TensorId};
@@ -65,11 +65,8 @@ impl Export<'_> {
         };
         let mut sites = base.sites();
         let has_adapters = sites.iter().flat_map(Site::slots).any(|slot| slot.has_adapter());
-        if has_adapters {
-            sites.retain(|site| !peft::is_adapter_variable(&site.name));
-        } else {
-            sites.iter().try_for_each(refuse_stray_adapter)?;
-        }
+        refuse_stray_adapters(&sites, has_adapters)?;
+        sites.retain(|site| !(has_adapters && peft::is_adapter_variable(&site.name)));
         let is_whole = has_adapters || !self.only_variables;
         let dtype_of = self.dtypes(base, &sites);
         let mut entries = BTreeMap::new();
@@ -140,16 +137,22 @@ pub(crate) fn is_untied(sites: &[Site], head: &Site) -> bool {
     sites.iter().any(|table| table.is_tied && table.is(Role::Table) && table.differs_from(head))
 }
 
-/// An export that cannot see an adapter's layer would leave its training out.
-fn refuse_stray_adapter(site: &Site) -> Result<()> {
-    let part = site.part();
-    let is_stray = part.given.is_none() && part.slot.as_ref().is_none_or(|slot| slot.is_adapter());
-    if is_stray && peft::is_adapter_variable(&site.name) {
+/// An adapter lives in its layer. Once that is dropped, an export would leave the adapter's training out.
+fn refuse_stray_adapters(sites: &[Site], has_adapters: bool) -> Result<()> {
+    let adapted = sites.iter().filter(|site| site.part().is_adapted(site.role));
+    let attached: HashSet<_> = adapted.flat_map(peft::keys).collect();
+    let is_stray = |site: &&Site| {
+        let part = site.part();
+        // Without adapters, a model's own weight may have such a name.
+        let is_models_own = !has_adapters
+            && (part.given.is_some() || part.slot.as_ref().is_some_and(|slot| !slot.is_adapter()));
+        peft::is_adapter_variable(&site.name) && !is_models_own && !attached.contains(&site.name)
+    };
+    sites.iter().find(is_stray).map_or(Ok(()), |site| {
         let reason = "belongs to an adapter whose layer this export cannot find: keep the model until it is \
                       written, or use `Adapters::export_merged`";
-        return Err(Error::mismatch(&site.name, reason));
-    }
-    Ok(())
+        Err(Error::mismatch(&site.name, reason))
+    })
 }
 
 /// The trained table that `files` hold a second time as the unused `copy`, as they may hold a tied head.

@@ -24,26 +24,27 @@ pub(crate) struct Part {
     /// What it was made as, if it came from a `Pretrained`.
     pub given: Option<Given>,
     stored: Option<Stored>,
+    /// Only without a slot, whose weight `initialize` may replace.
     tensor: Option<Tensor>,
 }
 
 impl Part {
     pub fn of_tensor(tensor: &Tensor) -> Self {
-        let part = Slot::find(tensor).map(Self::of_slot).unwrap_or_else(|| {
-            let (id, dims, device) = (tensor.id(), tensor.dims().to_vec(), tensor.device().clone());
+        Slot::find(tensor).map(Self::of_slot).unwrap_or_else(|| {
+            let (id, dims, dtype, device) =
+                (tensor.id(), tensor.dims().to_vec(), tensor.dtype(), tensor.device().clone());
             Self {
                 id,
                 dims,
-                dtype: tensor.dtype(),
+                dtype,
                 device,
                 slot: None,
                 given: None,
                 stored: None,
-                tensor: None,
+                tensor: Some(tensor.clone()),
             }
             .found_as(id)
-        });
-        Self { tensor: Some(tensor.clone()), ..part }
+        })
     }
 
     pub fn of_slot(slot: Arc<Slot>) -> Self {
@@ -89,11 +90,10 @@ impl Part {
     }
 
     fn in_memory(&self) -> Option<Tensor> {
-        match (&self.tensor, self.slot.as_ref().map(|slot| slot.weight())) {
-            (Some(variable), _) if variable.is_variable() => Some(variable.clone()),
-            (_, Some(Weight::Tensor(weight))) => Some(weight),
-            (_, Some(Weight::Fp8(_))) => None,
-            (constant, None) => constant.clone(),
+        match self.slot.as_ref().map(|slot| slot.weight()) {
+            Some(Weight::Tensor(weight)) => Some(weight),
+            Some(Weight::Fp8(_)) => None,
+            None => self.tensor.clone(),
         }
     }
 

@@ -89,13 +89,13 @@ fn logits_and_scores_that_candle_cannot_index_are_refused() -> Result<()> {
         nn::VarBuilder::from_varmap(&varmap, DType::BF16, &device),
     )?;
     let hidden = Tensor::zeros((33_488, 16), DType::BF16, &device)?;
-    assert_fails!(head.forward(&hidden), Error::InvalidArgument { .. });
+    assert_fails!(head.forward(&hidden), Error::TooLarge { .. });
     let _optimizer = initialize(&varmap, None, OptLevel::O2)?;
-    assert_fails!(head.forward(&hidden), Error::InvalidArgument { .. });
+    assert_fails!(head.forward(&hidden), Error::TooLarge { .. });
     let heads = Tensor::zeros((4, 16, 8192, 2), DType::F32, &device)?;
     assert_fails!(
         nn::ops::sdpa(&heads, &heads, &heads, None, false, 1.0, 50.0),
-        Error::InvalidArgument { .. }
+        Error::TooLarge { .. }
     );
     let targets = Tensor::zeros(33_488, DType::U32, CPU)?;
     nn::no_grad(|| nn::loss::linear_cross_entropy(&head, &hidden, &targets, None))?;

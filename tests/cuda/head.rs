@@ -123,8 +123,8 @@ fn a_bad_target_or_id_is_never_silent_and_no_target_gives_zero() -> Result<()> {
     let loss = |targets: &[i64], place: &Device| {
         nn::loss::linear_cross_entropy(&head, &hidden, &Tensor::new(targets, place)?, Some(-100))
     };
-    assert_fails!(loss(&[1, 5], CPU), Error::InvalidArgument { .. });
-    assert_fails!(loss(&[1], &device), Error::InvalidArgument { .. });
+    assert_fails!(loss(&[1, 5], CPU), Error::IndexOutOfRange { .. });
+    assert_fails!(loss(&[1], &device), Error::WrongShape { .. });
     let spoilt = with_gradients(loss(&[1, 5], &device)?, std::slice::from_ref(&hidden))?;
     assert!(spoilt.iter().all(|result| scalar(&result.sum_all().unwrap()).is_nan()));
     for place in [CPU, &device] {

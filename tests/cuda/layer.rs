@@ -216,7 +216,7 @@ fn fast_accumulation_serves_the_forward_alone_and_needs_its_tensor_cores() -> Re
     let initialized =
         initialize_with(&varmap, None, Config::new(OptLevel::O2).fast_accumulation(true));
     if architecture() < 89 {
-        assert_fails!(initialized, Error::InvalidArgument { .. });
+        assert_fails!(initialized, Error::ConflictingSettings { .. });
         return Ok(());
     }
     let (model, _optimizer) = initialized?;

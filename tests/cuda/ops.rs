@@ -80,7 +80,7 @@ fn cross_entropy_agrees_and_a_bad_target_is_never_silent() -> Result<()> {
     }
     let logits = Var::from_tensor(&normal_on(&gpu(), DType::F32, 1, &[2, 3])?)?;
     let targets = Tensor::new(&[1u32, 3], CPU)?;
-    assert_fails!(nn::loss::cross_entropy(&logits, &targets), Error::InvalidArgument { .. });
+    assert_fails!(nn::loss::cross_entropy(&logits, &targets), Error::IndexOutOfRange { .. });
     let loss = nn::loss::cross_entropy(&logits, &targets.to_device(logits.device())?)?;
     assert!(
         scalar(&loss).is_nan()

@@ -39,6 +39,7 @@ macro_rules! each_scenario {
             no_route_saves_partial_weights
             lean_options_train_alike_on_all_ranks_or_are_refused
             freezing_and_the_average_work_on_shards
+            what_began_frozen_trains_alike_once_unfrozen
             differing_ranks_get_a_typed_error
             one_ranks_error_is_an_error_on_all);
     };

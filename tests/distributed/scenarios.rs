@@ -368,7 +368,7 @@ pub(crate) fn no_route_saves_partial_weights(rank: &Rank) -> Result<()> {
 }
 
 pub(crate) fn differing_ranks_get_a_typed_error(rank: &Rank) -> Result<()> {
-    assert_fails!(DataParallel::new(Vec::new(), rate(0.1)), Error::InvalidArgument { .. });
+    assert_fails!(DataParallel::new(Vec::new(), rate(0.1)), Error::NotDistributable { .. });
     let (net, _, mut optimizer) = rank.start(false)?;
     if rank.size() == 1 {
         return Ok(());
@@ -450,13 +450,13 @@ pub(crate) fn lean_options_train_alike_on_all_ranks_or_are_refused(rank: &Rank) 
 
         assert_fails!(
             optimizer.configure(|options| options.step_in_backward = true),
-            Error::InvalidArgument { .. }
+            Error::ConflictingSettings { .. }
         );
         assert_eq!(optimizer.configure(|options| options.factored = true).is_err(), sharded);
     }
     for (sharded, config) in [(true, o2().factored(true)), (false, o2().step_in_backward(true))] {
         let error = rank.start_with(sharded, config).map(drop).unwrap_err();
-        assert!(matches!(error.downcast_ref(), Some(Error::InvalidArgument { .. })), "{error}");
+        assert!(matches!(error.downcast_ref(), Some(Error::ConflictingSettings { .. })), "{error}");
     }
     Ok(())
 }
@@ -487,13 +487,36 @@ pub(crate) fn freezing_and_the_average_work_on_shards(rank: &Rank) -> Result<()>
 
     assert_fails!(
         optimizer.step_with(&GradStore::default(), |_| Ok(None)),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     if rank.size() > 1 {
         if rank.number() == 0 {
             optimizer.unfreeze(|_| true)?;
         }
         assert_fails!(optimizer.step_accumulated(), Error::RanksDiffer { .. });
+    }
+    Ok(())
+}
+
+pub(crate) fn what_began_frozen_trains_alike_once_unfrozen(rank: &Rank) -> Result<()> {
+    for sharded in [false, true] {
+        let config = Config::new(OptLevel::O2).freeze(|name| name.starts_with("wide."));
+        let (net, model, mut optimizer) = rank.start_with(sharded, config)?;
+        let start = rank.exported(&model, &optimizer)?;
+        rank.train(&net, &mut optimizer, 0..2)?;
+        assert_eq!(rank.exported(&model, &optimizer)?["wide.weight"], start["wide.weight"]);
+
+        optimizer.unfreeze(|_| true)?;
+        rank.train(&net, &mut optimizer, 2..4)?;
+        let trained = values(&net.wide.weight());
+        rank.assert_all_have(&trained)?;
+        assert!(trained != start["wide.weight"]);
+
+        let saved = rank.checkpoint(&model, &optimizer, "unfrozen")?;
+        let config = Config::new(OptLevel::O2).freeze(|name| name.starts_with("wide."));
+        let (_net, model, mut resumed) = rank.start_with(sharded, config)?;
+        model.load_checkpoint(&mut resumed, rank.folder.join("unfrozen"))?;
+        assert!(rank.checkpoint(&model, &resumed, "again")? == saved);
     }
     Ok(())
 }

@@ -134,7 +134,9 @@ fn observed(
     optimizer.grad_norm(&grads)?;
     let mut all =
         vec![("y".into(), (y - x.as_tensor())?), ("x".into(), (grads.get(&x).unwrap() - dy)?)];
-    for name in snapshot(varmap).into_keys() {
+    for name in
+        snapshot(varmap).into_keys().filter(|name| !optimizer.frozen_names().contains(&&**name))
+    {
         all.push((name.clone(), optimizer.gradient(&name, &grads)?.expect("it has a gradient")));
     }
     Ok(all)
@@ -273,7 +275,7 @@ fn each_is_one_node_and_follows_freezing_recomputation_and_evaluation() -> Resul
     let recomputed = nn::recompute(&x, move |x| again.whole(x, &again.positions()))?;
     let [plain, recomputed] =
         [y, recomputed].map(|y| y.sqr().unwrap().sum_all().unwrap().backward().unwrap());
-    for name in ["first", "output_.weight", "gate.weight"] {
+    for name in ["first.weight", "output_.weight", "gate.weight"] {
         let [plain, recomputed] = [&plain, &recomputed]
             .map(|grads| values(&optimizer.gradient(name, grads).unwrap().unwrap()));
         assert!(plain == recomputed && plain.iter().any(|&x| x != 0.0), "{name}");
@@ -288,38 +290,35 @@ fn shapes_that_do_not_fit_are_errors_and_no_tokens_are_not() -> Result<()> {
     let attention = |[q, k, v, o]: [&Projection; 4], head| {
         AttentionBlock::new(norm.clone(), q.clone(), k.clone(), v.clone(), o.clone(), head)
     };
-    for (layers, head) in [
-        ([q, k, v, o], 0),
-        ([q, k, v, o], 16),
-        ([q, k, q, o], HEAD),
-        ([q, k, v, down], HEAD),
-        ([o, k, v, o], HEAD),
-    ] {
-        assert_fails!(attention(layers, head), Error::InvalidArgument { .. });
+    for head in [0, 16] {
+        assert_fails!(attention([q, k, v, o], head), Error::InvalidArgument { .. });
+    }
+    for layers in [[q, k, q, o], [q, k, v, down], [o, k, v, o]] {
+        assert_fails!(attention(layers, HEAD), Error::WrongShape { .. });
     }
     assert_fails!(
         GatedMlp::new(norm.clone(), gate.clone(), q.clone(), down.clone()),
-        Error::InvalidArgument { .. }
+        Error::WrongShape { .. }
     );
     assert_fails!(
         GatedMlp::new(norm.clone(), gate.clone(), up.clone(), o.clone()),
-        Error::InvalidArgument { .. }
+        Error::WrongShape { .. }
     );
 
     let (block, x, table) =
         (attention([q, k, v, o], HEAD)?, normal(1, &[2, 4, WIDTH]), &layer.tables[0]);
     let short = table.narrow(0, 0, 4)?;
-    for positions in [
+    let positions = [
         Positions::new().lengths(&[4, 3]),
         Positions::new().lengths(&[usize::MAX, 9]),
         Positions::new().lengths(&[3, 5]).rotary(&short, &short),
         Positions::new().rotary(table, &table.narrow(1, 0, 5)?),
-    ] {
-        assert_fails!(block.forward(&x, &positions), Error::InvalidArgument { .. });
-    }
-    for wrong in [x.narrow(2, 0, 39)?, x.unsqueeze(0)?, x.to_dtype(DType::I64)?] {
-        assert_fails!(block.forward(&wrong, &Positions::new()), Error::InvalidArgument { .. });
-    }
+    ];
+    let failures = positions.map(|positions| failure(block.forward(&x, &positions)));
+    assert_eq!(failures, ["InvalidArgument", "InvalidArgument", "WrongShape", "WrongShape"]);
+    let inputs = [x.narrow(2, 0, 39)?, x.unsqueeze(0)?, x.to_dtype(DType::I64)?];
+    let failures = inputs.map(|wrong| failure(block.forward(&wrong, &Positions::new())));
+    assert_eq!(failures, ["WrongShape", "WrongShape", "WrongDtype"]);
     assert_fails!(
         block.clone().window(0).forward(&x, &Positions::new()),
         Error::InvalidArgument { .. }

@@ -156,7 +156,7 @@ fn state_follows_names_and_another_model_is_refused() -> Result<()> {
     let mut l2 =
         Adam::from_varmap(&map_of(&[("x", &vars[0]), ("y", &vars[1])]), Default::default())?;
     assert_fails!(l2.load_checkpoint(&path), Error::Mismatch { name, .. } if name == "adam_w_mode");
-    assert_fails!(Adam::new_lr(vars, 0.1)?.save_checkpoint(&path), Error::InvalidArgument { .. });
+    assert_fails!(Adam::new_lr(vars, 0.1)?.save_checkpoint(&path), Error::UnnamedVariable { .. });
     Ok(())
 }
 
@@ -174,7 +174,7 @@ fn a_save_that_cannot_finish_leaves_the_last_good_file() -> Result<()> {
         &Tensor::new(&[0u32], CPU)?,
         &normal(0, &[1, 16]),
     )?;
-    assert_fails!(run.save(&path), Error::InvalidArgument { .. });
+    assert_fails!(run.save(&path), Error::GradientsPending { .. });
     assert_eq!(std::fs::read(&path)?, good);
     run.optimizer.skip_step()?;
     run.save(&path)?;
@@ -318,7 +318,7 @@ fn variables_of_every_dtype_and_shape_load_as_they_were_saved() -> Result<()> {
 
     Fp8Model::new(&saved).export_as(&path, F64)?;
     let unreadable = map_of(&[("__metadata__", &normal(0, &[2]))]);
-    assert_fails!(Fp8Model::new(&unreadable).export(&path), Error::InvalidArgument { .. });
+    assert_fails!(Fp8Model::new(&unreadable).export(&path), Error::Mismatch { .. });
     Ok(())
 }
 

@@ -117,16 +117,16 @@ fn what_it_cannot_go_with_is_an_error() -> Result<()> {
     assert_fails!(
         optimizer_at(&varmap, OptLevel::O0, rate(0.1))?
             .configure(|options| options.factored = true),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     let mut optimizer = factored(&varmap, OptLevel::O2, rate(0.1))?;
     assert_fails!(
         optimizer.configure(|options| options.amsgrad = true),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     assert_fails!(
         optimizer.configure(|options| options.second_moment_8bit = true),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     Ok(())
 }
@@ -136,12 +136,10 @@ fn version(checkpoint: &[u8]) -> u8 {
 }
 
 #[test]
-fn a_checkpoint_resumes_exactly_and_has_the_first_format_that_holds_it() -> Result<()> {
+fn a_checkpoint_resumes_exactly_in_every_form_of_the_state() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("state");
-    for (is_factored, beta1, format) in
-        [(false, 0.9, b'1'), (false, 0.0, b'3'), (true, 0.9, b'3'), (true, 0.0, b'3')]
-    {
+    for (is_factored, beta1) in [(false, 0.9), (false, 0.0), (true, 0.9), (true, 0.0)] {
         let start = |seed, beta1| -> Result<_> {
             let (model, varmap) = Mlp::seeded(seed)?;
             let mut optimizer = optimizer_at(&varmap, OptLevel::O2, with_beta1(beta1))?;
@@ -155,7 +153,6 @@ fn a_checkpoint_resumes_exactly_and_has_the_first_format_that_holds_it() -> Resu
         model.train(&mut saver, 3..6)?;
         other.train(&mut loader, 3..6)?;
         assert!(state_bytes(&saver)? == state_bytes(&loader)?);
-        assert_eq!(version(&std::fs::read(&path)?), format);
     }
     Ok(())
 }

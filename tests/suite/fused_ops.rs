@@ -155,7 +155,7 @@ fn rotary_embeddings_with_constant_and_with_trained_tables() -> Result<()> {
         }
         assert_fails!(
             ours(&normal(0, &[1, 4, 4, 6]), &normal(0, &[3, 3]), &normal(0, &[3, 3])),
-            Error::InvalidArgument { .. }
+            Error::WrongShape { .. }
         );
     }
     Ok(())
@@ -215,14 +215,14 @@ fn cross_entropy_with_and_without_an_ignored_index() -> Result<()> {
         )?;
         results.iter().for_each(|result| assert_near(result, &[0.0], 0.0));
     }
-    for bad in [
+    let targets = [
         Tensor::new(&[0u32, 3], CPU)?,
         Tensor::new(&[0i64, -1], CPU)?,
         Tensor::new(&[0u32], CPU)?,
         normal(0, &[2]),
-    ] {
-        assert_fails!(loss::cross_entropy(&logits, &bad), Error::InvalidArgument { .. });
-    }
+    ];
+    let failures = targets.map(|bad| failure(loss::cross_entropy(&logits, &bad)));
+    assert_eq!(failures, ["IndexOutOfRange", "IndexOutOfRange", "WrongShape", "WrongDtype"]);
     Ok(())
 }
 
@@ -281,7 +281,7 @@ fn attention_with_every_mask_layout_and_grouping() -> Result<()> {
         }
     }
     let (q, kv) = (normal(0, &[1, 3, 2, 4]), normal(0, &[1, 2, 2, 4]));
-    assert_fails!(ScaledDotProduct::new().forward(&q, &kv, &kv), Error::InvalidArgument { .. });
+    assert_fails!(ScaledDotProduct::new().forward(&q, &kv, &kv), Error::WrongShape { .. });
     Ok(())
 }
 

@@ -214,18 +214,15 @@ fn a_loss_that_cannot_be_checked_is_a_typed_error_that_changes_nothing() -> Resu
     let varmap = map_of(&[("w", &normal(0, &[4])), ("zeros", &Tensor::zeros(4, DType::F32, CPU)?)]);
     let (w, before, mut calls) = (entry(&varmap, "w"), snapshot(&varmap), 0.0);
     assert_fails!(check_gradients(&varmap, || w.sqr()), Error::InvalidArgument { .. });
-    assert_fails!(
-        check_gradients(&varmap, || w.sum_all()? * f64::NAN),
-        Error::InvalidArgument { .. }
-    );
-    assert_fails!(check_gradients(&VarMap::new(), || w.sum_all()), Error::InvalidArgument { .. });
+    assert_fails!(check_gradients(&varmap, || w.sum_all()? * f64::NAN), Error::NotFinite { .. });
+    assert_fails!(check_gradients(&VarMap::new(), || w.sum_all()), Error::NothingToTrain);
     let mut counted = || {
         calls += 1.0;
         calls
     };
     assert_fails!(
         check_gradients(&varmap, || w.sum_all()? + counted()),
-        Error::InvalidArgument { .. }
+        Error::UnrepeatableLoss { .. }
     );
     let failing = || if counted() > 8.0 { w.reshape(5) } else { w.sum_all() };
     assert_fails!(check_gradients(&varmap, failing), Error::Candle(_));

@@ -193,7 +193,7 @@ fn clipping_covers_fp8_dense_and_sparse_gradients_together() -> Result<()> {
         let mut optimizer = optimizer_at(
             &varmap,
             OptLevel::O1,
-            ParamsFusedAdam { beta1: 0.0, ..Default::default() },
+            ParamsFusedAdam { beta1: 0.5, ..Default::default() },
         )?;
         optimizer.configure(|options| options.max_grad_norm = Some(1.0))?;
         let mut grads =
@@ -206,11 +206,11 @@ fn clipping_covers_fp8_dense_and_sparse_gradients_together() -> Result<()> {
         }
         assert!((optimizer.grad_norm(&grads)? - 5.0).abs() < 1e-5);
         assert!((optimizer.step_with_report(&grads)?.grad_norm - 5.0).abs() < 1e-5);
-        // With beta1 at 0, the first moment is the clipped gradient.
+        // The first moment is half the clipped gradient.
         let state = state_tensors(&optimizer)?;
         assert!(
-            distance(&state["first/weight"], &[0.3; 4]) < 1e-5
-                && distance(&state["first/other"], &[0.8]) < 1e-5
+            distance(&state["first/weight"], &[0.15; 4]) < 1e-5
+                && distance(&state["first/other"], &[0.4]) < 1e-5
         );
     }
     Ok(())

@@ -226,16 +226,16 @@ fn what_needs_all_the_gradients_at_once_is_an_error_and_changes_nothing() -> Res
     let (net, mut optimizer) = Net::new(early())?;
     let (before, grads) = (state_bytes(&optimizer)?, net.loss(PLAIN, 0)?.backward()?);
     assert!(optimizer.grad_norm(&grads)? > 0.0);
-    assert_fails!(optimizer.step(&grads), Error::InvalidArgument { .. });
-    assert_fails!(optimizer.accumulate(&grads), Error::InvalidArgument { .. });
+    assert_fails!(optimizer.step(&grads), Error::ConflictingSettings { .. });
+    assert_fails!(optimizer.accumulate(&grads), Error::ConflictingSettings { .. });
     let (row, values) = (Tensor::new(&[1u32], CPU)?, normal(0, &[1, 64]));
     assert_fails!(
         optimizer.accumulate_rows("table.weight", &row, &values),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     assert_fails!(
         optimizer.configure(|options| options.max_grad_norm = Some(1.0)),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
 
     let ((_, mut clipping), folder) = (Net::new(Config::new(OptLevel::O2))?, tempfile::tempdir()?);
@@ -243,7 +243,7 @@ fn what_needs_all_the_gradients_at_once_is_an_error_and_changes_nothing() -> Res
     clipping.save_checkpoint(folder.path().join("state"))?;
     assert_fails!(
         optimizer.load_checkpoint(folder.path().join("state")),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     assert!(state_bytes(&optimizer)? == before);
 
@@ -259,12 +259,12 @@ fn what_needs_all_the_gradients_at_once_is_an_error_and_changes_nothing() -> Res
     optimizer.accumulate(&grads)?;
     assert_fails!(
         optimizer.configure(|options| options.step_in_backward = true),
-        Error::InvalidArgument { .. }
+        Error::GradientsPending { .. }
     );
     let mut full = optimizer_at(&Mlp::seeded(0)?.1, OptLevel::O0, rate(0.1))?;
     assert_fails!(
         full.configure(|options| options.step_in_backward = true),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     Ok(())
 }

@@ -36,7 +36,7 @@ fn fast_accumulation_is_refused_where_it_would_do_nothing() -> Result<()> {
     for (config, cause) in refusals {
         assert_fails!(
             initialize_with(&varmap, None, config),
-            error @ Error::InvalidArgument { .. } if error.to_string().contains(cause)
+            error @ Error::ConflictingSettings { .. } if error.to_string().contains(cause)
         );
     }
     assert_eq!(entry(&varmap, "weight").dtype(), DType::F32);
@@ -114,7 +114,7 @@ fn o0_and_sgd_are_refused_and_leave_the_model_as_it_was() -> Result<()> {
         );
     }
     let eight_bit = Config::new(OptLevel::O1).second_moment_8bit(true);
-    assert_fails!(initialize_with(&varmap, None, eight_bit), Error::InvalidArgument { .. });
+    assert_fails!(initialize_with(&varmap, None, eight_bit), Error::ConflictingSettings { .. });
     assert_eq!(entry(&varmap, "weight").dtype(), DType::F32);
     assert_eq!(initialize(&varmap, None, OptLevel::O1)?.0.report().converted, ["weight"]);
     assert_fails!(initialize(&varmap, None, OptLevel::O1), Error::AlreadyInitialized { .. });
@@ -150,7 +150,7 @@ fn a_model_on_candles_own_layers_is_told_what_to_change() -> Result<()> {
     let _theirs = candle_nn::linear(4, 4, seeded(&varmap, 0).pp("theirs"))?;
     let message = initialize(&varmap, None, OptLevel::O2).unwrap_err().to_string();
     assert!(
-        ["use msamp::nn as candle_nn", "msamp-vendor", "allow_no_layers"]
+        ["use msamp::nn as candle_nn", "msamp vendor", "allow_no_layers"]
             .iter()
             .all(|hint| message.contains(hint))
     );

@@ -69,7 +69,7 @@ fn what_has_no_meaning_in_int8_is_refused() -> Result<()> {
     let (_model, varmap) = Mlp::seeded(0)?;
     assert_fails!(
         initialize_with(&varmap, None, config(Recipe::Int8).exact_gemm(true)),
-        Error::InvalidArgument { .. }
+        Error::ConflictingSettings { .. }
     );
     assert_eq!(entry(&varmap, "a.weight").dtype(), DType::F32);
     assert_fails!(

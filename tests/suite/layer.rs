@@ -118,9 +118,11 @@ fn an_empty_batch_passes_through() -> Result<()> {
 #[test]
 fn a_wrong_input_is_a_typed_error() -> Result<()> {
     let (layer, _optimizer) = converted(&normal(0, &[8, 16]), None, false)?;
-    for x in [normal(0, &[2, 15]), normal(0, &[]), Tensor::zeros((2, 16), DType::U32, CPU)?] {
-        assert_fails!(layer.forward(&x), Error::InvalidArgument { .. });
-    }
+    let inputs = [normal(0, &[2, 15]), normal(0, &[]), Tensor::zeros((2, 16), DType::U32, CPU)?];
+    assert_eq!(
+        inputs.map(|x| failure(layer.forward(&x))),
+        ["WrongShape", "WrongShape", "WrongDtype"]
+    );
     Ok(())
 }
 
@@ -270,9 +272,8 @@ fn a_layer_with_no_inputs_or_no_outputs_trains() -> Result<()> {
 #[test]
 fn a_weight_that_cannot_be_frozen_as_fp8_is_an_error() -> Result<()> {
     let freeze = |weight: Tensor| nn::frozen_as_fp8(|| Ok(nn::Linear::new(weight, None)));
-    for weight in [normal(0, &[2, 3, 4]), Tensor::zeros((3, 4), DType::U8, CPU)?] {
-        assert_fails!(freeze(weight), Error::InvalidArgument { .. });
-    }
+    assert_fails!(freeze(normal(0, &[2, 3, 4])), Error::WrongShape { .. });
+    assert_fails!(freeze(Tensor::zeros((3, 4), DType::U8, CPU)?), Error::WrongDtype { .. });
     assert_close(&freeze(normal(0, &[3, 4]))?.try_weight()?, &normal(0, &[3, 4]), 0.04);
     Ok(())
 }

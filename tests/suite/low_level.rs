@@ -140,8 +140,10 @@ fn bad_input_is_a_typed_error() -> Result<()> {
         linear(&integers, &w, None),
         linear(&x, &w, Some(&vector)),
     ];
-    for (case, result) in results.into_iter().enumerate() {
-        assert!(matches!(result, Err(Error::InvalidArgument { .. })), "{case}: {result:?}");
-    }
+    let (dtype, shape) = ("WrongDtype", "WrongShape");
+    assert_eq!(
+        results.map(failure),
+        [dtype, dtype, dtype, shape, shape, shape, shape, shape, dtype, dtype, shape]
+    );
     Ok(())
 }

@@ -172,9 +172,8 @@ fn invalid_settings_are_typed_errors_that_change_nothing() -> Result<()> {
         optimizer.set_params(params);
         assert_fails!(optimizer.backward_step(&model.loss(0)?), Error::InvalidArgument { .. });
     }
-    let changes: [fn(&mut Options); 5] = [
+    let changes: [fn(&mut Options); 4] = [
         |options| options.max_grad_norm = Some(0.0),
-        |options| options.second_moment_8bit = true,
         |options| options.max_skipped_steps = 0,
         |options| options.schedule = Some(Schedule::cosine(5, 5)),
         |options| options.schedule = Some(Schedule::linear(1, 5).with_floor(2.0)),
@@ -182,6 +181,10 @@ fn invalid_settings_are_typed_errors_that_change_nothing() -> Result<()> {
     for change in changes {
         assert_fails!(optimizer.configure(change), Error::InvalidArgument { .. });
     }
+    assert_fails!(
+        optimizer.configure(|options| options.second_moment_8bit = true),
+        Error::ConflictingSettings { .. }
+    );
     assert_eq!((optimizer.options(), snapshot(&varmap)), (&Options::default(), before));
     Ok(())
 }
@@ -191,20 +194,13 @@ fn groups_are_checked_and_kept_through_initialize() -> Result<()> {
     let (model, varmap) = Mlp::seeded(0)?;
     assert_fails!(
         AdamW::new_lr(varmap.all_vars(), 0.1)?.set_group(ParamGroup::matching(|_| true)),
-        Error::InvalidArgument { .. }
+        Error::UnnamedVariable { .. }
     );
     let mut adamw = AdamW::from_varmap(
         &varmap,
         ParamsAdamW { lr: 0.1, weight_decay: 1.0, ..Default::default() },
     )?;
     adamw.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
-    for bad in [
-        ParamGroup::matching(|name| name.starts_with("a.")),
-        ParamGroup::matching(|_| false),
-        ParamGroup::matching(|name| name == "a.weight").lr_ratio(-1.0),
-    ] {
-        assert_fails!(adamw.set_group(bad), Error::InvalidArgument { .. });
-    }
     adamw.set_group(ParamGroup::matching(|name| name == "a.weight").lr_ratio(2.0))?;
     let mut optimizer = initialize(&varmap, adamw, OptLevel::O2)?.1;
     let before = snapshot(&varmap);
@@ -313,12 +309,15 @@ fn sparse_rows_sum_and_equal_the_dense_result_unless_lazy() -> Result<()> {
 fn a_bad_sparse_gradient_is_refused() -> Result<()> {
     let (varmap, _) = ones(&[3, 2], DType::F32)?;
     let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.1))?;
-    for (row, dims) in [(3i64, [1, 2]), (-1, [1, 2]), (0, [1, 3]), (0, [2, 2])] {
-        assert_fails!(
-            optimizer.accumulate_rows("w", &Tensor::new(&[row], CPU)?, &normal(0, &dims)),
-            Error::InvalidArgument { .. }
-        );
-    }
+    let mut add = |(row, dims): (i64, [usize; 2])| {
+        failure(optimizer.accumulate_rows(
+            "w",
+            &Tensor::new(&[row], CPU).unwrap(),
+            &normal(0, &dims),
+        ))
+    };
+    assert_eq!([(3, [1, 2]), (-1, [1, 2])].map(&mut add), ["IndexOutOfRange"; 2]);
+    assert_eq!([(0, [1, 3]), (0, [2, 2])].map(&mut add), ["InvalidArgument"; 2]);
     assert_eq!(optimizer.state_bytes(), 0);
     Ok(())
 }

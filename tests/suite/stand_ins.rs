@@ -126,10 +126,10 @@ fn impossible_sizes_are_typed_errors() -> Result<()> {
         ops::upsample_bilinear2d_with_scale(&x, f64::INFINITY, 1.0, false),
         ops::unfold(&x, 2, 2, 0),
         nn::loss::huber(&x, &x, -1.0),
-        norm.forward_train(&normal(0, &[1, 2])),
     ] {
         assert_fails!(result, Error::InvalidArgument { .. });
     }
+    assert_fails!(norm.forward_train(&normal(0, &[1, 2])), Error::WrongShape { .. });
     assert_near(norm.running_var(), &[1.0], 0.0);
     Ok(())
 }

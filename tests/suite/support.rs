@@ -25,6 +25,12 @@ macro_rules! assert_fails {
 }
 pub(crate) use assert_fails;
 
+/// The name of the variant that a call fails with, for a table of cases.
+pub fn failure<T, E: Into<Error>>(result: Result<T, E>) -> String {
+    let Err(error) = result else { return "none".to_owned() };
+    format!("{:?}", error.into()).chars().take_while(char::is_ascii_alphabetic).collect()
+}
+
 pub fn normal(seed: u64, dims: &[usize]) -> Tensor {
     let init = nn::Init::Randn { mean: 0.0, stdev: 1.0 };
     seeded(&VarMap::new(), seed).get_with_hints(dims, "x", init).unwrap().detach()

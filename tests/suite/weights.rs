@@ -57,7 +57,7 @@ fn an_export_has_the_names_and_shapes_that_went_in() -> Result<()> {
         }
     }
     let good = std::fs::read(&output)?;
-    assert_fails!(handle.export_as(&output, DType::U8), Error::InvalidArgument { .. });
+    assert_fails!(handle.export_as(&output, DType::U8), Error::WrongDtype { .. });
     handle.set([("c.bias", Tensor::full(1e6f32, 8, CPU)?)])?;
     assert_fails!(handle.export_as(&output, DType::F16), Error::Mismatch { .. });
     assert_eq!(std::fs::read(&output)?, good);

@@ -84,7 +84,7 @@ mod tests {
         assert_eq!(clean[0], Labelled { text: "one, two".into(), label: "a".into() });
         let forms = [
             ("csv", "Text,id,Label\n\"one, two\",1,a\n\n,,\nthree,2,b"),
-            ("csv", "My data, as of May\nlabel,text\na,\"one, two\"\nb,three\n"),
+            ("csv", "My data as of May\nlabel,text\na,\"one, two\"\nb,three\n"),
             ("csv", "My data\n\nlabel;text\na;one, two\nb; three \n"),
             (
                 "jsonl",

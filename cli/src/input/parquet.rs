@@ -1,7 +1,7 @@
 //! The rows of a Parquet file.
 
 use std::fs::File;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::AssertUnwindSafe;
 
 use anyhow::{Result, anyhow};
 use minijinja::Value;
@@ -20,10 +20,10 @@ pub fn rows(file: File) -> Result<impl Iterator<Item = Result<Record>>> {
 
 /// The reader panics on some damaged files, and on types that it lacks.
 fn guarded<T>(read: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
-    let cause = match catch_unwind(AssertUnwindSafe(read)) {
+    let cause = match chillpill::catch_never_backtrace(AssertUnwindSafe(read)) {
         Ok(Ok(value)) => return Ok(value),
         Ok(Err(error)) => error.to_string(),
-        Err(panic) => panic.downcast_ref::<String>().cloned().unwrap_or_default(),
+        Err(panic) => panic.payload_as_string().unwrap_or_default().to_owned(),
     };
     Err(anyhow!("the Parquet file is damaged, or has a type that cannot be read: {cause}"))
 }

@@ -83,14 +83,12 @@ fn what_a_format_cannot_hold_is_refused_by_name() {
         Place::with(family).refuses(GGUF, cause);
     }
     let place = Place::new();
-    place.refuses(
-        &format!("{GGUF} --gguf-type q8_0"),
-        "Q8_0 cannot hold `model.embed_tokens.weight`",
-    );
+    place
+        .refuses(&format!("{GGUF} --gguf-type q8_0"), "`model.embed_tokens.weight` has rows of 16");
     place.edit_tensors("model/model.safetensors", |all| {
         drop(all.insert(QUERY.into(), (&all[QUERY] * 1e6).unwrap()))
     });
-    place.refuses(GGUF, &format!("GGUF cannot hold `{QUERY}`"));
+    place.refuses(GGUF, &format!("`{QUERY}` has values too large for F16 in GGUF"));
     place.edit("model/tokenizer.json", json!({ "pre_tokenizer": { "type": "Whitespace" } }));
     place.refuses(GGUF, "`pre_tokenizer`");
     assert!(!place.path("model.gguf").exists());

@@ -99,8 +99,9 @@ fn a_parquet_file_from_pyarrow_gives_the_examples_of_its_json() {
         let mut damaged = whole.clone();
         damaged[start] ^= 0x55;
         place.write("bad.parquet", damaged);
-        let status = place.command(&preview("bad.parquet", "")).output().unwrap().status;
-        assert!(matches!(status.code(), Some(0 | 1)), "at {start}: {status}");
+        let output = place.command(&preview("bad.parquet", "")).output().unwrap();
+        let is_quiet = !String::from_utf8_lossy(&output.stderr).contains("panicked");
+        assert!(is_quiet && matches!(output.status.code(), Some(0 | 1)), "at {start}: {output:?}");
     }
 }
 

@@ -60,7 +60,7 @@ fn a_run_that_will_not_fit_is_refused_with_the_least_lossy_flags_that_would() {
     );
     refuses("--max-memory 4", "--lora-rank 8, it");
     refuses("--max-memory 1", "No flags bring it under");
-    refuses("--max-memory 99", "does not match");
+    refuses("--max-memory 99", "but the model needs");
     place.edit(
         "model/config.json",
         json!({ "intermediate_size": 1 << 20, "num_hidden_layers": 140 }),

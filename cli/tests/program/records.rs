@@ -106,7 +106,7 @@ fn a_bad_record_is_refused_with_its_line_or_else_skipped_and_counted() {
             r#"{"messages":[{"role":"assistant","content":"a"},{"role":"system","content":"a"}]}"#,
             "system comes first",
         ),
-        (&deep, "nested more than 127 levels"),
+        (&deep, "recursion limit exceeded"),
         (&huge, "the limit is 16 MiB"),
     ];
     for (record, cause) in cases {

@@ -141,9 +141,12 @@ fn each_lora_option_takes_effect_and_is_saved_for_peft() {
             config["target_modules"],
             place.tensors(ADAPTER).len()
         ]),
-        json!([3, 0.1, ["v_proj", "model.layers.1.mlp.up_proj"], 6])
+        json!([3, 0.1, ["model.layers.1.mlp.up_proj", "v_proj"], 6])
     );
-    place.refuses("finetune --model model --lora-rank 2 --lora-targets query", "q_proj, k_proj");
+    place.refuses(
+        "finetune --model model --lora-rank 2 --lora-targets query",
+        "q_proj, up_proj, v_proj",
+    );
     place.refuses("finetune --model model --lora-dropout 0.1", "--lora-dropout needs --lora-rank");
 }
 
@@ -165,9 +168,9 @@ fn a_saved_adapter_is_trained_further() {
     place.edit_tensors(ADAPTER, |all| {
         drop(all.insert("lm_head.weight".into(), all.values().next().unwrap().clone()))
     });
-    place.refuses(go_on, "has `lm_head.weight`");
-    place.edit("out/adapter_config.json", json!({ "use_dora": true }));
-    place.refuses(go_on, "`use_dora`");
+    place.refuses(go_on, "`lm_head.weight` is in the adapter");
+    place.edit("out/adapter_config.json", json!({ "lora_bias": true }));
+    place.refuses(go_on, "`lora_bias`");
 }
 
 #[test]
@@ -246,4 +249,41 @@ fn a_closed_pipe_does_not_stop_the_run() {
     let status =
         command.stdout(Stdio::from(writer.try_clone().unwrap())).stderr(writer).status().unwrap();
     assert!(status.success() && place.path(MODEL).exists());
+}
+
+#[test]
+fn every_kind_of_adapter_trains_resumes_and_scores_as_its_merge_does() {
+    let place = Place::new();
+    let kinds = [
+        ("--lora-targets embed_tokens,lm_head --dora", "use_dora"),
+        ("--lora-rank-pattern down_proj=3", "rank_pattern"),
+        ("--lora-alpha-pattern down_proj=3", "alpha_pattern"),
+        ("--modules-to-save lm_head,model.norm", "modules_to_save"),
+        ("--trainable-tokens 3,41", "trainable_token_indices"),
+    ];
+    let last_line = |command: &str| place.run(command).lines().last().unwrap().to_owned();
+    for (flags, field) in kinds {
+        place.refuses(
+            &format!("finetune --model model {}", flags.split(" --").next().unwrap()),
+            "needs --lora-rank",
+        );
+        let train = format!(
+            "finetune --model model --lora-rank 2 --lr 1e-2 --seq-len 16 --overwrite {flags}"
+        );
+        place.run(&format!("{train} --steps 4 --output whole"));
+        place.run(&format!("{train} --steps 2 --save-every 2 --output out"));
+        place.run("finetune --resume --steps 4 --output out");
+        assert!(
+            place.bytes("out/adapter_model.safetensors")
+                == place.bytes("whole/adapter_model.safetensors"),
+            "{flags}"
+        );
+        let config: serde_json::Value =
+            serde_json::from_slice(&place.bytes("out/adapter_config.json")).unwrap();
+        assert!(![json!(null), json!(false), json!({})].contains(&config[field]), "{config}");
+
+        place.run(&format!("{train} --steps 4 --output merged --merge"));
+        assert_eq!(last_line("eval out"), last_line("eval merged"), "{flags}");
+        place.run("generate out --raw --prompt a --max-tokens 2 --dtype bf16");
+    }
 }

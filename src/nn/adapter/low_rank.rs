@@ -2,6 +2,7 @@
 
 use candle_core::{Module, Tensor};
 
+use super::Tokens;
 use crate::autograd::{graph, modes};
 use crate::backend::device::apart;
 use crate::error::Result;
@@ -19,6 +20,8 @@ pub(crate) struct LowRank {
     pub is_on_table: bool,
     /// DoRA's length for each output's weights, in at least F32.
     pub magnitude: Option<Tensor>,
+    /// For a tied head: the trained rows of its table, which are part of the weight under this adapter.
+    pub tokens: Option<Tokens>,
 }
 
 impl LowRank {
@@ -62,7 +65,9 @@ impl LowRank {
         weight: &Tensor,
         read: fn(&Linear) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let sum = self.sum(weight, read)?;
+        let with_tokens =
+            self.tokens.as_ref().map(|tokens| tokens.merged(weight, read)).transpose()?;
+        let sum = self.sum(with_tokens.as_ref().unwrap_or(weight), read)?;
         let Some(magnitude) = &self.magnitude else { return Ok(sum) };
         let factors = self.factors(magnitude, &sum)?.unsqueeze(usize::from(!self.is_on_table))?;
         Ok(sum.broadcast_mul(&factors)?)
@@ -70,6 +75,10 @@ impl LowRank {
 
     /// The output of `layer` with this adapter. `y` is its output without.
     pub(in crate::nn) fn forward(&self, layer: &Linear, x: &Tensor, y: Tensor) -> Result<Tensor> {
+        let y = match &self.tokens {
+            Some(tokens) => tokens.forward(layer, x, &y)?,
+            None => y,
+        };
         let kept = self.dropout().map(|drop_p| ops::dropout(x, drop_p)).transpose()?;
         let reduced = (self.down.forward(kept.as_ref().unwrap_or(x))? * self.scale)?;
         let change = self.up.forward(&reduced)?;

@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::nn::precision::{in_f32, widened};
 use crate::nn::{Embedding, Linear};
 
+#[derive(Clone)]
 pub(crate) struct Tokens {
     ids: Tensor,
     /// The trained rows, which replace those of the weight.

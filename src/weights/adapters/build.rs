@@ -49,8 +49,8 @@ impl<'a> Built<'a> {
             writes: Vec::new(),
             replaced_bases: Vec::new(),
         };
-        plan.low_ranks.iter().try_for_each(|low_rank| built.add_low_rank(low_rank))?;
         plan.tokens.iter().try_for_each(|tokens| built.add_tokens(tokens))?;
+        plan.low_ranks.iter().try_for_each(|low_rank| built.add_low_rank(low_rank))?;
         plan.whole.iter().try_for_each(|sites| built.add_whole(sites, plan.has_tied_head))?;
         plan.statistics.iter().try_for_each(|site| built.add_statistic(site))?;
         plan.saved_bases.iter().try_for_each(|(site, key)| built.add_saved_base(site, key))?;
@@ -104,8 +104,14 @@ impl<'a> Built<'a> {
             .is_dora
             .then(|| self.variable(magnitude_key, part, part.precise_dtype(), lengths))
             .transpose()?;
+        let tokens = self.changes.iter().find_map(|(sites, change)| match change {
+            Change::Tokens(tokens) if site.is_tied_head() && sites[0].is_tied => {
+                Some(tokens.clone())
+            }
+            _ => None,
+        });
         let low_rank =
-            LowRank { down, up, scale, drop_p: self.lora.drop_p, is_on_table, magnitude };
+            LowRank { down, up, scale, drop_p: self.lora.drop_p, is_on_table, magnitude, tokens };
         self.changes.push((std::slice::from_ref(site), Change::LowRank(low_rank)));
         Ok(())
     }

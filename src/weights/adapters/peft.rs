@@ -55,6 +55,11 @@ pub(super) fn tokens_key(site: &Site) -> String {
     format!("{ROOT}{}.token_adapter.trainable_tokens_delta", site.path())
 }
 
+/// Every name that a variable of an adapter on `site` may have.
+pub(crate) fn keys(site: &Site) -> impl Iterator<Item = String> + use<> {
+    low_rank_keys(site).into_iter().chain([tokens_key(site), key(&site.name)])
+}
+
 /// Those under which PEFT may save the frozen weight of a table or a head.
 pub(super) fn base_keys(site: &Site) -> [String; 3] {
     ["base_layer.weight", "token_adapter.base_layer.weight", "weight"]

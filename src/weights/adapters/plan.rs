@@ -258,7 +258,7 @@ impl Plan {
         else {
             return Ok(());
         };
-        // As in PEFT, the head follows its table unless it has an adapter or other tokens of its own.
+        // As in PEFT, the head follows its table unless it has other tokens of its own.
         self.tokens.retain(|tokens| !tokens.sites[0].is_tied_head() || tokens.ids != ids);
         let Some(&head) = candidates.iter().find(|site| site.is_tied_head()) else {
             return Err(Error::conflict(
@@ -267,6 +267,14 @@ impl Plan {
                 "the head would have those rows twice",
             ));
         };
+        if lora.is_dora && self.low_ranks.iter().any(|low_rank| low_rank.site.is_tied_head()) {
+            return Err(Error::conflict(
+                "trainable tokens",
+                "DoRA on the tied head",
+                "its lengths would leave those rows out",
+            ));
+        }
+        // A low-rank adapter of the head takes the tokens in itself.
         if !self.changes(&head.name) {
             self.tokens
                 .iter_mut()

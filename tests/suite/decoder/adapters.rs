@@ -89,9 +89,10 @@ fn every_kind_trains_at_o2_in_f32_and_bf16_and_a_cache_follows_it() -> Result<()
     for (lora, dtype) in kinds.iter().flat_map(|lora| [(lora, DType::F32), (lora, DType::BF16)]) {
         let model = nn::frozen_as_fp8(|| Decoder::load(tiny("qwen3"), None, dtype, CPU))?
             .with_recompute(true);
+        let before = scalar(&text_loss(&model)?);
         let adapters = Adapters::attach(&model, lora.clone(), |_| true)?;
         let mut optimizer = optimizer_at(adapters.varmap(), OptLevel::O2, rate(0.03))?;
-        let (before, ids, mut cache) = (scalar(&text_loss(&model)?), text(4)?, Cache::new());
+        let (ids, mut cache) = (text(4)?, Cache::new());
         model.next_logits(&ids, &mut cache)?;
         nn::seed_dropout(0);
         train(&model, &mut optimizer, 12)?;

@@ -81,7 +81,7 @@ fn a_bad_folder_is_refused_and_adds_no_variable() -> Result<()> {
     write("config.json", &config_with(json!({ "intermediate_size": 32 }))?)?;
     assert_fails!(load(), Error::Mismatch { name, .. } if name.contains("gate_proj"));
     let integers = Decoder::load(tiny("qwen2"), Some(&varmap), DType::U32, CPU);
-    assert_fails!(integers, Error::InvalidArgument { .. });
+    assert_fails!(integers, Error::WrongDtype { .. });
     assert!(varmap.all_vars().is_empty());
     Ok(())
 }

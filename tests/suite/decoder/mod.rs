@@ -219,7 +219,7 @@ fn a_refused_call_and_a_clone_leave_the_cache_as_it_was() -> Result<()> {
     assert_fails!(constant("llama")?.next_logits(&rest, &mut cache), Error::Mismatch { .. });
     assert_fails!(model.next_logits(&rest.narrow(0, 0, 1)?, &mut cache), Error::Mismatch { .. });
     let outside = Tensor::new(&[[1], [VOCAB_SIZE]], CPU)?;
-    assert_fails!(model.next_logits(&outside, &mut cache), Error::InvalidArgument { .. });
+    assert_fails!(model.next_logits(&outside, &mut cache), Error::IndexOutOfRange { .. });
     assert_eq!(values(&model.next_logits(&rest, &mut cache)?), values(&expected));
 
     assert_fails!(constant("llama")?.next_logits(&rest, &mut cache), Error::Mismatch { .. });
@@ -307,17 +307,21 @@ fn bad_ids_and_targets_are_refused() -> Result<()> {
         Tensor::new(&[[1i64, -1]], CPU)?,
         Tensor::new(&[[1i64, 1 << 32]], CPU)?,
     ];
-    for bad in &cases {
-        assert_fails!(model.logits(bad), Error::InvalidArgument { .. });
-        assert_fails!(model.next_logits(bad, &mut Cache::new()), Error::InvalidArgument { .. });
-        assert_fails!(model.loss(bad, &good), Error::InvalidArgument { .. });
-        assert_fails!(model.loss(&good, bad), Error::InvalidArgument { .. });
+    let kinds = ["WrongShape"; 4].into_iter().chain(["WrongDtype"]).chain(["IndexOutOfRange"; 4]);
+    for (bad, kind) in cases.iter().zip(kinds) {
+        let results = [
+            model.logits(bad),
+            model.next_logits(bad, &mut Cache::new()),
+            model.loss(bad, &good),
+            model.loss(&good, bad),
+        ];
+        assert_eq!(results.map(failure), [kind; 4], "{bad}");
     }
     let generation = Generation::new(2);
     assert_fails!(model.generate(&[], &generation), Error::InvalidArgument { .. });
-    assert_fails!(model.generate(&[VOCAB_SIZE], &generation), Error::InvalidArgument { .. });
+    assert_fails!(model.generate(&[VOCAB_SIZE], &generation), Error::IndexOutOfRange { .. });
     let unreachable_stop = generation.stop_tokens([VOCAB_SIZE]);
-    assert_fails!(model.generate(&[1], &unreachable_stop), Error::InvalidArgument { .. });
+    assert_fails!(model.generate(&[1], &unreachable_stop), Error::IndexOutOfRange { .. });
     Ok(())
 }
 
@@ -325,7 +329,7 @@ fn bad_ids_and_targets_are_refused() -> Result<()> {
 fn unshifted_targets_are_refused_and_repeated_tokens_are_not() -> Result<()> {
     let (model, ids) = (constant("llama")?, Tensor::new(&[[4u32, 5, 6, 7]], CPU)?);
     for labels in [ids.clone(), Tensor::new(&[[IGNORE_INDEX, 5, 6, 7]], CPU)?] {
-        assert_fails!(model.loss(&ids, &labels), Error::InvalidArgument { value, .. } if value == "equal to `ids`");
+        assert_fails!(model.loss(&ids, &labels), Error::UnshiftedTargets);
     }
     // Two sequences, each of which repeats one token.
     let repeated = Tensor::new(&[[4u32, 4, 4, 7, 7]], CPU)?;

@@ -33,7 +33,7 @@ fn swapping_it_in_leaves_no_trace_even_after_a_panic() -> Result<()> {
     let (model, varmap) = Mlp::seeded(0)?;
     let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.02))?;
     optimizer.configure(|options| options.average_decay = Some(0.9))?;
-    assert_fails!(optimizer.with_average(|| ()), Error::InvalidArgument { .. });
+    assert_fails!(optimizer.with_average(|| ()), Error::NoAverage);
     model.train(&mut optimizer, 0..5)?;
     let (before, loss) = (state_bytes(&optimizer)?, scalar(&model.loss(0)?));
     assert!((scalar(&optimizer.with_average(|| model.loss(0))??) / loss - 1.0).abs() > 0.01);

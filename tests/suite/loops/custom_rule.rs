@@ -89,11 +89,11 @@ fn a_bad_change_or_gradient_changes_no_weight() -> Result<()> {
         })
     };
     assert_fails!(ending_in(normal(0, &[32, 8])), Error::Mismatch { .. });
-    assert_fails!(ending_in((normal(0, &[8, 32]) * f64::INFINITY)?), Error::InvalidArgument { .. });
+    assert_fails!(ending_in((normal(0, &[8, 32]) * f64::INFINITY)?), Error::NotFinite { .. });
     let not_finite = msamp::backward(&(model.loss(0)? * f64::NAN)?)?;
     assert!(!optimizer.step_with(&not_finite, |_| panic!("the rule ran"))?.applied());
     optimizer.configure(|options| options.f32_master = true)?;
-    assert_fails!(optimizer.step_with(&grads, descend), Error::InvalidArgument { .. });
+    assert_fails!(optimizer.step_with(&grads, descend), Error::ConflictingSettings { .. });
     assert_eq!(snapshot(&varmap), before);
     Ok(())
 }

@@ -164,10 +164,10 @@ fn what_the_config_froze_can_join_later_and_checkpoints_follow() -> Result<()> {
 fn a_filter_that_matches_nothing_is_an_error() -> Result<()> {
     let (_model, varmap) = Mlp::seeded(0)?;
     let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.01))?;
-    assert_fails!(optimizer.freeze(layer("z.")), Error::InvalidArgument { .. });
-    assert_fails!(optimizer.unfreeze(layer("z.")), Error::InvalidArgument { .. });
+    assert_fails!(optimizer.freeze(layer("z.")), Error::NoMatch { .. });
+    assert_fails!(optimizer.unfreeze(layer("z.")), Error::NoMatch { .. });
     let mut unnamed = AdamW::new_lr(vec![variable(0, &[2])], 0.1)?;
-    assert_fails!(unnamed.freeze(|_| true), Error::InvalidArgument { .. });
+    assert_fails!(unnamed.freeze(|_| true), Error::UnnamedVariable { .. });
     Ok(())
 }
 

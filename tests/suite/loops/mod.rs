@@ -141,18 +141,16 @@ fn groups_can_be_cleared_and_a_bad_one_changes_nothing() -> Result<()> {
     let (_model, varmap) = Mlp::seeded(0)?;
     let mut optimizer = optimizer_at(&varmap, OptLevel::O2, rate(0.01))?;
     let plain = state_bytes(&optimizer)?;
-    for bad in [
-        ParamGroup::matching(|_| false).lr_ratio(2.0),
-        ParamGroup::matching(|_| true).lr_ratio(-1.0),
-    ] {
-        assert_fails!(optimizer.set_group(bad), Error::InvalidArgument { .. });
-    }
-    assert!(state_bytes(&optimizer)? == plain);
-    optimizer.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
     assert_fails!(
-        optimizer.set_group(ParamGroup::matching(layer("a."))),
+        optimizer.set_group(ParamGroup::matching(|_| false).lr_ratio(2.0)),
+        Error::NoMatch { .. }
+    );
+    assert_fails!(
+        optimizer.set_group(ParamGroup::matching(|_| true).lr_ratio(-1.0)),
         Error::InvalidArgument { .. }
     );
+    assert!(state_bytes(&optimizer)? == plain);
+    optimizer.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
     assert!(state_bytes(&optimizer)? != plain);
     optimizer.clear_groups();
     assert!(state_bytes(&optimizer)? == plain);

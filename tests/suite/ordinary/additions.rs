@@ -72,10 +72,7 @@ fn the_programs_own_data_are_saved_and_loaded_with_a_checkpoint_or_not_at_all() 
     model.train(&mut optimizer, 0..2)?;
     let later = state_bytes(&optimizer)?;
     let unstorable = Progress { best_loss: f64::INFINITY, file: String::new(), ..progress };
-    assert_fails!(
-        optimizer.save_checkpoint_with(&path, &unstorable),
-        Error::InvalidArgument { .. }
-    );
+    assert_fails!(optimizer.save_checkpoint_with(&path, &unstorable), Error::UnstorableData { .. });
     assert_fails!(optimizer.load_checkpoint_with::<Vec<u8>>(&path), Error::Mismatch { .. });
     assert_fails!(optimizer.load_checkpoint_with::<Progress>(&bare), Error::Mismatch { .. });
     assert!(state_bytes(&optimizer)? == later);
@@ -155,11 +152,11 @@ fn the_mlp_block_and_post_norms_equal_their_layers_called_one_by_one() -> Result
             );
             assert_fails!(
                 nn::Mlp::new(norm.clone(), up.clone(), down.clone(), Activation::Swiglu),
-                Error::InvalidArgument { .. }
+                Error::ConflictingSettings { .. }
             );
             assert_fails!(
                 nn::Mlp::new(norm.clone(), up.clone(), up, activation),
-                Error::InvalidArgument { .. }
+                Error::WrongShape { .. }
             );
         }
     }
@@ -184,7 +181,7 @@ fn the_f32_baseline_trains_as_candles_adamw_does() -> Result<()> {
     assert!(handle.report().converted.is_empty() && optimizer.level() == OptLevel::O0);
 
     let (_model, narrow) = nn::weights_in_f16(|| Mlp::seeded(0))?;
-    assert_fails!(initialize_with(&narrow, None, config()), Error::InvalidArgument { .. });
+    assert_fails!(initialize_with(&narrow, None, config()), Error::WrongDtype { .. });
     let o0 = Config::new(OptLevel::O0).f32_baseline(true);
     assert_fails!(initialize_with(&plain_map, None, o0), Error::UnsupportedOptLevel { .. });
     let (layer, _) = initialize_with(plain.0[0].clone(), None, config())?;

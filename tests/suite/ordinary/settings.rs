@@ -47,7 +47,7 @@ fn a_filter_that_matches_nothing_is_refused() -> Result<()> {
     let (_model, varmap) = Mlp::seeded(0)?;
     let (config, typo) = (|| Config::new(OptLevel::O2), |name: &str| name.starts_with("d."));
     for config in [config().freeze(typo), config().exclude(typo)] {
-        assert_fails!(initialize_with(&varmap, None, config), Error::InvalidArgument { expected, .. } if expected.contains("a.weight"));
+        assert_fails!(initialize_with(&varmap, None, config), Error::NoMatch { names, .. } if names[1] == "a.weight");
     }
     assert_eq!(entry(&varmap, "a.weight").dtype(), DType::F32);
     Ok(())
