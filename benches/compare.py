@@ -67,7 +67,7 @@ def draw(path: Path, found: dict[str, Figures]) -> None:
 
 class Sections:
     def __init__(self, peer: Path, rounds: int, chart: Path | None) -> None:
-        self.programs, self.rounds = build(["--bench", "speed", "--bench", "memory", "--example", "finetune"]), rounds
+        self.programs, self.rounds = build(["--bench", "speed", "--bench", "memory", "--bin", "msamp"]), rounds
         self.peer, self.chart = [sys.executable, str(peer)], chart
 
     def speed(self, words: str, threads: int | None = None) -> list[str]:
@@ -149,8 +149,8 @@ class Sections:
 
     def example(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            base = [self.programs["finetune"], "--output", folder, "--overwrite", "--steps", "4", "--save-every", "2", "--sample-tokens", "2"]
-            variants = ["--opt-level O2", "--recompute", "--recompute --second-moment-8bit", "--recompute --lora-rank 8"]
+            base = [self.programs["msamp"], "finetune", "--output", folder, "--overwrite", "--steps", "4", "--save-every", "2", "--sample-tokens", "2"]
+            variants = ["--recompute --second-moment-8bit", "--recompute --lora-rank 8"]
             found = measure({flags: base + flags.split() for flags in variants}, 1)
         table(["`finetune`", "Peak MiB"], [[f"`{flags}`", f"{row['mib']:.0f}"] for flags, row in found.items()])
 

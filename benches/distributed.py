@@ -47,7 +47,7 @@ def losses(program: str, text: Path, steps: int) -> None:
     for name, (ranks, flags) in runs.items():
         with tempfile.TemporaryDirectory() as folder:
             common = ["--data", str(text), "--output", folder, "--steps", str(steps), "--batch-size", "2", "--sample-tokens", "0"]
-            [(after, before)] = re.findall(r"held-out loss after: (\S+) \(before: (\S+)\)", output_of(ranks, [program, *common, *flags]))
+            [(after, before)] = re.findall(r"held-out loss after: (\S+) \(before: (\S+)\)", output_of(ranks, [program, "finetune", *common, *flags]))
             found[name] = float(before), float(after)
     single = next(iter(found.values()))[1]
     table(["", "Held-out loss before", "After", "Against one process"],
@@ -59,10 +59,10 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="also fine-tune the default model on this file, with one and two ranks")
     parser.add_argument("--steps", type=int, default=20)
     arguments = parser.parse_args()
-    programs = build(["--features", "mpi", "--bench", "distributed", "--example", "finetune"])
+    programs = build(["--features", "mpi", "--bench", "distributed", "--bin", "msamp"])
     counts(programs["distributed"])
     if arguments.text:
-        losses(programs["finetune"], arguments.text, arguments.steps)
+        losses(programs["msamp"], arguments.text, arguments.steps)
 
 
 if __name__ == "__main__":

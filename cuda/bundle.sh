@@ -10,13 +10,15 @@ trap 'rm -rf "$work"' EXIT
 bundle=$work/msamp-gpu
 mkdir "$bundle" "$work/programs"
 
-# The features and the profile of check.sh, whose builds this shares.
-{
-    cargo test --locked --no-run --features nccl --lib --test cuda --bench gpu --message-format json-render-diagnostics
-    cargo build --locked --profile test --features nccl --example finetune --message-format json-render-diagnostics
-} > "$work/built"
-jq -r 'select(.executable != null and .target.kind != ["bin"]) | "\(.target.name) \(.executable)"' "$work/built" |
-    while read -r name program; do strip -o "$work/programs/$name" "$program"; done
+build_programs > "$work/built"
+while read -r file kind name; do
+    strip -o "$work/programs/$file" "$(executable "$work/built" "$kind" "$name")"
+done << 'PROGRAMS'
+msamp bin msamp
+unit-tests lib msamp
+cuda test cuda
+gpu bench gpu
+PROGRAMS
 # Each has the same 50 MB of candle's kernels, which only so long a window finds.
 tar -c -C "$work/programs" . | xz --threads=1 --lzma2=preset=1,dict=128MiB > "$bundle/programs.tar.xz"
 cp -r tests/data/models/llama cuda/{finetune,run}.sh benches/gpu/{peer.py,llama-3.2-1b.json} "$bundle"

@@ -18,11 +18,10 @@ cargo clippy --locked --profile test --features cuda -- -D warnings
 cargo clippy --locked --profile test --features nccl --all-targets -- -D warnings
 
 echo "== build and link"
-cargo test --locked --no-run --features nccl --lib --test cuda --test distributed --bench gpu \
-    --message-format json-render-diagnostics > "$work/built"
-cargo build --locked --profile test --features nccl --examples --message-format json-render-diagnostics >> "$work/built"
+build_programs > "$work/built"
+declare -A kinds=([msamp]=lib [cuda]=test [distributed]=test [gpu]=bench)
 program() {
-    jq -r --arg name "$1" 'select(.executable != null and .target.kind != ["bin"] and .target.name == $name) | .executable' "$work/built"
+    executable "$work/built" "${kinds[$1]}" "$1"
 }
 
 echo "== machine code"
@@ -77,7 +76,7 @@ tar -xf "$work/bundle.tar.gz" -C "$work"
 (
     cd "$work/msamp-gpu" && tar -xf programs.tar.xz
     on_stand_in ./gpu --size 16 --config llama/config.json --batch 1 --tokens 8 > /dev/null
-    on_stand_in ./finetune.sh ./finetune llama
+    on_stand_in ./finetune.sh ./msamp llama
 )
 
 echo "== a step of Llama-3.2-1B, counted"

@@ -9,7 +9,7 @@ wheels=$(python3 -c 'import nvidia; print(*(f"{path}/{name}/lib" for path in nvi
 # Only our programs get these, because PyTorch must find the libraries that it was built with.
 ours=(env "LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/cuda/lib64${wheels:+:$wheels}")
 export PATH=$PATH:/usr/local/cuda/bin
-if "${ours[@]}" ldd ./finetune | grep 'not found'; then
+if "${ours[@]}" ldd ./msamp | grep 'not found'; then
     echo "error: add the folders of these libraries to LD_LIBRARY_PATH" >&2
     exit 1
 fi
@@ -29,10 +29,10 @@ part() {
 }
 
 # The checks share the card. Each timing has it alone.
-part unit-tests 150 "${ours[@]}" ./msamp backend::cuda &
+part unit-tests 150 "${ours[@]}" ./unit-tests backend::cuda &
 part tests 150 "${ours[@]}" ./cuda --show-output &
 part full-size-tests 150 "${ours[@]}" ./cuda --ignored full_size:: &
-part finetune 150 "${ours[@]}" ./finetune.sh ./finetune llama &
+part finetune 150 "${ours[@]}" ./finetune.sh ./msamp llama &
 # The self-check launches every kernel. The filter leaves the races of cuBLAS's kernels to NVIDIA.
 sanitized=(--error-exitcode 1 ./cuda self_check::every_path)
 part sanitizer-memcheck 150 "${ours[@]}" compute-sanitizer --tool memcheck --report-api-errors no "${sanitized[@]}" &

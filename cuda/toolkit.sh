@@ -25,7 +25,17 @@ mkdir -p "$toolkit/nccl" && ln -sf "$toolkit"/lib/{libnccl.so*,libstdc++.so.6,li
 export LIBRARY_PATH=$CUDA_HOME/lib:$CUDA_HOME/lib/stubs:$toolkit/nccl
 export LD_LIBRARY_PATH=$CUDA_HOME/lib:$toolkit/nccl${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
-# Takes a file of cargo's JSON messages, and prints the folder in which build.rs left the PTX.
+# Builds the tests, the benchmark, the examples and the program, and prints cargo's JSON messages.
+build_programs() {
+    local common=(--locked --profile test --features nccl --message-format json-render-diagnostics)
+    cargo build "${common[@]}" --bins --examples --test cuda --test distributed --bench gpu
+    cargo test "${common[@]}" --no-run --lib
+}
+# Takes a file of those messages, and a target's kind and name. It prints the path of the executable.
+executable() {
+    jq -r --arg kind "$2" --arg name "$3" 'select(.target.kind == [$kind] and .target.name == $name) | .executable // empty' "$1"
+}
+# Takes that file, and prints the folder in which build.rs left the PTX.
 ptx_folder() {
     jq -r 'select(.reason == "build-script-executed" and (.package_id | startswith("path+"))) | .out_dir' "$1" | head -n 1
 }

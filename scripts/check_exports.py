@@ -24,7 +24,7 @@ import transformers
 from tokenizers import pre_tokenizers
 from transformers.convert_slow_tokenizer import generate_merges
 
-TEXT = Path(__file__).parent.parent / "src/cli/data/lighthouse.txt"
+TEXT = Path(__file__).parent.parent / "cli/src/data/lighthouse.txt"
 AWKWARD = "In 1887, 12345 ships  paid $3.50 at the café.\n\n\tIt's 灯台, isn't it? 🦀 WE'LL see:\n  def f(x): return x**2\nEnd"
 CONTEXT, CHUNKS = 256, 4
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

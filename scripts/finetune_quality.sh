@@ -8,7 +8,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 finetune() {
-    ${FINETUNE:-cargo run --quiet --release --example finetune --} --data "$text" --overwrite --sample-tokens 0 "$@"
+    ${FINETUNE:-cargo run --quiet --release -- finetune} --data "$text" --overwrite --sample-tokens 0 "$@"
 }
 score() {
     finetune --f32 --steps 0 --output "$work/scored" "$@" | sed -n 's/^held-out loss before: //p'

@@ -17,7 +17,7 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
-TEXT = Path(__file__).parent.parent / "src/cli/data/lighthouse.txt"
+TEXT = Path(__file__).parent.parent / "cli/src/data/lighthouse.txt"
 MESSAGES = [
     {"role": "user", "content": "Is the lamp lit? "},
     {"role": "assistant", "content": "It burned all night."},

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Uses the crate as others get it: the published archive, outside the checkout, and a git URL.
+# Uses msamp as others get it. The built packages become a git repository, so that one install tests both that they
+# are complete and that a git URL works.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 cache=${MSAMP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/msamp}
@@ -7,49 +8,29 @@ export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target} CARGO_PROFILE_DEV_DEB
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-cargo package --locked --no-verify --allow-dirty
-archive=$cache/archive version=$(cargo pkgid | sed 's/.*[#@]//')
-rm -rf "$archive" && mkdir -p "$archive"
-tar -xzmf "$CARGO_TARGET_DIR/package/msamp-$version.crate" -C "$archive" --strip-components=1
-diff -r cuda/kernels "$archive/cuda/kernels"
-
-echo "== cargo install --example finetune"
-cargo install --locked --path "$archive" --example finetune --debug --root "$work"
-(cd "$work" && bin/finetune --model "$archive/tests/data/models/llama" --steps 2 --seq-len 16)
-[ -s "$work/finetune-output/model.safetensors" ]
-
-echo "== cargo install, from the archive and from a git URL"
-cp -r "$archive" "$work/repository"
-git -C "$work/repository" init --quiet
-git -C "$work/repository" add --all
-git -C "$work/repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message archive
-for source in "--path $archive" "--git file://$work/repository"; do
-    # shellcheck disable=SC2086
-    cargo install --locked $source --debug --root "$work" --force
-    "$work/bin/msamp" export "$work/finetune-output" --format gguf --output "$work/model.gguf" --overwrite
-    "$work/bin/msamp-vendor" --help > /dev/null
+cargo package --locked --workspace --no-verify --allow-dirty
+repository=$cache/repository version=$(cargo pkgid --package msamp | sed 's/.*[#@]//')
+rm -rf "$repository"
+for place in msamp:. msamp-cli:cli msamp-vendor:vendor; do
+    folder=$repository/${place#*:}
+    mkdir -p "$folder"
+    tar -xzmf "$CARGO_TARGET_DIR/package/${place%:*}-$version.crate" -C "$folder" --strip-components=1 --exclude Cargo.lock
+    mv "$folder/Cargo.toml.orig" "$folder/Cargo.toml"
 done
+cp Cargo.lock "$repository"
+diff -r cuda/kernels "$repository/cuda/kernels"
+git -C "$repository" init --quiet
+git -C "$repository" add --all
+git -C "$repository" -c user.name=test -c user.email=test@example.invalid commit --quiet --message packages
 
-echo "== a dependency from a git URL"
-mkdir "$work/user" && cp Cargo.lock examples/quickstart.rs "$work/user"
-cat > "$work/user/Cargo.toml" <<TOML
-[package]
-name = "user"
-edition = "2024"
+echo "== the program"
+cargo install --locked --git "file://$repository" --debug --root "$work"
+(
+    cd "$work"
+    bin/msamp finetune --model "$repository/tests/data/models/llama" --steps 2 --seq-len 16
+    bin/msamp export finetune-output --format gguf --output model.gguf
+    [ -s finetune-output/model.safetensors ] && [ -s model.gguf ]
+)
 
-[[bin]]
-name = "user"
-path = "quickstart.rs"
-
-[dependencies]
-anyhow = "1"
-candle-core = "0.11.1"
-msamp = { git = "file://$work/repository", default-features = false }
-TOML
-(cd "$work/user" && cargo run && cargo tree --prefix none > "$work/tree")
-if grep -E '^(clap|minijinja|parquet|ureq) ' "$work/tree"; then
-    echo "error: the library needs the program's crates" >&2 && exit 1
-fi
-
-echo "== the models of candle-transformers"
-tests/transformers/run.sh "$archive"
+echo "== a crate that depends on the library"
+tests/transformers/run.sh "$work/bin/msamp" "file://$repository"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the finetune example, built with `mpi`, under mpirun on a tiny model. Usage: finetune.sh PROGRAM
+# Runs `msamp finetune`, built with `mpi`, under mpirun on a tiny model. Usage: finetune.sh PROGRAM
 set -euo pipefail
 program=$(realpath "$1")
 cd "$(dirname "$0")/../.."
@@ -12,11 +12,11 @@ export RAYON_NUM_THREADS=1
 run() {
     local ranks=$1 name=$2
     shift 2
-    timeout 300 mpirun --oversubscribe --allow-run-as-root --host localhost --mca btl self,vader -n "$ranks" "$program" \
+    timeout 300 mpirun --oversubscribe --allow-run-as-root --host localhost --mca btl self,vader -n "$ranks" "$program" finetune \
         --model tests/data/models/llama --batch-size 2 --seq-len 16 --lr 1e-3 --output "$work/$name" "$@" > "$work/log" 2>&1 < /dev/null ||
         { cat "$work/log" >&2 && return 1; }
     [ "$(grep -c '^held-out loss after' "$work/log")" = 1 ] || return 1
-    "$program" --model "$work/$name" --batch-size 2 --seq-len 16 --f32 --steps 0 --sample-tokens 0 --output "$work/scored" --overwrite \
+    "$program" finetune --model "$work/$name" --batch-size 2 --seq-len 16 --f32 --steps 0 --sample-tokens 0 --output "$work/scored" --overwrite \
         2> /dev/null < /dev/null | sed -n 's/^held-out loss before: //p'
 }
 within_half_a_percent() {

@@ -1,14 +1,22 @@
 #!/usr/bin/env bash
-# Makes a project in FOLDER as a user would, with msamp-vendor, around the programs of this folder.
-# Usage: project.sh FOLDER CRATE, where CRATE is the msamp to depend on. Set CARGO_TARGET_DIR.
+# Makes a project in FOLDER as a user would, with `msamp vendor`, around the programs of this folder and of the docs.
+# Usage: project.sh FOLDER [PROGRAM GIT_URL]. Without those two, it takes this checkout's program and library.
+# Set CARGO_TARGET_DIR.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-project=$1 crate=$2
+root=$(cd "$here/../.." && pwd)
+if [ $# = 3 ]; then
+    program=$2 source="git = \"$3\""
+else
+    cargo build --manifest-path "$root/Cargo.toml" --bin msamp
+    program=$CARGO_TARGET_DIR/debug/msamp source="path = \"$root\""
+fi
 
-rm -rf "$project" && mkdir -p "$project" && cd "$project"
-cp "$crate/Cargo.lock" .
+rm -rf "$1" && mkdir -p "$1" && cd "$1"
+cp "$root/Cargo.lock" "$root/examples/quickstart.rs" .
+"$root/tests/doc_blocks.sh" > docs.rs
 # The manual's one whole program.
-sed -n '/^use anyhow/,/^```/p' "$here/../../docs/stock-models.md" | sed '$d' > manual.rs
+sed -n '/^use anyhow/,/^```/p' "$root/docs/stock-models.md" | sed '$d' > manual.rs
 cat > Cargo.toml <<TOML
 [package]
 name = "trial"
@@ -26,10 +34,19 @@ path = "$here/real/main.rs"
 name = "manual"
 path = "manual.rs"
 
+[[example]]
+name = "quickstart"
+path = "quickstart.rs"
+
+[[example]]
+name = "docs"
+path = "docs.rs"
+
 [dependencies]
 anyhow = "1"
 candle-core = "0.11.1"
-msamp = { path = "$crate", default-features = false }
+msamp = { $source }
+rayon = "1"
 serde = { version = "1", features = ["derive"] }
 serde_json = "1"
 
@@ -46,5 +63,4 @@ for package in msamp candle-core candle-nn gemm gemm-common gemm-f32 half; do
     echo "$package.opt-level = 2" >> Cargo.toml
 done
 
-cargo build --package msamp --bin msamp-vendor
-"$CARGO_TARGET_DIR/debug/msamp-vendor" | tee vendor.txt
+"$program" vendor | tee vendor.txt

@@ -1,20 +1,21 @@
 #!/usr/bin/env bash
-# Runs msamp-vendor in a project outside the checkout, and compares the copied models with PyTorch.
-# Usage: run.sh [CRATE], where CRATE is the msamp to depend on (this checkout by default).
+# Tests a project outside the checkout. It trains, its copy of candle-transformers agrees with PyTorch, and the docs'
+# Rust blocks compile in it. It needs an MPI library and libclang, for the block that uses `Mpi`.
+# Usage: run.sh [PROGRAM GIT_URL], as for project.sh.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-crate=$(cd "${1:-$here/../..}" && pwd)
 cache=${MSAMP_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/msamp}
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target} CARGO_PROFILE_DEV_DEBUG=false
 
-"$here/project.sh" "$cache/transformers" "$crate"
+"$here/project.sh" "$cache/transformers" "$@"
 cd "$cache/transformers"
 cargo tree --prefix none > tree
-if grep '^clap ' tree; then
-    echo "error: the copy turns the program's crates on" >&2 && exit 1
+if grep -E '^(clap|minijinja|parquet|ureq) ' tree; then
+    echo "error: the library needs the program's crates" >&2 && exit 1
 fi
+cargo run --example quickstart
 cargo test --test tiny -- --nocapture
-cargo clippy --no-deps --bins --tests -- -D warnings 2>&1 | tee clippy.txt
+cargo clippy --no-deps --all-targets --features msamp/mpi -- -D warnings 2>&1 | tee clippy.txt
 if grep '^warning: `candle-transformers`' clippy.txt; then
     echo "error: a rewrite leaves a warning in the copy" >&2 && exit 1
 fi

@@ -1,5 +1,5 @@
 //! Tiny models of candle-transformers against PyTorch, whose figures are in a fixture.
-//! `tests/transformers/run.sh` builds this in a project of its own, made with `msamp-vendor`.
+//! `tests/transformers/run.sh` builds this in a project of its own, made with `msamp vendor`.
 
 mod activations;
 mod batch_norm;
