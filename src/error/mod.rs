@@ -199,7 +199,7 @@ pub enum Error {
     #[error("{setting} cannot be used with {other}: {reason}")]
     ConflictingSettings { setting: String, other: String, reason: String },
 
-    #[error("{filter} matches nothing. It can match {}", list(names))]
+    #[error("{filter} matches nothing{}", choices(names))]
     NoMatch { filter: String, names: Vec<String> },
 
     #[error("there is no variable to train: the weights are all constants, or all frozen")]
@@ -286,6 +286,12 @@ pub enum Error {
     #[error("{} has been overwritten since the model was loaded from it, so its frozen weights cannot be read again", path.display())]
     FileChanged { path: PathBuf },
 
+    #[error(
+        "`{name}` is held only in FP8, so an export would have just its rounding: load the model with \
+         `Pretrained` or `Decoder::load`, or save the adapters and merge them into the original model"
+    )]
+    OnlyInFp8 { name: String },
+
     #[error("msamp has a bug, which we would like to hear of: {fault}")]
     Internal { fault: String },
 
@@ -308,6 +314,10 @@ pub(crate) fn list(names: &[String]) -> String {
         0 => shown,
         rest => format!("{shown} and {rest} more"),
     }
+}
+
+fn choices(names: &[String]) -> String {
+    if names.is_empty() { String::new() } else { format!(". It can match {}", list(names)) }
 }
 
 // `Io` is the one variant of candle's error that both prints a foreign error as it is and lets it

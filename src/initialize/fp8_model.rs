@@ -94,7 +94,9 @@ impl Fp8Model {
     }
 
     /// [`Self::export_as`] for a [distributed](crate::distributed) job: every rank calls it, and rank
-    /// 0 writes the file, with the sharded weights whole. In one process it is `export_as`.
+    /// 0 writes the file, with the sharded weights whole.
+    ///
+    /// In one process too, it writes the optimizer's F32 copies of 16-bit variables.
     pub fn export_gathered(
         &self,
         optimizer: &AnyAdam,

@@ -35,7 +35,7 @@ enum Members<'a> {
     Vectors,
 }
 
-/// Variables with settings of their own, for [`AnyAdam::set_group`] and [`AnyAdam::set_group`].
+/// Variables with settings of their own, for [`AnyAdam::set_group`].
 pub struct ParamGroup<'a> {
     members: Members<'a>,
     overrides: Overrides,

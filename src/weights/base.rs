@@ -116,7 +116,13 @@ impl Base {
         named.extend(variables.into_iter().map(|(name, var)| (name, vec![Part::of_tensor(&var)])));
         let has_own_head = named.contains_key(HEAD_WEIGHT);
         let (mut sites, mut heads) = (Vec::new(), Vec::new());
-        for (name, parts) in named {
+        for (name, mut parts) in named {
+            // Of two models that read the same constant, an export is to take the one with adapters.
+            parts.sort_by_key(|part| {
+                ![None, Some(Role::Linear), Some(Role::Table)]
+                    .iter()
+                    .any(|&role| part.is_adapted(role))
+            });
             let with_role = |role| -> Vec<_> {
                 let fits = |part: &Part| match role {
                     Role::Statistic => part.variable().is_some(),

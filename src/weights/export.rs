@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::{DType, Tensor, TensorId};
 
 use super::adapters::peft;
 use super::{Base, Site};
 use crate::backend::tensors;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::file::{Entry, NewFile, Stored};
+use crate::nn::adapter::{Adapter, Change};
 use crate::optim::{AnyAdam, Saved};
 use crate::param::{Role, exported};
 
@@ -49,10 +51,13 @@ impl Export<'_> {
         let Some((optimizer, dtype)) = self.optimizer.zip(self.dtype) else {
             return write(entries?, path);
         };
-        optimizer.write(
-            entries.map(|entries| optimizer.with_f32_copies(NewFile::of_weights(entries), dtype)),
-            path,
-        )
+        let sources: HashMap<_, _> = base
+            .sites()
+            .iter()
+            .filter_map(|site| Some((site.name.clone(), source_of(site)?)))
+            .collect();
+        let file = entries.map(NewFile::of_weights);
+        optimizer.write(file.map(|file| optimizer.with_f32_copies(file, &sources, dtype)), path)
     }
 
     fn entries(&self, base: &Base) -> Result<Vec<Entry<'static>>> {
@@ -76,8 +81,15 @@ impl Export<'_> {
             if is_implied || saved.is_none() && !is_whole {
                 continue;
             }
-            if let (None, Some(saved)) = (self.dtype, saved) {
-                exported::refuse_rounding(&name, &saved.var)?;
+            if site.is_tied_head() && saved.is_none() {
+                warn(format_args!(
+                    "adapters have untied the head, so this file has it as `{name}`: set `tie_word_embeddings` \
+                     to false in the config that goes with the file"
+                ));
+            }
+            let source = source_of(site).and_then(|source| variables.get(&source));
+            if let (None, Some(source)) = (self.dtype, source) {
+                exported::refuse_rounding(&name, &source.var)?;
             }
             let entry = match saved.filter(|saved| saved.is_shard()) {
                 Some(shard) => shard.entry(name.clone(), self.dtype.unwrap_or(DType::F32)),
@@ -130,6 +142,16 @@ impl Export<'_> {
             }))
         }
     }
+}
+
+/// The name of the variable, if there is one, that has the values of `site` with nothing to merge into them.
+fn source_of(site: &Site) -> Option<String> {
+    let part = site.part();
+    if part.trained_copy(site.role).is_some() {
+        return Some(peft::key(&site.name));
+    }
+    let is_whole = |adapter: Arc<Adapter>| matches!(adapter.change, Change::Whole(_));
+    part.adapter(site.role).is_none_or(is_whole).then(|| site.name.clone())
 }
 
 /// Whether adapters have given the tied `head` other values than its table.

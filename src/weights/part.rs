@@ -107,8 +107,8 @@ impl Part {
         self.stored.as_ref().filter(|_| !is_replaced && self.variable().is_none())
     }
 
-    /// Its exact values without any adapter, on any device. They come from its file where memory has only
-    /// their rounding.
+    /// Its most exact values without any adapter, on any device. They come from its file, if it has one and
+    /// memory has only their rounding.
     pub fn base_value(&self) -> Result<Tensor> {
         if let Some(slot) = self.slot.as_ref().filter(|slot| slot.is_sharded()) {
             return Err(Error::Sharded { name: slot.label() });
@@ -171,12 +171,17 @@ impl Part {
 
     /// What every export writes for its use as `role`: the exact values, with any adapter merged in.
     pub fn value(&self, role: Option<Role>) -> Result<Tensor> {
-        match (self.trained_copy(role), self.adapter(role)) {
-            (Some(copy), _) => copy.base_value(),
-            (None, Some(adapter)) => {
-                Ok(adapter.merged(&self.base_value()?, Linear::master)?.detach())
-            }
-            (None, None) => self.base_value(),
+        if let Some(copy) = self.trained_copy(role) {
+            return copy.base_value();
+        }
+        let values = self.base_value()?;
+        let is_exact = self.in_memory().is_some() || self.stored_constant().is_some();
+        if let Some(slot) = self.slot.as_ref().filter(|_| !is_exact) {
+            return Err(Error::OnlyInFp8 { name: slot.label() });
+        }
+        match self.adapter(role) {
+            Some(adapter) => Ok(adapter.merged(&values, Linear::master)?.detach()),
+            None => Ok(values),
         }
     }
 

@@ -26,31 +26,42 @@ pub(super) fn require_same(variables: &BTreeMap<String, Saved>, manifest: &Manif
     Ok(())
 }
 
-/// Formats 1 to 4 may name an adapter's variables by the layer's path alone, without PEFT's prefix. This gives
-/// them the names that they have in `variables`.
-pub(super) fn migrate_names(
+/// Files from before format 5 may name an adapter's variables by the layer's path alone, without PEFT's prefix.
+/// This gives each such name that a file `has`, with the one that `variables` use.
+fn old_names(
+    variables: &BTreeMap<String, Saved>,
+    has: impl Fn(&str) -> bool,
+) -> Vec<(String, String)> {
+    let with_old_name = |name: String| {
+        let shorter = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
+        let old = [name.as_str()].into_iter().chain(shorter).find(|old| has(old))?.to_owned();
+        (!variables.contains_key(&old)).then_some((old, name))
+    };
+    settings(variables).into_keys().filter_map(with_old_name).collect()
+}
+
+/// Renames the [`old_names`] of a file of plain weights.
+pub(super) fn migrate_weights(variables: &BTreeMap<String, Saved>, file: &mut TensorFile) {
+    for (old, name) in old_names(variables, |name| file.info(name).is_ok()) {
+        file.rename(old, name);
+    }
+}
+
+/// Renames the [`old_names`] of a checkpoint.
+pub(super) fn migrate_checkpoint(
     variables: &BTreeMap<String, Saved>,
     file: &mut TensorFile,
     manifest: &mut Manifest,
 ) {
-    for name in settings(variables).into_keys() {
-        let shorter = name.match_indices('.').map(|(dot, _)| &name[dot + 1..]);
-        let Some(old) =
-            [name.as_str()].into_iter().chain(shorter).find(|old| has_weight(file, old))
-        else {
-            continue;
-        };
-        if variables.contains_key(old) {
-            continue;
-        }
+    for (old, name) in old_names(variables, |name| has_weight(file, name)) {
         for key in file.names() {
             if let Some((array, _)) = key.split_once('/').filter(|(_, variable)| *variable == old) {
                 file.rename(key.clone(), format!("{array}/{name}"));
             }
         }
-        rename(&mut manifest.variables, old, &name);
-        rename(&mut manifest.recipes, old, &name);
-        rename(&mut manifest.frozen_groups, old, &name);
+        rename(&mut manifest.variables, &old, &name);
+        rename(&mut manifest.recipes, &old, &name);
+        rename(&mut manifest.frozen_groups, &old, &name);
     }
 }
 

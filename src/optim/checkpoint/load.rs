@@ -56,7 +56,7 @@ impl AnyAdam {
         let mut file = TensorFile::open(path)?;
         let (mut manifest, checksum) = read_manifest(&file)?;
         let data = read(manifest.user_data.as_deref())?;
-        adapters::migrate_names(&variables, &mut file, &mut manifest);
+        adapters::migrate_checkpoint(&variables, &mut file, &mut manifest);
         self.check_file(varmap, &file, &mut manifest)?;
         Ok((file, manifest, checksum, data))
     }

@@ -134,11 +134,18 @@ impl Saved<'_> {
     }
 }
 
-/// The weights of `file` by their names. If it is a checkpoint, that is checked whole.
-pub(crate) fn weights_in(file: TensorFile) -> Result<Vec<(String, Stored)>> {
+/// The weights of `file`, by their names in `varmap`. A checkpoint is checked whole, and against the adapters
+/// that `varmap` has.
+pub(crate) fn weights_in(mut file: TensorFile, varmap: &VarMap) -> Result<Vec<(String, Stored)>> {
+    let variables = lock(varmap.data()).clone().into_iter();
+    let variables = variables.map(|(name, var)| (name, Saved::whole(var))).collect();
     let is_checkpoint = file.metadata("format") == Some(FORMAT);
     if is_checkpoint {
-        load::read_manifest(&file)?;
+        let (mut manifest, _) = load::read_manifest(&file)?;
+        adapters::migrate_checkpoint(&variables, &mut file, &mut manifest);
+        adapters::require_same(&variables, &manifest)?;
+    } else {
+        adapters::migrate_weights(&variables, &mut file);
     }
     let (file, mut weights) = (Arc::new(file), Vec::new());
     for key in file.names() {

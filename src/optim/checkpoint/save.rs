@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use candle_core::DType;
@@ -58,15 +58,18 @@ impl AnyAdam {
     }
 
     /// A file of weights in `dtype`, with the values of this optimizer's F32 copies where it has them.
+    /// `sources` names the variable behind each tensor of the file.
     pub(crate) fn with_f32_copies<'a>(
         &'a self,
         mut file: NewFile<'a>,
+        sources: &HashMap<String, String>,
         dtype: DType,
     ) -> NewFile<'a> {
         for entry in &mut file.entries {
-            let variable = self.position(&entry.name).map(|position| &self.variables[position]);
-            if let Some(variable) = variable.ok().filter(|variable| variable.state.master.is_some())
-            {
+            let variable = sources
+                .get(&entry.name)
+                .and_then(|name| Some(&self.variables[self.position(name).ok()?]));
+            if let Some(variable) = variable.filter(|variable| variable.state.master.is_some()) {
                 entry.produce = Box::new(move |sink: Sink| {
                     let values = most_precise(&variable.var.detach(), &variable.precise_value()?)?;
                     (Entry::tensor(variable.name.clone(), &values, dtype).produce)(sink)

@@ -110,7 +110,8 @@ impl Lora {
     /// Trains and saves whole the modules whose paths end in one of `names`, such as a new `classifier`, as
     /// PEFT's `modules_to_save` does. Each name must match one.
     ///
-    /// A tied head follows its table, unless it is named too. If it is named, it gets a weight of its own.
+    /// If that includes an embedding table, its tied head stays tied and trains with it. Naming the head, here or
+    /// in [`Self::targets`], unties it.
     pub fn also_train(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { also_trained: names.into_iter().map(Into::into).collect(), ..self }
     }

@@ -27,7 +27,8 @@ use crate::sync::lock;
 ///
 /// The adapters' variables join the model's VarMap under PEFT's names. Its other variables are frozen until
 /// [`Self::merge`] or [`Self::remove`], under any optimizer of [`optim`](crate::optim), and
-/// [`initialize`](crate::initialize) has those layers multiply in FP8.
+/// [`initialize`](crate::initialize) has those layers multiply in FP8. Constants do so only if they were built
+/// in [`frozen_as_fp8`](crate::nn::frozen_as_fp8).
 /// [`without_adapters`](crate::nn::without_adapters) gives the original model. Dropping this handle leaves the
 /// adapters in place.
 ///

@@ -1,5 +1,6 @@
 //! PEFT's files: the names of their tensors, and `adapter_config.json`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,6 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Lora;
+use super::lora::ends_in;
 use super::plan::{LowRankPlan, Plan};
 use crate::error::{Error, Result};
 use crate::file::TensorFile;
@@ -36,8 +38,13 @@ pub(crate) fn is_adapter_variable(name: &str) -> bool {
     name.starts_with(ROOT)
 }
 
+/// Whether `name` is that of an adapter's A or B, with or without PEFT's prefix.
+pub(crate) fn is_low_rank(name: &str) -> bool {
+    name.contains(".lora_A.") || name.contains(".lora_B.") || name.contains(".lora_embedding_")
+}
+
 /// That of the model's tensor `name`.
-pub(super) fn key(name: &str) -> String {
+pub(crate) fn key(name: &str) -> String {
     format!("{ROOT}{name}")
 }
 
@@ -66,10 +73,47 @@ pub(super) fn base_keys(site: &Site) -> [String; 3] {
         .map(|name| format!("{ROOT}{}.{name}", site.path()))
 }
 
-/// Whether the tensor `name` is in the saved module `module`. PEFT compares only the ends of paths, so
-/// `classifier` takes in `pre_classifier`.
+/// The paths of the modules that the tensor `name` lies in, outermost first.
+fn modules_of(name: &str) -> impl Iterator<Item = &str> {
+    name.match_indices('.').map(|(dot, _)| &name[..dot])
+}
+
+/// Whether the tensor `name` lies in a module whose path ends in `module`.
 pub(super) fn is_in_module(name: &str, module: &str) -> bool {
-    !module.is_empty() && name.match_indices('.').any(|(dot, _)| name[..dot].ends_with(module))
+    modules_of(name).any(|path| ends_in(path, module))
+}
+
+/// The modules that a file with `keys` holds whole, of those that its config lists.
+///
+/// PEFT lists every usual name of a head, whichever the model has. Its older releases, and ours, also let
+/// `classifier` take in `pre_classifier`.
+fn saved_modules(listed: &[String], keys: &[String]) -> Vec<String> {
+    let names = keys.iter().filter_map(|key| key.strip_prefix(ROOT));
+    let is_whole = |name: &&str| {
+        let is_of_adapter = name.contains(".lora_") || name.contains(".base_layer.");
+        !is_of_adapter && (name.ends_with(".weight") || name.ends_with(".bias"))
+    };
+    let is_held = |module: &&String| names.clone().any(|name| is_in_module(name, module));
+    let mut modules: Vec<_> = listed.iter().filter(is_held).cloned().collect();
+    for name in names.filter(is_whole) {
+        let is_listed = |path: &&str| listed.iter().any(|module| path.ends_with(module));
+        if !modules.iter().any(|module| is_in_module(name, module)) {
+            modules.extend(modules_of(name).find(is_listed).map(str::to_owned));
+        }
+    }
+    modules
+}
+
+/// `modules_to_save`. PEFT fails on a module inside another, so then it has the paths of the outer ones.
+fn modules_to_save(lora: &Lora, plan: &Plan) -> Vec<String> {
+    let is_named = |path: &&str| lora.also_trained.iter().any(|module| ends_in(path, module));
+    let sites = plan.whole.iter().flatten();
+    let named = sites.map(|site| modules_of(&site.name).filter(is_named));
+    if named.clone().all(|paths| paths.count() < 2) {
+        return lora.also_trained.clone();
+    }
+    let outermost: BTreeSet<_> = named.filter_map(|mut paths| paths.next()).collect();
+    outermost.into_iter().map(str::to_owned).collect()
 }
 
 /// What msamp reads of a config. Its targets are not needed, because the tensors say those.
@@ -115,9 +159,7 @@ pub(super) fn read(folder: &Path) -> Result<Lora> {
     refuse_unsupported(&read_json(&folder.join(CONFIG))?)?;
     let (config, file): (Config, _) =
         (read_json(&folder.join(CONFIG))?, TensorFile::open(&folder.join(WEIGHTS))?);
-    // PEFT lists every usual name of a head, whichever the model has.
-    let (mut also_trained, keys) = (config.modules_to_save.unwrap_or_default(), file.names());
-    also_trained.retain(|module| keys.iter().any(|key| is_in_module(key, module)));
+    let also_trained = saved_modules(&config.modules_to_save.unwrap_or_default(), &file.names());
     let mut tokens = match config.trainable_token_indices {
         Some(TokenIds::OfEmbeddings(ids)) => vec![(None, ids)],
         Some(TokenIds::ByLayer(layers)) => {
@@ -164,7 +206,7 @@ pub(super) fn config(lora: &Lora, plan: &Plan, base_model: Option<&str>) -> Valu
             config["alpha_pattern"][&pattern] = number(*alpha);
         }
     }
-    let mut modules = lora.also_trained.clone();
+    let mut modules = modules_to_save(lora, plan);
     if let Some(head) = plan.whole.iter().find_map(|sites| sites.get(1)) {
         modules.push(head.path().to_owned());
         config["ensure_weight_tying"] = json!(true);

@@ -80,6 +80,7 @@ impl Plan {
         let mut plan = Self { statistics, has_tied_head, ..Self::default() };
         plan.choose_whole(lora, &sites)?;
         plan.require_new_ones_trained(base, &sites)?;
+        plan.refuse_adapters_on_whole(lora, &sites)?;
         // An export could not give a head of unknown name the values that its table had.
         let can_adapt = |site: &&Site| {
             is_matrix(site) && !plan.trains_whole(&site.name) && (has_tied_head || !site.is_tied)
@@ -121,7 +122,8 @@ impl Plan {
         };
         let table = sites.iter().find(|site| site.is_tied && site.is(Role::Table));
         if let Some((table, head)) = table.zip(sites.iter().find(|site| site.is_tied_head())) {
-            let by_default = is_named(table) && !is_named(head);
+            let is_target = lora.targets.iter().flatten().any(|name| ends_in(head.path(), name));
+            let by_default = is_named(table) && !is_named(head) && !is_target;
             if lora
                 .keeps_tie
                 .map_or(by_default, |keeps| keeps && (is_named(table) || is_named(head)))
@@ -167,6 +169,28 @@ impl Plan {
             )),
             None => Ok(()),
         }
+    }
+
+    /// Fails if all the layers that a name asks an adapter for train whole.
+    fn refuse_adapters_on_whole(&self, lora: &Lora, sites: &[Site]) -> Result<()> {
+        let refuse = |setting: &str, is_meant: &dyn Fn(&Site) -> bool| {
+            let meant: Vec<_> =
+                sites.iter().filter(|site| is_matrix(site) && is_meant(site)).collect();
+            if meant.is_empty() || !meant.iter().all(|site| self.trains_whole(&site.name)) {
+                return Ok(());
+            }
+            let layer = format_args!("`{}`", meant[0].path());
+            Err(Error::conflict(setting, layer, "that layer trains whole"))
+        };
+        for name in lora.targets.iter().flatten() {
+            refuse("a LoRA adapter", &|site| ends_in(site.path(), name))?;
+        }
+        lora.tokens.iter().try_for_each(|(name, _)| {
+            refuse("trainable tokens", &|site| match name {
+                Some(name) => ends_in(site.path(), name),
+                None => site.is(Role::Table),
+            })
+        })
     }
 
     fn choose_low_ranks(

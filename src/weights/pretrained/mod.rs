@@ -66,7 +66,7 @@ impl Pretrained {
         let mut all: BTreeMap<String, Stored> = BTreeMap::new();
         for path in paths {
             for file in paths::files_at(path.as_ref())? {
-                for (name, stored) in weights_in(TensorFile::open(&file)?)? {
+                for (name, stored) in weights_in(TensorFile::open(&file)?, varmap)? {
                     if let Some(other) = all.insert(name.clone(), stored) {
                         let (first, second) = (other.file.path.display(), file.display());
                         return Err(Error::mismatch(
@@ -77,6 +77,13 @@ impl Pretrained {
                 }
             }
         }
+        // A model that is built from such a checkpoint would be the base, without its training.
+        let of_checkpoints = all.iter().filter(|(name, stored)| stored.key != **name);
+        let names = of_checkpoints.map(|(name, _)| name);
+        require_attached(
+            names.filter(|name| peft::is_adapter_variable(name) && peft::is_low_rank(name)),
+            varmap,
+        )?;
         Ok(Self { origin: Origin::new(all, varmap), may_be_new: Vec::new(), seed: 0 })
     }
 
@@ -155,14 +162,9 @@ impl Pretrained {
     /// Overwrites all the variables that the VarMap has already, or none.
     pub(crate) fn load_into_variables(&self) -> Result<()> {
         let variables = variables_of(&self.origin.varmap)?;
-        let is_lost =
-            |name: &&String| peft::is_adapter_variable(name) && !variables.contains_key(*name);
-        if let Some(name) = self.origin.stored.keys().find(is_lost) {
-            return Err(Error::mismatch(
-                name,
-                "belongs to an adapter that the model lacks: attach it before the load",
-            ));
-        }
+        let is_of_adapter =
+            |name: &&String| peft::is_adapter_variable(name) || peft::is_low_rank(name);
+        require_attached(self.origin.stored.keys().filter(is_of_adapter), &self.origin.varmap)?;
         for (name, var) in &variables {
             self.stored(name)?.check_assignable((var.dims(), var.dtype()))?;
         }
@@ -173,6 +175,20 @@ impl Pretrained {
     pub(crate) fn take_back_variables(&self) {
         lock(self.origin.varmap.data()).retain(|_, var| self.origin.given(var.id()).is_none());
     }
+}
+
+/// Fails if one of `names` is not in `varmap`. They are those of adapters.
+fn require_attached<'a>(
+    mut names: impl Iterator<Item = &'a String>,
+    varmap: &VarMap,
+) -> Result<()> {
+    let variables = lock(varmap.data());
+    let Some(name) = names.find(|name| !variables.contains_key(*name)) else {
+        return Ok(());
+    };
+    let reason = "belongs to an adapter that the model lacks: build the base model, attach the adapters, and \
+                  then call `Fp8Model::load`";
+    Err(Error::mismatch(name, reason))
 }
 
 impl std::fmt::Debug for Pretrained {

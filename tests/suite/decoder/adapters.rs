@@ -164,3 +164,82 @@ fn dropout_has_the_gradients_of_composed_layers_and_is_off_without_a_graph() -> 
     }
     Ok(())
 }
+
+#[test]
+fn an_fp8_base_that_has_no_files_is_not_exported() -> Result<()> {
+    let config = DecoderConfig::from_json(&changed_config("llama", json!({}))?)?;
+    let tensors = candle_core::safetensors::load(tiny("llama").join("model.safetensors"), CPU)?;
+    let vb = nn::VarBuilder::from_tensors(tensors, DType::F32, CPU);
+    let model = nn::frozen_as_fp8(|| Decoder::new(&config, vb))?;
+    assert_fails!(model.export(tempfile::tempdir()?, ExportFormat::F32), Error::OnlyInFp8 { .. });
+    Ok(())
+}
+
+#[test]
+fn of_two_models_from_the_same_files_the_adapted_one_is_exported() -> Result<()> {
+    let (ids, folder) = (text(6)?, tempfile::tempdir()?);
+    let config = DecoderConfig::from_json(&changed_config("llama", json!({}))?)?;
+    let files = Pretrained::open(&[tiny("llama")], &VarMap::new())?;
+    let build = || Decoder::new(&config, files.constants(DType::F32, CPU));
+    let (_reference, policy) = (build()?, build()?);
+    let adapters = Adapters::attach(&policy, Lora::new(2, 4.0).also_train(["norm"]), |_| true)?;
+    let params = nn::ParamsAdamW { lr: 0.02, ..Default::default() };
+    train(&policy, &mut msamp::optim::AdamW::from_varmap(adapters.varmap(), params)?.into(), 3)?;
+    config.save(&folder, ExportFormat::F32)?;
+    files.export(folder.path().join("model.safetensors"))?;
+    let exported = Decoder::load(&folder, None, DType::F32, CPU)?;
+    assert_close(&exported.logits(&ids)?, &policy.logits(&ids)?, 1e-5);
+    Ok(())
+}
+
+#[test]
+fn modules_that_train_whole_are_named_as_in_peft() -> Result<()> {
+    let (folder, lora) = (tempfile::tempdir()?, Lora::new(2, 4.0).targets(["up_proj"]));
+    let config_path = folder.path().join("adapter_config.json");
+    let whole = |adapters: &Adapters| -> Vec<String> {
+        let names = snapshot(adapters.varmap()).into_keys();
+        names.filter(|name| !name.contains("lora_")).collect()
+    };
+    let attach = |lora: Lora| anyhow::Ok(Adapters::attach(&constant("llama")?, lora, |_| true));
+    let only_the_last = attach(lora.clone().also_train(["norm"]))??;
+    assert_eq!(whole(&only_the_last), ["base_model.model.model.norm.weight"]);
+    assert_fails!(attach(lora.clone().also_train(["head"]))?, Error::NoMatch { .. });
+    assert_fails!(attach(lora.clone().also_train(["mlp"]))?, Error::ConflictingSettings { .. });
+
+    let nested = attach(lora.clone().also_train(["layers.0.self_attn", "q_proj"]))??;
+    nested.save(&folder, None)?;
+    let config: serde_json::Value = serde_json::from_slice(&fs::read(&config_path)?)?;
+    assert_eq!(
+        config["modules_to_save"],
+        json!(["model.layers.0.self_attn", "model.layers.1.self_attn.q_proj"])
+    );
+
+    // The release let `norm` take in every name with that ending.
+    let all = attach(lora.also_train(["norm", "input_layernorm", "post_attention_layernorm"]))??;
+    all.save(&folder, None)?;
+    let mut config: serde_json::Value = serde_json::from_slice(&fs::read(&config_path)?)?;
+    config["modules_to_save"] = json!(["norm"]);
+    fs::write(&config_path, config.to_string())?;
+    assert_eq!(whole(&attach(Lora::open(&folder)?)??), whole(&all));
+    Ok(())
+}
+
+#[test]
+fn a_16_bit_module_that_trains_whole_is_exported_from_its_f32_copy() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("model.safetensors");
+    let model = Decoder::load(tiny("llama"), None, DType::BF16, CPU)?;
+    let adapters = Adapters::attach(&model, Lora::new(2, 4.0).also_train(["norm"]), |_| true)?;
+    let adamw = nn::AdamW::new_lr(adapters.varmap().all_vars(), 1e-4)?;
+    let config = Config::new(OptLevel::O2).f32_master(true);
+    let (handle, optimizer) = initialize_with(adapters.varmap(), adamw, config)?;
+    let mut optimizer = optimizer.into();
+    train(&model, &mut optimizer, 2)?;
+    assert_fails!(adapters.export_merged(&path), Error::Mismatch { .. });
+
+    handle.export_gathered(&optimizer, &path, DType::F32)?;
+    let gain = &candle_core::safetensors::load(&path, CPU)?["model.norm.weight"];
+    let rounded = &snapshot(adapters.varmap())["base_model.model.model.norm.weight"];
+    assert!(values(gain) != *rounded && values(&gain.to_dtype(DType::BF16)?) == *rounded);
+    Ok(())
+}

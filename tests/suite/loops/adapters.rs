@@ -263,6 +263,7 @@ fn a_checkpoint_is_refused_under_another_alpha() -> Result<()> {
     optimizer.save_checkpoint(&path)?;
     let (_other, mut optimizer) = start(32.0)?;
     assert_fails!(optimizer.load_checkpoint(&path), Error::Mismatch { name, .. } if name.contains("lora_A"));
+    assert_fails!(Pretrained::open(&[&path], &VarMap::new()), Error::Mismatch { .. });
     let (same, mut optimizer) = start(8.0)?;
     optimizer.load_checkpoint(&path)?;
     assert_eq!(scalar(&same.loss(0)?), scalar(&model.loss(0)?));
@@ -283,4 +284,35 @@ fn a_released_checkpoint_whose_adapters_lack_pefts_prefix_loads() -> Result<()> 
         assert_eq!(found, values(&saved[&key.replace("base_model.model.", "")]), "{key}");
     }
     model.train(&mut optimizer, 3..4)
+}
+
+#[test]
+fn a_file_with_adapters_loads_as_weights_only_under_the_same_adapters() -> Result<()> {
+    let (released, folder) =
+        (data().join("../checkpoint-v1-lora.safetensors"), tempfile::tempdir()?);
+    let adapted = |alpha| {
+        let (model, varmap) = Mlp::seeded(1)?;
+        Adapters::attach(&varmap, Lora::new(2, alpha).targets(["a", "b"]), |_| true)?;
+        anyhow::Ok((model, varmap))
+    };
+    assert_fails!(Fp8Model::new(&Mlp::seeded(1)?.1).load(&released), Error::Mismatch { .. });
+    let (_model, varmap) = adapted(4.0)?;
+    Fp8Model::new(&varmap).load(&released)?;
+    let weights: std::collections::HashMap<_, _> = (tensors_in(&released).into_iter())
+        .filter_map(|(key, tensor)| Some((key.strip_prefix("weight/")?.to_owned(), tensor)))
+        .collect();
+    let loaded = snapshot(&varmap);
+    assert_eq!(loaded["base_model.model.a.lora_B.weight"], values(&weights["a.lora_B.weight"]));
+
+    let path = folder.path().join("file");
+    candle_core::safetensors::save(&weights, &path)?;
+    let (_same, same) = adapted(4.0)?;
+    Fp8Model::new(&same).load(&path)?;
+    assert_eq!(snapshot(&same), loaded);
+
+    let (handle, optimizer) = initialize(&varmap, None, OptLevel::O2)?;
+    handle.save_checkpoint(&optimizer, &path)?;
+    let (_other, other) = adapted(2.0)?;
+    assert_fails!(Fp8Model::new(&other).load(&path), Error::Mismatch { .. });
+    Ok(())
 }
