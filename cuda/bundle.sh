@@ -19,7 +19,7 @@ unit-tests lib msamp
 cuda test cuda
 gpu bench gpu
 PROGRAMS
-# Each has the same 50 MB of candle's kernels, which only so long a window finds.
+# Each has the same copy of candle's kernels, which only so long a window finds.
 tar -c -C "$work/programs" . | xz --threads=1 --lzma2=preset=1,dict=128MiB > "$bundle/programs.tar.xz"
 cp -r tests/data/models/llama cuda/{finetune,run}.sh benches/gpu/{peer.py,llama-3.2-1b.json} "$bundle"
 kernel_names "$(ptx_folder "$work/built")" > "$bundle/kernels"

@@ -18,7 +18,8 @@ if [ "$(cat "$toolkit/complete" 2> /dev/null)" != "${packages[*]}" ]; then
     echo "${packages[*]}" > "$toolkit/complete"
 fi
 export CUDA_HOME=$toolkit/targets/x86_64-linux
-export PATH=$PATH:$toolkit/bin NVCC=$toolkit/bin/nvcc CUDARC_CUDA_VERSION=13000 CUDA_COMPUTE_CAP=80
+cp cuda/nvcc.sh "$toolkit/bin"
+export PATH=$PATH:$toolkit/bin NVCC=$toolkit/bin/nvcc.sh CUDARC_CUDA_VERSION=13000 CUDA_COMPUTE_CAP=80
 
 # The environment's lib folder would shadow system libraries, so only NCCL and its runtime are taken.
 mkdir -p "$toolkit/nccl" && ln -sf "$toolkit"/lib/{libnccl.so*,libstdc++.so.6,libgcc_s.so.1} "$toolkit/nccl"

@@ -103,7 +103,7 @@ fn statistics_that_could_not_be_kept_are_errors() -> Result<()> {
     let (trial, constants) = (Trial::from_scratch()?, VarBuilder::zeros(DType::F32, CPU));
     let model = Mode::training().build(|| segformer(&trial.case.config, constants.clone()))?;
     let error = trial.loss(&model).unwrap_err().to_string();
-    assert!(error.contains("running_mean` is a constant"), "{error}");
+    assert!(error.contains("the constant `decode_head.batch_norm.running_mean`"), "{error}");
 
     let folded = Mode::training().build(|| repvgg::repvgg(&repvgg::Config::a0(), 2, constants));
     let error = folded.expect_err("it was built").to_string();
