@@ -84,11 +84,12 @@ impl Layer {
         })
     }
 
-    /// What the two blocks add to their input, its gradient, and those of all variables.
+    /// What the two blocks add to their input, its gradient, and those of all the variables that train.
     pub fn pass(&self) -> Result<Vec<Tensor>> {
         let y = self.mlp.forward(&self.attention.forward(&self.x, &self.positions)?)?;
         let grads = msamp::backward(&probe(&y, 2)?)?;
         let mut names: Vec<_> = self.varmap.data().lock().unwrap().keys().cloned().collect();
+        names.retain(|name| !self.optimizer.frozen_names().contains(&name.as_str()));
         names.sort();
         let of =
             |name: &String| Ok(self.optimizer.gradient(name, &grads)?.unwrap().flatten_all()?);
@@ -196,7 +197,12 @@ fn head_norms_output_norms_and_adapters_with_dropout_have_the_cpus_gradients() -
             let model = Decoder::new(&config, vb)?;
             msamp::Adapters::attach(
                 &varmap,
-                Lora::new(4, 8.0).dropout(0.25).also_train(["norm", "embed_tokens"]),
+                Lora::new(4, 8.0).dropout(0.25).also_train([
+                    "q_norm",
+                    "k_norm",
+                    "input_layernorm",
+                    "embed_tokens",
+                ]),
                 |_| true,
             )?;
             let up =
