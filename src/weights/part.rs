@@ -29,50 +29,31 @@ pub(crate) struct Part {
 }
 
 impl Part {
-    pub fn of_tensor(tensor: &Tensor) -> Self {
-        Slot::find(tensor).map(Self::of_slot).unwrap_or_else(|| {
-            let (id, dims, dtype, device) =
-                (tensor.id(), tensor.dims().to_vec(), tensor.dtype(), tensor.device().clone());
-            Self {
-                id,
-                dims,
-                dtype,
-                device,
-                slot: None,
-                given: None,
-                stored: None,
-                tensor: Some(tensor.clone()),
-            }
+    /// One that has no layer, and no values in memory.
+    fn new(id: TensorId, dims: &[usize], dtype: DType, device: &Device) -> Self {
+        let (dims, device) = (dims.to_vec(), device.clone());
+        Self { id, dims, dtype, device, slot: None, given: None, stored: None, tensor: None }
             .found_as(id)
+    }
+
+    pub fn of_tensor(tensor: &Tensor) -> Self {
+        Slot::find(tensor).map(Self::of_slot).unwrap_or_else(|| Self {
+            tensor: Some(tensor.clone()),
+            ..Self::new(tensor.id(), tensor.dims(), tensor.dtype(), tensor.device())
         })
     }
 
     pub fn of_slot(slot: Arc<Slot>) -> Self {
-        let (id, dims, dtype, device) =
-            (slot.id, slot.shape.dims().to_vec(), slot.dtype, slot.device.clone());
-        Self { id, dims, dtype, device, slot: Some(slot), given: None, stored: None, tensor: None }
-            .found_as(id)
+        let part = Self::new(slot.id, slot.shape.dims(), slot.dtype, &slot.device);
+        Self { slot: Some(slot), ..part }
     }
 
     /// The constant `id` of `origin`, once for each layer that was built from it.
     pub fn of_constant(origin: &Origin, id: TensorId, given: &Given) -> Vec<Self> {
         let slots: Vec<_> = given.slots.iter().filter_map(|slot| slot.upgrade()).collect();
         if slots.is_empty() {
-            let (dims, dtype, device) =
-                (origin.stored[&given.name].dims.clone(), given.dtype, given.device.clone());
-            return vec![
-                Self {
-                    id,
-                    dims,
-                    dtype,
-                    device,
-                    slot: None,
-                    given: None,
-                    stored: None,
-                    tensor: None,
-                }
-                .found_as(id),
-            ];
+            let dims = &origin.stored[&given.name].dims;
+            return vec![Self::new(id, dims, given.dtype, &given.device)];
         }
         slots.into_iter().map(|slot| Self::of_slot(slot).found_as(id)).collect()
     }
