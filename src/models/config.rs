@@ -23,6 +23,7 @@ pub struct DecoderConfig {
     head_dim: usize,
     tie_word_embeddings: bool,
     max_position_embeddings: usize,
+    attention_dropout: f64,
     pub(crate) rms_norm_eps: f64,
     pub(crate) design: Design,
     /// As it was read.
@@ -63,6 +64,7 @@ impl DecoderConfig {
             num_key_value_heads: size(json, "num_key_value_heads", Some(heads))?,
             head_dim,
             tie_word_embeddings: flag(json, "tie_word_embeddings")?,
+            attention_dropout: optional(json, "attention_dropout")?.unwrap_or(0.0),
             rms_norm_eps: optional(json, "rms_norm_eps")?.unwrap_or(1e-6),
             max_position_embeddings: optional(json, "max_position_embeddings")?
                 .unwrap_or(usize::MAX),
@@ -109,6 +111,13 @@ impl DecoderConfig {
         Self { tie_word_embeddings: false, json: Arc::new(json), ..self.clone() }
     }
 
+    /// The same model with `vocab_size` rows in its embeddings and its head. See [`Self::add_tokens`].
+    pub fn with_vocab_size(&self, vocab_size: usize) -> Result<Self> {
+        let mut json = Value::clone(&self.json);
+        json["vocab_size"] = vocab_size.into();
+        Self::from_json(&json.to_string())
+    }
+
     /// The number of token ids.
     pub fn vocab_size(&self) -> usize {
         self.vocab_size
@@ -147,6 +156,12 @@ impl DecoderConfig {
     /// The longest sequence that the model was made for. Nothing here enforces it.
     pub fn max_position_embeddings(&self) -> usize {
         self.max_position_embeddings
+    }
+
+    /// The dropout that transformers puts on the attention weights in training. It changes no prediction of
+    /// the model, and a [`Decoder`](super::Decoder) trains without it.
+    pub fn attention_dropout(&self) -> f64 {
+        self.attention_dropout
     }
 
     /// Whether the output head shares the embedding's table.

@@ -7,6 +7,7 @@ use candle_core::{DType, Tensor};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
+use super::families::Family;
 use super::layout::{HEAD, Stored};
 use super::weights::Merged;
 use super::{Decoder, DecoderConfig, DecoderWeights};
@@ -69,6 +70,7 @@ impl DecoderConfig {
         for field in ["torch_dtype", "dtype"] {
             json[field] = json!(if format == ExportFormat::F32 { "float32" } else { "bfloat16" });
         }
+        json["architectures"] = json!([Family::of(&self.json)?.architecture]);
         if format == ExportFormat::Fp8 {
             json["quantization_config"] = quantization_config();
         }

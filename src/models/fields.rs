@@ -53,7 +53,6 @@ pub(super) fn only(json: &Value, supported: &[(&str, Value)]) -> Result<()> {
 /// Refuses the fields that would change what a model of any family computes.
 pub(super) fn refuse_unsupported(json: &Value) -> Result<()> {
     let supported = [
-        ("attention_dropout", json!(0)),
         ("partial_rotary_factor", json!(1)),
         ("rope_interleaved", json!(false)),
         ("use_mrope", json!(false)),

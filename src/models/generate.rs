@@ -11,8 +11,8 @@ use crate::{Error, Result};
 
 /// How [`Decoder::generate`] continues a prompt.
 ///
-/// The settings mean what transformers' do, and apply in its order: the penalty, the temperature,
-/// `top_k`, and then `top_p`.
+/// The settings mean what transformers' do, and apply in its order: the penalty, the bans, the temperature,
+/// `top_k`, `top_p`, and then `min_p`.
 #[derive(Clone, Debug)]
 pub struct Generation {
     max_new_tokens: usize,
@@ -20,7 +20,12 @@ pub struct Generation {
     temperature: f64,
     top_k: usize,
     top_p: f64,
+    min_p: f64,
     repetition_penalty: f64,
+    min_new_tokens: usize,
+    banned: Vec<Vec<u32>>,
+    banned_first: Vec<u32>,
+    no_repeat_ngram_size: usize,
     seed: Option<u64>,
 }
 
@@ -33,7 +38,12 @@ impl Generation {
             temperature: 0.0,
             top_k: usize::MAX,
             top_p: 1.0,
+            min_p: 0.0,
             repetition_penalty: 1.0,
+            min_new_tokens: 0,
+            banned: Vec::new(),
+            banned_first: Vec::new(),
+            no_repeat_ngram_size: 0,
             seed: None,
         }
     }
@@ -63,6 +73,32 @@ impl Generation {
         Self { repetition_penalty: penalty, ..self }
     }
 
+    /// Draws only from the tokens that are at least `min_p` times as likely as the likeliest. It is in `[0, 1]`.
+    pub fn min_p(self, min_p: f64) -> Self {
+        Self { min_p, ..self }
+    }
+
+    /// Chooses no stop token until there are `count` new tokens.
+    pub fn min_new_tokens(self, count: usize) -> Self {
+        Self { min_new_tokens: count, ..self }
+    }
+
+    /// Never completes one of `sequences`, as transformers' `bad_words_ids`. One of a single token
+    /// bans that token, as its `suppress_tokens` does.
+    pub fn ban(self, sequences: impl IntoIterator<Item = Vec<u32>>) -> Self {
+        Self { banned: sequences.into_iter().collect(), ..self }
+    }
+
+    /// Starts with none of `tokens`, as transformers' `begin_suppress_tokens`.
+    pub fn ban_first(self, tokens: impl IntoIterator<Item = u32>) -> Self {
+        Self { banned_first: tokens.into_iter().collect(), ..self }
+    }
+
+    /// Never repeats a run of `size` tokens, of the prompt or of the new ones. 0 allows all.
+    pub fn no_repeat_ngram_size(self, size: usize) -> Self {
+        Self { no_repeat_ngram_size: size, ..self }
+    }
+
     /// Each draw is a function of `seed` and of its token's position. Without a seed, each call of
     /// [`Decoder::generate`] or [`Decoder::stream`] draws anew.
     pub fn seed(self, seed: u64) -> Self {
@@ -73,6 +109,15 @@ impl Generation {
     pub fn validate(&self, vocab_size: usize) -> Result<()> {
         for &token in &self.stop_tokens {
             in_vocabulary("a stop token", token.into(), vocab_size)?;
+        }
+        for &token in self.banned.iter().flatten().chain(&self.banned_first) {
+            in_vocabulary("a banned token", token.into(), vocab_size)?;
+        }
+        if self.banned.iter().any(Vec::is_empty) {
+            return Err(Error::invalid("a banned sequence's length", 0, "at least 1 token"));
+        }
+        if !(0.0..=1.0).contains(&self.min_p) {
+            return Err(Error::invalid("min_p", self.min_p, "in [0, 1]"));
         }
         let Self { temperature, top_k, top_p, repetition_penalty: penalty, .. } = *self;
         if !(0.0..f64::INFINITY).contains(&temperature) {
@@ -90,8 +135,26 @@ impl Generation {
         Ok(())
     }
 
-    /// The token to follow `sequence`.
-    fn choose(&self, mut logits: Vec<f64>, sequence: &[u32], seed: u64) -> Result<u32> {
+    /// The tokens that must not follow `sequence`, whose last `new` tokens were generated.
+    fn forbidden(&self, sequence: &[u32], new: usize) -> Vec<u32> {
+        let size = self.no_repeat_ngram_size;
+        let seen = (size > 0).then(|| sequence.windows(size)).into_iter().flatten();
+        let runs = self.banned.iter().map(Vec::as_slice).chain(seen);
+        let mut tokens: Vec<_> = runs
+            .filter_map(<[u32]>::split_last)
+            .filter_map(|(&last, start)| sequence.ends_with(start).then_some(last))
+            .collect();
+        if new == 0 {
+            tokens.extend(&self.banned_first);
+        }
+        if new < self.min_new_tokens {
+            tokens.extend(&self.stop_tokens);
+        }
+        tokens
+    }
+
+    /// The token to follow `sequence`, whose last `new` tokens were generated.
+    fn choose(&self, mut logits: Vec<f64>, sequence: &[u32], new: usize, seed: u64) -> Result<u32> {
         if logits.iter().any(|logit| !logit.is_finite()) {
             return Err(Error::not_finite("a logit of the model"));
         }
@@ -103,9 +166,20 @@ impl Generation {
                 self.repetition_penalty
             };
         }
-        let kept = if self.temperature == 0.0 { 1 } else { self.top_k.min(logits.len()) };
+        for token in self.forbidden(sequence, new) {
+            logits[token as usize] = f64::NEG_INFINITY;
+        }
         let likelier = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
-        let mut tokens: Vec<usize> = (0..logits.len()).collect();
+        let mut tokens: Vec<usize> =
+            (0..logits.len()).filter(|&token| logits[token].is_finite()).collect();
+        if tokens.is_empty() {
+            return Err(Error::invalid(
+                "the number of tokens that the bans leave",
+                0,
+                "at least 1",
+            ));
+        }
+        let kept = if self.temperature == 0.0 { 1 } else { self.top_k.min(tokens.len()) };
         tokens.select_nth_unstable_by(kept - 1, likelier);
         tokens.truncate(kept);
         tokens.sort_unstable_by(likelier);
@@ -113,14 +187,16 @@ impl Generation {
             return Ok(tokens[0] as u32);
         }
 
+        let odds = |token: usize| ((logits[token] - logits[tokens[0]]) / self.temperature).exp();
         let mut total = 0.0;
         let add = |&token: &usize| {
-            total += ((logits[token] - logits[tokens[0]]) / self.temperature).exp();
+            total += odds(token);
             total
         };
         let sums: Vec<f64> = tokens.iter().map(add).collect();
         let reaching = |share: f64| sums.partition_point(|&sum| sum < share);
-        let nucleus = sums[reaching(self.top_p * total)];
+        let likely = tokens.partition_point(|&token| odds(token) >= self.min_p);
+        let nucleus = sums[reaching(self.top_p * total).min(likely - 1)];
         let draw = NoiseKey::new(seed).named("sample").child(sequence.len() as u64).uniform();
         Ok(tokens[reaching(draw * nucleus)] as u32)
     }
@@ -153,11 +229,13 @@ impl Decoder {
         let (mut seen, mut sequence) =
             (cache.keep_start_of(self.id, before_last)?, prompt.to_vec());
         let seed = generation.seed.unwrap_or_else(|| Generator::random().seed);
+        let prompt_length = prompt.len();
         let mut next = move || -> Result<u32> {
             let unseen = Tensor::new(&sequence[seen..], &HOST)?.unsqueeze(0)?;
             let logits = self.next_logits(&unseen, cache)?.squeeze(0)?.to_device(&HOST)?;
-            let token =
-                generation.choose(logits.to_dtype(DType::F64)?.to_vec1()?, &sequence, seed)?;
+            let (logits, new) =
+                (logits.to_dtype(DType::F64)?.to_vec1()?, sequence.len() - prompt_length);
+            let token = generation.choose(logits, &sequence, new, seed)?;
             seen = sequence.len();
             sequence.push(token);
             Ok(token)

@@ -42,12 +42,25 @@ pub(super) fn open(folder: &Path, varmap: &VarMap) -> Result<(DecoderConfig, Pre
     let path = folder.join("config.json");
     let config =
         DecoderConfig::from_json(&std::fs::read_to_string(&path).map_err(Error::io(&path))?)?;
-    let files = Pretrained::open(&[folder], varmap)?;
+    let files = config.open_weights(&[folder], varmap)?;
     config.check_weights(&files)?;
     Ok((config, files))
 }
 
 impl DecoderConfig {
+    /// [`Pretrained::open`] for this model. A tied table may be stored under the head's name alone.
+    pub fn open_weights(&self, paths: &[impl AsRef<Path>], varmap: &VarMap) -> Result<Pretrained> {
+        Ok(Pretrained::open(paths, varmap)?.changed(|stored| {
+            let table = format!("{TABLE}.weight");
+            if self.tie_word_embeddings()
+                && !stored.contains_key(&table)
+                && let Some(head) = stored.remove(HEAD_WEIGHT)
+            {
+                stored.insert(table, head);
+            }
+        }))
+    }
+
     /// Checks that `files` hold the weights of this model, without loading them.
     ///
     /// # Errors

@@ -31,6 +31,7 @@ mod gguf;
 mod layout;
 mod load;
 mod memory;
+mod new_tokens;
 mod next_logits;
 mod rope;
 mod streamed;

@@ -134,7 +134,7 @@ pub(super) struct Merged {
 }
 
 impl Merged {
-    fn tensor(&self, name: &str) -> Result<Tensor> {
+    pub fn tensor(&self, name: &str) -> Result<Tensor> {
         let site =
             self.sites.get(name).ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
         site.part().value(site.role)

@@ -18,7 +18,7 @@ const FAMILIES: [Family; 6] =
 
 pub(super) struct Family {
     model_type: &'static str,
-    architecture: &'static str,
+    pub architecture: &'static str,
     /// What transformers assumes for a field that is left out. A null one stays null.
     pub defaults: fn() -> Value,
     /// Is given the config with those defaults, and the number of blocks.
@@ -30,8 +30,10 @@ impl Family {
         let model_type: String = required(json, "model_type")?;
         let architectures: Vec<String> = optional(json, "architectures")?.unwrap_or_default();
         let named = architectures.first();
+        // PyTorch's FSDP puts its own name before that of the class.
+        let class = named.map(|name| name.strip_prefix("FSDP").unwrap_or(name));
         let is_it = |family: &Self| {
-            family.model_type == model_type && named.is_none_or(|own| own == family.architecture)
+            family.model_type == model_type && class.is_none_or(|name| name == family.architecture)
         };
         FAMILIES.into_iter().find(is_it).ok_or_else(|| {
             refusal(format!(

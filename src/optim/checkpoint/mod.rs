@@ -155,7 +155,10 @@ pub(crate) fn weights_in(mut file: TensorFile, varmap: &VarMap) -> Result<Vec<(S
         let [master, _] = array_keys(StateName::Master, name);
         let master = Some(master).filter(|master| is_checkpoint && file.info(master).is_ok());
         let dims = file.info(&key)?.shape.clone();
-        weights.push((name.to_owned(), Stored { file: file.clone(), key, master, dims }));
+        weights.push((
+            name.to_owned(),
+            Stored { file: file.clone(), key, master, dims, new_rows: None },
+        ));
     }
     Ok(weights)
 }

@@ -159,6 +159,13 @@ impl Pretrained {
         self.origin.stored.get(name).ok_or_else(missing)
     }
 
+    /// The same files, with a `change` to the list of their tensors. No model has read from the result.
+    pub(crate) fn changed(&self, change: impl FnOnce(&mut BTreeMap<String, Stored>)) -> Self {
+        let mut stored = self.origin.stored.clone();
+        change(&mut stored);
+        Self { origin: Origin::new(stored, &self.origin.varmap), ..self.clone() }
+    }
+
     /// Overwrites all the variables that the VarMap has already, or none.
     pub(crate) fn load_into_variables(&self) -> Result<()> {
         let variables = variables_of(&self.origin.varmap)?;

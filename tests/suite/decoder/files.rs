@@ -22,7 +22,7 @@ fn an_unsupported_config_is_refused_by_name() -> Result<()> {
         (json!({ "layer_types": ["full_attention"] }), "1 entries, for 2 layers"),
         (json!({ "layer_types": ["linear_attention"] }), "linear_attention"),
         (json!({ "layer_types": ["sliding_attention"] }), "sliding_attention"),
-        (json!({ "attention_dropout": 0.1 }), "attention_dropout"),
+        (json!({ "attention_dropout": "high" }), "attention_dropout"),
         (json!({ "rms_norm_eps": -1 }), "rms_norm_eps"),
         (json!({ "num_attention_heads": 0 }), "num_attention_heads"),
         (json!({ "num_key_value_heads": 3 }), "num_key_value_heads"),

@@ -25,8 +25,14 @@ fn tokens_are_drawn_with_their_probabilities_among_those_that_are_kept() -> Resu
     assert!(nucleus > 1);
 
     let warm = Generation::new(1).temperature(0.5);
-    let cases =
-        [(warm.clone(), order.len()), (warm.clone().top_k(3), 3), (warm.top_p(0.5), nucleus)];
+    let between_4_and_5 =
+        (probabilities[order[3]] + probabilities[order[4]]) / 2.0 / probabilities[order[0]];
+    let cases = [
+        (warm.clone(), order.len()),
+        (warm.clone().top_k(3), 3),
+        (warm.clone().min_p(between_4_and_5), 4),
+        (warm.top_p(0.5), nucleus),
+    ];
     for (generation, kept) in cases {
         let shares = frequencies(&model, &generation)?;
         for (place, &token) in order.iter().enumerate() {
@@ -64,6 +70,9 @@ fn settings_that_mean_nothing_are_refused() -> Result<()> {
         any().top_p(0.0),
         any().top_p(1.5),
         any().repetition_penalty(0.0),
+        any().min_p(1.5),
+        any().ban([vec![]]),
+        any().ban_first(0..VOCAB_SIZE),
     ];
     for generation in cases {
         assert_fails!(model.generate(&PROMPT, &generation), Error::InvalidArgument { .. });
