@@ -24,6 +24,10 @@ impl Adapter {
         Ok(Self { files, weights, lora, json })
     }
 
+    pub fn alpha(&self) -> f64 {
+        self.json["lora_alpha"].as_f64().unwrap_or_default()
+    }
+
     /// The model that it was trained on, and that model's revision.
     pub fn base(&self) -> Result<(&str, Option<&str>)> {
         let name = self.json["base_model_name_or_path"].as_str();

@@ -48,6 +48,12 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
+/// `text` from a user's file, with what would start another line spelt out.
+pub fn one_line(text: &str) -> String {
+    let breaks = ['\n', '\u{2028}', '\u{2029}'];
+    breaks.iter().fold(text.to_owned(), |text, c| text.replace(*c, &c.escape_default().to_string()))
+}
+
 /// `path` as one word of a shell command, and never as a flag.
 pub fn quoted(path: &Path) -> String {
     let text = path.to_string_lossy();

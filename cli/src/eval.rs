@@ -1,29 +1,54 @@
-//! `msamp eval`: a model's loss on data.
+//! `msamp eval`: a model's loss on data, and its answers.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use candle_core::{DType, Device};
+use indicatif::{ProgressBar, ProgressStyle};
+use msamp::models::Cache;
+use serde::Serialize;
 
-use super::console::say;
-use super::data::{DataFlags, Dataset, Encoder};
+use super::answering::{Answerer, Rules};
+use super::chat::NO_TEMPLATE;
+use super::console::{percent, say};
+use super::data::{Commits, DataFlags, Dataset, Encoder, Question};
+use super::destination::NewFile;
 use super::device::open_device;
 use super::finetune::Run;
 use super::flags::{count, device};
+use super::folder;
 use super::format::Format;
+use super::hub::Choice;
 use super::model::{Model, ModelFlags};
 use super::score::Score;
 
-/// Prints a model's loss and perplexity, in f32, on data or on its own run's held-out set
+/// Prints a model's loss and perplexity, in f32, on data or on its own run's held-out set. It can score answers too
 #[derive(clap::Args)]
 #[command(
+    mut_arg("subset", |flag| flag.requires("data")),
+    mut_arg("split", |flag| flag.requires("data")),
+    mut_arg("data_revision", |flag| flag.requires("data")),
     mut_arg("column", |flag| flag.requires("data")),
     mut_arg("chat_template", |flag| flag.requires("data")),
     mut_arg("skip_bad_records", |flag| flag.requires("data")),
-    mut_arg("seq_len", |flag| flag.requires("data"))
+    mut_arg("seq_len", |flag| flag.requires("data")),
+    group(clap::ArgGroup::new("generating").args(["generate", "answers"]).multiple(true))
 )]
 pub struct Args {
     #[command(flatten)]
     model: ModelFlags,
+    /// Also generate each answer, and report how many match exactly and how many stop by themselves
+    #[arg(long)]
+    generate: bool,
+    /// Generate the answers, and write them to this file as JSON Lines
+    #[arg(long, value_name = "FILE")]
+    answers: Option<PathBuf>,
+    /// Replace the file of --answers
+    #[arg(long, requires = "answers")]
+    overwrite: bool,
+    /// The most tokens in a generated answer [default: 64 more than twice the expected answer's]
+    #[arg(long, value_name = "N", value_parser = count, requires = "generating")]
+    max_tokens: Option<usize>,
     /// Examples in a batch. It changes only the speed and the memory
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = count)]
     batch_size: usize,
@@ -34,44 +59,137 @@ pub struct Args {
     reading: DataFlags,
 }
 
+struct Data {
+    encoder: Encoder,
+    examples: Dataset,
+    has_chats: bool,
+    files: Vec<PathBuf>,
+}
+
+/// A line of the file of answers.
+#[derive(Serialize)]
+struct Line {
+    prompt: String,
+    expected: String,
+    answer: String,
+    /// Apart from white space at either end.
+    matches: bool,
+    stopped: bool,
+}
+
 impl Args {
     pub fn run(&self) -> Result<()> {
         let (model, device) = (self.model.open()?, open_device(&self.device)?);
         let data =
             if self.reading.data.is_empty() { self.held_out(&model)? } else { self.given(&model)? };
+        let inputs = [model.inputs(), self.reading.template_files(), data.files.clone()].concat();
+        let claim = |path: &PathBuf| NewFile::claim(path, self.overwrite, &inputs);
+        let file = self.answers.as_ref().map(claim).transpose()?;
+        let questions = (self.generate || file.is_some()).then(|| questions(&data)).transpose()?;
         model.check_weights()?;
         let Score { sum, tokens } =
-            Score::of(&model.weights()?, &device, data.batches(self.batch_size))?;
+            Score::of(&model.weights()?, &device, data.examples.batches(self.batch_size))?;
         let loss = sum / tokens as f64;
         ensure!(loss.is_finite(), "the loss is {loss}: the model has weights that are not finite");
-        say!("scored: {tokens} tokens of {} examples", data.len());
+        say!("scored: {tokens} tokens of {} examples", data.examples.len());
         say!("loss: {loss:.4}\nperplexity: {:.4}", loss.exp());
+
+        let Some(questions) = questions else { return Ok(()) };
+        let lines = self.answer(&model, &device, &data, &questions)?;
+        let report = |label: &str, test: fn(&&Line) -> bool| {
+            let (count, all) = (lines.iter().filter(test).count(), lines.len());
+            say!("{label}: {count} of {all} ({})", percent(count, all));
+        };
+        report("exact matches", |line| line.matches);
+        report("stopped by themselves", |line| line.stopped);
+        if let Some(file) = file {
+            let text = lines
+                .iter()
+                .map(|line| Ok(serde_json::to_string(line)? + "\n"))
+                .collect::<Result<String>>()?;
+            file.publish(|path| folder::write(path, text))?;
+            say!("saved the answers to {}", file.path.display());
+        }
         Ok(())
     }
 
-    fn given(&self, model: &Model) -> Result<Dataset> {
-        let encoder = Encoder::new(model, &self.reading, Format::today())?;
-        let loaded = encoder.load(&self.reading.data)?.reported("data", 1)?;
-        encoder.require_flags_used(&[&loaded.report])?;
-        Ok(loaded.examples)
+    fn answer(
+        &self,
+        model: &Model,
+        device: &Device,
+        data: &Data,
+        questions: &[Question],
+    ) -> Result<Vec<Line>> {
+        let Encoder { vocabulary, template, .. } = &data.encoder;
+        let rules =
+            Rules::of(model, vocabulary, template.as_ref().ok().filter(|_| data.has_chats))?;
+        rules.warn_of_what_is_not_followed();
+        let decoder = model.load(DType::F32, device)?;
+        let mut answerer = Answerer {
+            decoder: &decoder,
+            vocabulary,
+            rules: &rules,
+            continues: false,
+            cache: Cache::new(),
+        };
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} answers  {eta} left")?;
+        let bar = ProgressBar::new(questions.len() as u64).with_style(style);
+        let line = |Question { prompt, expected }: &Question| {
+            let most = self.max_tokens.unwrap_or(2 * expected.len() + 64);
+            let (answer, expected) = (
+                answerer.answer(prompt, most, |_| true)?,
+                rules.expected_text(expected, vocabulary)?,
+            );
+            Ok(Line {
+                prompt: vocabulary.decode(prompt)?,
+                matches: answer.has_stopped && answer.text.trim() == expected.trim(),
+                expected,
+                answer: answer.text,
+                stopped: answer.has_stopped,
+            })
+        };
+        bar.wrap_iter(questions.iter()).map(line).collect()
     }
 
-    fn held_out(&self, model: &Model) -> Result<Dataset> {
+    fn given(&self, model: &Model) -> Result<Data> {
+        let (flags, encoder) =
+            (&self.reading, Encoder::new(model, &self.reading, Format::today())?);
+        let usual_splits = &["test", "validation"];
+        let choice =
+            Choice { subset: flags.subset.as_deref(), split: flags.split.as_deref(), usual_splits };
+        let selection = encoder.select(&flags.data, &[], &choice, &mut Commits::new())?;
+        let loaded = encoder.load(&selection, "data", 1)?;
+        encoder.require_flags_used(&[&loaded.report], selection.has_hub)?;
+        let files = selection.paths().cloned().collect();
+        Ok(Data { encoder, examples: loaded.examples, has_chats: loaded.report.has_chats, files })
+    }
+
+    fn held_out(&self, model: &Model) -> Result<Data> {
         let name = &self.model.name;
         let mut run = Run::that_made(Path::new(name))?
             .with_context(|| format!("{name} is not the output of a run: pass --data"))?;
         // The template that the run was given is now the model's own.
-        run.settings
-            .reading
-            .chat_template
-            .iter_mut()
-            .for_each(|choice| *choice = "model".to_owned());
-        let data = run.load_data(&Encoder::new(model, &run.settings.reading, run.format()?)?)?;
+        if let Some(choice) =
+            run.settings.reading.chat_template.as_mut().filter(|choice| *choice != NO_TEMPLATE)
+        {
+            *choice = "model".to_owned();
+        }
+        let encoder = Encoder::new(model, &run.settings.reading, run.format()?)?;
+        let data = run.load_data(&encoder)?;
         let is_same = match run.held_out_fingerprint {
             Some(saved) => saved == data.held_out.fingerprint()?,
             None => run.data_fingerprint == data.training.fingerprint()?,
         };
         ensure!(is_same, "the data of the run in {name} have changed: pass --data");
-        Ok(data.held_out)
+        Ok(Data { encoder, examples: data.held_out, has_chats: data.has_chats, files: data.files })
     }
+}
+
+fn questions(Data { encoder, examples, .. }: &Data) -> Result<Vec<Question>> {
+    let mut questions = Vec::new();
+    for index in 0..examples.len() {
+        questions.extend(examples.questions(index, encoder.vocabulary.opening.len())?);
+    }
+    ensure!(!questions.is_empty(), "the data are plain text, so they have no answers to generate");
+    Ok(questions)
 }

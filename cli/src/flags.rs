@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
 
+pub const LARGEST_COUNT: usize = 1 << 24;
+
 pub fn device(text: &str) -> Result<String> {
     let text = text.to_lowercase();
     let numbered = text.strip_prefix("cuda:").is_some_and(|ordinal| ordinal.parse::<u8>().is_ok());
@@ -23,8 +25,8 @@ pub fn dtype(text: &str) -> Result<String> {
 
 pub fn count(text: &str) -> Result<usize> {
     match text.parse()? {
-        count @ 1..=0x100_0000 => Ok(count),
-        _ => bail!("it must be from 1 to 16777216"),
+        count @ 1..=LARGEST_COUNT => Ok(count),
+        _ => bail!("it must be from 1 to {LARGEST_COUNT}"),
     }
 }
 
@@ -55,8 +57,9 @@ pub fn settle_name(name: &mut String) -> Result<()> {
     Ok(())
 }
 
+/// Does the same for data. The id of a data set on the Hub stays as it is.
 pub fn settle_paths(paths: &mut [PathBuf]) -> Result<()> {
-    for path in paths {
+    for path in paths.iter_mut().filter(|path| !crate::hub::is_data_set(path)) {
         *path = std::path::absolute(&path)?;
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! The files of a model's folder.
+//! The files of a model's folder, and of a run's.
 
 use std::io::Write;
 use std::path::Path;
@@ -12,6 +12,7 @@ pub const CONFIG: &str = "config.json";
 pub const ADAPTER: &str = "adapter_model.safetensors";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
@@ -19,7 +20,7 @@ pub const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// What any reader needs, beside the weights, to turn text into the same tokens and to stop.
 pub const TEXT_FILES: [&str; 10] = [
-    "tokenizer.json",
+    TOKENIZER,
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
@@ -30,6 +31,20 @@ pub const TEXT_FILES: [&str; 10] = [
     TOOL_TEMPLATE,
     GENERATION_CONFIG,
 ];
+
+pub const RUN: &str = "run.json";
+pub const METRICS: &str = "metrics.jsonl";
+/// TensorBoard looks for `tfevents` in the name.
+pub const EVENTS: &str = "events.out.tfevents.msamp";
+pub const CHECKPOINT: &str = "checkpoint.safetensors";
+pub const PLOT: &str = "loss.svg";
+/// What a run has beside its model.
+pub const RUN_FILES: [&str; 5] = [RUN, METRICS, EVENTS, CHECKPOINT, PLOT];
+/// The folder of a run that is to replace the one around it, until it is whole.
+pub const NEXT_RUN: &str = "next-run";
+/// The folder of the weights with the lowest held-out loss, and the file in it that says which they are.
+pub const BEST: &str = "best";
+pub const BEST_SCORE: &str = "best.json";
 
 /// All that a model or an adapter is saved as.
 pub fn model_files() -> impl Iterator<Item = &'static str> {
@@ -55,26 +70,30 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     path.exists().then(read).transpose()
 }
 
-/// Removes those of `names` that are there, in order.
-pub fn remove<'a>(folder: &Path, names: impl IntoIterator<Item = &'a str>) -> Result<()> {
-    for path in names.into_iter().map(|name| folder.join(name)).filter(|path| path.exists()) {
-        std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?;
-    }
-    Ok(())
+fn is_shard(name: &str) -> bool {
+    let numbers = name.strip_prefix("model-").and_then(|rest| rest.strip_suffix(".safetensors"));
+    let numbers = numbers.and_then(|numbers| numbers.split_once("-of-"));
+    numbers.is_some_and(|(one, all)| one.parse::<u32>().and(all.parse::<u32>()).is_ok())
 }
 
-/// Removes the shards of a model that is being replaced, which some readers would prefer.
-pub fn remove_shards(folder: &Path) -> Result<()> {
-    let is_shard = |name: &String| {
-        let numbers = name.strip_prefix("model-").and_then(|own| own.strip_suffix(".safetensors"));
-        let numbers = numbers.and_then(|own| own.split_once("-of-"));
-        numbers.is_some_and(|(one, all)| one.parse::<u32>().and(all.parse::<u32>()).is_ok())
-    };
-    let names = folder.read_dir()?.filter_map(|own| own.ok()?.file_name().into_string().ok());
-    let shards: Vec<_> = names.filter(is_shard).collect();
-    remove(folder, [SHARD_INDEX].into_iter().chain(shards.iter().map(String::as_str)))
+/// The names of the shards of a model in `folder`.
+pub fn shards(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_shard(name))
 }
 
-pub fn is_same(one: impl AsRef<Path>, other: impl AsRef<Path>) -> bool {
-    same_file::is_same_file(one, other).unwrap_or(false)
+/// Whether `path` names a file of weights, without which no reader loads a folder.
+pub fn is_weights(path: &str) -> bool {
+    let name = path.rsplit('/').next().unwrap_or(path);
+    [MODEL, ADAPTER, SHARD_INDEX].contains(&name) || is_shard(name)
+}
+
+/// Whether a model or a run has a file of this name.
+pub fn is_output_file(name: &str) -> bool {
+    is_shard(name) || model_files().chain(RUN_FILES).any(|known| known == name)
+}
+
+pub fn holds_model_or_run(folder: &Path) -> bool {
+    let has = |name: &str| folder.join(name).exists();
+    has(RUN) && has(METRICS) || [MODEL, ADAPTER, SHARD_INDEX].into_iter().any(has)
 }

@@ -8,7 +8,7 @@ use crate::model::Model;
 use crate::vocabulary::Vocabulary;
 
 /// What a new run's `run.json` has under `format`.
-pub const LATEST: u64 = 2;
+pub const LATEST: u64 = 3;
 
 #[derive(Clone, Copy)]
 pub enum Format {
@@ -17,19 +17,23 @@ pub enum Format {
     Two {
         date: NaiveDate,
     },
+    Three {
+        date: NaiveDate,
+    },
 }
 
 impl Format {
     /// For what is no saved run.
     pub fn today() -> Self {
-        Self::Two { date: crate::today() }
+        Self::Three { date: crate::today() }
     }
 
     /// From the fields of `run.json`, unless they are those of no format.
     pub fn of_run(number: Option<u64>, date: Option<NaiveDate>) -> Option<Self> {
         match (number, date) {
             (None, None) => Some(Self::One),
-            (Some(..=LATEST), Some(date)) => Some(Self::Two { date }),
+            (Some(..=2), Some(date)) => Some(Self::Two { date }),
+            (Some(LATEST), Some(date)) => Some(Self::Three { date }),
             _ => None,
         }
     }
@@ -37,7 +41,7 @@ impl Format {
     pub fn vocabulary(self, model: &Model) -> Result<Vocabulary> {
         match self {
             Self::One => Vocabulary::from_named_tokens(model.text_files()),
-            Self::Two { .. } => model.vocabulary(),
+            Self::Two { .. } | Self::Three { .. } => model.vocabulary_under(self),
         }
     }
 
@@ -45,7 +49,7 @@ impl Format {
     pub fn python_date(self) -> Option<NaiveDate> {
         match self {
             Self::One => None,
-            Self::Two { date } => Some(date),
+            Self::Two { date } | Self::Three { date } => Some(date),
         }
     }
 
@@ -64,11 +68,38 @@ impl Format {
         matches!(self, Self::One)
     }
 
+    /// Whether files are read as `docs/data.md` says. Format 2 mixes all the files of a folder, learns what
+    /// it cannot make sense of in a table, and knows no `input_ids` and no `label` but `false`.
+    pub fn reads_strictly(self) -> bool {
+        matches!(self, Self::Three { .. })
+    }
+
+    /// Whether each answer follows the tokens that would ask for it in transformers. Format 2 learns a prompt
+    /// and its completion bare, takes each answer as the whole chat has it, and lets text spell any token.
+    pub fn teaches_as_asked(self) -> bool {
+        matches!(self, Self::Three { .. })
+    }
+
+    /// What marks a `generation` block while a template renders, if a record that holds it loses it.
+    pub fn fixed_mark(self) -> Option<&'static str> {
+        (!self.teaches_as_asked()).then_some("\u{FDD0}\u{FDEF}\u{FDD0}")
+    }
+
+    /// Whether an epoch's last step stops at its end. Before, it was filled from the next epoch.
+    pub fn has_exact_epochs(self) -> bool {
+        matches!(self, Self::Three { .. })
+    }
+
+    /// Whether every checkpoint of the run names it.
+    pub fn names_its_checkpoints(self) -> bool {
+        matches!(self, Self::Three { .. })
+    }
+
     /// Takes the held-out set out of `examples`.
     pub fn hold_out(self, examples: &mut Dataset, is_text: bool, batch_size: usize) -> Dataset {
         match self {
             Self::One => examples.split_tail(8 * batch_size),
-            Self::Two { .. } => examples.split(is_text),
+            Self::Two { .. } | Self::Three { .. } => examples.split(is_text),
         }
     }
 }

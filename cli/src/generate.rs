@@ -3,16 +3,17 @@
 use std::io::{IsTerminal, Write, stdin, stdout};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use msamp::models::Cache;
 
-use super::chat::{ChatTemplate, Conversation, Sources, message};
+use super::answering::{Answerer, Rules};
+use super::chat::{ChatTemplate, Conversation, NO_TEMPLATE, Sources, message};
 use super::console::{note, printable};
 use super::device::open_device;
 use super::flags::{count, device, dtype, non_negative, positive};
 use super::format::Format;
 use super::model::ModelFlags;
-use super::vocabulary::{Vocabulary, failure};
-use msamp::models::{Cache, Decoder, Generation};
+
+const MAX_TOKENS: usize = 512;
 
 /// Answers a prompt, or chats, with one turn on each line of the input
 #[derive(clap::Args)]
@@ -29,12 +30,12 @@ pub struct Args {
     /// Continue the text as it is, with no chat template, as for a model that has none
     #[arg(long, conflicts_with_all = ["system", "chat_template"])]
     raw: bool,
-    /// chatml, plain, a Jinja file, or another model [default: the model's]
+    /// chatml, plain, none, a Jinja file, or another model [default: the model's]
     #[arg(long, value_name = "TEMPLATE")]
     chat_template: Option<String>,
-    /// The most tokens in an answer
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count)]
-    max_tokens: usize,
+    /// The most tokens in an answer [default: the generation config's max_new_tokens, or 512]
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_tokens: Option<usize>,
     /// cpu, cuda or cuda:N
     #[arg(long, value_name = "DEVICE", default_value = "cpu", value_parser = device)]
     device: String,
@@ -57,6 +58,9 @@ struct Sampling {
     /// Draw from the fewest tokens whose probabilities come to P
     #[arg(long, value_name = "P", value_parser = positive)]
     top_p: Option<f64>,
+    /// Draw from the tokens that are at least P times as likely as the likeliest
+    #[arg(long, value_name = "P", value_parser = non_negative)]
+    min_p: Option<f64>,
     /// Above 1, makes tokens that have been seen less likely
     #[arg(long, value_name = "X", value_parser = positive)]
     repetition_penalty: Option<f64>,
@@ -67,11 +71,12 @@ struct Sampling {
 
 impl Sampling {
     /// A flag that only a draw reads turns drawing on.
-    fn apply(&self, generation: Generation, config: &Value) -> Result<Generation> {
-        let asks_to_draw = self.top_k.is_some() || self.top_p.is_some() || self.seed.is_some();
+    fn apply(&self, Rules { generation, config, .. }: &mut Rules) -> Result<()> {
+        let asks_to_draw =
+            self.top_k.is_some() || self.top_p.or(self.min_p).is_some() || self.seed.is_some();
         ensure!(
             !(asks_to_draw && self.temperature == Some(0.0)),
-            "--temperature 0 draws nothing, so it cannot go with --top-k, --top-p or --seed"
+            "--temperature 0 draws nothing, so it cannot go with --top-k, --top-p, --min-p or --seed"
         );
         let own = |name: &str| config[name].as_f64();
         let draws = asks_to_draw || config["do_sample"] == true;
@@ -79,56 +84,60 @@ impl Sampling {
             if draws { own("temperature").filter(|&own| own > 0.0).unwrap_or(1.0) } else { 0.0 };
         let top_k =
             self.top_k.unwrap_or(config["top_k"].as_i64().map_or(50, |own| own.max(0) as usize));
-        Ok(generation
+        *generation = (generation.clone())
             .temperature(self.temperature.unwrap_or(usual))
             .top_k(if top_k == 0 { usize::MAX } else { top_k })
             .top_p(self.top_p.or(own("top_p")).unwrap_or(1.0))
+            .min_p(self.min_p.or(own("min_p")).unwrap_or(0.0))
             .repetition_penalty(
                 self.repetition_penalty.or(own("repetition_penalty")).unwrap_or(1.0),
             )
-            .seed(self.seed.unwrap_or_else(rand::random)))
+            .seed(self.seed.unwrap_or_else(rand::random));
+        Ok(())
     }
 }
 
-struct Session {
-    decoder: Decoder,
-    vocabulary: Vocabulary,
+struct Session<'a> {
+    answerer: Answerer<'a>,
     /// With none, each prompt is text to continue, and stands alone.
     template: Option<ChatTemplate>,
     chat: Conversation,
-    generation: Generation,
     max_tokens: usize,
-    cache: Cache,
 }
 
 impl Args {
     pub fn run(&self) -> Result<()> {
         let (model, device) = (self.model.open()?, open_device(&self.device)?);
         let (vocabulary, files) = (model.vocabulary()?, model.text_files());
-        let wants_chat = self.system.is_some() || self.chat_template.is_some();
-        let is_chat = !self.raw && (wants_chat || Sources::find(files)?.is_some());
-        if !is_chat && !self.raw {
+        let choice = self.chat_template.as_deref();
+        let is_raw = self.raw || choice == Some(NO_TEMPLATE) && self.system.is_none();
+        let wants_chat = self.system.is_some() || choice.is_some();
+        let is_chat = !is_raw && (wants_chat || Sources::for_chats(files)?.is_some());
+        if !is_chat && !is_raw && Sources::find(files)?.is_none() {
             note!("{} has no chat template, so it continues the text", files.name);
         }
-        let open = || {
-            ChatTemplate::open(self.chat_template.as_deref(), files, &vocabulary, Format::today())
-        };
+        let open = || ChatTemplate::open(choice, files, &vocabulary, Format::today());
         let template = is_chat.then(open).transpose()?;
-        let stops = model.stop_tokens(&vocabulary, template.as_ref())?;
-        let generation = Generation::new(self.max_tokens).stop_tokens(stops);
-        let generation = self.sampling.apply(generation, &model.generation_config()?)?;
-        generation.validate(model.config.vocab_size())?;
+        let mut rules = Rules::of(&model, &vocabulary, template.as_ref())?;
+        rules.warn_of_what_is_not_followed();
+        self.sampling.apply(&mut rules)?;
+        rules.generation.validate(model.config.vocab_size())?;
         model.check_weights()?;
 
+        let decoder = model.load(self.dtype.parse()?, &device)?;
+        let of_model = rules.config["max_new_tokens"].as_u64().map(|count| count as usize);
         let messages = self.system.iter().map(|system| message("system", system)).collect();
         let mut session = Session {
-            decoder: model.load(self.dtype.parse()?, &device)?,
-            vocabulary,
+            answerer: Answerer {
+                decoder: &decoder,
+                vocabulary: &vocabulary,
+                rules: &rules,
+                continues: !is_chat,
+                cache: Cache::new(),
+            },
             template,
             chat: Conversation { messages, ..Conversation::default() },
-            generation,
-            max_tokens: self.max_tokens,
-            cache: Cache::new(),
+            max_tokens: self.max_tokens.or(of_model).unwrap_or(MAX_TOKENS),
         };
         match &self.prompt {
             Some(prompt) => session.answer(prompt).map(drop),
@@ -143,7 +152,7 @@ fn show(text: &str) -> bool {
     out.write_all(printable(text).as_bytes()).and_then(|()| out.flush()).is_ok()
 }
 
-impl Session {
+impl Session<'_> {
     fn converse(&mut self) -> Result<()> {
         let is_typed = stdin().is_terminal();
         if is_typed {
@@ -162,48 +171,31 @@ impl Session {
     }
 
     fn prompt_for(&mut self, text: &str) -> Result<Vec<u32>> {
+        let vocabulary = self.answerer.vocabulary;
         let Some(template) = &self.template else {
-            let ids = self.vocabulary.encode(text)?.get_ids().to_vec();
-            return Ok([self.vocabulary.opening_for(ids.iter().copied()), &ids].concat());
+            let ids = vocabulary.encode(text)?.get_ids().to_vec();
+            return Ok([vocabulary.opening_for(ids.iter().copied()), &ids].concat());
         };
         self.chat.messages.push(message("user", text));
-        let whole = template.render(&self.chat, &self.chat.messages, true)?;
-        Ok(self.vocabulary.encode(&whole.text)?.get_ids().to_vec())
+        let chat = template.literal(&self.chat)?;
+        let whole = template.render(&chat, &chat.messages, true)?;
+        Ok(vocabulary.encode_broken(&whole.text, chat.breaker)?.get_ids().to_vec())
     }
 
     /// Prints the answer as it comes, and says whether anybody still reads.
     fn answer(&mut self, text: &str) -> Result<bool> {
         let prompt = self.prompt_for(text)?;
-        let context = self.decoder.config().max_position_embeddings();
-        ensure!(
-            prompt.len() < context,
-            "the prompt has {} tokens, and the model was made for {context}",
-            prompt.len()
-        );
-        let most = self.max_tokens.min(context - prompt.len());
-        let mut text = self.vocabulary.tokenizer.decode_stream(false);
-        // Some decoders drop the space before a first word, which a continuation needs.
-        if self.template.is_none() {
-            for &id in &prompt[prompt.len().saturating_sub(8)..] {
-                text.step(id).map_err(failure)?;
-            }
-        }
-        let (mut answer, mut tokens) = (String::new(), 0);
-        for id in self.decoder.stream(&prompt, &self.generation, &mut self.cache)?.take(most) {
-            let part = text.step(id?).map_err(failure)?.unwrap_or_default();
-            if !show(&part) {
-                return Ok(false);
-            }
-            answer += &part;
-            tokens += 1;
-        }
+        let answer = self.answerer.answer(&prompt, self.max_tokens, show)?;
         let is_read = show("\n");
-        if tokens == most {
-            let limit =
-                if most == self.max_tokens { "--max-tokens" } else { "the model's context" };
-            note!("(cut after {most} tokens, by {limit})");
+        if is_read && !answer.has_stopped {
+            let limit = if answer.tokens == self.max_tokens {
+                "--max-tokens"
+            } else {
+                "the model's context"
+            };
+            note!("(cut after {} tokens, by {limit})", answer.tokens);
         }
-        self.chat.messages.push(message("assistant", &answer));
+        self.chat.messages.push(message("assistant", &answer.text));
         Ok(is_read)
     }
 }

@@ -5,9 +5,11 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod answering;
 mod chat;
 mod console;
 mod data;
+mod destination;
 mod device;
 mod eval;
 mod export;
@@ -19,6 +21,7 @@ mod generate;
 pub mod hub;
 pub mod input;
 mod model;
+mod new_tokens;
 pub mod plot;
 mod score;
 mod vocabulary;

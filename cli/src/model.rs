@@ -4,16 +4,22 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
+use msamp::models::{Decoder, DecoderConfig, DecoderWeights};
+use msamp::nn::VarMap;
+use msamp::{Adapters, Pretrained};
 use serde_json::{Value, json};
 
 use super::adapter::Adapter;
-use super::chat::ChatTemplate;
-use super::folder::{self, ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, TEXT_FILES};
+use super::chat::{ChatTemplate, Sources};
+use super::finetune::Run;
+use super::folder::{
+    self, ADAPTER_CONFIG, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TEXT_FILES, TOKENIZER,
+    TOKENIZER_CONFIG, TOOL_TEMPLATE,
+};
+use super::format::Format;
 use super::hub::{ModelFiles, read_through};
+use super::new_tokens::NewTokens;
 use super::vocabulary::{Vocabulary, token_ids};
-use msamp::Adapters;
-use msamp::models::{Decoder, DecoderConfig, DecoderWeights};
-use msamp::nn::VarMap;
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
@@ -44,7 +50,11 @@ impl ModelFlags {
             self.base.as_deref().map_or_else(|| adapter.base(), |name| Ok((name, None)))?;
         let base = ModelFiles::open_at(name, revision)
             .context("cannot open the adapter's base: name it with --base")?;
-        Model::new(base, Some(adapter))
+        let model = Model::new(base, Some(adapter))?;
+        if self.base.is_none() {
+            model.require_adapters_own_base("--base")?;
+        }
+        Ok(model)
     }
 }
 
@@ -55,9 +65,17 @@ fn is_adapter(files: &ModelFiles) -> Result<bool> {
         && files.find(ADAPTER_CONFIG)?.is_some())
 }
 
+/// The run that saved a folder, if its record is there and can be read.
+fn run_of(files: &ModelFiles) -> Option<Run> {
+    files.commit().is_none().then(|| Run::that_made(Path::new(&files.name)).ok())??
+}
+
 pub struct Model {
     pub base: ModelFiles,
+    /// With room for any new tokens.
     pub config: DecoderConfig,
+    stored_config: DecoderConfig,
+    new_tokens: NewTokens,
     pub adapter: Option<Adapter>,
     /// The adapter's, if it has a tokenizer, or else the base's.
     text_files: ModelFiles,
@@ -72,54 +90,127 @@ impl Model {
             );
         }
         let config = DecoderConfig::from_json(&base.json(CONFIG)?.to_string())?;
-        let mut text_files = base.clone();
-        if let Some(adapter) = &adapter {
-            let fits = config.check_lora(&adapter.lora);
-            fits.with_context(|| {
-                format!("the adapter {} is not for this model", adapter.files.name)
-            })?;
-            if adapter.files.find("tokenizer.json")?.is_some() {
-                text_files = adapter.files.clone();
-            }
-        }
+        let text_files = match &adapter {
+            Some(adapter) if adapter.files.find(TOKENIZER)?.is_some() => adapter.files.clone(),
+            _ => base.clone(),
+        };
         // Fetched now, so that saving cannot fail for want of a network.
         TEXT_FILES.into_iter().try_for_each(|name| text_files.find(name).map(drop))?;
-        Ok(Self { base, config, adapter, text_files })
+        let (stored_config, new_tokens) = (config.clone(), NewTokens::default());
+        let mut model = Self { base, config, stored_config, new_tokens, adapter, text_files };
+        model.fit_adapter()?;
+        Ok(model)
+    }
+
+    /// An adapter that was trained with more tokens than its base has needs rows for them.
+    fn fit_adapter(&mut self) -> Result<()> {
+        let Some(Adapter { lora, files, .. }) = &self.adapter else { return Ok(()) };
+        let (lora, name) = (lora.clone(), files.name.clone());
+        if self.config.check_lora(&lora).is_err() && self.base.find(TOKENIZER)?.is_some() {
+            let before = Vocabulary::new(&self.base, self.config.json(), Format::today())?;
+            self.grow(NewTokens::between(&before, &self.vocabulary()?, self.config.vocab_size())?)?;
+        }
+        self.config
+            .check_lora(&lora)
+            .with_context(|| format!("the adapter {name} is not for this model"))
+    }
+
+    pub fn grow(&mut self, new_tokens: NewTokens) -> Result<()> {
+        let rows = self.stored_config.vocab_size();
+        if new_tokens.ids().end as usize > rows {
+            self.config = self.stored_config.with_vocab_size(new_tokens.ids().end as usize)?;
+        }
+        self.new_tokens = new_tokens;
+        Ok(())
+    }
+
+    /// Fails if the adapter's run recorded other weights than its base folder has now. `flag` names a base.
+    pub fn require_adapters_own_base(&self, flag: &str) -> Result<()> {
+        let Some(adapter) = self.adapter.as_ref().filter(|_| self.base.commit().is_none()) else {
+            return Ok(());
+        };
+        let Some(then) = run_of(&adapter.files).and_then(|run| run.base_fingerprint()) else {
+            return Ok(());
+        };
+        ensure!(
+            self.base_hasher()?.finalize() == then,
+            "the weights of {} have changed since the adapter {} was trained on them: pass the \
+             original ones as {flag}",
+            self.base.name,
+            adapter.files.name
+        );
+        Ok(())
+    }
+
+    /// The files that are read, which no output may replace.
+    pub fn inputs(&self) -> Vec<PathBuf> {
+        let of_adapter = self.adapter.iter().flat_map(|adapter| adapter.files.on_disk());
+        of_adapter.chain(self.base.on_disk()).collect()
     }
 
     pub fn text_files(&self) -> &ModelFiles {
         &self.text_files
     }
 
+    /// The one that the model was last trained with.
     pub fn vocabulary(&self) -> Result<Vocabulary> {
-        Vocabulary::new(&self.text_files, self.config.json())
+        let format = run_of(&self.text_files).and_then(|run| run.format().ok());
+        self.vocabulary_under(format.unwrap_or_else(Format::today))
+    }
+
+    pub fn vocabulary_under(&self, format: Format) -> Result<Vocabulary> {
+        let mut vocabulary = Vocabulary::new(&self.text_files, self.config.json(), format)?;
+        vocabulary.add(&self.new_tokens.tokens)?;
+        Ok(vocabulary)
+    }
+
+    fn stored(&self, varmap: &VarMap) -> Result<Pretrained> {
+        Ok(self.stored_config.open_weights(&self.base.weights()?, varmap)?)
+    }
+
+    /// The base's weights, with the rows of any new tokens. Their variables will go into `varmap`.
+    pub fn pretrained(&self, varmap: &VarMap) -> Result<Pretrained> {
+        let (files, NewTokens { first_id, spellings, .. }) =
+            (self.stored(varmap)?, &self.new_tokens);
+        if spellings.is_empty() {
+            return Ok(files);
+        }
+        Ok(self.stored_config.add_tokens(&files, *first_id, spellings)?)
     }
 
     /// Fetches the weights, and fails if they are not all and only what the config describes.
     pub fn check_weights(&self) -> Result<()> {
-        self.config
-            .check_weights(&self.base.pretrained(&VarMap::new())?)
+        self.stored_config
+            .check_weights(&self.stored(&VarMap::new())?)
             .with_context(|| self.base.name.clone())
     }
 
-    /// Tells a resumed run whether it has the same config, and the same weights.
-    pub fn fingerprints(&self) -> Result<[u32; 2]> {
-        let mut config = Value::clone(self.config.json());
+    fn base_hasher(&self) -> Result<crc32fast::Hasher> {
+        let mut hasher = crc32fast::Hasher::new();
+        for path in self.base.weights()? {
+            read_through(&path, |bytes| hasher.update(bytes))?;
+        }
+        Ok(hasher)
+    }
+
+    /// Of the config, of the base's weights, and of those with the adapter's.
+    pub fn fingerprints(&self) -> Result<[u32; 3]> {
+        let mut config = Value::clone(self.stored_config.json());
         for incidental in ["transformers_version", "_name_or_path"] {
             config[incidental].take();
         }
         config.sort_all_objects();
-        let mut weights = crc32fast::Hasher::new();
-        let adapter: Option<PathBuf> = self.adapter.as_ref().map(|own| own.weights.clone());
-        for path in self.base.weights()?.into_iter().chain(adapter) {
-            read_through(&path, |bytes| weights.update(bytes))?;
+        let mut weights = self.base_hasher()?;
+        let of_base = weights.clone().finalize();
+        if let Some(adapter) = &self.adapter {
+            read_through(&adapter.weights, |bytes| weights.update(bytes))?;
         }
-        Ok([crc32fast::hash(config.to_string().as_bytes()), weights.finalize()])
+        Ok([crc32fast::hash(config.to_string().as_bytes()), of_base, weights.finalize()])
     }
 
     /// The weights with the adapter, which stay in their files.
     pub fn weights(&self) -> Result<DecoderWeights> {
-        let weights = DecoderWeights::new(&self.config, &self.base.pretrained(&VarMap::new())?)?;
+        let weights = DecoderWeights::new(&self.config, &self.pretrained(&VarMap::new())?)?;
         if let Some(adapter) = &self.adapter {
             Adapters::attach(&weights, adapter.lora.clone(), |_| true)?;
         }
@@ -132,10 +223,8 @@ impl Model {
         let Some(adapter) = self.adapter.as_ref().filter(|_| dtype != DType::F32) else {
             return Ok(self.weights()?.to_decoder(dtype, device)?);
         };
-        let model = Decoder::new(
-            &self.config,
-            self.base.pretrained(&VarMap::new())?.constants(dtype, device),
-        )?;
+        let model =
+            Decoder::new(&self.config, self.pretrained(&VarMap::new())?.constants(dtype, device))?;
         Adapters::attach(&model, adapter.lora.clone(), |_| true)?;
         Ok(model)
     }
@@ -171,21 +260,29 @@ impl Model {
         Ok(tokens)
     }
 
-    /// Copies the tokenizer's files, with `template` in place of the model's, and with a generation
-    /// config that lists `stop_tokens`.
+    /// Writes the files from which any reader gets the tokens of `vocabulary`, with `template` in place of the
+    /// model's, and with a generation config that lists `stop_tokens`.
     pub fn save_text_files(
         &self,
         folder: &Path,
-        template: Option<&ChatTemplate>,
+        vocabulary: &Vocabulary,
+        template: Option<&Sources>,
         stop_tokens: &[u32],
     ) -> Result<()> {
-        for name in TEXT_FILES {
-            match self.text_files.find(name)? {
-                Some(source) => folder::write(&folder.join(name), std::fs::read(source)?)?,
-                None => folder::remove(folder, [name])?,
+        let is_replaced =
+            |name: &str| template.is_some() && [CHAT_TEMPLATE, TOOL_TEMPLATE].contains(&name);
+        for name in TEXT_FILES.into_iter().filter(|name| !is_replaced(name)) {
+            if let Some(source) = self.text_files.find(name)? {
+                folder::write(&folder.join(name), std::fs::read(source)?)?;
             }
         }
-        template.map_or(Ok(()), |own| own.sources.save(&self.text_files, folder))?;
+        if vocabulary.is_changed {
+            folder::write_json(&folder.join(TOKENIZER), &vocabulary.tokenizer)?;
+        }
+        let mut settings = self.text_files.settings(TOKENIZER_CONFIG)?;
+        vocabulary.describe_in(&mut settings);
+        template.map_or(Ok(()), |template| template.save(folder, &mut settings))?;
+        folder::write_json(&folder.join(TOKENIZER_CONFIG), &settings)?;
         let mut generation = self.generation_config()?;
         if token_ids(&generation["eos_token_id"]) != stop_tokens {
             generation["eos_token_id"] = json!(stop_tokens);

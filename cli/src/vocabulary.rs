@@ -1,14 +1,19 @@
 //! A model's tokenizer, set up as transformers sets it up.
 
 use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::Value;
-use tokenizers::{AddedToken, Encoding, Tokenizer};
+use serde_json::{Value, json};
+use tokenizers::normalizers::NormalizerWrapper;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer, Tokenizer};
 
 use super::folder::TOKENIZER_CONFIG;
+use super::format::Format;
 use super::hub::ModelFiles;
 
+#[derive(Clone)]
 pub struct Vocabulary {
     pub tokenizer: Tokenizer,
     /// The text of `eos_token`, `bos_token` and their like.
@@ -18,6 +23,8 @@ pub struct Vocabulary {
     pub opening: Vec<u32>,
     /// And after it.
     pub closing: Vec<u32>,
+    /// Whether the model's own files would no longer give this tokenizer.
+    pub is_changed: bool,
 }
 
 /// A token's text, from either way that the files spell it.
@@ -38,9 +45,36 @@ pub fn token_ids(field: &Value) -> Vec<u32> {
     all.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
 }
 
+/// The steps of a normalizer or a pre-tokenizer.
+pub fn steps(stage: &Value) -> Vec<&Value> {
+    match stage["normalizers"].as_array().or(stage["pretokenizers"].as_array()) {
+        Some(all) => all.iter().flat_map(steps).collect(),
+        None => Some(stage).filter(|step| !step.is_null()).into_iter().collect(),
+    }
+}
+
+/// transformers' `LlamaTokenizer` puts a `▁` before the text alone, where its file would put one after each
+/// special token too. This does the same, and says whether it had to.
+fn follow_llama_class(tokenizer: &mut Tokenizer, settings: &Value) -> Result<bool> {
+    let class = settings["tokenizer_class"].as_str().unwrap_or_default();
+    let normalizer = serde_json::to_value(tokenizer.get_normalizer())?;
+    let prepends = steps(&normalizer).iter().any(|step| step["type"] == "Prepend");
+    if !(class.starts_with("LlamaTokenizer") && settings["legacy"] != true && prepends) {
+        return Ok(false);
+    }
+    let scheme = if settings["add_prefix_space"] == false {
+        PrependScheme::Never
+    } else {
+        PrependScheme::First
+    };
+    tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(failure)?;
+    tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    Ok(true)
+}
+
 impl Vocabulary {
     /// `config` is the model's, which has the last word on the end of a text.
-    pub fn new(files: &ModelFiles, config: &Value) -> Result<Self> {
+    pub fn new(files: &ModelFiles, config: &Value, format: Format) -> Result<Self> {
         let (mut tokenizer, settings) = (files.tokenizer()?, files.settings(TOKENIZER_CONFIG)?);
         let older = files.settings("special_tokens_map.json")?;
         let listed: Option<BTreeMap<u32, Value>> =
@@ -74,7 +108,32 @@ impl Vocabulary {
         if let Some(text) = last_resort.and_then(|id| tokenizer.id_to_token(id)) {
             named.entry("eos_token".to_owned()).or_insert(text);
         }
-        Self::with(tokenizer, named)
+        let is_changed =
+            format.teaches_as_asked() && follow_llama_class(&mut tokenizer, &settings)?;
+        Ok(Self { is_changed, ..Self::with(tokenizer, named)? })
+    }
+
+    pub fn add(&mut self, tokens: &[AddedToken]) -> Result<()> {
+        self.is_changed |= self.tokenizer.add_tokens(tokens.iter().cloned()).map_err(failure)? > 0;
+        Ok(())
+    }
+
+    /// One more than the largest id.
+    pub fn size(&self) -> usize {
+        self.tokenizer.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
+    /// Changes a model's `settings` so that transformers takes `tokenizer.json` as it is. Under another class,
+    /// it builds that class's tokenizer from the vocabulary alone.
+    pub fn describe_in(&self, settings: &mut Value) {
+        let Some(settings) = settings.as_object_mut() else { return };
+        settings.insert("tokenizer_class".to_owned(), json!("PreTrainedTokenizerFast"));
+        settings.remove("auto_map");
+        // What the class that is replaced would have supplied.
+        settings.entry("model_input_names").or_insert(json!(["input_ids", "attention_mask"]));
+        for (name, text) in &self.named {
+            settings.entry(name).or_insert(json!(text));
+        }
     }
 
     /// From `tokenizer.json` and the names in `tokenizer_config.json` alone.
@@ -83,7 +142,13 @@ impl Vocabulary {
     }
 
     fn with(tokenizer: Tokenizer, named: BTreeMap<String, String>) -> Result<Self> {
-        let probe = tokenizer.encode("a", true).map_err(failure)?;
+        // The crate panics on a post-processor that names a token which it does not list.
+        let probe =
+            chillpill::catch_never_backtrace(AssertUnwindSafe(|| tokenizer.encode("a", true)));
+        let probe = probe.map_err(|_| {
+            anyhow!("the `post_processor` of tokenizer.json names an unknown token")
+        })?;
+        let probe = probe.map_err(failure)?;
         let added = |index: &usize| probe.get_special_tokens_mask()[*index] == 1;
         let before = (0..probe.len()).take_while(added).count();
         let after = (before..probe.len()).rev().take_while(added).count();
@@ -93,12 +158,31 @@ impl Vocabulary {
             closing: probe.get_ids()[probe.len() - after..].to_vec(),
             tokenizer,
             named,
+            is_changed: false,
         })
     }
 
     /// With no opening or closing.
     pub fn encode(&self, text: &str) -> Result<Encoding> {
         self.tokenizer.encode(text, false).map_err(failure)
+    }
+
+    /// [`Self::encode`], but `breaker` only keeps the text around it from being an added token, and is dropped.
+    pub fn encode_broken(&self, text: &str, breaker: Option<char>) -> Result<Encoding> {
+        let Some(breaker) = breaker else { return self.encode(text) };
+        let tokenizer = &self.tokenizer;
+        let encode = || {
+            let mut parts = tokenizer
+                .get_added_vocabulary()
+                .extract_and_normalize(tokenizer.get_normalizer(), text);
+            parts.normalize(|part| part.replace(breaker, ""))?;
+            if let Some(splitter) = tokenizer.get_pre_tokenizer() {
+                splitter.pre_tokenize(&mut parts)?;
+            }
+            parts.tokenize(|part| tokenizer.get_model().tokenize(part.get()))?;
+            parts.into_encoding(None, 0, OffsetType::Byte)
+        };
+        encode().map_err(failure)
     }
 
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
@@ -114,9 +198,17 @@ impl Vocabulary {
         }
     }
 
-    /// Whether `id` stands outside the merges, as the tokens that end a turn do.
-    pub fn is_added(&self, id: u32) -> bool {
-        self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&id)
+    fn added(&self, id: u32) -> Option<&AddedToken> {
+        self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().get(&id)
+    }
+
+    /// The text of `id` if it stands outside the merges, as the tokens that end a turn do.
+    pub fn added_text(&self, id: u32) -> Option<&str> {
+        self.added(id).map(|token| token.content.as_str())
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.added(id).is_some_and(|token| token.special)
     }
 }
 

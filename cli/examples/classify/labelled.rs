@@ -16,7 +16,16 @@ fn is_named(key: &str, name: &str) -> bool {
     key.trim().eq_ignore_ascii_case(name)
 }
 
-pub const TABLE: Wanted = Wanted { is_header: &is_header, advice: "It needs `text` and `label`" };
+pub const TABLE: Wanted = Wanted {
+    is_header: &is_header,
+    is_column: &is_column,
+    is_strict: true,
+    advice: "It needs `text` and `label`",
+};
+
+fn is_column(key: &str) -> bool {
+    is_named(key, "text") || is_named(key, "label")
+}
 
 fn is_header(names: &[String]) -> bool {
     ["text", "label"].iter().all(|name| names.iter().any(|key| is_named(key, name)))

@@ -1,133 +1,127 @@
-//! Where a conversation's answers lie in its text, and whether the template kept all of it.
+//! Which text teaches each answer of a conversation: each follows the very prompt that would ask for it.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use minijinja::Value;
 
-use super::conversation::{field, reasoning, text_of, with};
+use super::conversation::{THINK, THINK_END, field, reasoning, text_of, with};
+use super::spans::answers_among;
 use super::template::{PROBE, Rendered};
-use super::{ChatTemplate, Conversation, message};
-
-/// More than the empty think block that a template may put before a plain answer.
-const LONGEST_OPENING: usize = 64;
+use super::{ChatTemplate, Conversation};
 
 #[derive(Default)]
 pub struct Answers {
     /// In the text of the whole conversation.
     pub spans: Vec<Range<usize>>,
-    /// An answer whose reasoning the template drops once others follow it. Each is in the text of the
-    /// conversation up to there, as the model would have written it.
+    /// The answers that the whole text has after another prompt, or without their reasoning. Each has a text
+    /// of its own, as the model would have written it.
     pub apart: Vec<(String, Range<usize>)>,
     /// Whether some lie past the end that was asked for.
     pub has_more: bool,
 }
 
-fn shared_start(one: &str, other: &str) -> usize {
-    one.floor_char_boundary(one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count())
-}
-
-fn answers_among(messages: &[Value]) -> usize {
-    messages.iter().filter(|own| text_of(own, "role") == "assistant").count()
+/// `span`, without what the prompt of `length` bytes has of it.
+fn after_prompt(span: Range<usize>, length: usize) -> Range<usize> {
+    if span.contains(&length) { length..span.end } else { span }
 }
 
 impl ChatTemplate {
     /// The answers that start before `end` in `whole`, the text of `chat`.
     pub fn answers(&self, chat: &Conversation, whole: &Rendered, end: usize) -> Result<Answers> {
         self.require_nothing_dropped(chat)?;
-        let (messages, mut found) = (&chat.messages[..], Answers::default());
-        let is_plain = chat.answers.len() == answers_among(messages)
-            && chat.answers.iter().all(|&index| reasoning(&messages[index]).is_none());
-        // Tags around every message say nothing of the answers.
-        if is_plain && ![0, messages.len()].contains(&whole.marked.len()) {
-            return Ok(Answers { spans: whole.marked.clone(), ..found });
+        if let Some(spans) = self.tagged_spans(chat, whole, end) {
+            return Ok(Answers { spans, ..Answers::default() });
         }
+        let mut found = Answers::default();
         for &index in &chat.answers {
-            let span = self.span(chat, messages, whole, index)?;
-            if span.start >= end {
+            let prompt = self.prompt(chat, &chat.messages, index);
+            let length = prompt.as_ref().map_or(0, String::len);
+            let span = (prompt.as_ref().is_none_or(|prompt| whole.text.starts_with(prompt)))
+                .then(|| self.span(chat, &chat.messages, whole, index))
+                .transpose()?
+                .map(|span| after_prompt(span, length));
+            if span.as_ref().map_or(length, |span| span.start) >= end {
                 found.has_more = true;
                 break;
             }
-            let thoughts = reasoning(&messages[index]).unwrap_or_default();
-            if whole.text[span.clone()].contains(&thoughts) {
-                found.spans.push(span);
-                continue;
+            let thoughts = reasoning(&chat.messages[index]).unwrap_or_default();
+            match span.filter(|span| whole.text[span.clone()].contains(&thoughts)) {
+                Some(span) => found.spans.push(span),
+                None => found.apart.push(self.apart(chat, index, prompt)?),
             }
-            let own = self.render(chat, &messages[..=index], false)?;
-            let span = self.span(chat, &messages[..=index], &own, index)?;
-            ensure!(
-                own.text[span.clone()].contains(&thoughts),
-                "the chat template drops the reasoning of message {}: pass a --chat-template that keeps it",
-                index + 1
-            );
-            found.apart.push((own.text, span));
         }
         Ok(found)
     }
 
-    /// From the prompt for the answer at `index` to the end of its turn, in the text of `messages`.
-    fn span(
+    /// The text that asks for the answer at `index`, if the template has one and the format heeds it.
+    fn prompt(&self, chat: &Conversation, messages: &[Value], index: usize) -> Option<String> {
+        let is_asked = index > 0 && self.format.teaches_as_asked();
+        Some(is_asked.then(|| self.render(chat, &messages[..index], true).ok())??.text)
+    }
+
+    /// What the `generation` tags mark, if that is all there is to know.
+    fn tagged_spans(
         &self,
         chat: &Conversation,
-        messages: &[Value],
-        Rendered { text, marked }: &Rendered,
-        index: usize,
-    ) -> Result<Range<usize>> {
-        if marked.len() == answers_among(messages) {
-            return Ok(marked[answers_among(&messages[..index])].clone());
+        whole: &Rendered,
+        end: usize,
+    ) -> Option<Vec<Range<usize>>> {
+        let messages = &chat.messages;
+        let is_plain = chat.answers.len() == answers_among(messages)
+            && chat.answers.iter().all(|&index| reasoning(&messages[index]).is_none());
+        // Tags around every message say nothing of the answers.
+        if !is_plain || [0, messages.len()].contains(&whole.marked.len()) {
+            return None;
         }
-        // Many templates fail on no messages, or on a chat that ends at this one.
-        let prefix = |count: usize, prompts: bool| {
-            let own = self.render(chat, &messages[..count], prompts).ok()?.text;
-            text.starts_with(&own).then_some(own.len())
-        };
-        let span = match (prefix(index, true), prefix(index + 1, false)) {
-            (Some(start), Some(end)) if index > 0 => Some(start..end),
-            (start, _) => (self.probed_span(chat, messages, text, index))
-                .map(|span| start.filter(|_| index > 0).unwrap_or(span.start)..span.end),
-        };
-        span.filter(|span| !span.is_empty()).with_context(|| {
-            format!(
-                "message {} cannot be found in the chat template's text: put {{% generation %}} \
-                 tags around its answers",
-                index + 1
-            )
-        })
+        let prompts = chat.answers.iter().filter_map(|&index| self.prompt(chat, messages, index));
+        prompts.take_while(|prompt| prompt.len() < end).try_fold(
+            whole.marked.clone(),
+            |spans, prompt| {
+                let clipped = spans.into_iter().map(|span| after_prompt(span, prompt.len()));
+                whole.text.starts_with(&prompt).then(|| clipped.collect())
+            },
+        )
     }
 
-    /// Where `text` differs from that with a stand-in for the answer, and the closing of its turn.
-    fn probed_span(
+    /// The answer at `index`, as the last turn of a text that starts with its `prompt`.
+    fn apart(
         &self,
         chat: &Conversation,
-        messages: &[Value],
-        text: &str,
         index: usize,
-    ) -> Option<Range<usize>> {
-        // The text before the stand-in and after it, where `later` follows.
-        let around = |later: &[Value]| {
-            let probed = [&messages[..index], &[message("assistant", PROBE)], later].concat();
-            let own = self.render(chat, &probed, false).ok()?.text;
-            let (head, tail) = own.split_once(PROBE)?;
-            let start = shared_start(head, text);
-            (head.len() - start <= LONGEST_OPENING).then(|| (start, tail.to_owned()))
+        prompt: Option<String>,
+    ) -> Result<(String, Range<usize>)> {
+        let (messages, number) = (&chat.messages[..=index], index + 1);
+        let rendered = self.render(chat, messages, false)?;
+        let (text, mut span) = (&rendered.text, self.span(chat, messages, &rendered, index)?);
+        let head = match &prompt {
+            Some(prompt) if !text.starts_with(prompt) => {
+                span = self.probed_span(chat, messages, text, index).unwrap_or(span);
+                prompt
+            }
+            _ => {
+                span = after_prompt(span, prompt.as_ref().map_or(0, String::len));
+                &text[..span.start]
+            }
         };
-        let (later, end) = (&messages[index + 1..], self.inner_end.as_ref().map(|own| &own.1));
-        let past_end = |part: &str| Some(part.find(end?)? + end?.len());
-        let Some((start, tail)) = around(later) else {
-            // A template may let only a call come before a tool's result.
-            let results = later.iter().take_while(|own| text_of(own, "role") != "user").count();
-            let (start, _) = around(&later[results..])?;
-            return Some(start..start + past_end(&text[start..])?);
-        };
-        // The last turn of a chat may close in another way than the others.
-        let as_last = around(&[]).map(|(_, last_tail)| shared_start(&tail, &last_tail));
-        let as_inner =
-            past_end(&tail).filter(|_| end.is_some_and(|end| tail.trim_start().starts_with(end)));
-        Some(start..text.strip_suffix(&tail[as_last.max(as_inner)?..])?.len())
+        let (mut answer, thoughts) = (text[span.clone()].to_owned(), reasoning(&messages[index]));
+        if prompt.is_some() {
+            ensure!(
+                thoughts.is_none() || !head.trim_end().ends_with(THINK_END),
+                "message {number} has reasoning, but its prompt closes the think block: set \
+                 `enable_thinking` in the record's `chat_template_kwargs`"
+            );
+            answer = with_think_block(head, &answer, &messages[index]);
+        }
+        ensure!(
+            answer.contains(&thoughts.unwrap_or_default()),
+            "the chat template drops the reasoning of message {number}: pass a --chat-template that keeps it"
+        );
+        Ok((format!("{head}{answer}{}", &text[span.end..]), head.len()..head.len() + answer.len()))
     }
 
-    /// Tags every content and every tool call, and looks for each tag in the text.
+    /// Tags every content and every tool call, and looks for each tag in the text, or in the last prompt.
     fn require_nothing_dropped(&self, chat: &Conversation) -> Result<()> {
         let mut tagged = Vec::new();
         let mut tag = |map: &Value, name: &str, what: &'static str, index: usize| {
@@ -136,23 +130,29 @@ impl ChatTemplate {
                 return map.clone();
             }
             tagged.push((what, index));
-            with(map, name, format!("{text}{PROBE}{}x", tagged.len() - 1))
+            with(map, name, format!("{text}{}{}x", *PROBE, tagged.len() - 1))
         };
         let mut messages = Vec::new();
-        for (index, own) in chat.messages.iter().enumerate() {
-            let mut own = tag(own, "content", "the content", index);
-            if field(&own, "tool_calls").is_true() {
-                let calls = field(&own, "tool_calls").try_iter()?.map(|call| {
+        for (index, message) in chat.messages.iter().enumerate() {
+            let mut message = tag(message, "content", "the content", index);
+            if field(&message, "tool_calls").is_true() {
+                let calls = field(&message, "tool_calls").try_iter()?.map(|call| {
                     let function = tag(&field(&call, "function"), "name", "a tool call", index);
                     with(&with(&call, "name", field(&function, "name")), "function", function)
                 });
-                own = with(&own, "tool_calls", calls.collect::<Value>());
+                message = with(&message, "tool_calls", calls.collect::<Value>());
             }
-            messages.push(own);
+            messages.push(message);
         }
-        let text = self.render(chat, &messages, false)?.text;
+        let mut text = self.render(chat, &messages, false)?.text;
+        let asked = chat
+            .answers
+            .iter()
+            .rev()
+            .find(|&&index| index > 0 && text_of(&messages[index - 1], "role") == "user");
+        text.extend(asked.and_then(|&index| self.prompt(chat, &messages, index)));
         let seen: HashSet<usize> = text
-            .split(PROBE)
+            .split(&*PROBE)
             .skip(1)
             .filter_map(|rest| rest.split_once('x')?.0.parse().ok())
             .collect();
@@ -165,5 +165,31 @@ impl ChatTemplate {
             );
         }
         Ok(())
+    }
+}
+
+/// The template's `answer` to `prompt`, with the think block that the model must write there. The template may
+/// have stripped it, and the prompt may have opened it.
+fn with_think_block(prompt: &str, answer: &str, message: &Value) -> String {
+    let (is_opened, content) = (prompt.trim_end().ends_with(THINK), text_of(message, "content"));
+    let line = if prompt.ends_with('\n') { "\n" } else { "" };
+    let whole = match content.rsplit_once(THINK_END) {
+        _ if answer.contains(THINK_END) => answer.to_owned(),
+        Some((_, rest)) if is_opened || reasoning(message).is_some() => {
+            format!(
+                "{}{}",
+                &content[..content.len() - rest.trim_start().len()],
+                answer.trim_start()
+            )
+        }
+        None if is_opened => {
+            let thoughts = reasoning(message).unwrap_or_default();
+            format!("{thoughts}{line}{THINK_END}{line}{line}{}", answer.trim_start())
+        }
+        _ => answer.to_owned(),
+    };
+    match whole.trim_start().strip_prefix(THINK).filter(|_| is_opened) {
+        Some(rest) => rest.strip_prefix(line).unwrap_or(rest).to_owned(),
+        None => whole,
     }
 }

@@ -1,15 +1,16 @@
 //! A record's messages, in the one form that chat templates expect.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::ValueKind;
 use minijinja::{Value, context};
 
-use super::python::Dumps;
 use crate::input::{entries, parse_json};
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 /// Where data sets keep an answer's reasoning, apart from its content.
 const REASONING: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
+pub(super) const THINK: &str = "<think>";
+pub(super) const THINK_END: &str = "</think>";
 
 #[derive(Clone, Default)]
 pub struct Conversation {
@@ -19,6 +20,8 @@ pub struct Conversation {
     pub tools: Option<Value>,
     /// More variables for the template.
     pub variables: Vec<(String, Value)>,
+    /// The character that keeps its text from spelling the tokens around turns: see `literal.rs`.
+    pub breaker: Option<char>,
 }
 
 pub fn message(role: &str, content: &str) -> Value {
@@ -48,7 +51,7 @@ pub fn list(value: &Value, name: &str) -> Result<Vec<Value>> {
 }
 
 /// A map, or a string of JSON that holds one.
-fn object(value: &Value) -> Option<Value> {
+pub(super) fn object(value: &Value) -> Option<Value> {
     let parsed = value.as_str().map_or(Some(value.clone()), |text| parse_json(text).ok());
     parsed.filter(|own| own.kind() == ValueKind::Map)
 }
@@ -56,10 +59,23 @@ fn object(value: &Value) -> Option<Value> {
 /// The thoughts that come before an answer, if it has any.
 pub fn reasoning(message: &Value) -> Option<String> {
     let content = text_of(message, "content");
-    let block = content.split_once("</think>").map(|(before, _)| before.rsplit("<think>").next());
+    let block = content.split_once(THINK_END).map(|(before, _)| before.rsplit(THINK).next());
     let all = REASONING.map(|name| text_of(message, name)).into_iter();
     let all = all.chain(block.flatten().map(str::to_owned));
     all.map(|text| text.trim().to_owned()).find(|text| !text.is_empty())
+}
+
+/// `given`, without ShareGPT's `from` and `value` where it has a `role` and a `content`.
+pub fn with_usual_keys(given: &Value) -> Value {
+    let Some(message) = object(given) else { return given.clone() };
+    let is = |key: &str, name: &str| key.trim().eq_ignore_ascii_case(name);
+    let has = |name: &str| entries(&message).any(|(key, value)| is(&key, name) && !value.is_none());
+    let is_spare = |key: &str| is(key, "from") && has("role") || is(key, "value") && has("content");
+    entries(&message).filter(|(key, _)| !is_spare(key)).collect()
+}
+
+pub(super) fn is_result(role: &str) -> bool {
+    matches!(role, "tool" | "ipython")
 }
 
 impl Conversation {
@@ -162,17 +178,16 @@ fn normalized(given: &Value) -> Result<(Value, bool)> {
     };
     let has_calls = others.iter().any(|(key, _)| key == "tool_calls");
     let content = match content {
-        Some(result) if role == "tool" && result.kind() == ValueKind::Map => {
-            Dumps::new(&Kwargs::from_iter::<[(&str, Value); 0]>([]))?.write(&result, 0)
-        }
-        Some(content) => joined(&content)?,
-        None => has_calls.then(String::new).context("it has no `content`")?,
+        // Its form depends on the template.
+        Some(result) if is_result(role) => result,
+        Some(content) => joined(&content)?.into(),
+        None => has_calls.then(|| "".into()).context("it has no `content`")?,
     };
-    Ok((entries(&message(role, &content)).chain(others).collect(), counts))
+    Ok((entries(&context! { role, content }).chain(others).collect(), counts))
 }
 
 /// A string, or the text of a list of typed parts.
-fn joined(content: &Value) -> Result<String> {
+pub(super) fn joined(content: &Value) -> Result<String> {
     if let Some(text) = content.as_str() {
         return Ok(text.to_owned());
     }
@@ -188,7 +203,7 @@ fn joined(content: &Value) -> Result<String> {
     content.try_iter()?.map(text).collect()
 }
 
-/// Calls as transformers has them: each under `function`, with its arguments as an object.
+/// Calls as transformers has them: each under `function`.
 fn tool_calls(calls: &Value) -> Result<Value> {
     let all = object(calls).map_or_else(|| list(calls, "tool_calls"), |only| Ok(vec![only]))?;
     let normal = |call: &Value| {
@@ -198,10 +213,7 @@ fn tool_calls(calls: &Value) -> Result<Value> {
         }
         let function = field(&call, "function");
         ensure!(!text_of(&function, "name").is_empty(), "a tool call has no `name`");
-        Ok(match object(&field(&function, "arguments")) {
-            Some(arguments) => with(&call, "function", with(&function, "arguments", arguments)),
-            None => call,
-        })
+        Ok(call)
     };
     all.iter().map(normal).collect()
 }

@@ -2,10 +2,16 @@
 
 mod answers;
 mod conversation;
+mod defaults;
+mod limits;
+mod literal;
 mod python;
 mod sources;
+mod spans;
 mod template;
+mod tools;
 
-pub use conversation::{Conversation, list, message, text_of};
-pub use sources::Sources;
-pub use template::{ChatTemplate, without_generation_tags};
+pub use conversation::{Conversation, list, message, text_of, with_usual_keys};
+pub use defaults::Defaults;
+pub use sources::{NO_TEMPLATE, Sources};
+pub use template::{ChatTemplate, PROBE, without_generation_tags};

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
+use super::literal::BREAKERS;
+
 fn items(value: &Value) -> impl Iterator<Item = Value> {
     value.try_iter().into_iter().flatten()
 }
@@ -55,6 +57,12 @@ fn literal(text: &str) -> String {
         _ => c.to_string(),
     };
     format!("{quote}{}{quote}", text.chars().map(spelt).collect::<String>())
+}
+
+/// `json.dumps(value, ensure_ascii=False)`.
+pub fn json(value: &Value) -> String {
+    let options = Kwargs::from_iter::<[(&str, Value); 0]>([]);
+    Dumps::new(&options).map(|dumps| dumps.write(value, 0)).unwrap_or_default()
 }
 
 /// The arguments of `json.dumps`, with the defaults of transformers' `tojson`.
@@ -131,8 +139,9 @@ impl Dumps {
             return text;
         }
         text.encode_utf16().fold(String::new(), |mut ascii, unit| {
-            let _ = match u8::try_from(unit) {
-                Ok(byte @ ..0x7F) => ascii.write_char(byte.into()),
+            let _ = match char::from_u32(unit.into()) {
+                // A breaker must reach the tokenizer as it is.
+                Some(c) if c < '\x7F' || BREAKERS.contains(&c) => ascii.write_char(c),
                 _ => write!(ascii, "\\u{unit:04x}"),
             };
             ascii

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::folder::{self, CHAT_TEMPLATE, TOKENIZER_CONFIG, TOOL_TEMPLATE};
 use crate::hub::ModelFiles;
@@ -22,6 +22,17 @@ const PLAIN: &str = r"{%- for message in messages %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Assistant:\n' }}{% endif %}";
 
+/// What `--chat-template` calls bare prompts.
+pub const NO_TEMPLATE: &str = "none";
+
+/// Saved with a model that was taught bare prompts, since llama.cpp would otherwise wrap them in ChatML.
+const BARE: &str = r"{#- This model was taught bare prompts, so messages pass as they are. -#}
+{%- for message in messages %}
+{{- message.content }}
+{%- if message.role == 'assistant' %}{{ eos_token }}{% endif %}
+{%- endfor %}";
+
+#[derive(Clone)]
 pub struct Sources {
     pub default: String,
     /// For the chats that have tools, where a model has a template apart for them.
@@ -43,8 +54,13 @@ impl Sources {
         Ok(inline.as_str().or(named("default")).map(|own| Self { default: own.into(), tool_use }))
     }
 
+    /// [`Self::find`], but for one that only says that the model is asked bare.
+    pub fn for_chats(files: &ModelFiles) -> Result<Option<Self>> {
+        Ok(Self::find(files)?.filter(|sources| !sources.default.ends_with(BARE)))
+    }
+
     pub(super) fn of(files: &ModelFiles) -> Result<Self> {
-        Self::find(files)?.with_context(|| {
+        Self::for_chats(files)?.with_context(|| {
             format!(
                 "{} has no chat template: pass --chat-template chatml, plain, a file, or another model",
                 files.name
@@ -53,41 +69,36 @@ impl Sources {
     }
 
     /// What `--chat-template` names, other than the model's own.
-    pub(super) fn chosen(choice: &str, vocabulary: &Vocabulary) -> Result<Self> {
+    pub fn chosen(choice: &str, vocabulary: &Vocabulary) -> Result<Self> {
         let opening = vocabulary.decode(&vocabulary.opening)?;
         let has_start = vocabulary.named.get("bos_token") == Some(&opening);
         let start = if has_start { "{{- bos_token }}\n" } else { "" };
         let default = match choice {
             "chatml" => format!("{start}{CHATML}"),
+            NO_TEMPLATE => format!("{start}{BARE}"),
             "plain" => format!("{start}{PLAIN}"),
             path if Path::new(path).is_file() || path.ends_with(".jinja") => {
                 text::read(path.as_ref())?
             }
             model => {
                 return ModelFiles::open(model).and_then(|other| Self::of(&other)).context(
-                    "--chat-template must be chatml, plain, model, a Jinja file, or a model that has one",
+                    "--chat-template must be chatml, plain, model, none, a Jinja file, or a model that has one",
                 );
             }
         };
         Ok(Self { default, tool_use: None })
     }
 
-    pub(super) fn all(&self) -> impl Iterator<Item = &String> {
+    pub fn all(&self) -> impl Iterator<Item = &String> {
         [&self.default].into_iter().chain(&self.tool_use)
     }
 
-    /// Replaces the templates of `folder`, which has a copy of `files`.
-    pub fn save(&self, files: &ModelFiles, folder: &Path) -> Result<()> {
-        folder::write(&folder.join(CHAT_TEMPLATE), &self.default)?;
-        match &self.tool_use {
-            Some(source) => folder::write(&folder.join(TOOL_TEMPLATE), source)?,
-            None => folder::remove(folder, [TOOL_TEMPLATE])?,
-        }
-        let mut settings = files.settings(TOKENIZER_CONFIG)?;
+    /// Writes them into `folder`, and into the tokenizer's `settings` if those have a template.
+    pub fn save(&self, folder: &Path, settings: &mut Value) -> Result<()> {
         if let Some(inline) = settings.get_mut("chat_template") {
             *inline = json!(self.default);
-            folder::write_json(&folder.join(TOKENIZER_CONFIG), &settings)?;
         }
-        Ok(())
+        let mut files = [CHAT_TEMPLATE, TOOL_TEMPLATE].into_iter().zip(self.all());
+        files.try_for_each(|(name, source)| folder::write(&folder.join(name), source))
     }
 }

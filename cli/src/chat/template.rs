@@ -2,29 +2,40 @@
 
 use std::fmt::Write;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use anyhow::{Result, anyhow, ensure};
 use chrono::NaiveTime;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
+use super::conversation::{THINK, THINK_END};
 use super::python::{self, Dumps};
-use super::{Conversation, Sources, message};
+use super::tools::ToolForms;
+use super::{Conversation, NO_TEMPLATE, Sources, limits, message};
 use crate::format::Format;
 use crate::hub::ModelFiles;
 use crate::vocabulary::Vocabulary;
 
-/// Stands for a message's content, and passes unchanged through JSON.
-pub(super) const PROBE: &str = "Qz7probe";
-/// Put around the text of a `generation` block. It is made of characters that are never assigned.
-const MARK: &str = "\u{FDD0}\u{FDEF}\u{FDD0}";
+/// Stands for a message's content, and passes unchanged through JSON. No record can know it.
+pub static PROBE: LazyLock<String> = LazyLock::new(unguessable);
+
+fn unguessable() -> String {
+    format!("Q{:032x}q", rand::random::<u128>())
+}
 
 pub struct ChatTemplate {
     pub sources: Sources,
     /// The special token right after an answer that more turns follow, with its text.
     pub inner_end: Option<(u32, String)>,
+    /// The tokens that start or end a turn, with their text.
+    pub turn_tokens: Vec<(u32, String)>,
+    pub(super) format: Format,
+    tool_forms: ToolForms,
     /// The prompt for another answer, if the template adds it unasked. It is no part of a chat.
     stray_prompt: String,
+    /// Put around the text of a `generation` block.
+    mark: String,
     environment: Environment<'static>,
 }
 
@@ -33,6 +44,10 @@ pub struct Rendered {
     /// Where the template's `generation` blocks lie.
     pub(super) marked: Vec<Range<usize>>,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("the chat template takes too many steps, or writes too much text")]
+struct Endless;
 
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, message)
@@ -49,6 +64,7 @@ impl ChatTemplate {
         let Some(choice) = choice.filter(|&own| own != "model") else {
             return Self::new(Sources::of(files)?, vocabulary, format);
         };
+        ensure!(choice != NO_TEMPLATE, "a chat needs a template, and --chat-template is none");
         let template = Self::new(Sources::chosen(choice, vocabulary)?, vocabulary, format)?;
         ensure!(
             template.turn_end(vocabulary)?.is_some(),
@@ -61,6 +77,7 @@ impl ChatTemplate {
 
     fn new(mut sources: Sources, vocabulary: &Vocabulary, format: Format) -> Result<Self> {
         let mut environment = Environment::new();
+        limits::set(&mut environment);
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
         environment
@@ -70,7 +87,9 @@ impl ChatTemplate {
             dumps.keeps_rust_floats = format.python_date().is_none();
             Ok::<_, Error>(dumps.write(&value, 0))
         });
-        environment.add_filter("marked", |text: String| format!("{MARK}{text}{MARK}"));
+        let mark = format.fixed_mark().map_or_else(unguessable, str::to_owned);
+        let around = mark.clone();
+        environment.add_filter("marked", move |text: String| format!("{around}{text}{around}"));
         environment
             .add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         if let Some(date) = format.python_date() {
@@ -96,35 +115,92 @@ impl ChatTemplate {
         }
         for (name, source) in ["chat", "tool_use"].into_iter().zip(sources.all()) {
             let source = replace_generation_tags(source, "filter marked", "endfilter");
-            (environment.add_template_owned(name, source))
+            (limits::bounded(&source))
+                .and_then(|source| Ok(environment.add_template_owned(name, source)?))
                 .map_err(|error| anyhow!("the chat template is invalid: {error}"))?;
         }
-        let mut template =
-            Self { sources, inner_end: None, stray_prompt: String::new(), environment };
+        let mut template = Self {
+            sources,
+            inner_end: None,
+            turn_tokens: Vec::new(),
+            format,
+            tool_forms: ToolForms::default(),
+            stray_prompt: String::new(),
+            mark,
+            environment,
+        };
+        // Each probe, and each record, would take as long to fail.
+        if let Err(error) = template.after_turns(2, false) {
+            ensure!(!error.is::<Endless>(), error);
+        }
         if format.python_date().is_some() {
             template.stray_prompt = template.find_stray_prompt(vocabulary).unwrap_or_default();
             template.inner_end = template.find_inner_end(vocabulary);
         }
+        if format.teaches_as_asked() {
+            let exchange;
+            (template.tool_forms, exchange) = template.find_tool_forms();
+            template.turn_tokens = template.find_turn_tokens(vocabulary, &exchange)?;
+        }
         Ok(template)
     }
 
+    /// `chat`, with its values in the forms that this template reads, and with text that stays text.
+    pub fn prepared(&self, mut chat: Conversation) -> Result<Conversation> {
+        chat.rename_reasoning(|key| self.mentions(key));
+        self.tool_forms.apply(&mut chat)?;
+        self.literal(&chat)
+    }
+
+    /// What follows a question, to ask for its answer.
+    pub fn answer_opening(&self) -> Option<String> {
+        self.after_turns(1, true).ok()?.pop().filter(|text| !text.trim().is_empty())
+    }
+
+    /// The added tokens around plain turns, the special ones of a tool's `exchange`, and a text's start and end.
+    fn find_turn_tokens(
+        &self,
+        vocabulary: &Vocabulary,
+        exchange: &str,
+    ) -> Result<Vec<(u32, String)>> {
+        let turns = ["system", "user", "assistant", "user"].map(|role| message(role, &PROBE));
+        let parts = [(&turns[..], true), (&turns[1..], true), (&turns[1..3], false)];
+        let texts =
+            parts.map(|(turns, prompts)| self.render(&Conversation::default(), turns, prompts));
+        let text: String = texts.into_iter().flatten().map(|whole| whole.text).collect();
+        let mut ids = vocabulary.encode(&text)?.get_ids().to_vec();
+        // Other special tokens of a call may stand in a content on purpose, as Llama's `<|python_tag|>` does.
+        let result = exchange.rsplit_once("probe").map_or("", |(_, rest)| rest);
+        ids.extend(
+            vocabulary.encode(result)?.get_ids().iter().filter(|&&id| vocabulary.is_special(id)),
+        );
+        ids.extend(vocabulary.opening.iter().chain(&vocabulary.end_of_text));
+        ids.sort_unstable();
+        ids.dedup();
+        let added =
+            ids.into_iter().filter_map(|id| Some((id, vocabulary.added_text(id)?.to_owned())));
+        let marks_turn =
+            |text: &str| text.trim().chars().count() > 1 && ![THINK, THINK_END].contains(&text);
+        Ok(added.filter(|(_, text)| marks_turn(text)).collect())
+    }
+
     /// The text after each turn of a chat of `count` turns.
-    fn after_turns(&self, count: usize) -> Result<Vec<String>> {
+    fn after_turns(&self, count: usize, prompts: bool) -> Result<Vec<String>> {
         let roles = ["user", "assistant"].into_iter().cycle().take(count);
-        let messages: Vec<_> = roles.map(|role| message(role, PROBE)).collect();
-        let text = self.render(&Conversation::default(), &messages, false)?.text;
-        Ok(text.split(PROBE).skip(1).map(str::to_owned).collect())
+        let messages: Vec<_> = roles.map(|role| message(role, &PROBE)).collect();
+        let text = self.render(&Conversation::default(), &messages, prompts)?.text;
+        Ok(text.split(&*PROBE).skip(1).map(str::to_owned).collect())
     }
 
     fn find_stray_prompt(&self, vocabulary: &Vocabulary) -> Option<String> {
-        let [question, answer] = &self.after_turns(2).ok()?[..] else { return None };
+        let [question, answer] = &self.after_turns(2, false).ok()?[..] else { return None };
         let (_, end) = first_special(answer, vocabulary).ok()??;
         let rest = answer.split_once(&end)?.1.trim_start();
         question.ends_with(rest).then(|| rest.to_owned())
     }
 
     fn find_inner_end(&self, vocabulary: &Vocabulary) -> Option<(u32, String)> {
-        let [_, answer, _] = &self.after_turns(3).ok()?[..] else { return None };
+        let [_, answer, _] = &self.after_turns(3, false).ok()?[..] else { return None };
         first_special(answer, vocabulary)
             .ok()?
             .filter(|(_, end)| answer.trim_start().starts_with(end))
@@ -154,15 +230,21 @@ impl ChatTemplate {
         ];
         let others = chat.variables.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let has_own = chat.tools.is_some() && self.sources.tool_use.is_some();
-        let whole = (self
-            .environment
-            .get_template(if has_own { "tool_use" } else { "chat" })?
-            .render(others.chain(own).collect::<Value>()))
-        .map_err(|error| anyhow!("the chat template failed: {error}"))?;
+        let template = self.environment.get_template(if has_own { "tool_use" } else { "chat" })?;
+        let mut output = limits::Output::default();
+        match template.render_captured_to(others.chain(own).collect::<Value>(), &mut output) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) =>
+            {
+                return Err(Endless.into());
+            }
+            outcome => drop(outcome.map_err(|error| anyhow!("the chat template failed: {error}"))?),
+        }
+        let whole = String::from_utf8(output.0)?;
         let whole = whole.strip_suffix(&self.stray_prompt).filter(|_| !prompts).unwrap_or(&whole);
         let mut rendered =
             Rendered { text: String::with_capacity(whole.len()), marked: Vec::new() };
-        for (index, part) in whole.split(MARK).enumerate() {
+        for (index, part) in whole.split(&self.mark).enumerate() {
             let start = rendered.text.len();
             rendered.text.push_str(part);
             rendered.marked.extend((index % 2 == 1).then_some(start..rendered.text.len()));
@@ -172,14 +254,14 @@ impl ChatTemplate {
 
     /// The special token that follows an answer, at which generation must stop.
     pub fn turn_end(&self, vocabulary: &Vocabulary) -> Result<Option<u32>> {
-        let closing = self.after_turns(2)?.pop().unwrap_or_default();
+        let closing = self.after_turns(2, false)?.pop().unwrap_or_default();
         Ok(first_special(&closing, vocabulary)?.map(|(id, _)| id))
     }
 }
 
 fn first_special(text: &str, vocabulary: &Vocabulary) -> Result<Option<(u32, String)>> {
     let encoding = vocabulary.encode(text)?;
-    let added = encoding.get_ids().iter().filter(|&&id| vocabulary.is_added(id));
+    let added = encoding.get_ids().iter().filter(|&&id| vocabulary.added_text(id).is_some());
     let mut all = added.filter_map(|&id| Some((id, vocabulary.decode(&[id]).ok()?)));
     // Some tokenizers list runs of white space among their added tokens.
     Ok(all.find(|(_, text)| !text.trim().is_empty()))

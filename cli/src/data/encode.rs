@@ -2,16 +2,23 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 
-use super::layout::{Columns, Layout, Lesson};
+use super::columns::Columns;
+use super::layout::{Layout, Lesson};
+use super::pairs::Pairs;
 use super::pieces::{Token, start_of};
+use super::store::unmarked;
 use super::{DataFlags, UNSCORED};
-use crate::chat::{ChatTemplate, Conversation};
+use crate::chat::{ChatTemplate, Conversation, Defaults, NO_TEMPLATE};
+use crate::flags::LARGEST_COUNT;
 use crate::format::Format;
 use crate::input::{Record, entries};
 use crate::model::Model;
 use crate::vocabulary::Vocabulary;
+
+/// The tokens in a window of plain text, without `--seq-len`.
+const WINDOW: usize = 128;
 
 pub struct Encoder {
     pub vocabulary: Vocabulary,
@@ -20,11 +27,13 @@ pub struct Encoder {
     pub(super) columns: Columns,
     pub(super) flags: DataFlags,
     pub(super) vocab_size: usize,
+    /// The longest sequence that the model was made for.
+    context: usize,
     pub(super) format: Format,
 }
 
 pub(super) struct Example {
-    /// At most `seq_len + 1`, marked where they are not scored.
+    /// At most [`Encoder::limit`], marked where they are not scored.
     pub tokens: Vec<u32>,
     /// Before the cut.
     pub length: usize,
@@ -35,6 +44,8 @@ pub(super) struct Encoded {
     pub examples: Vec<Example>,
     pub layout: Option<Layout>,
     pub is_chat: bool,
+    /// Of a chat.
+    pub defaults: Defaults,
     pub is_rejected: bool,
     pub ignored: Vec<String>,
     pub mapped: Vec<String>,
@@ -44,10 +55,17 @@ impl Encoder {
     pub fn new(model: &Model, flags: &DataFlags, format: Format) -> Result<Self> {
         let (vocabulary, choice) = (format.vocabulary(model)?, flags.chat_template.as_deref());
         let template = ChatTemplate::open(choice, model.text_files(), &vocabulary, format);
+        let template = if choice.is_some_and(|choice| choice != NO_TEMPLATE) {
+            Ok(template?)
+        } else {
+            template
+        };
+        let pairs = Pairs::new(choice, model, template.as_ref().ok(), &vocabulary, format)?;
         Ok(Self {
-            template: if choice.is_some() { Ok(template?) } else { template },
+            template,
             vocabulary,
-            columns: Columns::new(&flags.column, choice.is_some())?,
+            columns: Columns::new(&flags.column, pairs, format)?,
+            context: model.config.max_position_embeddings().clamp(1, LARGEST_COUNT),
             flags: flags.clone(),
             vocab_size: model.config.vocab_size(),
             format,
@@ -58,8 +76,14 @@ impl Encoder {
         self.template.as_ref().map_err(|error| anyhow!("{error:#}"))
     }
 
+    /// The most tokens of a record's example. The last is only a target.
     pub(super) fn limit(&self) -> usize {
-        self.flags.seq_len + 1
+        self.flags.seq_len.unwrap_or(self.context) + 1
+    }
+
+    /// The positions of an example of plain text.
+    pub(super) fn window(&self) -> usize {
+        self.flags.seq_len.unwrap_or(self.context.min(WINDOW))
     }
 
     pub(super) fn record(&self, record: &Record) -> Result<Encoded> {
@@ -71,15 +95,26 @@ impl Encoder {
         let mut encoded = Encoded { layout, ignored, mapped, ..Encoded::default() };
         match reading.lesson {
             Lesson::Continuation { prompt, answer } => {
+                encoded.is_chat = self.columns.pairs.is_templated(&prompt);
                 let end = self.vocabulary.named.get("eos_token");
                 let has_end = end.is_some_and(|end| answer.trim_end().ends_with(end));
                 encoded.examples.push(
                     self.continuation(&prompt, if has_end { answer.trim_end() } else { &answer })?,
                 );
             }
-            Lesson::Chat(mut chat) => {
+            Lesson::Tokens(mut tokens) => {
+                if let Some(id) = unmarked(&tokens).find(|&id| id as usize >= self.vocab_size) {
+                    bail!("`input_ids` has {id}, but the model has {} tokens", self.vocab_size);
+                }
+                encoded.is_chat = self.has_turns(&tokens);
+                let length = tokens.len();
+                tokens.truncate(self.limit());
+                encoded.examples.push(Example { tokens, length });
+            }
+            Lesson::Chat(chat) => {
                 let template = self.template()?;
-                chat.rename_reasoning(|key| template.mentions(key));
+                encoded.defaults = Defaults::of(&chat, template);
+                let chat = template.prepared(chat)?;
                 (encoded.examples, encoded.is_chat) = (self.conversation(&chat)?, true);
                 encoded.ignored.extend(unread_keys(&chat, template));
             }
@@ -89,10 +124,16 @@ impl Encoder {
         Ok(encoded)
     }
 
+    /// Whether `tokens` have been through the chat template.
+    fn has_turns(&self, tokens: &[u32]) -> bool {
+        let text = self.vocabulary.decode(&Vec::from_iter(unmarked(tokens)));
+        text.is_ok_and(|text| self.columns.pairs.has_answer_opening(&text))
+    }
+
     /// The end-of-text token follows the answer, so that the model learns to stop.
     pub(super) fn continuation(&self, prompt: &str, answer: &str) -> Result<Example> {
         let (vocabulary, text) = (&self.vocabulary, format!("{prompt}{answer}"));
-        let (body, count) = start_of(vocabulary, &text, self.limit())?;
+        let (body, count) = start_of(vocabulary, &text, None, self.limit())?;
         let ids =
             || body.iter().map(|token| token.id).filter(|_| !self.format.repeats_special_tokens());
         let opening = vocabulary.opening_for(ids()).iter().map(|id| id | UNSCORED);
@@ -111,13 +152,13 @@ impl Encoder {
     fn conversation(&self, chat: &Conversation) -> Result<Vec<Example>> {
         let template = self.template()?;
         let whole = template.render(chat, &chat.messages, false)?;
-        let (tokens, length) = start_of(&self.vocabulary, &whole.text, self.limit())?;
+        let (tokens, length) = start_of(&self.vocabulary, &whole.text, chat.breaker, self.limit())?;
         let end =
             tokens.last().filter(|_| length > tokens.len()).map_or(usize::MAX, |last| last.end);
         let answers = template.answers(chat, &whole, end)?;
         let mut examples = Vec::new();
         for (text, span) in &answers.apart {
-            let (tokens, length) = start_of(&self.vocabulary, text, self.limit())?;
+            let (tokens, length) = start_of(&self.vocabulary, text, chat.breaker, self.limit())?;
             examples.push(Example { tokens: marked(&tokens, std::slice::from_ref(span)), length });
         }
         if answers.has_more || !answers.spans.is_empty() {

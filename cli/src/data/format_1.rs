@@ -29,7 +29,7 @@ impl Encoder {
                 messages,
                 answers,
                 tools: get("tools"),
-                variables: Vec::new(),
+                ..Conversation::default()
             })
         };
         let (layout, is_chat, example) = match get("completion") {
@@ -60,7 +60,7 @@ impl Encoder {
             Ok::<_, anyhow::Error>(template.render(chat, &chat.messages[..count], prompts)?.text)
         };
         let text = first(chat.messages.len(), false)?;
-        let (mut tokens, length) = start_of(&self.vocabulary, &text, self.limit() + 1)?;
+        let (mut tokens, length) = start_of(&self.vocabulary, &text, None, self.limit() + 1)?;
         let end = tokens.get(self.limit()).map_or(text.len(), |token| token.end);
         let mut answers = Vec::new();
         for &index in &chat.answers {

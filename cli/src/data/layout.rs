@@ -6,24 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::chat::{Conversation, list, message, text_of};
+use super::columns::Columns;
+use super::tokenized;
+use crate::chat::{Conversation, list, message, text_of, with_usual_keys};
 use crate::input::entries;
-
-const NAMES: [&str; 13] = [
-    "messages",
-    "prompt",
-    "completion",
-    "text",
-    "conversations",
-    "instruction",
-    "input",
-    "output",
-    "history",
-    "system",
-    "tools",
-    "chat_template_kwargs",
-    "label",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Layout {
@@ -32,17 +18,19 @@ pub enum Layout {
     Text,
     ShareGpt,
     Alpaca,
+    Tokens,
 }
 
 impl Layout {
     /// The key that holds the prompt, if there is one apart, and the key that holds what is learned.
-    fn keys(self) -> (Option<&'static str>, &'static str) {
+    pub(super) fn keys(self) -> (Option<&'static str>, &'static str) {
         match self {
             Self::Messages => (None, "messages"),
             Self::Completion => (Some("prompt"), "completion"),
             Self::Text => (None, "text"),
             Self::ShareGpt => (None, "conversations"),
             Self::Alpaca => (Some("instruction"), "output"),
+            Self::Tokens => (None, "input_ids"),
         }
     }
 
@@ -53,6 +41,7 @@ impl Layout {
             Self::Text => "`text`",
             Self::ShareGpt => "ShareGPT `conversations`",
             Self::Alpaca => "Alpaca `instruction` and `output`",
+            Self::Tokens => "`input_ids`",
         }
     }
 }
@@ -63,6 +52,8 @@ pub enum Lesson {
         answer: String,
     },
     Chat(Conversation),
+    /// Marked where they are not scored.
+    Tokens(Vec<u32>),
     Empty,
     /// Its `label` is false: it shows what not to say.
     Rejected,
@@ -76,85 +67,13 @@ pub struct Reading {
     pub mapped: Vec<String>,
 }
 
-/// Checks a value of `--column`.
-pub fn mapping(text: &str) -> Result<String> {
-    let (name, key) =
-        text.split_once('=').context("it must be NAME=KEY, such as prompt=question")?;
-    let name = name.trim().to_lowercase();
-    ensure!(NAMES.contains(&name.as_str()), "NAME must be one of {}", NAMES.join(", "));
-    Ok(format!("{name}={}", key.trim()))
-}
-
-/// Which key of a record means what.
-pub struct Columns {
-    /// Each name, with its key. An empty key matches none.
-    keys: Vec<(&'static str, String)>,
-    /// The keys that `--column` gave.
-    pub given: Vec<String>,
-    /// Those that `--column` speaks of come first.
-    layouts: [Layout; 5],
-    /// Whether a prompt and a completion are a turn each.
-    is_conversational: bool,
-}
-
 impl Columns {
-    pub fn new(mappings: &[String], is_conversational: bool) -> Result<Self> {
-        let pairs: Vec<_> = mappings.iter().filter_map(|pair| pair.split_once('=')).collect();
-        for (index, (name, key)) in pairs.iter().enumerate() {
-            let clashes = |own: &(&str, &str)| own.0 == *name || (own.1 == *key && !key.is_empty());
-            ensure!(
-                !pairs[..index].iter().any(clashes),
-                "--column {name}={key} repeats a name or a key"
-            );
-        }
-        let mapped = |name: &str| pairs.iter().find(|pair| pair.0 == name).map(|pair| pair.1);
-        let is_taken = |name: &str| pairs.iter().any(|pair| pair.1.eq_ignore_ascii_case(name));
-        let key = |name| mapped(name).unwrap_or(if is_taken(name) { "" } else { name }).to_owned();
-        let mut layouts =
-            [Layout::Messages, Layout::Completion, Layout::Text, Layout::ShareGpt, Layout::Alpaca];
-        layouts.sort_by_key(|layout| {
-            let (prompt, answer) = layout.keys();
-            prompt.into_iter().chain([answer]).filter_map(mapped).all(str::is_empty)
-        });
-        let given =
-            pairs.iter().map(|pair| pair.1.to_owned()).filter(|key| !key.is_empty()).collect();
-        Ok(Self {
-            keys: NAMES.map(|name| (name, key(name))).into(),
-            given,
-            layouts,
-            is_conversational,
-        })
-    }
-
-    fn key(&self, name: &str) -> &str {
-        self.keys.iter().find(|own| own.0 == name).map_or("", |own| &own.1)
-    }
-
-    /// Where `name` is among `keys`. Letter case and stray spaces count only between two that match.
-    fn position<'a>(
-        &self,
-        name: &str,
-        mut keys: impl Iterator<Item = &'a str> + Clone,
-    ) -> Option<usize> {
-        let wanted = Some(self.key(name)).filter(|key| !key.is_empty())?;
-        let exact = keys.clone().position(|key| key == wanted);
-        exact.or_else(|| keys.position(|key| key.trim().eq_ignore_ascii_case(wanted)))
-    }
-
-    pub fn is_header(&self, names: &[String]) -> bool {
-        let has = |name: &str| self.position(name, names.iter().map(String::as_str)).is_some();
-        self.layouts
-            .iter()
-            .map(|own| own.keys())
-            .any(|(prompt, answer)| prompt.is_none_or(has) && has(answer))
-    }
-
     pub fn read(&self, record: &Value) -> Result<Reading> {
         let all = entries(record).map(|(key, value)| Field { key, value, is_used: false.into() });
         let fields = Fields { columns: self, all: all.collect() };
-        let layout = self.layouts.into_iter().find(|own| fields.filled(own.keys().1).is_some());
+        let layout = self.layouts.iter().copied().find(|own| fields.filled(own.keys().1).is_some());
         let lesson = match layout {
-            _ if fields.is_rejected() => Lesson::Rejected,
+            _ if fields.is_rejected(layout) => Lesson::Rejected,
             Some(layout) => fields.lesson(layout)?,
             None => fields.require_empty().map(|()| Lesson::Empty)?,
         };
@@ -216,25 +135,50 @@ impl Fields<'_> {
         let field = self.find(name).with_context(|| format!("`{key}` is missing"))?;
         field.is_used.set(true);
         // A table gives an answer of 42 as text, and JSON as a number.
+        let is_strict = self.columns.format.reads_strictly();
+        let is_class = is_strict && name != "text" && field.value.kind() == ValueKind::Bool;
         let is_text =
             field.value.as_str().is_some() || (field.value.is_integer() && name != "text");
-        ensure!(is_text, "`{key}` must be a string");
-        Ok(field.value.to_string())
+        ensure!(is_text || is_class, "`{key}` must be a string");
+        let text =
+            if is_class { field.value.is_true().to_string() } else { field.value.to_string() };
+        ensure!(
+            !(is_strict && is_python_chat(&text)),
+            "`{key}` holds messages as Python prints them: write them as JSON, with `json.dumps`"
+        );
+        Ok(text)
     }
 
     fn optional_string(&self, name: &str) -> Result<Option<String>> {
         self.take(name).map(|_| self.string(name)).transpose()
     }
 
-    fn is_rejected(&self) -> bool {
-        let label =
-            self.filled("label").and_then(|own| own.to_string().trim().to_lowercase().parse().ok());
-        label.inspect(|_| _ = self.take("label")) == Some(false)
+    /// A `label` beside an answer says whether that is a good one.
+    fn is_rejected(&self, layout: Option<Layout>) -> bool {
+        let is_strict = self.columns.format.reads_strictly();
+        let is_good = match self
+            .filled("label")
+            .map(|label| label.to_string().trim().to_lowercase())
+            .as_deref()
+        {
+            _ if is_strict && layout == Some(Layout::Text) => None,
+            Some("0" | "0.0") if is_strict => Some(false),
+            Some("1" | "1.0") if is_strict => Some(true),
+            label => label.and_then(|label| label.parse().ok()),
+        };
+        is_good.inspect(|_| _ = self.take("label")) == Some(false)
+    }
+
+    fn push(&self, chat: &mut Conversation, turn: &Value, is_scored: bool) -> Result<()> {
+        match self.columns.format.reads_strictly() {
+            true => chat.push(&with_usual_keys(turn), is_scored),
+            false => chat.push(turn, is_scored),
+        }
     }
 
     /// Fails unless the record has a place for an answer, or nothing at all.
     fn require_empty(&self) -> Result<()> {
-        let keys = self.columns.layouts.map(Layout::keys);
+        let keys: Vec<_> = self.columns.layouts.iter().map(|layout| layout.keys()).collect();
         if self.all.is_empty() || keys.iter().any(|(_, answer)| self.find(answer).is_some()) {
             return Ok(());
         }
@@ -249,7 +193,7 @@ impl Fields<'_> {
             );
         }
         bail!(
-            "a record needs `text`, `prompt` and `completion`, `messages`, `conversations`, or \
+            "a record needs `text`, `prompt` and `completion`, `messages`, `conversations`, `input_ids`, or \
              `instruction` and `output`; this one has {found:?}: map them with --column NAME=KEY"
         )
     }
@@ -257,16 +201,25 @@ impl Fields<'_> {
     fn lesson(&self, layout: Layout) -> Result<Lesson> {
         let mut chat = Conversation::default();
         match layout {
+            Layout::Tokens => return tokenized::marked(|name| self.take(name)).map(Lesson::Tokens),
             Layout::Text => {
+                let [text, label] = ["text", "label"].map(|name| self.columns.key(name));
+                ensure!(
+                    self.filled("label").is_none() || !self.columns.format.reads_strictly(),
+                    "a `{text}` has a `{label}`. To learn the label as the answer, pass --column \
+                     prompt={text} --column completion={label}. To learn only the text, pass --column label="
+                );
                 return Ok(Lesson::Continuation {
                     prompt: String::new(),
                     answer: self.string("text")?,
                 });
             }
-            Layout::Completion if !self.has_turns() && !self.columns.is_conversational => {
+            Layout::Completion
+                if !self.has_turns() && !self.columns.pairs.is_turn(&self.string("prompt")?) =>
+            {
                 ensure!(
                     self.filled("system").is_none(),
-                    "a plain prompt has no place for `system`: pass --chat-template model to make \
+                    "a plain prompt has no place for `system`: pass a --chat-template to make \
                      a chat of the record, or --column system= to pass it over"
                 );
                 return Ok(Lesson::Continuation {
@@ -279,16 +232,20 @@ impl Fields<'_> {
                     let turns =
                         match self.take(name).filter(|own| self.has_turns() && are_turns(own)) {
                             Some(turns) => list(turns, name)?,
-                            None => vec![message(role, &self.string(name)?)],
+                            None => {
+                                vec![message(role, self.columns.pairs.content(&self.string(name)?))]
+                            }
                         };
-                    turns.iter().try_for_each(|turn| chat.push(turn, name == "completion"))?;
+                    turns
+                        .iter()
+                        .try_for_each(|turn| self.push(&mut chat, turn, name == "completion"))?;
                 }
             }
             Layout::Messages | Layout::ShareGpt => {
                 let name = layout.keys().1;
                 let turns =
                     list(self.take(name).unwrap_or(&Value::UNDEFINED), self.columns.key(name))?;
-                turns.iter().try_for_each(|turn| chat.push(turn, true))?;
+                turns.iter().try_for_each(|turn| self.push(&mut chat, turn, true))?;
             }
             Layout::Alpaca => self.alpaca(&mut chat)?,
         }
@@ -333,4 +290,10 @@ fn are_turns(value: &Value) -> bool {
     value.kind() == ValueKind::Seq
         || (value.as_str().is_some_and(|text| text.starts_with('['))
             && list(value, "").is_ok_and(|turns| turns.first().is_some_and(is_turn)))
+}
+
+/// As a table gets them from pandas.
+fn is_python_chat(text: &str) -> bool {
+    let has_role = |role: &&str| text.contains(&format!("'role': '{role}'"));
+    text.trim_start().starts_with("[{'") && ["user", "assistant"].iter().any(has_role)
 }

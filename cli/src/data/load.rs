@@ -1,6 +1,6 @@
 //! Reading all of a run's files into examples.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -9,7 +9,9 @@ use rayon::prelude::*;
 use super::encode::{Encoded, Encoder};
 use super::report::Report;
 use super::store::{Builder, Dataset};
-use super::{UNSCORED, pieces};
+use super::{Selection, UNSCORED, pieces};
+use crate::chat::NO_TEMPLATE;
+use crate::console::{counted, one_line};
 use crate::input::{self, Contents, Record};
 use crate::text::Text;
 
@@ -24,20 +26,6 @@ pub struct Loaded {
     pub report: Report,
 }
 
-impl Loaded {
-    /// Prints what was found under `label`, and fails unless there are `needed` records or windows.
-    pub fn reported(self, label: &str, needed: usize) -> Result<Self> {
-        self.report.print(label);
-        let (name, found, seq_len) =
-            (&self.report.name, self.examples.records(), self.report.seq_len);
-        ensure!(
-            found >= needed,
-            "{name} is too little data: it gives {found} example(s) at --seq-len {seq_len}, and {needed} are needed"
-        );
-        Ok(self)
-    }
-}
-
 struct Loader<'a> {
     encoder: &'a Encoder,
     examples: Builder,
@@ -48,29 +36,47 @@ struct Loader<'a> {
 }
 
 impl Encoder {
-    /// With no paths, the built-in text.
-    pub fn load(&self, paths: &[PathBuf]) -> Result<Loaded> {
+    /// Reads the files, and prints under `label` what they are. It fails unless they give `needed` records or windows.
+    pub fn load(&self, selection: &Selection, label: &str, needed: usize) -> Result<Loaded> {
+        selection.print(label);
         let mut loader = Loader {
             encoder: self,
             examples: Builder::new(self.vocab_size),
-            report: Report::new(paths, self.flags.seq_len),
+            report: Report::new(self),
             window: Vec::new(),
             spinner: ProgressBar::new_spinner()
                 .with_style(ProgressStyle::with_template("reading: {human_pos} tokens")?),
         };
-        if paths.is_empty() {
+        if selection.paths().next().is_none() {
             loader.text(Text::new(BUILT_IN.as_bytes()))?;
         }
-        for path in paths {
-            input::files(path)?.iter().try_for_each(|file| loader.file(file))?;
-        }
+        selection.paths().try_for_each(|file| loader.file(file))?;
         loader.spinner.finish_and_clear();
         loader.report.leftover_tokens = loader.window.len().saturating_sub(1);
-        Ok(Loaded { examples: loader.examples.finish()?, report: loader.report })
+        loader.report.print();
+        let examples = loader.examples.finish()?;
+        ensure!(
+            examples.records() >= needed,
+            "{} is too little data: it gives {}, and the least is {needed}{}",
+            selection.name(),
+            counted(examples.records(), "example"),
+            if loader.report.text_tokens > 0 { ". A shorter --seq-len gives more" } else { "" }
+        );
+        Ok(Loaded { examples, report: loader.report })
+    }
+
+    pub(super) fn open(&self, path: &Path) -> Result<Contents> {
+        let wanted = input::Wanted {
+            is_header: &|names| self.format.reads_all_layouts() && self.columns.is_header(names),
+            is_column: &|key| self.columns.is_known(key),
+            is_strict: self.format.reads_strictly(),
+            advice: "Map them with --column NAME=KEY",
+        };
+        input::open(path, wanted)
     }
 
     /// Fails if a flag found nothing to act on in these data.
-    pub fn require_flags_used(&self, all: &[&Report]) -> Result<()> {
+    pub fn require_flags_used(&self, all: &[&Report], has_hub: bool) -> Result<()> {
         let is_used = |key: &&String| all.iter().any(|report| report.mapped.contains(*key));
         if let Some(key) = self.columns.given.iter().find(|key| !is_used(key)) {
             bail!(
@@ -78,25 +84,25 @@ impl Encoder {
             );
         }
         ensure!(
-            self.flags.chat_template.is_none() || all.iter().any(|report| report.has_chats),
+            self.flags.chat_template.as_ref().is_none_or(|choice| choice == NO_TEMPLATE)
+                || all.iter().any(|report| report.has_chats),
             "--chat-template is for chats, or prompts and completions, and the data have none"
         );
+        let of_hub = [
+            ("subset", &self.flags.subset),
+            ("split", &self.flags.split),
+            ("data-revision", &self.flags.data_revision),
+        ];
+        if let Some((flag, _)) = of_hub.iter().find(|(_, value)| value.is_some() && !has_hub) {
+            bail!("--{flag} is for a data set on the Hub, and the data are files");
+        }
         Ok(())
     }
 }
 
 impl Loader<'_> {
     fn file(&mut self, path: &Path) -> Result<()> {
-        let encoder = self.encoder;
-        let is_header = |names: &[String]| {
-            encoder.format.reads_all_layouts() && encoder.columns.is_header(names)
-        };
-        let contents = input::open(
-            path,
-            input::Wanted { is_header: &is_header, advice: "Map them with --column NAME=KEY" },
-        )?;
-        self.report.files += 1;
-        let outcome = match contents {
+        let outcome = match self.encoder.open(path)? {
             Contents::Text(text) => self.text(text),
             Contents::Records { format, records } => self.records(path, format, records),
         };
@@ -128,7 +134,7 @@ impl Loader<'_> {
         self.report.text_tokens += ids.len();
         for &id in ids {
             self.window.push(id);
-            if self.window.len() == self.encoder.limit() {
+            if self.window.len() > self.encoder.window() {
                 self.examples.push(&self.window, false).map_err(|error| anyhow!(" {error:#}"))?;
                 self.window = vec![id];
             }
@@ -163,9 +169,9 @@ impl Loader<'_> {
                     }
                     Err(error) if self.encoder.flags.skip_bad_records => {
                         self.report.bad += 1;
-                        self.report
-                            .first_bad
-                            .get_or_insert_with(|| format!("{}:{line}: {error:#}", path.display()));
+                        self.report.first_bad.get_or_insert_with(|| {
+                            one_line(&format!("{}:{line}: {error:#}", path.display()))
+                        });
                     }
                     Err(error) => bail!(
                         "{line}: {error:#}\n(--skip-bad-records counts such records and goes on)"

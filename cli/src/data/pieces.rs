@@ -1,8 +1,9 @@
 //! Tokenizing long text in pieces, because the tokenizer needs about a hundred times its input in memory.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rayon::prelude::*;
 
+use crate::input::MAX_RECORD_BYTES;
 use crate::text::Text;
 use crate::vocabulary::Vocabulary;
 
@@ -20,7 +21,12 @@ pub struct Token {
 }
 
 /// The tokens that start in the piece of `text` at `start`.
-fn piece(vocabulary: &Vocabulary, text: &str, start: usize) -> Result<Vec<Token>> {
+fn piece(
+    vocabulary: &Vocabulary,
+    text: &str,
+    breaker: Option<char>,
+    start: usize,
+) -> Result<Vec<Token>> {
     // Cutting before a space keeps a word, and so its merges, in one piece.
     let cut = |near: usize| {
         let near = text.ceil_char_boundary(near);
@@ -30,7 +36,8 @@ fn piece(vocabulary: &Vocabulary, text: &str, start: usize) -> Result<Vec<Token>
     };
     let (start, end) = (cut(start), cut(start + PIECE));
     let first = text.floor_char_boundary(start.saturating_sub(OVERLAP));
-    let encoding = vocabulary.encode(&text[first..text.ceil_char_boundary(end + OVERLAP)])?;
+    let encoding =
+        vocabulary.encode_broken(&text[first..text.ceil_char_boundary(end + OVERLAP)], breaker)?;
     let own = |offset: usize| offset >= start && (offset < end || end == text.len() && start < end);
     let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
     Ok(tokens
@@ -40,14 +47,30 @@ fn piece(vocabulary: &Vocabulary, text: &str, start: usize) -> Result<Vec<Token>
 }
 
 /// The first `most` tokens of `text`, and how many it has.
-pub fn start_of(vocabulary: &Vocabulary, text: &str, most: usize) -> Result<(Vec<Token>, usize)> {
+pub fn start_of(
+    vocabulary: &Vocabulary,
+    text: &str,
+    breaker: Option<char>,
+    most: usize,
+) -> Result<(Vec<Token>, usize)> {
     let (mut tokens, mut count) = (Vec::new(), 0);
     for start in (0..text.len()).step_by(PIECE) {
-        let own = piece(vocabulary, text, start)?;
+        let own = piece(vocabulary, text, breaker, start)?;
         count += own.len();
         tokens.extend(own.into_iter().take(most - tokens.len()));
     }
     Ok((tokens, count))
+}
+
+/// White space must be held until what follows it is known, so it has a record's limit.
+fn grow(file: &mut Text) -> Result<bool> {
+    ensure!(
+        file.rest().len() - file.rest().trim_end().len() <= MAX_RECORD_BYTES,
+        "{}: more than {} MiB of white space follow",
+        file.line() + file.rest().trim_end().matches('\n').count(),
+        MAX_RECORD_BYTES >> 20
+    );
+    file.grow()
 }
 
 /// Gives `take` the tokens of a whole file, some at a time, and none if it is blank. Blank lines at
@@ -58,7 +81,7 @@ pub fn document(
     mut take: impl FnMut(Vec<u32>) -> Result<()>,
 ) -> Result<()> {
     while file.rest().trim_start().is_empty() {
-        if !file.grow()? {
+        if !grow(&mut file)? {
             return Ok(());
         }
     }
@@ -68,7 +91,7 @@ pub fn document(
         let starts: Vec<_> = starts.step_by(PIECE).collect();
         starts.chunks(GROUP / PIECE).try_for_each(|group| {
             let pieces: Result<Vec<_>> =
-                group.par_iter().map(|&start| piece(vocabulary, text, start)).collect();
+                group.par_iter().map(|&start| piece(vocabulary, text, None, start)).collect();
             take(pieces?.into_iter().flatten().map(|token| token.id).collect())
         })
     };
@@ -81,7 +104,7 @@ pub fn document(
             file.pass(passed);
             next = next + GROUP - passed;
         }
-        if !file.grow()? {
+        if !grow(&mut file)? {
             let last = format!("{}\n", file.rest().trim_end());
             return encode(&last, next..last.len());
         }

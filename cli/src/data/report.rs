@@ -1,25 +1,31 @@
 //! What the data turned out to be, and what of them the model will not see.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 
 use anyhow::Result;
 
 use super::UNSCORED;
-use super::encode::Encoded;
+use super::encode::{Encoded, Encoder};
 use super::layout::Layout;
 use super::store::{Dataset, unmarked};
-use crate::console::{counted, percent, say};
+use crate::chat::Defaults;
+use crate::console::{counted, one_line, percent, say};
 use crate::vocabulary::Vocabulary;
 
 const MOST_KEYS: usize = 24;
 
 #[derive(Default)]
 pub struct Report {
-    pub name: String,
     pub has_chats: bool,
-    pub(super) seq_len: usize,
-    pub(super) files: usize,
+    /// Whether there are prompts that go through no chat template.
+    pub has_bare_prompts: bool,
+    /// What all the chats have in common, once there is one.
+    pub defaults: Option<Defaults>,
+    /// The most positions of a record, and whether `--seq-len` has set that.
+    limit: usize,
+    is_limit_given: bool,
+    longest: usize,
+    window: usize,
     pub(super) text_tokens: usize,
     pub(super) leftover_tokens: usize,
     pub(super) mapped: BTreeSet<String>,
@@ -39,29 +45,36 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn new(paths: &[PathBuf], seq_len: usize) -> Self {
-        let name = match paths {
-            [] => "the built-in text".to_owned(),
-            [only] => only.display().to_string(),
-            [first, rest @ ..] => format!("{} and {} more", first.display(), rest.len()),
-        };
-        Self { name, seq_len, ..Self::default() }
+    pub(super) fn new(encoder: &Encoder) -> Self {
+        let (limit, window) = (encoder.limit() - 1, encoder.window());
+        Self { limit, window, is_limit_given: encoder.flags.seq_len.is_some(), ..Self::default() }
+    }
+
+    /// The records that give no example.
+    pub fn left_out(&self) -> usize {
+        self.empty + self.rejected + self.bad + self.unanswered
     }
 
     pub(super) fn count(&mut self, format: &'static str, record: Encoded, is_kept: bool) {
         self.mapped.extend(record.mapped);
         let needed =
             record.examples.iter().map(|own| own.length.saturating_sub(1)).max().unwrap_or(0);
-        let is_cut = needed > self.seq_len;
+        let is_cut = needed > self.limit;
+        self.longest = self.longest.max(needed);
         let Some(layout) = record.layout.filter(|_| is_kept || is_cut) else {
             *if record.is_rejected { &mut self.rejected } else { &mut self.empty } += 1;
             return;
         };
         *self.kinds.entry((format, layout, record.is_chat)).or_default() += 1;
         self.has_chats |= record.is_chat;
+        self.has_bare_prompts |= layout == Layout::Completion && !record.is_chat;
+        if record.is_chat {
+            let shared = self.defaults.take().map(|shared| shared.shared_with(&record.defaults));
+            self.defaults = Some(shared.unwrap_or(record.defaults));
+        }
         for key in record.ignored {
             if self.ignored.len() < MOST_KEYS {
-                self.ignored.insert(key.chars().take(60).collect());
+                self.ignored.insert(one_line(&String::from_iter(key.chars().take(60))));
             }
         }
         for example in &record.examples {
@@ -78,13 +91,9 @@ impl Report {
         self.kinds.is_empty()
     }
 
-    /// `label` says whose data they are.
-    pub fn print(&self, label: &str) {
-        let files = if self.files > 1 { format!(" ({} files)", self.files) } else { String::new() };
-        say!("{label}: {}{files}", self.name);
+    pub(super) fn print(&self) {
         if self.text_tokens > 0 {
-            let (tokens, seq_len, leftover) =
-                (self.text_tokens, self.seq_len, self.leftover_tokens);
+            let (tokens, seq_len, leftover) = (self.text_tokens, self.window, self.leftover_tokens);
             say!(
                 "  layout: plain text, {tokens} tokens in windows of {seq_len}; the last {leftover} fill none"
             );
@@ -106,7 +115,7 @@ impl Report {
         }
         let left_out = [
             (self.empty, "with nothing to learn".to_owned()),
-            (self.rejected, "whose `label` is false; `--column label=` keeps them".to_owned()),
+            (self.rejected, "whose `label` is false or 0; `--column label=` keeps them".to_owned()),
             (
                 self.bad,
                 format!("that cannot be used, first {}", self.first_bad.as_deref().unwrap_or("")),
@@ -120,15 +129,19 @@ impl Report {
 
     fn print_cut(&self) {
         let (records, cut) = (self.kinds.values().sum::<usize>(), self.cut.values().sum::<usize>());
-        let Some(&longest) = self.cut.keys().next_back() else {
+        let (limit, longest) = (self.limit, self.longest);
+        let cause = match self.is_limit_given {
+            true => format!("--seq-len {limit}"),
+            false => format!("the model's context of {limit} tokens"),
+        };
+        if cut == 0 {
             if records > 0 {
-                say!("  --seq-len {} cuts no record", self.seq_len);
+                say!("  {cause} cuts no record: the longest has {longest}");
             }
             return;
-        };
+        }
         say!(
-            "  --seq-len {} cuts {cut} of {}, and {} of the tokens; {} left out, with no answer before the cut",
-            self.seq_len,
+            "  {cause} cuts {cut} of {}, and {} of the tokens; {} left out, with no answer before the cut",
             counted(records, "record"),
             percent(self.lost_tokens, self.record_tokens),
             self.unanswered

@@ -26,7 +26,7 @@ const MOST_HELD_OUT: usize = 32;
 struct Span(u64);
 
 impl Span {
-    /// `--seq-len` is at most 2^24.
+    /// An example has at most 2^24 positions.
     const LENGTH_BITS: u32 = 25;
 
     fn new(start: u64, length: usize, continues: bool) -> Self {
@@ -84,7 +84,7 @@ pub fn unmarked(tokens: &[u32]) -> impl Iterator<Item = u32> {
     tokens.iter().map(|token| token & !UNSCORED)
 }
 
-/// Each example holds from 2 to `seq_len + 1` tokens, because the targets are the inputs shifted by one.
+/// Each example holds one more token than it has positions, because the targets are the inputs shifted by one.
 pub struct Dataset {
     file: Arc<Mutex<SpooledTempFile>>,
     spans: Vec<Span>,
@@ -94,6 +94,12 @@ pub struct Batch {
     pub packed: PackedBatch,
     /// The positions that have a target.
     pub scored: usize,
+}
+
+/// The tokens before an answer, and those of the answer.
+pub struct Question {
+    pub prompt: Vec<u32>,
+    pub expected: Vec<u32>,
 }
 
 impl Dataset {
@@ -159,11 +165,47 @@ impl Dataset {
         Ok(hasher.finalize())
     }
 
-    /// The start of the first example: its prompt if it has one, or else its first words.
-    pub fn sample_prompt(&self) -> Result<Vec<u32>> {
-        let example = self.example(0)?;
-        let prompt = example.iter().take_while(|&token| token & UNSCORED != 0).count();
-        Ok(unmarked(&example).take(if prompt > 1 { prompt } else { 16 }).collect())
+    /// One for each answer of an example. A text has none: only the `opening` tokens come before it.
+    pub fn questions(&self, index: usize, opening: usize) -> Result<Vec<Question>> {
+        let (example, mut questions, mut start) = (self.example(index)?, Vec::new(), 0);
+        for run in example.chunk_by(|one, next| (one ^ next) & UNSCORED == 0) {
+            if run[0] & UNSCORED == 0 && start > opening {
+                questions.push(Question {
+                    prompt: unmarked(&example[..start]).collect(),
+                    expected: run.to_vec(),
+                });
+            }
+            start += run.len();
+        }
+        Ok(questions)
+    }
+
+    /// The first `count` tokens of an example, or half of them, with the rest as their answer.
+    pub fn continuation(&self, index: usize, count: usize) -> Result<Question> {
+        let mut prompt = Vec::from_iter(unmarked(&self.example(index)?));
+        Ok(Question { expected: prompt.split_off(count.min(prompt.len() / 2)), prompt })
+    }
+
+    /// Those of `ids` that occur in the [spread](Self::spread).
+    pub fn tokens_among(&self, ids: &[u32]) -> Result<Vec<u32>> {
+        let mut found = BTreeSet::new();
+        for index in self.spread() {
+            found.extend(unmarked(&self.example(index)?).filter(|id| ids.contains(id)));
+        }
+        Ok(Vec::from_iter(found))
+    }
+
+    /// The indexes of at most a thousand examples, evenly spread.
+    pub fn spread(&self) -> impl ExactSizeIterator<Item = usize> + Clone + use<> {
+        (0..self.len()).step_by(self.len().div_ceil(1000).max(1))
+    }
+
+    /// How many positions of the examples have a target.
+    pub fn scored(&self, indexes: impl IntoIterator<Item = usize>) -> Result<usize> {
+        let of_one = |index| {
+            Ok(self.example(index)?.iter().skip(1).filter(|&token| token & UNSCORED == 0).count())
+        };
+        indexes.into_iter().map(of_one).sum()
     }
 
     /// The examples side by side in one row, with no padding.

@@ -13,10 +13,13 @@ use msamp::models::IGNORE_INDEX;
 fn encoder(files: ModelFiles) -> Result<Encoder> {
     let flags = DataFlags {
         data: Vec::new(),
+        subset: None,
+        split: None,
+        data_revision: None,
         column: Vec::new(),
         chat_template: None,
         skip_bad_records: false,
-        seq_len: 2000,
+        seq_len: None,
     };
     Encoder::new(&Model::new(files, None)?, &flags, crate::format::Format::today())
 }
@@ -37,7 +40,10 @@ fn token_ids_equal_those_of_transformers() -> Result<()> {
         let (encoder, record) = (encoder(files)?, tempfile::NamedTempFile::new()?);
         assert_eq!(json!(document(&encoder, &BUILT_IN[..2000])?), reference["document"]);
         std::fs::write(&record, reference["record"].as_str().unwrap())?;
-        let chat = encoder.load(&[record.path().to_owned()])?.examples.example(0)?;
+        let choice = crate::hub::Choice { subset: None, split: None, usual_splits: &[] };
+        let selection =
+            encoder.select(&[record.path().to_owned()], &[], &choice, &mut Commits::new())?;
+        let chat = encoder.load(&selection, "data", 1)?.examples.example(0)?;
         assert_eq!(json!(Vec::from_iter(unmarked(&chat))), reference["chat"]);
     }
     Ok(())
@@ -86,10 +92,12 @@ fn examples_on_disk_come_back_and_a_record_stays_on_one_side_of_the_split() -> R
 
 #[test]
 fn each_epoch_is_a_new_order_of_all_examples() {
-    let mut shuffle = Shuffle::new(20, 1);
-    let [mut first, second] = [0, 20]
-        .map(|start| (start..start + 20).map(|position| shuffle.at(position)).collect::<Vec<_>>());
-    assert!(first != second && Shuffle::new(20, 1).at(25) == second[5]);
+    let order = || Order::new(21, 4, 1, crate::format::Format::today());
+    let mut running = order();
+    let [mut first, second] =
+        [0..6, 6..12].map(|steps| steps.flat_map(|done| running.step(done)).collect::<Vec<_>>());
+    assert!(first != second && order().step(7) == second[4..8]);
+    assert_eq!([1.0, 2.0, 2.5].map(|epochs| running.steps_in(epochs)), [6, 12, 15]);
     first.sort();
-    assert_eq!(first, Vec::from_iter(0..20));
+    assert_eq!(first, Vec::from_iter(0..21));
 }

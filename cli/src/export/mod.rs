@@ -1,5 +1,6 @@
 //! `msamp export`: a model, or an adapter merged into its base, in the format of another tool.
 
+mod ollama;
 mod vocabulary;
 
 use std::fs::File;
@@ -7,15 +8,17 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
+use candle_core::quantized::gguf_file::Value;
 use clap::ValueEnum;
+use msamp::models::{ExportFormat, GgufType};
 
+use super::answering::Rules;
 use super::chat::ChatTemplate;
 use super::console::{quoted, say};
-use super::finetune::Run;
-use super::folder::{self, ADAPTER, ADAPTER_CONFIG, MODEL};
+use super::destination::{self, Contents, Folder, NewFile};
+use super::folder::{BEST_SCORE, MODEL, NEXT_RUN, RUN};
 use super::model::{Model, ModelFlags};
-use candle_core::quantized::gguf_file::Value;
-use msamp::models::{ExportFormat, GgufType};
+use super::vocabulary::Vocabulary;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Format {
@@ -62,67 +65,36 @@ impl Args {
             "--gguf-type needs --format gguf"
         );
         let model = self.model.open()?;
-        self.check_free(&model)?;
         let (vocabulary, files) = (model.vocabulary()?, model.text_files());
         // A template that does not parse here may still suit the reader, so it is only copied.
         let template =
             ChatTemplate::open(None, files, &vocabulary, crate::format::Format::today()).ok();
-        let stop_tokens = model.stop_tokens(&vocabulary, template.as_ref())?;
         let format = match self.format {
             Format::F32 => ExportFormat::F32,
             Format::Bf16 => ExportFormat::Bf16,
             Format::Fp8 => ExportFormat::Fp8,
-            Format::Gguf => {
-                let turn_end = template.and_then(|own| own.turn_end(&vocabulary).ok().flatten());
-                let metadata = vocabulary::metadata(&model, &vocabulary, turn_end, &stop_tokens)?;
-                self.write_gguf(&model, metadata)?;
-                return self.report(&self.output, "llama-cli -m");
-            }
+            Format::Gguf => return self.write_gguf(&model, &vocabulary, template.as_ref()),
         };
+        let stop_tokens = model.stop_tokens(&vocabulary, template.as_ref())?;
+        let output = destination::resolve(&self.output)?;
+        self.require_free(&output, &Contents::of_model(&output)?, &model)?;
         model.check_weights()?;
-        model.weights()?.export(&self.output, format)?;
-        model.save_text_files(&self.output, None, &stop_tokens)?;
-        // transformers would prefer an adapter that was left there.
-        folder::remove(&self.output, [ADAPTER_CONFIG, ADAPTER])?;
-        folder::remove_shards(&self.output)?;
+        let folder = Folder::lock(&output, Contents::of_model)?;
+        self.require_free(&output, &folder.contents()?, &model)?;
+        folder.publish_model(|stage| {
+            model.weights()?.export(stage, format)?;
+            model.save_text_files(stage, &vocabulary, None, &stop_tokens)
+        })?;
         let reader = if self.format == Format::Fp8 { "vllm serve" } else { "msamp generate" };
-        self.report(&self.output.join(MODEL), reader)
+        report(&output, &output.join(MODEL), reader)
     }
 
-    fn write_gguf(&self, model: &Model, mut metadata: vocabulary::Metadata) -> Result<()> {
-        let matrices =
-            if self.gguf_type == Some(Matrices::Q8_0) { GgufType::Q8_0 } else { GgufType::F16 };
-        model.config.check_gguf(matrices)?;
-        model.check_weights()?;
-        let title = self.output.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        metadata.push(("general.name".to_owned(), Value::String(title)));
-        Ok(model.weights()?.export_gguf(&self.output, matrices, metadata)?)
-    }
-
-    fn check_free(&self, model: &Model) -> Result<()> {
-        let (output, shown) = (&self.output, self.output.display());
-        let is_taken = if self.format == Format::Gguf {
-            ensure!(
-                !output.is_dir(),
-                "--output {shown} is a folder: name a file, such as model.gguf"
-            );
-            let is_other = output.is_file() && output.metadata()?.len() > 0 && !is_gguf(output);
-            ensure!(!is_other, "--output {shown} exists, and is not a GGUF file: choose another");
-            output.exists()
-        } else {
-            ensure!(output.is_dir() || !output.exists(), "--output {shown} is not a folder");
-            let sources = [&self.model.name, &model.base.name];
-            ensure!(
-                !sources.iter().any(|own| folder::is_same(own, output)),
-                "--output is the model's own folder: choose another"
-            );
-            ensure!(
-                Run::that_made(output)?.is_none(),
-                "--output {shown} holds a run: choose another"
-            );
-            folder::model_files().any(|name| output.join(name).exists())
-        };
-        if is_taken && !self.overwrite {
+    fn require_free(&self, output: &Path, contents: &Contents, model: &Model) -> Result<()> {
+        let shown = output.display();
+        contents.require_replaceable(&model.inputs())?;
+        let holds_run = [RUN, BEST_SCORE, NEXT_RUN].iter().any(|name| output.join(name).exists());
+        ensure!(!holds_run, "--output {shown} holds a run: choose another");
+        if contents.first().is_some() && !self.overwrite {
             bail!(
                 "{shown} already holds a model: pass --overwrite to replace it, or another --output"
             );
@@ -130,15 +102,39 @@ impl Args {
         Ok(())
     }
 
-    fn report(&self, weights: &Path, reader: &str) -> Result<()> {
-        say!(
-            "saved to {} ({:.0} MB)",
-            self.output.display(),
-            weights.metadata()?.len() as f64 / 1e6
+    fn write_gguf(
+        &self,
+        model: &Model,
+        vocabulary: &Vocabulary,
+        template: Option<&ChatTemplate>,
+    ) -> Result<()> {
+        let matrices =
+            if self.gguf_type == Some(Matrices::Q8_0) { GgufType::Q8_0 } else { GgufType::F16 };
+        model.config.check_gguf(matrices)?;
+        let rules = Rules::of(model, vocabulary, template)?;
+        let turn_end = template.and_then(|template| template.turn_end(vocabulary).ok().flatten());
+        let mut metadata = vocabulary::metadata(model, vocabulary, turn_end, &rules.stop_tokens)?;
+        // llama.cpp changes how it reads a file by words in this name, so it is not the user's.
+        metadata.push(("general.name".to_owned(), Value::String("Fine-tuned model".to_owned())));
+        let file = NewFile::claim(&self.output, self.overwrite, &model.inputs())?;
+        let is_other =
+            file.path.is_file() && file.path.metadata()?.len() > 0 && !is_gguf(&file.path);
+        ensure!(
+            !is_other,
+            "--output {} exists, and is not a GGUF file: choose another",
+            file.path.display()
         );
-        say!("try it: {reader} {}", quoted(&self.output));
-        Ok(())
+        model.check_weights()?;
+        file.publish(|path| Ok(model.weights()?.export_gguf(path, matrices, metadata)?))?;
+        report(&file.path, &file.path, "llama-cli -m")?;
+        ollama::write_modelfile(&file.path, model, vocabulary, template, &rules, self.overwrite)
     }
+}
+
+fn report(output: &Path, weights: &Path, reader: &str) -> Result<()> {
+    say!("saved to {} ({:.0} MB)", output.display(), weights.metadata()?.len() as f64 / 1e6);
+    say!("try it: {reader} {}", quoted(output));
+    Ok(())
 }
 
 fn is_gguf(path: &Path) -> bool {

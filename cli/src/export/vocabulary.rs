@@ -8,13 +8,18 @@ use candle_core::quantized::gguf_file::Value;
 use serde_json::{Value as Json, json};
 
 use crate::chat::{Sources, without_generation_tags};
+use crate::console::note;
 use crate::model::Model;
-use crate::vocabulary::Vocabulary;
+use crate::vocabulary::{Vocabulary, steps};
 
 pub type Metadata = Vec<(String, Value)>;
 
 const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// llama.cpp stops at the token under each of these, as it does at the end of a text.
+const STOP_KEYS: [&str; 5] =
+    ["eot_token_id", "eom_token_id", "fim_pad_token_id", "fim_rep_token_id", "fim_sep_token_id"];
 
 /// GGUF's numbers for the kinds of token.
 #[derive(Clone, Copy)]
@@ -25,14 +30,6 @@ enum Kind {
     UserDefined = 4,
     Unused = 5,
     Byte = 6,
-}
-
-/// The steps of a normalizer or a pre-tokenizer.
-fn steps(stage: &Json) -> Vec<&Json> {
-    match stage["normalizers"].as_array().or(stage["pretokenizers"].as_array()) {
-        Some(all) => all.iter().flat_map(steps).collect(),
-        None => Some(stage).filter(|own| !own.is_null()).into_iter().collect(),
-    }
 }
 
 /// llama.cpp's name for how a byte-level tokenizer splits text.
@@ -78,13 +75,34 @@ fn adds_space(tokenizer: &Json) -> Result<bool> {
     {
         match step["type"].as_str().unwrap_or_default() {
             "Prepend" if step["prepend"] == "▁" => adds = true,
-            "Metaspace" => adds |= step["prepend_scheme"] != "never",
+            "Metaspace" => ensure!(
+                step["prepend_scheme"] == "never" && step["split"] == false,
+                "GGUF cannot hold the tokenizer's `Metaspace` with the scheme {}: llama.cpp puts a \
+                 space after every special token or after none, and never splits at spaces",
+                step["prepend_scheme"]
+            ),
             // Gemma splits at spaces after it has replaced them all.
             "Replace" | "Split" if step["pattern"] == json!({ "String": " " }) => {}
             other => bail!("GGUF cannot hold the tokenizer's step `{other}`"),
         }
     }
     Ok(adds)
+}
+
+/// llama.cpp matches an added token's text as it is, and nothing around it.
+fn require_plain_added_tokens(tokenizer: &Json) -> Result<()> {
+    let prepends = steps(&tokenizer["normalizer"]).iter().any(|step| step["type"] == "Prepend");
+    let options =
+        ["lstrip", "rstrip", "single_word"].into_iter().chain(prepends.then_some("normalized"));
+    for token in tokenizer["added_tokens"].as_array().into_iter().flatten() {
+        if let Some(option) = options.clone().find(|option| token[option] == true) {
+            bail!(
+                "GGUF cannot hold `{option}` on the added token {}: llama.cpp would split text differently",
+                token["content"]
+            );
+        }
+    }
+    Ok(())
 }
 
 /// One for each row of the embedding table.
@@ -124,6 +142,7 @@ pub fn metadata(
         "GGUF cannot hold a tokenizer of type {} for this model",
         bpe["type"]
     );
+    require_plain_added_tokens(&tokenizer)?;
     let merges: Vec<(String, String)> = serde_json::from_value(bpe["merges"].clone())?;
     let tokens = tokens(vocabulary, bpe, rows)?;
     let string = |text: &str| Value::String(text.to_owned());
@@ -182,20 +201,26 @@ fn special_tokens(
         "GGUF cannot hold the tokenizer's `post_processor`, which adds more than a start and an end"
     );
     let named = |name: &str| vocabulary.tokenizer.token_to_id(vocabulary.named.get(name)?);
-    // llama.cpp has room for two more tokens to stop at.
-    let mut others =
-        stop_tokens.iter().copied().filter(|&own| Some(own) != end && Some(own) != turn_end);
+    let mut others: Vec<_> = turn_end
+        .into_iter()
+        .chain(stop_tokens.iter().copied().filter(|&id| Some(id) != turn_end))
+        .collect();
+    others.retain(|&id| Some(id) != end);
+    for &id in others.iter().skip(STOP_KEYS.len()) {
+        note!(
+            "warning: GGUF has no room for the stop token {:?}: give it to llama.cpp as a stop string",
+            vocabulary.decode(&[id])?
+        );
+    }
     let ids = [
         ("bos_token_id", opening.first().copied().or(named("bos_token")).or(end)),
         ("eos_token_id", end),
-        ("eot_token_id", turn_end.or_else(|| others.next())),
-        ("eom_token_id", others.next()),
         ("unknown_token_id", named("unk_token")),
         ("padding_token_id", named("pad_token")),
     ];
-    let ids = ids
-        .into_iter()
+    let ids = (ids.into_iter().chain(STOP_KEYS.into_iter().zip(others.into_iter().map(Some))))
         .filter_map(|(key, id)| Some((key, Value::U32(id.filter(|&id| (id as usize) < rows)?))));
-    let added = [("add_bos_token", opening), ("add_eos_token", closing)];
-    Ok(ids.chain(added.map(|(key, ids)| (key, Value::Bool(!ids.is_empty())))).collect())
+    // A prompt must not end in the token that ends a text, and llama.cpp aborts if it is asked to add one.
+    let added = [("add_bos_token", !opening.is_empty()), ("add_eos_token", false)];
+    Ok(ids.chain(added.map(|(key, is_added)| (key, Value::Bool(is_added)))).collect())
 }

@@ -1,4 +1,4 @@
-//! The command line, and the part of it that a resumed run must keep.
+//! The command line, and the settings that a run keeps of it.
 
 use std::path::PathBuf;
 
@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::lora_flags::LoraFlags;
 use crate::data::{DataFlags, paths};
-use crate::device::{SM_80, SM_89, capability};
+use crate::device::{SM_80, capability};
 use crate::flags::{
     count, device, dtype, fraction, non_negative, positive, settle_name, settle_paths,
 };
 use crate::model::Model;
+use crate::new_tokens;
 use msamp::models::Lora;
 use msamp::optim::Schedule;
 use msamp::{OptLevel, Recipe};
@@ -29,7 +30,7 @@ pub struct Args {
     /// Continue the run in --output. Flags that are not given keep their values
     #[arg(long)]
     pub resume: bool,
-    /// Replace the run in --output
+    /// Replace the run in --output, once the new one is whole
     #[arg(long, conflicts_with = "resume")]
     pub overwrite: bool,
     /// A TOML file of flags, such as `lora-rank = 8`. The command line overrides it
@@ -40,21 +41,24 @@ pub struct Args {
     pub preview: Option<usize>,
     #[command(flatten)]
     pub settings: Settings,
-    /// Refuse a run whose estimate is above so many GiB [default: the device's memory]
+    /// Never recompute, even if the run would then fit in memory
+    #[arg(long, conflicts_with = "recompute", help_heading = MACHINE)]
+    pub no_recompute: bool,
+    /// Fit the run into so many GiB, or refuse it [default: the device's memory]
     #[arg(long, value_name = "GIB", value_parser = positive, help_heading = MACHINE)]
     pub max_memory: Option<f64>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Decay {
-    #[default]
     Constant,
     Linear,
     Cosine,
 }
 
-/// The fields that a run of format 1 lacks are optional, or have serde's `default`.
+/// The fields that an older run lacks are optional, or have serde's `default`. The length, the rate and the
+/// schedule are `None` only until `defaults.rs` has chosen them.
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 pub struct Settings {
     /// A Hugging Face Hub id, or a folder
@@ -68,32 +72,38 @@ pub struct Settings {
     #[serde(flatten)]
     pub reading: DataFlags,
     /// The held-out data [default: a tenth of --data, at most 32 records]
-    #[arg(long, value_name = "PATH", num_args = 1..)]
+    #[arg(long, value_name = "PATH_OR_ID", num_args = 1..)]
     #[serde(deserialize_with = "paths")]
     pub eval_data: Vec<PathBuf>,
+    /// Hold out this split of the data set on the Hub that --eval-data names, or else --data
+    #[arg(long, value_name = "NAME")]
+    pub eval_split: Option<String>,
+    /// Add these tokens to the tokenizer and the model, and train their rows
+    #[arg(long, value_name = "TOKENS", num_args = 1.., value_delimiter = ',', value_parser = new_tokens::token, conflicts_with = "adapter")]
+    #[serde(default)]
+    pub add_tokens: Vec<String>,
 
-    /// Optimizer steps
-    #[arg(long, value_name = "N", default_value_t = 20, help_heading = RUN)]
-    pub steps: usize,
-    /// Passes over the data, in place of --steps
+    /// Passes over the data [default: 1, or more for a small file]
     #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "steps", help_heading = RUN)]
     pub epochs: Option<f64>,
-    /// Examples in a micro-batch
+    /// Optimizer steps, in place of --epochs
+    #[arg(long, value_name = "N", help_heading = RUN)]
+    pub steps: Option<usize>,
+    /// Examples in a micro-batch. Unless this or --grad-accum is given, a step is divided as the memory needs
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = count, help_heading = RUN)]
     pub batch_size: usize,
     /// Micro-batches in a step
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count, help_heading = RUN)]
     pub grad_accum: usize,
-    /// The learning rate [default: 5e-5, or 5e-4 for an adapter]
+    /// The learning rate [default: from the model's weights, the adapters, the batch and --beta1]
     #[arg(long, value_parser = non_negative, help_heading = RUN)]
     pub lr: Option<f64>,
-    /// Steps over which the learning rate rises from zero
-    #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
-    pub warmup: u64,
-    /// How the learning rate then falls to zero
-    #[arg(long, default_value = "constant", ignore_case = true, help_heading = RUN)]
-    #[serde(default)]
-    pub schedule: Decay,
+    /// Steps over which the learning rate rises from zero [default: a tenth of them, at most 100]
+    #[arg(long, value_name = "N", help_heading = RUN)]
+    pub warmup: Option<u64>,
+    /// How the learning rate then falls to zero [default: linear]
+    #[arg(long, ignore_case = true, help_heading = RUN)]
+    pub schedule: Option<Decay>,
     /// Decoupled weight decay, except on norms and biases
     #[arg(long, value_name = "DECAY", default_value_t = 0.0, value_parser = non_negative, help_heading = RUN)]
     pub weight_decay: f64,
@@ -107,15 +117,15 @@ pub struct Settings {
     /// Seeds the order of the data, the adapters, dropout and the rounding
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = RUN)]
     pub seed: u64,
-    /// Score the held-out data every N steps, and keep the best weights in best/
+    /// Score the held-out data every N steps, and keep the best weights in best/ [default: between the passes that a small file gets]
     #[arg(long, value_name = "N", value_parser = count, help_heading = RUN)]
     pub eval_every: Option<usize>,
     /// Save a checkpoint every N steps and at the end. Ctrl-C always saves one
     #[arg(long, value_name = "N", value_parser = count, help_heading = RUN)]
     pub save_every: Option<usize>,
-    /// Tokens in the sample generated before and after training; 0 for none
-    #[arg(long, value_name = "N", default_value_t = 24, help_heading = RUN)]
-    pub sample_tokens: usize,
+    /// The most tokens in the samples generated before and after training; 0 for none [default: enough for the answer, up to 128]
+    #[arg(long, value_name = "N", help_heading = RUN)]
+    pub sample_tokens: Option<usize>,
 
     #[command(flatten)]
     #[serde(flatten)]
@@ -149,7 +159,7 @@ pub struct Settings {
     #[arg(long, conflicts_with_all = ["exact_gemm", "lora_rank", "adapter"], help_heading = MACHINE)]
     #[serde(default)]
     pub fast_accumulation: bool,
-    /// Run each block again in backward: slower, and much less memory
+    /// Run each block again in backward: slower, and much less memory [default: if the run needs it]
     #[arg(long, help_heading = MACHINE)]
     pub recompute: bool,
     /// cpu, cuda or cuda:N
@@ -167,7 +177,8 @@ const RUN: &str = "The run";
 const MACHINE: &str = "Precision, memory and devices";
 
 pub fn is_given(matches: &ArgMatches, field: &str) -> bool {
-    matches.value_source(field) == Some(ValueSource::CommandLine)
+    matches.ids().any(|id| id == field)
+        && matches.value_source(field) == Some(ValueSource::CommandLine)
 }
 
 fn level(text: &str) -> Result<String> {
@@ -194,7 +205,6 @@ impl Settings {
     /// Fills in the defaults that depend on other flags, and makes paths independent of the
     /// current folder, for a later `--resume`.
     pub fn settled(mut self) -> Result<Self> {
-        self.lr = self.lr.or(Some(if self.is_lora() { 5e-4 } else { 5e-5 }));
         self.adapters.settle();
         if self.dtype.is_none() {
             let is_bf16 = !self.f32 && capability(&self.device)? >= SM_80;
@@ -207,6 +217,28 @@ impl Settings {
         self.reading.settle()?;
         settle_paths(&mut self.eval_data)?;
         Ok(self)
+    }
+
+    pub fn steps(&self) -> usize {
+        self.steps.unwrap_or_default()
+    }
+
+    pub fn lr(&self) -> f64 {
+        self.lr.unwrap_or_default()
+    }
+
+    /// A run of format 1 names none.
+    pub fn decay(&self) -> Decay {
+        self.schedule.unwrap_or(Decay::Constant)
+    }
+
+    /// What names the held-out data, if they are not taken from the training data.
+    pub fn held_out_paths(&self) -> Vec<PathBuf> {
+        if self.eval_split.is_none() || !self.eval_data.is_empty() {
+            return self.eval_data.clone();
+        }
+        // Only the id of a data set is left relative.
+        self.reading.data.iter().filter(|path| path.is_relative()).cloned().collect()
     }
 
     pub fn is_lora(&self) -> bool {
@@ -226,16 +258,16 @@ impl Settings {
 
     /// The adapters to train.
     pub fn lora(&self, model: &Model) -> Option<Lora> {
-        self.adapters.lora(model.adapter.as_ref(), self.seed)
+        self.adapters.lora(model, self.seed)
     }
 
     pub fn schedule(&self) -> Result<Schedule> {
-        let (warmup, steps) = (self.warmup, self.steps as u64);
+        let (warmup, steps) = (self.warmup.unwrap_or_default(), self.steps() as u64);
         ensure!(
-            self.schedule == Decay::Constant || warmup < steps,
+            self.decay() == Decay::Constant || warmup < steps,
             "--schedule has no steps to fall over: there are {steps}, and --warmup takes {warmup}"
         );
-        Ok(match self.schedule {
+        Ok(match self.decay() {
             Decay::Constant => Schedule::constant(warmup),
             Decay::Linear => Schedule::linear(warmup, steps),
             Decay::Cosine => Schedule::cosine(warmup, steps),
@@ -270,44 +302,5 @@ impl Settings {
             );
         }
         Ok(())
-    }
-
-    /// `saved`, with the flags given on this command line where changing them keeps the run the same.
-    /// The data may move, because its tokens are compared.
-    pub fn resuming(&self, saved: &Self, given: &ArgMatches, ranks: usize) -> Result<Self> {
-        const FREE: [&str; 11] = [
-            "steps",
-            "epochs",
-            "eval_every",
-            "data",
-            "eval_data",
-            "merge",
-            "recompute",
-            "save_every",
-            "sample_tokens",
-            "device",
-            "shard",
-        ];
-        let (now, mut merged) = (serde_json::to_value(self)?, serde_json::to_value(saved)?);
-        for (field, value) in now.as_object().into_iter().flatten() {
-            if is_given(given, field) && *value != merged[field] {
-                if !FREE.contains(&field.as_str()) {
-                    bail!(
-                        "the run to resume has --{} {}, not {value}",
-                        field.replace('_', "-"),
-                        merged[field]
-                    );
-                }
-                merged[field] = value.clone();
-            }
-        }
-        let merged: Self = serde_json::from_value(merged)?;
-        Ok(Self {
-            epochs: merged.epochs.filter(|_| !is_given(given, "steps")),
-            shard: self.shard || (merged.shard && ranks > 1),
-            fast_accumulation: self.fast_accumulation
-                || (merged.fast_accumulation && capability(&merged.device)? >= SM_89),
-            ..merged
-        })
     }
 }

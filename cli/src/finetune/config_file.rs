@@ -10,6 +10,11 @@ use toml::{Table, Value};
 use super::args::is_given;
 use crate::text;
 
+/// Two ways to set one thing, so that either on the command line overrides the other in the file. Any other
+/// flags that cannot go together are an error.
+const ALTERNATIVES: [[&str; 2]; 3] =
+    [["steps", "epochs"], ["resume", "overwrite"], ["recompute", "no_recompute"]];
+
 /// `words`, over those of any `--config`. A fault in `words` themselves is clap's own error.
 pub fn matches(command: Command, words: Vec<OsString>) -> Result<ArgMatches> {
     let mut command = command.no_binary_name(true);
@@ -20,12 +25,14 @@ pub fn matches(command: Command, words: Vec<OsString>) -> Result<ArgMatches> {
         let mut all = Vec::new();
         for (key, value) in &source.parse::<Table>()? {
             let flag = flag_named(&command, key)?;
-            // A flag also overrides what it could not go with, as --epochs does `steps`.
-            let clashes =
-                |one: &Arg, other: &Arg| command.get_arg_conflicts_with(one).contains(&other);
+            let is_replaced_by = |typed: &Arg| {
+                let names = [flag, typed].map(|flag| flag.get_id().as_str());
+                typed == flag
+                    || ALTERNATIVES.iter().any(|pair| names.iter().all(|name| pair.contains(name)))
+            };
             let mut typed =
-                command.get_arguments().filter(|own| is_given(&given, own.get_id().as_str()));
-            if !typed.any(|own| own == flag || clashes(own, flag) || clashes(flag, own)) {
+                command.get_arguments().filter(|typed| is_given(&given, typed.get_id().as_str()));
+            if !typed.any(is_replaced_by) {
                 all.extend(spelt(flag, value)?.into_iter().map(OsString::from));
             }
         }
@@ -59,6 +66,7 @@ fn spelt(flag: &Arg, value: &Value) -> Result<Vec<String>> {
         _ => bail!("`{long}` must be a string or a number, not a {}", value.type_str()),
     };
     match value {
+        Value::Boolean(false) if long == "recompute" => Ok(vec!["--no-recompute".to_owned()]),
         Value::Boolean(is_on) if is_switch => {
             Ok(Vec::from_iter(is_on.then(|| format!("--{long}"))))
         }

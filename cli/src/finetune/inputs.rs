@@ -2,28 +2,63 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use chrono::{Datelike, NaiveDate};
 use clap::ArgMatches;
 
-use super::args::{Args, Settings, is_given};
+use super::args::{Args, is_given};
 use super::ranks::Ranks;
-use super::run::{Data, RUN, Run};
-use super::{memory, output};
+use super::run::{Data, Run};
+use super::{defaults, memory, output, token_rows};
 use crate::adapter::Adapter;
-use crate::chat::ChatTemplate;
-use crate::console::{self, counted, note, percent, say};
-use crate::data::Encoder;
+use crate::chat::{ChatTemplate, NO_TEMPLATE, Sources};
+use crate::console::{note, say};
+use crate::data::{Encoder, Order};
+use crate::folder::RUN;
 use crate::hub::ModelFiles;
 use crate::model::Model;
+
+/// The run that the flags ask for, before anything is read.
+#[derive(Clone)]
+pub struct Request {
+    /// `--output`, resolved.
+    pub folder: PathBuf,
+    pub run: Run,
+    /// As it was, if it resumes.
+    pub saved: Option<Run>,
+}
+
+impl Request {
+    pub fn new(folder: PathBuf, args: &Args, matches: &ArgMatches, ranks: &Ranks) -> Result<Self> {
+        let day = ranks.of_leader(crate::today().num_days_from_ce().into())?;
+        let date =
+            NaiveDate::from_num_days_from_ce_opt(day as i32).context("the date is invalid")?;
+        ranks.leader_first(|| {
+            let no_run = || format!("there is no run to resume: {} has no {RUN}", folder.display());
+            let saved =
+                args.resume.then(|| Run::saved_in(&output::home_of(&folder))?.with_context(no_run));
+            let (saved, settings) = (saved.transpose()?, args.settings.clone().settled()?);
+            let mut run = match &saved {
+                Some(saved) => saved.resumed_with(&settings, matches, ranks.count())?,
+                None => Run::new(settings, date, ranks.count()),
+            };
+            run.settings.recompute &= !args.no_recompute;
+            run.settings.validate(ranks.count())?;
+            Ok(Self { folder: folder.clone(), run, saved })
+        })
+    }
+}
 
 pub struct Inputs {
     pub folder: PathBuf,
     pub run: Run,
-    pub resumes: bool,
+    pub saved: Option<Run>,
     pub source: Model,
     pub encoder: Encoder,
     pub data: Data,
+    pub order: Order,
+    /// Every file that is read.
+    pub files: Vec<PathBuf>,
 }
 
 /// An adapter names the model, unless `--model` does, or a saved run.
@@ -41,86 +76,69 @@ fn open_model(run: &mut Run, is_model_named: bool) -> Result<Model> {
         settings.revision = settings.revision.take().or(revision.map(str::to_owned));
         crate::flags::settle_name(&mut settings.model)?;
     }
-    let base = ModelFiles::open_at(
-        &settings.model,
-        run.commit.as_deref().or(settings.revision.as_deref()),
-    )?;
+    let base = run.open_base()?;
     run.commit = base.commit().map(str::to_owned);
-    let model = Model::new(base, adapter)?;
-    settings.lora(&model).map_or(Ok(()), |lora| model.config.check_lora(&lora))?;
+    let mut model = Model::new(base, adapter)?;
+    if !is_model_named {
+        model.require_adapters_own_base("--model")?;
+    }
+    token_rows::add_tokens(run, &mut model)?;
+    run.settings.lora(&model).map_or(Ok(()), |lora| model.config.check_lora(&lora))?;
     Ok(model)
 }
 
-fn new_run(settings: Settings, date: NaiveDate, ranks: usize) -> Run {
-    Run {
-        format: Some(crate::format::LATEST),
-        micro_batches: settings.grad_accum * ranks,
-        settings,
-        data_fingerprint: 0,
-        date: Some(date),
-        commit: None,
-        model_fingerprints: None,
-        held_out_fingerprint: None,
-        finished_steps: None,
-    }
-}
-
 impl Inputs {
-    pub fn read(args: &Args, matches: &ArgMatches, ranks: &Ranks) -> Result<Self> {
-        if !ranks.leads() {
-            console::silence();
-        }
-        let day = ranks.of_leader(crate::today().num_days_from_ce().into())?;
-        let date =
-            NaiveDate::from_num_days_from_ce_opt(day as i32).context("the date is invalid")?;
-        ranks.leader_first(|| Self::read_alone(args, matches, date, ranks.count()))
-    }
-
-    fn read_alone(
-        args: &Args,
-        matches: &ArgMatches,
-        date: NaiveDate,
-        ranks: usize,
-    ) -> Result<Self> {
-        let (folder, settings, trains) =
-            (args.output.clone(), args.settings.clone().settled()?, args.preview.is_none());
-        let no_run = || format!("there is no run to resume: {} has no {RUN}", folder.display());
-        let saved =
-            args.resume.then(|| Run::saved_in(&folder)?.with_context(no_run)).transpose()?;
-        let mut run = match &saved {
-            Some(saved) => Run {
-                settings: settings.resuming(&saved.settings, matches, ranks)?,
-                ..saved.clone()
-            },
-            None => new_run(settings, date, ranks),
-        };
-        run.settings.validate(ranks)?;
+    /// All that a preview needs.
+    pub fn read(request: Request, args: &Args, matches: &ArgMatches) -> Result<Self> {
+        let Request { folder, mut run, saved } = request;
         let source = open_model(&mut run, saved.is_some() || is_given(matches, "model"))?;
-        match &saved {
-            _ if !trains => {}
-            Some(saved) => saved.require_checkpoint(&folder)?,
-            None => output::check_free(&folder, &run.settings, args.overwrite)?,
-        }
-
+        let mut files = [
+            source.inputs(),
+            run.settings.reading.template_files(),
+            Vec::from_iter(args.config.clone()),
+        ]
+        .concat();
+        let require_free = |files: &[PathBuf]| match args.preview {
+            None => output::require_free(&folder, files, args.overwrite || args.resume).map(drop),
+            Some(_) => Ok(()),
+        };
+        // Once before the data, which may take long to read.
+        require_free(&files)?;
         let encoder = Encoder::new(&source, &run.settings.reading, run.format()?)?;
         let data = run.load_data(&encoder)?;
-        plan_steps(&mut run, data.training.len())?;
-        let mut inputs = Self { folder, run, resumes: saved.is_some(), source, encoder, data };
-        inputs.warn();
-        if trains {
-            // Before the weights are even fetched.
-            memory::check(&inputs, ranks, args.max_memory)?;
-            inputs.identify()?;
-            saved.map_or(Ok(()), |saved| inputs.run.require_same(&saved, &inputs.folder))?;
-        }
+        files.extend(data.files.iter().cloned());
+        require_free(&files)?;
+
+        let order =
+            defaults::choose_length(&mut run, data.training.len(), data.total, saved.is_none())?;
+        defaults::choose_schedule(&mut run)?;
+        let inputs = Self { folder, run, saved, source, encoder, data, order, files };
+        inputs.describe();
         Ok(inputs)
+    }
+
+    /// Fits the run to the memory, and only then fetches the weights and reads what depends on them.
+    pub fn complete(&mut self, args: &Args, matches: &ArgMatches, ranks: &Ranks) -> Result<()> {
+        let limits = memory::Limits::new(args, matches, &self.run.settings, ranks)?;
+        memory::fit(self, &limits)?;
+        ranks.leader_first(|| self.identify())?;
+        if self.saved.is_none() {
+            token_rows::train_untrained_ones(self)?;
+            defaults::choose_rate(self)?;
+        }
+        // The rows of untrained tokens may have added to it.
+        memory::fit(self, &limits)?.show(&limits);
+        self.run.name()?;
+        self.saved.as_ref().map_or(Ok(()), |saved| self.run.require_same(saved, &self.folder))
     }
 
     fn identify(&mut self) -> Result<()> {
         if !self.run.format()?.allows_spare_tensors() {
             self.source.check_weights()?;
         }
-        self.run.model_fingerprints = Some(self.source.fingerprints()?);
+        let [config, base, weights] = self.source.fingerprints()?;
+        (self.run.model_fingerprints, self.run.base_fingerprint) =
+            (Some([config, weights]), Some(base));
         self.run.data_fingerprint = self.data.training.fingerprint()?;
         self.run.held_out_fingerprint = Some(self.data.held_out.fingerprint()?);
         Ok(())
@@ -131,7 +149,29 @@ impl Inputs {
         self.encoder.template.as_ref().ok().filter(|_| self.data.has_chats)
     }
 
-    fn warn(&self) {
+    /// The template that asks the model as it is taught, unless that is its own.
+    pub fn template_to_save(&self) -> Result<Option<Sources>> {
+        let (choice, data) = (self.run.settings.reading.chat_template.as_deref(), &self.data);
+        let is_bare = match choice {
+            Some(choice) => choice == NO_TEMPLATE,
+            None => data.has_bare_prompts && !data.has_chats,
+        };
+        if is_bare {
+            return Sources::chosen(NO_TEMPLATE, &self.encoder.vocabulary).map(Some);
+        }
+        let template = self
+            .encoder
+            .template
+            .as_ref()
+            .ok()
+            .filter(|_| choice.is_some() || data.defaults.description().is_some());
+        Ok(template.map(|template| data.defaults.applied_to(&template.sources)))
+    }
+
+    fn describe(&self) {
+        if let Some(shared) = self.data.defaults.description() {
+            say!("template: all the chats share {shared}, which the saved template will assume");
+        }
         let vocabulary = &self.encoder.vocabulary;
         let ends = match self.template() {
             Some(template) => !matches!(template.turn_end(vocabulary), Ok(None)),
@@ -140,32 +180,15 @@ impl Inputs {
         if !ends {
             note!("warning: no special token ends an answer, so the model will not learn to stop");
         }
-        let (longest, context) =
-            (self.data.training.longest(), self.source.config.max_position_embeddings());
+        let config = &self.source.config;
+        let (longest, context) = (self.data.training.longest(), config.max_position_embeddings());
         if longest > context {
             note!("warning: an example has {longest} tokens, and the model was made for {context}");
         }
+        if config.attention_dropout() > 0.0 {
+            note!(
+                "warning: msamp trains without the config's `attention_dropout`, which changes no prediction"
+            );
+        }
     }
-}
-
-/// Turns `--epochs` into steps, and says how much of the data they see.
-fn plan_steps(run: &mut Run, examples: usize) -> Result<()> {
-    let (per_step, settings) = (run.micro_batches * run.settings.batch_size, &mut run.settings);
-    if let Some(epochs) = settings.epochs {
-        settings.steps = (epochs * examples as f64 / per_step as f64).ceil() as usize;
-    }
-    let seen = settings.steps.checked_mul(per_step).filter(|&seen| seen < usize::MAX);
-    let seen = seen.context("there are more steps than can be counted")?;
-    ensure!(per_step <= 1 << 24, "a step of {per_step} examples is more than 16777216");
-    let plan = format!("{} of {}", counted(settings.steps, "step"), counted(per_step, "example"));
-    if seen < examples {
-        let epoch = examples.div_ceil(per_step);
-        say!(
-            "run: {plan}, which see {} of the data; --epochs 1 would take {epoch}",
-            percent(seen, examples)
-        );
-    } else {
-        say!("run: {plan}, which see all of the data, {:.1} times", seen as f64 / examples as f64);
-    }
-    settings.schedule().map(drop)
 }

@@ -1,11 +1,13 @@
 //! The flags that describe adapters.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result};
 use msamp::models::Lora;
 use serde::{Deserialize, Serialize};
 
-use crate::adapter::Adapter;
 use crate::flags::{count, fraction, positive};
+use crate::model::Model;
 
 /// The fields that an older run lacks are optional, or have serde's `default`.
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
@@ -44,6 +46,10 @@ pub struct LoraFlags {
     #[arg(long, value_name = "IDS", value_delimiter = ',')]
     #[serde(default)]
     pub trainable_tokens: Vec<u32>,
+    /// The tokens whose embeddings and rows of the head must train, which the run finds by itself.
+    #[arg(skip)]
+    #[serde(default)]
+    token_rows: BTreeSet<u32>,
     /// Go on from this adapter, over the model that it names unless --model is given
     #[arg(long, value_name = "ID_OR_DIR", conflicts_with_all = ["lora_rank", "lora_alpha", "lora_targets", "lora_rank_pattern", "lora_alpha_pattern", "dora", "modules_to_save", "trainable_tokens"])]
     pub adapter: Option<String>,
@@ -91,16 +97,20 @@ impl LoraFlags {
             || !self.lora_targets.is_empty() && self.lora_targets != ["all-linear"]
     }
 
-    /// The `saved` adapters, or else new ones.
-    pub fn lora(&self, saved: Option<&Adapter>, seed: u64) -> Option<Lora> {
-        let lora = match saved {
+    pub fn train_rows_of(&mut self, ids: impl IntoIterator<Item = u32>) {
+        self.token_rows.extend(ids);
+    }
+
+    /// The adapters that `model` has, or else new ones.
+    pub fn lora(&self, model: &Model, seed: u64) -> Option<Lora> {
+        let lora = match &model.adapter {
             Some(saved) => saved.lora.clone(),
-            None => self.new_lora(self.lora_rank?).seed(seed),
+            None => self.new_lora(self.lora_rank?, model.config.tie_word_embeddings()).seed(seed),
         };
         Some(self.lora_dropout.into_iter().fold(lora, Lora::dropout))
     }
 
-    fn new_lora(&self, rank: usize) -> Lora {
+    fn new_lora(&self, rank: usize, is_tied: bool) -> Lora {
         let mut lora = Lora::new(rank, self.lora_alpha.unwrap_or(2.0 * rank as f64))
             .rank_pattern(self.lora_rank_pattern.clone())
             .alpha_pattern(self.lora_alpha_pattern.clone())
@@ -109,8 +119,20 @@ impl LoraFlags {
         if self.names_its_layers() {
             lora = lora.targets(trimmed(&self.lora_targets));
         }
-        if !self.trainable_tokens.is_empty() {
-            lora = lora.trainable_tokens(self.trainable_tokens.clone());
+        // A layer that trains already needs no rows apart.
+        let rows_of = |layer: &str| {
+            let trains = trimmed(&self.lora_targets)
+                .chain(trimmed(&self.modules_to_save))
+                .any(|name| name.ends_with(layer));
+            self.token_rows.iter().copied().filter(move |_| !trains)
+        };
+        let more = rows_of("embed_tokens").filter(|id| !self.trainable_tokens.contains(id));
+        let embeddings: Vec<_> = self.trainable_tokens.iter().copied().chain(more).collect();
+        if !embeddings.is_empty() {
+            lora = lora.trainable_tokens(embeddings);
+        }
+        if !is_tied && rows_of("lm_head").next().is_some() {
+            lora = lora.trainable_tokens_of("lm_head", rows_of("lm_head"));
         }
         lora
     }

@@ -1,18 +1,23 @@
-//! Whether a run fits the machine, and if not, the flags with which it would.
+//! Fitting a run to the machine: by the measures that leave its result as it is, or else by naming the flags
+//! with which it would fit.
+
+use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-
-use super::args::Settings;
-use super::inputs::Inputs;
-use crate::console::{note, say};
-use crate::data::Shuffle;
-use crate::device::{Room, open_device};
+use clap::ArgMatches;
 use msamp::OptLevel;
 use msamp::models::Training;
 
+use super::args::{Args, Settings, is_given};
+use super::defaults::announce;
+use super::inputs::Inputs;
+use super::ranks::Ranks;
+use crate::console::{note, say};
+use crate::device::{Room, open_device};
+
 const GIB: f64 = (1u64 << 30) as f64;
-/// The micro-batches among which the estimate looks for the largest.
-const BATCHES_ESTIMATED: usize = 10_000;
+/// The examples among whose micro-batches the estimate looks for the largest.
+const EXAMPLES_ESTIMATED: usize = 200_000;
 
 /// Changes the settings, and gives the flags that would.
 type Saving = fn(&mut Settings) -> String;
@@ -58,21 +63,79 @@ fn switch(setting: &mut bool, flag: &str) -> String {
     flag.to_owned()
 }
 
+/// The memory that every rank has, and what the run may do to fit it.
+pub struct Limits {
+    room: Option<Room>,
+    /// Whether `--max-memory` has set the room.
+    is_given: bool,
+    ranks: usize,
+    may_recompute: bool,
+    may_divide_steps: bool,
+}
+
+impl Limits {
+    pub fn new(
+        args: &Args,
+        matches: &ArgMatches,
+        settings: &Settings,
+        ranks: &Ranks,
+    ) -> Result<Self> {
+        let given = args.max_memory.map(|gib| Room { total: gib * GIB, free: gib * GIB });
+        let room = given.or(Room::on(&open_device(&settings.device)?));
+        let least = |bytes: Option<f64>| {
+            Ok::<_, anyhow::Error>(
+                ranks
+                    .gather(bytes.unwrap_or(f64::INFINITY))?
+                    .into_iter()
+                    .fold(f64::INFINITY, f64::min),
+            )
+        };
+        let room = Room {
+            total: least(room.map(|room| room.total))?,
+            free: least(room.map(|room| room.free))?,
+        };
+        let is_batch_given = is_given(matches, "batch_size") || is_given(matches, "grad_accum");
+        Ok(Self {
+            room: room.total.is_finite().then_some(room),
+            is_given: given.is_some(),
+            ranks: ranks.count(),
+            may_recompute: !args.no_recompute,
+            may_divide_steps: !args.resume && !is_batch_given && !settings.step_in_backward,
+        })
+    }
+}
+
 struct Estimator<'a> {
     inputs: &'a Inputs,
     ranks: usize,
-    /// In the largest micro-batch of the run's own size, and in the longest example.
-    tokens: [usize; 2],
+    /// The most tokens in a micro-batch, by its examples.
+    tokens: BTreeMap<usize, usize>,
 }
 
-impl Estimator<'_> {
+impl<'a> Estimator<'a> {
+    fn new(inputs: &'a Inputs, ranks: usize) -> Result<Self> {
+        let (run, data) = (&inputs.run, &inputs.data.training);
+        let (mut order, size) = (run.order(data.len())?, run.settings.batch_size);
+        let steps = run.settings.steps().min(EXAMPLES_ESTIMATED.div_ceil(order.seen_in(1)));
+        let mut tokens =
+            BTreeMap::from([size, size.div_ceil(2), 1].map(|size| (size, data.longest())));
+        for examples in (0..steps).map(|done| order.step(done)) {
+            for (&size, most) in &mut tokens {
+                let batches = examples
+                    .chunks(size)
+                    .map(|batch| batch.iter().map(|&index| data.positions(index)).sum());
+                *most = batches.fold(*most, usize::max);
+            }
+        }
+        Ok(Self { inputs, ranks, tokens })
+    }
+
     /// One process's peak bytes.
     fn bytes(&self, settings: &Settings) -> Result<f64> {
         let Inputs { source, run, .. } = self.inputs;
         let config = &source.config;
         let level = if settings.f32 { OptLevel::O0 } else { settings.opt_level.parse()? };
-        let is_resized = settings.batch_size != run.settings.batch_size;
-        let mut training = Training::new(level, self.tokens[usize::from(is_resized)]);
+        let mut training = Training::new(level, self.tokens[&settings.batch_size]);
         training.options.second_moment_8bit = settings.second_moment_8bit;
         training.options.factored = settings.factored;
         training.options.step_in_backward = settings.step_in_backward;
@@ -82,7 +145,7 @@ impl Estimator<'_> {
         training.weights_in_f16 = settings.has_f16_weights();
         training.recompute = settings.recompute;
         // A resumed run keeps its micro-batches on any number of ranks.
-        training.accumulates = if self.inputs.resumes {
+        training.accumulates = if self.inputs.saved.is_some() {
             run.micro_batches > self.ranks
         } else {
             settings.grad_accum > 1
@@ -107,7 +170,7 @@ impl Estimator<'_> {
     /// without the most lossy of them would do.
     fn advice(&self, limit: f64) -> String {
         // A saved run can change only the first.
-        let usable = if self.inputs.resumes { 1 } else { SAVINGS.len() };
+        let usable = if self.inputs.saved.is_some() { 1 } else { SAVINGS.len() };
         let tried = (1..1usize << usable).filter_map(|chosen| {
             let mut settings = self.inputs.run.settings.clone();
             let savings = SAVINGS.iter().enumerate().filter(|(bit, _)| chosen >> bit & 1 == 1);
@@ -122,42 +185,107 @@ impl Estimator<'_> {
             }
             least = least.min(bytes);
         }
-        format!("No flags bring it under {:.1} GiB", least / GIB)
+        let shorter = if self.inputs.saved.is_some() {
+            ""
+        } else {
+            ", but for a smaller model or a --seq-len that cuts the records"
+        };
+        format!("No flags bring it under {:.1} GiB{shorter}", least / GIB)
+    }
+
+    /// The run's settings, then with recomputation, and then with ever smaller micro-batches too.
+    fn lossless_choices(&self, limits: &Limits) -> Vec<Settings> {
+        let given = &self.inputs.run.settings;
+        let recomputing =
+            Settings { recompute: given.recompute || limits.may_recompute, ..given.clone() };
+        let sizes = self
+            .tokens
+            .keys()
+            .rev()
+            .filter(|&&size| size == given.batch_size || limits.may_divide_steps);
+        let divided = sizes.map(|&batch_size| {
+            let grad_accum = given.grad_accum * given.batch_size / batch_size;
+            Settings { batch_size, grad_accum, ..recomputing.clone() }
+        });
+        [given.clone()].into_iter().chain(divided).collect()
     }
 }
 
-/// Shows the estimate. It fails if the run cannot fit, and warns if others have taken the room.
-pub fn check(inputs: &Inputs, ranks: usize, max_gib: Option<f64>) -> Result<()> {
-    let (settings, data) = (&inputs.run.settings, &inputs.data.training);
-    let (device, mut order) =
-        (open_device(&settings.device)?, Shuffle::new(data.len(), settings.seed));
-    let size = |index| {
-        order.batch(index, settings.batch_size).iter().map(|&own| data.positions(own)).sum()
-    };
-    let batches = BATCHES_ESTIMATED.min(settings.steps * inputs.run.micro_batches);
-    let tokens = [(0..batches).map(size).max().unwrap_or(0), data.longest()];
-    let estimator = Estimator { inputs, ranks, tokens };
-    let bytes = estimator.bytes(settings)?;
-    let each = if ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
-    let bound = if device.is_cpu() { "about" } else { "likely more than" };
-    say!("memory: {bound} {:.2} GiB at the peak{each}", bytes / GIB);
+pub struct Estimate {
+    bytes: f64,
+    is_exact: bool,
+    /// For a run that others have left too little room for.
+    advice: Option<String>,
+}
 
-    let given = max_gib.map(|gib| Room { total: gib * GIB, free: gib * GIB });
-    let Some(Room { total, free }) = given.or_else(|| Room::on(&device)) else { return Ok(()) };
-    // With no steps, there is no optimizer state and no gradient.
-    if (settings.steps == 0 && given.is_none()) || bytes <= free {
-        return Ok(());
+impl Estimate {
+    fn amount(&self) -> String {
+        format!(
+            "{} {:.2} GiB",
+            if self.is_exact { "about" } else { "likely more than" },
+            self.bytes / GIB
+        )
     }
-    let (needed, advice) = (bytes / GIB, estimator.advice(free));
-    if bytes > total {
-        let limit = if given.is_some() { "--max-memory is" } else { "this process has room for" };
+
+    pub fn show(&self, limits: &Limits) {
+        let each = if limits.ranks > 1 {
+            format!(", on each of {} ranks", limits.ranks)
+        } else {
+            String::new()
+        };
+        say!("memory: {} at the peak{each}", self.amount());
+        if let Some((advice, room)) = self.advice.as_ref().zip(limits.room) {
+            note!(
+                "warning: only {:.1} GiB are free now, so the run may be ended. {advice}",
+                room.free / GIB
+            );
+        }
+    }
+}
+
+/// Takes the first of the lossless measures with which the run fits what is free. It fails if the run cannot fit.
+pub fn fit(inputs: &mut Inputs, limits: &Limits) -> Result<Estimate> {
+    let (estimator, given) = (Estimator::new(inputs, limits.ranks)?, &inputs.run.settings);
+    let mut estimate =
+        Estimate { bytes: estimator.bytes(given)?, is_exact: given.device == "cpu", advice: None };
+    // With no steps, there is no optimizer state and no gradient.
+    let Some(Room { total, free }) = limits.room.filter(|_| given.steps() > 0 || limits.is_given)
+    else {
+        return Ok(estimate);
+    };
+    let (needed, mut chosen) = (estimate.bytes, given.clone());
+    for settings in estimator.lossless_choices(limits) {
+        let bytes = estimator.bytes(&settings)?;
+        if estimate.bytes > free && bytes < estimate.bytes {
+            (estimate.bytes, chosen) = (bytes, settings);
+        }
+    }
+    let limit = if limits.is_given { "--max-memory is" } else { "this process has room for" };
+    estimate.advice = (estimate.bytes > free).then(|| estimator.advice(free));
+    if let Some(advice) = estimate.advice.as_ref().filter(|_| estimate.bytes > total) {
         let otherwise =
-            if given.is_some() { "" } else { ". To try it as it is, raise --max-memory" };
+            if limits.is_given { "" } else { ". To try it as it is, raise --max-memory" };
         bail!(
-            "the run needs {bound} {needed:.1} GiB, and {limit} {:.1}. {advice}{otherwise}",
+            "the run needs {}, and {limit} {:.1}. {advice}{otherwise}",
+            estimate.amount(),
             total / GIB
         );
     }
-    note!("warning: only {:.1} GiB are free now, so the run may be ended. {advice}", free / GIB);
-    Ok(())
+    let recomputes = (chosen.recompute != given.recompute).then(|| "--recompute".to_owned());
+    let divides = (chosen.batch_size != given.batch_size)
+        .then(|| format!("--batch-size {} --grad-accum {}", chosen.batch_size, chosen.grad_accum));
+    let flags = Vec::from_iter(recomputes.into_iter().chain(divides)).join(" ");
+    if !flags.is_empty() {
+        announce(
+            flags,
+            format!(
+                "the run would need {:.2} GiB, and {limit} {:.2}. This changes at most the rounding",
+                needed / GIB,
+                free / GIB
+            ),
+        );
+    }
+    inputs.run.micro_batches = inputs.run.micro_batches * given.batch_size / chosen.batch_size;
+    inputs.run.settings = chosen;
+    Ok(estimate)
 }

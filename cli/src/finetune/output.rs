@@ -1,121 +1,126 @@
-//! The output folder: whose run it holds, and the run's metrics.
+//! The folder of a run. One that replaces another works beside it, in `next-run`, until it is whole.
 
-use std::fs::{self, File};
-use std::io::{Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize};
 
-use super::args::Settings;
-use super::run::{RUN, Run};
-use crate::folder::{self, is_same};
+use crate::console::quoted;
+use crate::destination::{Contents, Folder};
+use crate::folder::{self, BEST, BEST_SCORE, CHECKPOINT, NEXT_RUN, RUN};
 
-const METRICS: &str = "metrics.jsonl";
-pub const CHECKPOINT: &str = "checkpoint.safetensors";
-pub const PLOT: &str = "loss.svg";
-/// The folder of the weights with the lowest held-out loss, and the file in it that says which they are.
-pub const BEST: &str = "best";
-pub const BEST_SCORE: &str = "best.json";
-
+/// What `best.json` holds.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Best {
     pub step: usize,
     pub held_out_loss: f64,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Metrics {
-    pub step: usize,
-    /// `None` where the value is not finite, which JSON cannot say.
-    pub loss: Option<f64>,
-    pub grad_norm: Option<f64>,
-    pub lr: f64,
-    pub skipped: bool,
-    /// Of a step that `--step-in-backward` cut short: the layers that it had updated.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub updated_layers: Option<usize>,
-    pub tokens: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub held_out_loss: Option<f64>,
+impl Best {
+    pub fn saved_in(home: &Path) -> Result<Option<Self>> {
+        folder::read_json(&home.join(BEST).join(BEST_SCORE))
+    }
+
+    pub fn save(self, home: &Path) -> Result<()> {
+        folder::write_json(&home.join(BEST).join(BEST_SCORE), &self)
+    }
 }
 
-/// The files of a run. The checkpoint is first, so that clearing never leaves it without the rest.
-fn own_files() -> impl Iterator<Item = &'static str> {
-    [CHECKPOINT].into_iter().chain(folder::model_files()).chain([PLOT, METRICS, RUN])
+/// Where the latest run of `output` has its files.
+pub fn home_of(output: &Path) -> PathBuf {
+    Some(output.join(NEXT_RUN)).filter(|next| next.join(RUN).exists()).unwrap_or(output.to_owned())
 }
 
-fn best_files() -> impl Iterator<Item = &'static str> {
-    [BEST_SCORE].into_iter().chain(folder::model_files())
-}
-
-/// Fails if starting a new run in `folder` would destroy something.
-pub fn check_free(folder: &Path, settings: &Settings, overwrite: bool) -> Result<()> {
-    ensure!(folder.is_dir() || !folder.exists(), "--output {} is not a folder", folder.display());
-    let best = folder.join(BEST);
-    let is_source = |source: &String| is_same(source, folder) || is_same(source, &best);
-    ensure!(
-        !is_source(&settings.model) && !settings.adapters.adapter.iter().any(is_source),
-        "--output is the model's own folder: choose another"
-    );
-    let mut all =
-        own_files().map(|name| folder.join(name)).chain(best_files().map(|name| best.join(name)));
-    match all.find(|path| path.exists()) {
-        Some(file) if !overwrite => bail!(
+/// Fails if a run in `output` would destroy something. It gives whether there is one to replace.
+pub fn require_free(output: &Path, inputs: &[PathBuf], may_replace: bool) -> Result<bool> {
+    let (old, next) = (Contents::of_run(output)?, output.join(NEXT_RUN));
+    old.require_replaceable(inputs)?;
+    let unfinished = next_contents(&next)?;
+    unfinished.require_replaceable(inputs)?;
+    match old.first().or(unfinished.first()) {
+        Some(file) if !may_replace => bail!(
             "{} already exists: pass --resume to continue that run, --overwrite to replace it, or another --output",
             file.display()
         ),
-        _ => Ok(()),
+        found => Ok(found.is_some()),
     }
 }
 
-/// A folder that this process has to itself.
+fn next_contents(next: &Path) -> Result<Contents> {
+    anyhow::ensure!(
+        !next.is_symlink(),
+        "{} is a link, where a run needs a folder of its own: move it",
+        next.display()
+    );
+    Contents::of_run(next)
+}
+
+/// The folders that this process has to itself.
 pub struct Output {
-    pub history: Vec<Metrics>,
-    pub best: Option<Best>,
-    metrics: File,
-    _lock: File,
+    target: Folder,
+    next: Option<Folder>,
 }
 
 impl Output {
-    /// Keeps the metrics of the first `steps_done` steps, or clears the folder for a new run.
-    pub fn open(folder: &Path, run: &Run, steps_done: Option<usize>) -> Result<Self> {
-        let cannot_write = || format!("cannot write to {}", folder.display());
-        fs::create_dir_all(folder).with_context(cannot_write)?;
-        let lock = File::create(folder.join(".lock")).with_context(cannot_write)?;
-        ensure!(
-            !matches!(lock.try_lock(), Err(fs::TryLockError::WouldBlock)),
-            "another run is writing to {}",
-            folder.display()
-        );
-        if steps_done.is_none() {
-            folder::remove(folder, own_files())?;
-            folder::remove_shards(folder)?;
-            folder::remove(&folder.join(BEST), best_files())?;
-            // It stays if it has files of the user's.
-            let _ = fs::remove_dir(folder.join(BEST));
-        }
-        run.save(folder)?;
-        let mut metrics =
-            File::options().read(true).append(true).create(true).open(folder.join(METRICS))?;
-        let mut text = String::new();
-        metrics.read_to_string(&mut text)?;
-        let lines = text
-            .split_inclusive('\n')
-            .take(steps_done.unwrap_or(0))
-            .filter(|line| line.ends_with('\n'));
-        let kept = lines.map_while(|line| {
-            Some((serde_json::from_str::<Metrics>(line).ok()?, line.len() as u64))
-        });
-        let (history, lengths): (Vec<_>, Vec<_>) = kept.unzip();
-        metrics.set_len(lengths.iter().sum())?;
-        let best = folder::read_json(&folder.join(BEST).join(BEST_SCORE))?;
-        Ok(Self { history, best, metrics, _lock: lock })
+    /// Checks again under the lock, since another run may have come first.
+    pub fn for_new_run(output: &Path, inputs: &[PathBuf], overwrite: bool) -> Result<Self> {
+        let target = Folder::lock(output, Contents::of_run)?;
+        let replaces = require_free(output, inputs, overwrite)?;
+        let next =
+            replaces.then(|| Folder::lock(&output.join(NEXT_RUN), next_contents)).transpose()?;
+        Ok(Self { target, next })
     }
 
-    pub fn record(&mut self, metrics: Metrics) -> Result<()> {
-        let line = serde_json::to_string(&metrics)? + "\n";
-        self.history.push(metrics);
-        self.metrics.write_all(line.as_bytes()).with_context(|| format!("cannot write {METRICS}"))
+    /// It ends any swap that a kill has cut short.
+    pub fn of_saved_run(output: &Path) -> Result<Self> {
+        let has_files = |folder: &Path| folder.join(RUN).exists() || Folder::is_in_swap(folder);
+        let next = output.join(NEXT_RUN);
+        if !has_files(output) && !has_files(&next) {
+            bail!("there is no run to resume: {} has no {RUN}", output.display());
+        }
+        let target = Folder::lock(output, Contents::of_run)?;
+        let next = next.exists().then(|| Folder::lock(&next, next_contents)).transpose()?;
+        let mut output = Self { target, next };
+        if let Some(left_over) = output.next.take_if(|next| !next.path.join(RUN).exists()) {
+            left_over.discard()?;
+        }
+        Ok(output)
+    }
+
+    /// Where the run's files are written.
+    pub fn home(&self) -> &Folder {
+        self.next.as_ref().unwrap_or(&self.target)
+    }
+
+    /// What to tell the user of a run that is not yet in its place.
+    pub fn notice(&self) -> Option<String> {
+        let (next, target) = (quoted(&self.next.as_ref()?.path), quoted(&self.target.path));
+        Some(format!(
+            "output: the run works in {next}, and replaces what {target} holds once it is whole"
+        ))
+    }
+
+    pub fn is_aside(&self) -> bool {
+        self.next.is_some()
+    }
+
+    /// Puts a run that is whole in the place of the one that it replaces.
+    pub fn settle(&mut self) -> Result<()> {
+        self.next.take().map_or(Ok(()), |next| self.target.take_over(&next))
+    }
+}
+
+/// A failed run that has nothing to go on from must not hide the old one from `--resume`.
+impl Drop for Output {
+    fn drop(&mut self) {
+        let Some(next) = &self.next else { return };
+        let is_of_use =
+            |name: &String| name == CHECKPOINT || !name.contains('/') && folder::is_weights(name);
+        let has_learned =
+            Best::saved_in(&next.path).is_ok_and(|best| best.is_some_and(|best| best.step > 0));
+        let is_empty = next.contents().is_ok_and(|contents| !contents.ours.iter().any(is_of_use));
+        if is_empty && !has_learned && !Folder::is_in_swap(&next.path) {
+            let _ = next.discard();
+        }
     }
 }

@@ -5,8 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::output::Metrics;
-use crate::console::note;
+use super::inputs::Inputs;
+use super::metrics::Metrics;
+use crate::console::{note, say};
+
+/// The first step sets the optimizer up, so the time is judged by the second, unless one takes longer than this.
+const LONG_STEP: Duration = Duration::from_secs(30);
 
 pub struct Progress {
     bar: ProgressBar,
@@ -14,19 +18,60 @@ pub struct Progress {
     /// Of the steps alone, without scoring and saving.
     time: Duration,
     tokens: usize,
+    /// All that is to do, until its time has been told: the tokens of the steps, and the time of the scoring.
+    untold: Option<(f64, Duration)>,
+}
+
+fn roughly(seconds: f64) -> String {
+    match seconds {
+        ..90.0 => format!("{:.0} s", seconds.max(1.0)),
+        ..5400.0 => format!("{:.0} min", seconds / 60.0),
+        _ => format!("{:.1} h", seconds / 3600.0),
+    }
 }
 
 impl Progress {
-    pub fn new(done: usize, steps: usize) -> Result<Self> {
+    /// `scoring` is the time of one pass over the held-out data.
+    pub fn new(
+        Inputs { run, data, order, .. }: &Inputs,
+        done: usize,
+        scoring: Duration,
+    ) -> Result<Self> {
+        let (steps, data) = (run.settings.steps(), &data.training);
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
         bar.reset_eta();
-        Ok(Self { bar, steps, time: Duration::ZERO, tokens: 0 })
+        let passes = (order.seen_in(steps) - order.seen_in(done)) as f64 / data.len() as f64;
+        let scorings =
+            run.settings.eval_every.map_or(1, |every| steps.div_ceil(every) - done / every);
+        let untold = Some((
+            passes * data.token_count() as f64,
+            scoring.saturating_mul(scorings.try_into().unwrap_or(u32::MAX)),
+        ));
+        Ok(Self { bar, steps, time: Duration::ZERO, tokens: 0, untold })
+    }
+
+    /// Once, after a step that took `time`.
+    fn tell_time(&mut self, metrics: &Metrics, time: Duration) {
+        let is_telling =
+            self.tokens > metrics.tokens || time > LONG_STEP || metrics.step == self.steps;
+        if let Some((tokens, scoring)) = self.untold.take_if(|_| is_telling) {
+            let seconds =
+                tokens * time.as_secs_f64() / metrics.tokens as f64 + scoring.as_secs_f64();
+            self.bar.suspend(|| {
+                say!(
+                    "time: about {} is expected, by the speed of step {}",
+                    roughly(seconds),
+                    metrics.step
+                )
+            });
+        }
     }
 
     pub fn show(&mut self, metrics: &Metrics, time: Duration) {
         self.time += time;
         self.tokens += metrics.tokens;
+        self.tell_time(metrics, time);
         let speed = self.tokens as f64 / self.time.as_secs_f64();
         let skipped = if metrics.skipped { " (skipped)" } else { "" };
         let message =

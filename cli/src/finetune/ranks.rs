@@ -26,11 +26,15 @@ impl Ranks {
         self.rank() == 0
     }
 
-    /// The sum of every rank's `value`.
-    pub fn sum(&self, value: f64) -> Result<f64> {
-        let Some(group) = &self.group else { return Ok(value) };
+    /// Every rank's `value`.
+    pub fn gather(&self, value: f64) -> Result<Vec<f64>> {
+        let Some(group) = &self.group else { return Ok(vec![value]) };
         let all = group.all_gather(&value.to_le_bytes())?;
-        all.iter().map(|bytes| Ok(f64::from_le_bytes(bytes[..].try_into()?))).sum()
+        all.iter().map(|bytes| Ok(f64::from_le_bytes(bytes[..].try_into()?))).collect()
+    }
+
+    pub fn sum(&self, value: f64) -> Result<f64> {
+        Ok(self.gather(value)?.into_iter().sum())
     }
 
     /// Rank 0's `value`.
@@ -44,10 +48,12 @@ impl Ranks {
     }
 
     /// Runs `work` on rank 0 and then on the rest, so that a download or an error happens once.
-    pub fn leader_first<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
-        let early = self.leads().then(&work).transpose()?;
-        self.sum(0.0)?;
-        early.map_or_else(work, Ok)
+    pub fn leader_first<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if !self.leads() {
+            return self.sum(0.0).and_then(|_| work());
+        }
+        let done = work()?;
+        self.sum(0.0).map(|_| done)
     }
 
     /// The transport for the gradients of a model on `device`.

@@ -1,20 +1,20 @@
 //! What identifies a run, as `run.json` stores it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use chrono::NaiveDate;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::args::{Decay, Settings};
-use super::output::{BEST_SCORE, CHECKPOINT};
-use crate::console::{quoted, say};
-use crate::data::{Dataset, Encoder};
-use crate::folder::{self, ADAPTER, MODEL};
+use super::args::Settings;
+use crate::chat::Defaults;
+use crate::console::say;
+use crate::data::{Commits, Dataset, Encoder, Order};
+use crate::flags::LARGEST_COUNT;
+use crate::folder::{self, ADAPTER, BEST_SCORE, MODEL, RUN};
 use crate::format::{self, Format};
-
-pub const RUN: &str = "run.json";
+use crate::hub::{Choice, ModelFiles};
 
 /// A run of format 1 names no format, and has only the settings and the two fields after them. It
 /// keeps that format when it resumes, and with it its way of reading and splitting the data.
@@ -35,16 +35,57 @@ pub struct Run {
     pub held_out_fingerprint: Option<u32>,
     /// The steps behind the saved model, once there is one.
     pub finished_steps: Option<usize>,
+    /// Of the weights without those of `--adapter`.
+    pub base_fingerprint: Option<u32>,
+    /// Its checkpoints hold this too.
+    pub id: Option<u32>,
+    /// The held-out data that it began with, which decided what it trains on.
+    pub first_held_out: Option<Vec<PathBuf>>,
+    #[serde(default)]
+    pub data_commits: Commits,
+    #[serde(default)]
+    pub chosen: Chosen,
+}
+
+/// The settings that the run chose, where that binds it less than a flag would.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Chosen {
+    pub schedule: bool,
+    pub eval_every: bool,
 }
 
 pub struct Data {
     pub training: Dataset,
     pub held_out: Dataset,
+    /// The examples of `--data`, with those that are held out and the records that give none.
+    pub total: usize,
     pub has_chats: bool,
+    pub has_bare_prompts: bool,
     pub is_text: bool,
+    pub defaults: Defaults,
+    pub files: Vec<PathBuf>,
 }
 
 impl Run {
+    pub fn new(settings: Settings, date: NaiveDate, ranks: usize) -> Self {
+        Self {
+            format: Some(format::LATEST),
+            micro_batches: settings.grad_accum * ranks,
+            first_held_out: Some(settings.held_out_paths()),
+            settings,
+            data_fingerprint: 0,
+            date: Some(date),
+            commit: None,
+            model_fingerprints: None,
+            held_out_fingerprint: None,
+            finished_steps: None,
+            base_fingerprint: None,
+            id: None,
+            data_commits: Commits::new(),
+            chosen: Chosen::default(),
+        }
+    }
+
     pub fn saved_in(folder: &Path) -> Result<Option<Self>> {
         let path = folder.join(RUN);
         let Some(json) = folder::read_json::<Value>(&path)? else { return Ok(None) };
@@ -57,13 +98,16 @@ impl Run {
         );
         let mut run: Self = serde_json::from_value(json)
             .with_context(|| format!("{} is damaged", path.display()))?;
-        let sizes = [run.micro_batches, run.settings.batch_size, run.settings.reading.seq_len];
-        let is_whole =
-            run.format().is_ok() && sizes.iter().all(|size| (1..=1 << 24).contains(size));
+        let Settings { batch_size, reading, steps, lr, .. } = &run.settings;
+        let sizes = [run.micro_batches, *batch_size, reading.seq_len.unwrap_or(1)];
+        let is_whole = run.format().is_ok()
+            && steps.and(*lr).is_some()
+            && sizes.iter().all(|size| (1..=LARGEST_COUNT).contains(size));
         ensure!(is_whole, "{} is damaged", path.display());
         if [MODEL, ADAPTER].iter().any(|name| folder.join(name).exists()) {
-            run.finished_steps.get_or_insert(run.settings.steps);
+            run.finished_steps.get_or_insert(run.settings.steps());
         }
+        run.first_held_out.get_or_insert(run.settings.eval_data.clone());
         Ok(Some(run))
     }
 
@@ -84,76 +128,85 @@ impl Run {
         folder::write_json(&folder.join(RUN), self)
     }
 
+    /// The model without any adapter, at the commit that the run has.
+    pub fn open_base(&self) -> Result<ModelFiles> {
+        ModelFiles::open_at(
+            &self.settings.model,
+            self.commit.as_deref().or(self.settings.revision.as_deref()),
+        )
+    }
+
+    /// Of the base's weights, if the run has recorded them.
+    pub fn base_fingerprint(&self) -> Option<u32> {
+        let of_older_run =
+            self.model_fingerprints.filter(|_| self.settings.adapters.adapter.is_none());
+        self.base_fingerprint.or(of_older_run.map(|[_, weights]| weights))
+    }
+
+    pub fn order(&self, examples: usize) -> Result<Order> {
+        Ok(Order::new(
+            examples,
+            self.micro_batches * self.settings.batch_size,
+            self.settings.seed,
+            self.format()?,
+        ))
+    }
+
     /// Reads and splits the data, and prints what they are.
-    pub fn load_data(&self, encoder: &Encoder) -> Result<Data> {
-        let Settings { reading, eval_data, batch_size, .. } = &self.settings;
-        let needed = if eval_data.is_empty() { 2 } else { 1 };
-        let mut all = encoder.load(&reading.data)?.reported("data", needed)?;
-        let given = (!eval_data.is_empty())
-            .then(|| encoder.load(eval_data)?.reported("held-out data", 1))
+    pub fn load_data(&mut self, encoder: &Encoder) -> Result<Data> {
+        let (format, paths) = (self.format()?, self.settings.held_out_paths());
+        let Settings { reading, eval_split, batch_size, .. } = &self.settings;
+        let (first, commits) =
+            (self.first_held_out.clone().unwrap_or_default(), &mut self.data_commits);
+        let subset = reading.subset.as_deref();
+        let choice = Choice { subset, split: reading.split.as_deref(), usual_splits: &["train"] };
+        let selection =
+            encoder.select(&reading.data, &[&first[..], &paths].concat(), &choice, commits)?;
+        let choice =
+            Choice { subset, split: eval_split.as_deref(), usual_splits: &["validation", "test"] };
+        let for_testing = encoder.select(&paths, &[], &choice, commits)?;
+        ensure!(
+            eval_split.is_none() || for_testing.has_hub,
+            "--eval-split is for a data set on the Hub, and the data are files"
+        );
+
+        let mut all = encoder.load(&selection, "data", if first.is_empty() { 2 } else { 1 })?;
+        let given = (!paths.is_empty())
+            .then(|| encoder.load(&for_testing, "held-out data", 1))
             .transpose()?;
-        let reports: Vec<_> = [&all].into_iter().chain(&given).map(|own| &own.report).collect();
-        encoder.require_flags_used(&reports)?;
-        let held_out = match given {
-            Some(given) => given.examples,
-            None => self.format()?.hold_out(&mut all.examples, all.report.is_text(), *batch_size),
-        };
-        let (training, has_chats, is_text) =
-            (all.examples, all.report.has_chats, all.report.is_text());
+        let reports: Vec<_> =
+            [&all].into_iter().chain(&given).map(|loaded| &loaded.report).collect();
+        encoder.require_flags_used(&reports, selection.has_hub || for_testing.has_hub)?;
+        let shared = reports
+            .iter()
+            .filter_map(|report| report.defaults.clone())
+            .reduce(|one, other| one.shared_with(&other));
+        let (total, is_text) = (all.examples.len() + all.report.left_out(), all.report.is_text());
+        // A run that began without held-out data of its own never trains on those that it set aside.
+        let set_aside =
+            first.is_empty().then(|| format.hold_out(&mut all.examples, is_text, *batch_size));
+        let held_out = given
+            .map(|given| given.examples)
+            .or(set_aside)
+            .context("the run has no held-out data")?;
+        let (training, report) = (all.examples, all.report);
         say!(
             "split: {} examples ({} tokens) to train on, {} held out",
             training.len(),
             training.token_count(),
             held_out.len()
         );
-        Ok(Data { training, held_out, has_chats, is_text })
-    }
-
-    /// Fails if resuming would train again from the start, over a finished model.
-    pub fn require_checkpoint(&self, folder: &Path) -> Result<()> {
-        if self.finished_steps.is_some() && !folder.join(CHECKPOINT).exists() {
-            let flag = if folder.join(ADAPTER).exists() { "--adapter" } else { "--model" };
-            bail!(
-                "the run in {} is finished, and has no checkpoint to go on from, which --save-every \
-                 would have kept. To train its result further, pass {flag} {} and another --output",
-                folder.display(),
-                quoted(folder)
-            );
-        }
-        Ok(())
-    }
-
-    /// Fails unless this goes on with the run that was `saved`.
-    pub fn require_same(&self, saved: &Self, folder: &Path) -> Result<()> {
-        let (shown, steps) = (folder.display(), self.settings.steps);
-        ensure!(
-            self.data_fingerprint == saved.data_fingerprint,
-            "the training data is not that of the run in {shown}"
-        );
-        if let (Some(now), Some(then)) = (self.model_fingerprints, saved.model_fingerprints) {
-            for (index, part) in ["config", "weights"].into_iter().enumerate() {
-                ensure!(
-                    now[index] == then[index],
-                    "the {part} of {} changed since the run in {shown} began",
-                    self.settings.model
-                );
-            }
-        }
-        ensure!(
-            saved.settings.eval_every.is_none()
-                || self.held_out_fingerprint == saved.held_out_fingerprint,
-            "the held-out data is not that by which the run in {shown} picks its best weights"
-        );
-        ensure!(
-            self.settings.schedule == Decay::Constant || steps == saved.settings.steps,
-            "the learning rate of the run in {shown} falls over {} steps, so it cannot have {steps}",
-            saved.settings.steps
-        );
-        let finished = saved.finished_steps.unwrap_or(0);
-        ensure!(
-            steps >= finished,
-            "the model in {shown} has had {finished} steps, past --steps {steps}"
-        );
-        Ok(())
+        Ok(Data {
+            training,
+            held_out,
+            total,
+            has_chats: report.has_chats,
+            has_bare_prompts: report.has_bare_prompts && format.teaches_as_asked(),
+            is_text,
+            defaults: shared
+                .filter(|_| report.has_chats && format.teaches_as_asked())
+                .unwrap_or_default(),
+            files: selection.paths().chain(for_testing.paths()).cloned().collect(),
+        })
     }
 }

@@ -2,14 +2,13 @@ use std::path::Path;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use clap::{CommandFactory, FromArgMatches};
+use clap::CommandFactory;
 use msamp::models::{Cache, Decoder, DecoderConfig};
 use msamp::nn;
 use serde_json::Value;
 
 use super::args::Args;
-use super::inputs::Inputs;
-use super::job::{Ending, Job};
+use super::job::Ending;
 use crate::hub::ModelFiles;
 
 pub fn tiny(name: &str) -> String {
@@ -81,14 +80,16 @@ fn run(output: &Path, flags: &str, stop_after: usize) -> Result<Ending> {
             "16",
             "--lr",
             "0.02",
+            "--warmup",
+            "0",
             "--sample-tokens",
             "2",
         ]);
     }
     words.extend(flags.split_whitespace());
     let matches = Args::command().args_override_self(true).try_get_matches_from(words)?;
-    let inputs = Inputs::read(&Args::from_arg_matches(&matches)?, &matches, &Default::default())?;
-    Job::prepare(inputs, Default::default())?.run(&|done| done == stop_after)
+    let job = super::prepare(&matches, Default::default())?;
+    job.map_or(Ok(Ending::Finished), |job| job.run(&|done| done == stop_after))
 }
 
 /// The weights and the metrics of a finished run.

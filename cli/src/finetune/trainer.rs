@@ -1,14 +1,15 @@
-//! The model and its optimizer: one step, the held-out loss, and a sample.
+//! The model and its optimizer: one step, the held-out loss, and checkpoints.
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
 use super::args::Settings;
-use super::output::Metrics;
+use super::metrics::Metrics;
 use super::ranks::Ranks;
-use crate::data::{Batch, Dataset, Shuffle};
+use super::run::Run;
+use crate::data::{Batch, Dataset};
 use crate::model::Model;
 use crate::score::Score;
 use msamp::distributed::{DataParallel, FsdpAdamW};
@@ -34,7 +35,7 @@ fn load(
     varmap: &nn::VarMap,
     device: &Device,
 ) -> Result<(Decoder, Option<Adapters>)> {
-    let (files, dtype) = (source.base.pretrained(varmap)?, settings.dtype()?);
+    let (files, dtype) = (source.pretrained(varmap)?, settings.dtype()?);
     let Some(lora) = settings.lora(source) else {
         let build = || Decoder::new(&source.config, files.variables(dtype, device));
         return Ok((
@@ -61,7 +62,7 @@ impl Trainer {
         let model = model.with_recompute(settings.recompute);
 
         let params = ParamsAdamW {
-            lr: settings.lr.unwrap_or_default(),
+            lr: settings.lr(),
             beta1: settings.beta1,
             weight_decay: settings.weight_decay,
             ..Default::default()
@@ -107,20 +108,42 @@ impl Trainer {
         (self.optimizer.applied_steps() + self.optimizer.skipped_steps()) as usize
     }
 
-    /// A step of `count` micro-batches, divided among the ranks. Every scored token counts the same.
-    pub fn step(&mut self, data: &Dataset, order: &mut Shuffle, count: usize) -> Result<Metrics> {
-        let (rank, ranks) = (self.ranks.rank(), self.ranks.count());
-        let (size, step) = (self.settings.batch_size, self.steps_done());
-        let indexes = step * count..(step + 1) * count;
-        let batches = indexes.clone().map(|index| data.batch(&order.batch(index, size)));
-        let batches = batches.collect::<Result<Vec<Batch>>>()?;
-        let scored: usize = batches.iter().map(|batch| batch.scored).sum();
-        let (mut losses, share) = (Vec::new(), count * rank / ranks..count * (rank + 1) / ranks);
-        for (batch, index) in batches.iter().zip(indexes).take(share.end).skip(share.start) {
+    pub fn save_checkpoint(&self, path: &Path, run: &Run) -> Result<()> {
+        Ok(self.weights.save_checkpoint_with(&self.optimizer, path, &run.id)?)
+    }
+
+    /// Fails unless the checkpoint is that of `run`.
+    pub fn load_checkpoint(&mut self, path: &Path, run: &Run) -> Result<()> {
+        let is_its_own =
+            match self.weights.load_checkpoint_with::<Option<u32>>(&mut self.optimizer, path) {
+                Ok(id) => id == run.id,
+                // An older one has no id, and its rate is all that there is to go by.
+                Err(_) => {
+                    self.weights.load_checkpoint(&mut self.optimizer, path)?;
+                    !run.format()?.names_its_checkpoints()
+                        && self.optimizer.learning_rate() == self.settings.lr()
+                }
+            };
+        ensure!(is_its_own, "{} is the checkpoint of another run", path.display());
+        Ok(())
+    }
+
+    /// A step on `examples`, in at most `count` micro-batches that are divided among the ranks. Every scored
+    /// token counts the same.
+    pub fn step(&mut self, data: &Dataset, examples: &[usize], count: usize) -> Result<Metrics> {
+        let (rank, ranks, step) = (self.ranks.rank(), self.ranks.count(), self.steps_done());
+        let batches = examples.chunks(self.settings.batch_size).zip(step * count..);
+        let (scored, made) = (
+            data.scored(examples.iter().copied())?,
+            examples.len().div_ceil(self.settings.batch_size),
+        );
+        let (mut losses, share) = (Vec::new(), made * rank / ranks..made * (rank + 1) / ranks);
+        for (batch, index) in batches.take(share.end).skip(share.start) {
+            let batch = data.batch(batch)?;
             // The masks are the same on any number of ranks.
             nn::seed_dropout(self.settings.seed.rotate_left(32) ^ index as u64);
             // The optimizer takes the mean over the ranks.
-            let loss = (self.loss(batch)? * ((ranks * batch.scored) as f64 / scored as f64))?;
+            let loss = (self.loss(&batch)? * ((ranks * batch.scored) as f64 / scored as f64))?;
             losses.push(loss.detach());
             if losses.len() < share.len() {
                 self.optimizer.backward_accumulate(&loss)?;
@@ -141,7 +164,7 @@ impl Trainer {
             lr: report.learning_rate,
             skipped: !report.applied(),
             updated_layers: Some(report.updated_before_skip.len()).filter(|&count| count > 0),
-            tokens: batches.iter().map(|batch| batch.packed.ids.elem_count()).sum(),
+            tokens: examples.iter().map(|&index| data.positions(index)).sum(),
             held_out_loss: None,
         })
     }
@@ -163,7 +186,7 @@ impl Trainer {
                 Score::of(&source.weights()?, &self.device, own)?
             }
             _ if self.settings.shard => {
-                self.score_gathered(&scratch.join(".gathered.safetensors"), all())?
+                self.score_gathered(&scratch.join("gathered.safetensors"), all())?
             }
             _ => {
                 let mut score = Score::default();
@@ -194,10 +217,7 @@ impl Trainer {
             self.model.config(),
             &Pretrained::open(&[path], &nn::VarMap::new())?,
         )?;
-        let score = Score::of(&whole, &self.device, batches);
-        drop(whole);
-        std::fs::remove_file(path)?;
-        score
+        Score::of(&whole, &self.device, batches)
     }
 }
 

@@ -14,10 +14,17 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::Digest;
 
-use super::client::{ATTEMPTS, Client, Listing, Unreachable, is_hex, setting};
-use crate::console::note;
-use crate::folder;
+use super::client::{ATTEMPTS, Client, Listing, Unreachable, is_hex};
+use super::{environment, is_plain_path};
+use crate::console::{note, printable};
+use crate::folder::{self, ADAPTER, ADAPTER_CONFIG, CONFIG, MODEL, SHARD_INDEX};
 use crate::lock;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Model,
+    DataSet,
+}
 
 pub struct Repository {
     id: String,
@@ -30,60 +37,78 @@ pub struct Repository {
     absent: Mutex<HashSet<String>>,
 }
 
-fn home() -> Result<PathBuf> {
-    let caches = setting("XDG_CACHE_HOME").map(PathBuf::from);
-    let usual = || {
-        Some(caches.or(std::env::home_dir().map(|home| home.join(".cache")))?.join("huggingface"))
-    };
-    setting("HF_HOME")
-        .map(PathBuf::from)
-        .or_else(usual)
-        .context("set HF_HOME to a folder for models")
-}
-
 impl Repository {
     /// A branch or a tag means the commit that the cache has for it, or else the latest.
-    pub fn open(id: &str, revision: &str) -> Result<Self> {
-        let home = home()?;
-        let models = setting("HF_HUB_CACHE").map_or(home.join("hub"), PathBuf::from);
-        let token_path = setting("HF_TOKEN_PATH").map_or(home.join("token"), PathBuf::from);
-        let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on");
+    pub fn open(kind: Kind, id: &str, revision: Option<&str>) -> Result<Self> {
+        let revision = revision.unwrap_or("main");
+        ensure!(is_plain_path(revision), "`{revision}` is not a branch, a tag or a commit");
+        let (in_cache, in_url) = match kind {
+            Kind::Model => ("models", ""),
+            Kind::DataSet => ("datasets", "datasets/"),
+        };
         let mut repository = Self {
             id: id.to_owned(),
-            cache: models.join(format!("models--{}", id.replace('/', "--"))),
+            cache: environment::cache()?.join(format!("{in_cache}--{}", id.replace('/', "--"))),
             commit: revision.to_owned(),
-            client: Client::new(setting("HF_TOKEN").or(fs::read_to_string(token_path).ok()))?,
-            is_offline: setting("HF_HUB_OFFLINE").is_some_and(is_on).into(),
+            client: Client::new(format!("{in_url}{id}"))?,
+            is_offline: environment::is_offline().into(),
             absent: Mutex::default(),
         };
         if !is_hex(revision, 40) {
-            repository.commit = repository.resolve(revision)?;
+            repository.commit = repository.resolve(kind, revision)?;
         }
         Ok(repository)
     }
 
-    fn resolve(&self, revision: &str) -> Result<String> {
-        let (id, reference) = (&self.id, self.cache.join("refs").join(revision));
+    fn resolve(&self, kind: Kind, revision: &str) -> Result<String> {
+        let reference = self.cache.join("refs").join(revision);
         let cached = fs::read_to_string(&reference).unwrap_or_default();
         if is_hex(cached.trim(), 40) {
             return Ok(cached.trim().to_owned());
         }
-        ensure!(
-            !self.is_offline(),
-            "HF_HUB_OFFLINE is set, and the cache lacks {id} at {revision}"
-        );
-        for file in ["config.json", "adapter_config.json"] {
-            let listing = self.client.look_up(id, revision, file)?;
-            if listing.exists {
-                let commit = listing.commit.context("the Hub named no revision")?;
-                folder::write(&reference, &commit)?;
-                return Ok(commit);
-            }
-        }
-        bail!("the Hub has no model {id} at {revision} with a config.json")
+        self.require_online(revision)?;
+        let commit = match kind {
+            Kind::Model => self.commit_of_model(revision)?,
+            Kind::DataSet => self.client.describe(revision)?["sha"].as_str().map(str::to_owned),
+        };
+        let commit =
+            commit.filter(|commit| is_hex(commit, 40)).context("the Hub named no revision")?;
+        folder::write(&reference, &commit)?;
+        Ok(commit)
     }
 
-    pub fn is_offline(&self) -> bool {
+    fn commit_of_model(&self, revision: &str) -> Result<Option<String>> {
+        for file in [CONFIG, ADAPTER_CONFIG] {
+            let listing = self.client.look_up(revision, file, ATTEMPTS)?;
+            if listing.exists {
+                return Ok(listing.commit);
+            }
+        }
+        bail!("the Hub has no model {} at {revision} with a config.json", self.id)
+    }
+
+    fn require_online(&self, revision: &str) -> Result<()> {
+        ensure!(
+            !self.is_offline(),
+            "HF_HUB_OFFLINE is set, and the cache lacks {} at {revision}",
+            self.id
+        );
+        Ok(())
+    }
+
+    /// A data set's files and card. It is kept, since a commit never changes.
+    pub fn description(&self) -> Result<serde_json::Value> {
+        let path = self.path(".descriptions", "description.json");
+        if let Some(kept) = folder::read_json(&path)? {
+            return Ok(kept);
+        }
+        self.require_online(&self.commit)?;
+        let description = self.client.describe(&self.commit)?;
+        folder::write_json(&path, &description)?;
+        Ok(description)
+    }
+
+    fn is_offline(&self) -> bool {
         self.is_offline.load(Ordering::Relaxed)
     }
 
@@ -91,7 +116,25 @@ impl Repository {
         self.cache.join(kind).join(&self.commit).join(file)
     }
 
-    /// `None` if the model has no such file, or, offline, if the cache has none.
+    /// Where the files that have been fetched are.
+    pub fn snapshot(&self) -> PathBuf {
+        self.path("snapshots", "")
+    }
+
+    /// Weights come last, so a model that has them all has been fetched whole.
+    fn has_weights(&self) -> bool {
+        let shards = msamp::Pretrained::shards(self.snapshot().join(SHARD_INDEX));
+        [MODEL, ADAPTER].iter().any(|name| self.snapshot().join(name).is_file())
+            || shards.is_ok_and(|shards| shards.iter().all(|shard| shard.is_file()))
+    }
+
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        let found = self.get(file)?;
+        let place = if self.is_offline() { " in the cache, and the Hub is offline" } else { "" };
+        found.with_context(|| format!("{} has no {file}{place}", self.id))
+    }
+
+    /// `None` if there is no such file, or, offline, if the cache has none.
     pub fn get(&self, file: &str) -> Result<Option<PathBuf>> {
         let (path, marker) = (self.path("snapshots", file), self.path(".no_exist", file));
         if path.is_file() {
@@ -100,17 +143,19 @@ impl Repository {
         if self.is_offline() || marker.exists() || lock(&self.absent).contains(file) {
             return Ok(None);
         }
-        let listing = match self.client.look_up(&self.id, &self.commit, file) {
-            Err(error) if error.is::<Unreachable>() && self.path("snapshots", "").is_dir() => {
-                note!("warning: the Hub cannot be reached, so {} is only what is cached", self.id);
-                self.is_offline.store(true, Ordering::Relaxed);
-                return Ok(None);
-            }
-            listing => listing?,
-        };
+        let is_whole = self.has_weights();
+        let listing =
+            match self.client.look_up(&self.commit, file, if is_whole { 2 } else { ATTEMPTS }) {
+                Err(error) if is_whole || error.is::<Unreachable>() && self.snapshot().is_dir() => {
+                    note!("warning: {} is only what is cached: {error}", self.id);
+                    self.is_offline.store(true, Ordering::Relaxed);
+                    return Ok(None);
+                }
+                listing => listing?,
+            };
         if listing.exists {
-            let downloaded = self.download(file, &listing, &path);
-            downloaded.with_context(|| format!("cannot download {file} of {}", self.id))?;
+            let stored = self.store(file, &listing, &path);
+            stored.with_context(|| format!("cannot download {file} of {}", self.id))?;
             return Ok(Some(path));
         }
         // Other tools believe this marker for good, so it takes the Hub's own word.
@@ -119,6 +164,30 @@ impl Repository {
         }
         lock(&self.absent).insert(file.to_owned());
         Ok(None)
+    }
+
+    /// A file with a hash lies in `blobs/`, where every commit that has it finds it.
+    fn store(&self, file: &str, listing: &Listing, path: &Path) -> Result<()> {
+        if !is_hex(&listing.tag, 40) && !is_hex(&listing.tag, 64) {
+            return self.download(file, listing, path);
+        }
+        let blob = self.cache.join("blobs").join(&listing.tag);
+        if !blob.is_file() {
+            self.download(file, listing, &blob)?;
+        }
+        fs::create_dir_all(path.with_file_name(""))?;
+        #[cfg(unix)]
+        let linked = {
+            let to_cache = "../".repeat(1 + file.split('/').count());
+            std::os::unix::fs::symlink(format!("{to_cache}blobs/{}", listing.tag), path)
+        };
+        #[cfg(not(unix))]
+        let linked = fs::hard_link(&blob, path);
+        // Another process may have been first, and some file systems have no links.
+        if linked.is_err() && !path.is_file() {
+            fs::rename(&blob, path)?;
+        }
+        Ok(())
     }
 
     /// Only a file that passes its checks gets its name. A later run goes on from a partial one.
@@ -133,12 +202,12 @@ impl Repository {
         let _ = out.lock();
         let style = ProgressStyle::with_template("{msg} {bar:30} {bytes}/{total_bytes}")?;
         let bar = ProgressBar::new(listing.size.unwrap_or(0)).with_style(style);
-        bar.set_message(file.to_owned());
+        bar.set_message(printable(file));
         let mut failures = 0;
         while !path.is_file() {
             let had = out.seek(io::SeekFrom::End(0))?;
             if listing.size.is_none_or(|size| had < size) {
-                let (start, body) = self.client.fetch(&self.id, &self.commit, file, had)?;
+                let (start, body) = self.client.fetch(&self.commit, file, had)?;
                 out.set_len(start)?;
                 bar.set_position(start);
                 let body =
@@ -188,7 +257,8 @@ fn check(path: &Path, file: &str, listing: &Listing) -> Result<()> {
         _ if file.ends_with(".safetensors") => {
             return Ok(msamp::Pretrained::open(&[path], &msamp::nn::VarMap::new()).map(drop)?);
         }
-        _ if file.ends_with(".json") => {
+        // That of a data set may be JSON Lines.
+        _ if file.ends_with(".json") && folder::is_output_file(file) => {
             let parsed = serde_json::from_slice::<serde::de::IgnoredAny>(&fs::read(path)?);
             return parsed.map(drop).context("it is not JSON");
         }

@@ -1,20 +1,23 @@
-//! Finding a model's files, in a folder or on the Hugging Face Hub.
+//! Finding a model's files, in a folder or on the Hugging Face Hub, and those of a data set there.
 
 mod client;
+mod data_set;
 mod download;
+mod environment;
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use download::Repository;
+pub(crate) use data_set::{Choice, DataSet, is_id as is_data_set};
+use download::{Kind, Repository};
 use msamp::Pretrained;
 use msamp::nn::VarMap;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::folder::{MODEL, SHARD_INDEX};
+use super::folder::{MODEL, SHARD_INDEX, TOKENIZER, TOOL_TEMPLATE};
 use super::text;
 
 #[derive(Clone)]
@@ -56,9 +59,7 @@ impl ModelFiles {
             name.split('/').count() <= 2 && is_plain_path(name) && !Path::new(name).exists(),
             "the model `{name}` is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct"
         );
-        let revision = revision.unwrap_or("main");
-        ensure!(is_plain_path(revision), "`{revision}` is not a branch, a tag or a commit");
-        let repo = Repository::open(name, revision)
+        let repo = Repository::open(Kind::Model, name, revision)
             .with_context(|| format!("`{name}` is not a folder, so it is taken as a Hub id"))?;
         Ok(Self { name: name.to_owned(), repo: Some(Arc::new(repo)) })
     }
@@ -77,10 +78,24 @@ impl ModelFiles {
     }
 
     pub fn get(&self, file: &str) -> Result<PathBuf> {
-        let found = self.find(file)?;
-        let is_offline = self.repo.as_ref().is_some_and(|repo| repo.is_offline());
-        let place = if is_offline { " in the cache, and the Hub is offline" } else { "" };
-        found.with_context(|| format!("the model {} has no {file}{place}", self.name))
+        match &self.repo {
+            Some(repo) => repo.require(file),
+            None => {
+                self.find(file)?.with_context(|| format!("the model {} has no {file}", self.name))
+            }
+        }
+    }
+
+    /// Its files on the disk so far, which no output may replace.
+    pub(super) fn on_disk(&self) -> Vec<PathBuf> {
+        let folder = self.repo.as_ref().map_or(self.name.clone().into(), |repo| repo.snapshot());
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let is_of_model = |name: &str| {
+            name.ends_with(".safetensors")
+                || super::folder::model_files().any(|known| known == name)
+        };
+        let files = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_of_model));
+        files.map(|entry| entry.path()).chain([folder.join(TOOL_TEMPLATE)]).collect()
     }
 
     /// An empty object if the model has no such file.
@@ -116,7 +131,7 @@ impl ModelFiles {
 
     /// The tokenizer, without the padding and truncation that its file may ask for.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let path = self.get("tokenizer.json")?;
+        let path = self.get(TOKENIZER)?;
         let mut tokenizer = Tokenizer::from_bytes(text::read(&path)?)
             .map_err(|error| anyhow!("{}: {error}", path.display()))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;

@@ -25,11 +25,11 @@ pub fn opens(text: &str) -> bool {
     first.strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"'))
 }
 
-pub fn records(mut text: Text) -> Result<impl Iterator<Item = Result<Record>>> {
+pub fn records(mut text: Text, is_strict: bool) -> Result<impl Iterator<Item = Result<Record>>> {
     let is_array = text.next_visible()? == Some('[');
     let mut opener = '[';
     Ok(std::iter::from_fn(move || {
-        let next = if is_array { element(&mut text, opener) } else { line(&mut text) };
+        let next = if is_array { element(&mut text, opener) } else { line(&mut text, is_strict) };
         opener = ',';
         next.transpose()
     })
@@ -67,20 +67,23 @@ fn value(text: &mut Text) -> Result<Record> {
     })
 }
 
-/// After a bad record, reading goes on at the next line that opens one.
-fn line(text: &mut Text) -> Result<Option<Record>> {
+/// After a bad record, reading goes on at the next line. If the record is spread over lines, or the reading is
+/// not strict, it goes on at the next line that starts with a brace.
+fn line(text: &mut Text, is_strict: bool) -> Result<Option<Record>> {
     if text.next_visible()?.is_none() {
         return Ok(None);
     }
     let record = value(text)?;
     if matches!(record.body, Body::Bad(_)) {
-        while !text.rest().contains("\n{") {
+        let is_spread = text.rest().split_once('\n').is_some_and(|(first, _)| first.trim() == "{");
+        let next = if is_strict && !is_spread { "\n" } else { "\n{" };
+        while !text.rest().contains(next) {
             text.pass(text.rest().strip_suffix('\n').unwrap_or(text.rest()).len());
             if !text.grow()? {
                 break;
             }
         }
-        text.pass(text.rest().find("\n{").unwrap_or(0));
+        text.pass(text.rest().find(next).unwrap_or(0));
     }
     Ok(Some(record))
 }

@@ -1,6 +1,7 @@
 //! Users' data files, as plain text or as records. Nothing here holds a whole file.
 
 mod json;
+pub(crate) mod names;
 mod parquet;
 mod table;
 pub mod text;
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 pub use json::parse as parse_json;
 use minijinja::Value;
 use minijinja::value::ValueKind;
+use names::extension;
 use text::Text;
 
 pub const MAX_RECORD_BYTES: usize = 16 << 20;
@@ -22,7 +24,11 @@ pub const MAX_RECORD_BYTES: usize = 16 << 20;
 pub struct Wanted<'a> {
     /// Says whether these names, of a table's row, include the columns that it needs.
     pub is_header: &'a dyn Fn(&[String]) -> bool,
-    /// What to tell the user of a table that lacks them.
+    /// Says whether it has a use for a column of this name.
+    pub is_column: &'a dyn Fn(&str) -> bool,
+    /// False only for a run whose format reads files less strictly.
+    pub is_strict: bool,
+    /// What to tell the user of a table that lacks the columns.
     pub advice: &'a str,
 }
 
@@ -94,7 +100,7 @@ pub fn open(path: &Path, wanted: Wanted) -> Result<Contents> {
         bail!("{} is {kind}: use text, JSON, CSV, TSV or Parquet, or gzip", path.display());
     }
     if start.starts_with(b"PAR1\x15") || extension(path) == "parquet" {
-        let records = parquet::rows(bytes.into_inner()).with_context(cannot_read)?;
+        let records = parquet::rows(bytes.into_inner(), wanted).with_context(cannot_read)?;
         return Ok(Contents::Records { format: "Parquet", records: Box::new(records) });
     }
     let text = if start.starts_with(b"\x1F\x8B") {
@@ -105,71 +111,27 @@ pub fn open(path: &Path, wanted: Wanted) -> Result<Contents> {
     recognize(text, &extension(path), wanted).map_err(|error| anyhow!("{}:{error}", path.display()))
 }
 
-/// In lower case, and from under any `.gz`.
-fn extension(path: &Path) -> String {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-    let name = name.strip_suffix(".gz").unwrap_or(&name);
-    name.rsplit_once('.').map_or("", |(_, extension)| extension).to_owned()
-}
-
 /// An error starts with its line number.
 pub fn recognize(mut text: Text, extension: &str, wanted: Wanted) -> Result<Contents> {
     text.grow()?;
     if matches!(extension, "json" | "jsonl" | "ndjson") || json::opens(text.rest()) {
-        return Ok(Contents::Records { format: "JSON", records: Box::new(json::records(text)?) });
+        let records = Box::new(json::records(text, wanted.is_strict)?);
+        return Ok(Contents::Records { format: "JSON", records });
     }
     Ok(match table::Header::find(text.rest(), extension, wanted)? {
-        Some(header) => {
-            Contents::Records { format: header.format(), records: Box::new(header.records(text)) }
-        }
+        Some(header) => Contents::Records {
+            format: header.format(),
+            records: Box::new(header.records(text, wanted.is_strict)),
+        },
         None => Contents::Text(text),
     })
 }
 
-/// `path` itself, or the data files under it, in the order of their names.
-pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.to_owned()]);
-    }
-    let mut found = Vec::new();
-    collect(path, 0, &mut found)?;
-    ensure!(!found.is_empty(), "{} has no data files", path.display());
-    let of_split = |names: &[&str]| {
-        found.iter().find(|file| {
-            let within = file.strip_prefix(path).unwrap_or(file).to_string_lossy().to_lowercase();
-            within.split(|c: char| !c.is_alphabetic()).any(|word| names.contains(&word))
-        })
-    };
-    if let (Some(train), Some(test)) =
-        (of_split(&["train"]), of_split(&["test", "validation", "valid", "val", "dev", "eval"]))
-        && train != test
-    {
-        bail!(
-            "{} holds several splits, such as {} and {}: name the files of one",
-            path.display(),
-            train.display(),
-            test.display()
-        );
-    }
-    Ok(found)
-}
-
-fn collect(folder: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
-    // What describes a data set, or what a desktop leaves in a folder.
-    const NOT_DATA: [&str; 7] =
-        [".", "readme.", "license.", "dataset_info", "__macosx", "thumbs.db", "desktop.ini"];
-    ensure!(depth < 16, "{} is more than 16 folders deep", folder.display());
-    let listed = fs::read_dir(folder).and_then(|all| all.map(|own| Ok(own?.path())).collect());
+/// What `folder` holds, in the order of the names.
+pub(crate) fn listed(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listed = fs::read_dir(folder).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
     let mut paths: Vec<PathBuf> =
         listed.with_context(|| format!("cannot read {}", folder.display()))?;
     paths.sort();
-    for path in paths {
-        let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase() + ".";
-        let is_output = path.join("run.json").exists() && path.join("metrics.jsonl").exists();
-        if is_output || NOT_DATA.iter().any(|start| name.starts_with(start)) {
-            continue;
-        }
-        if path.is_dir() { collect(&path, depth + 1, found)? } else { found.push(path) }
-    }
-    Ok(())
+    Ok(paths)
 }

@@ -8,9 +8,11 @@ use minijinja::Value;
 
 use super::text::Text;
 use super::{Body, MAX_RECORD_BYTES, Record, Wanted, too_large};
+use crate::console::one_line;
 
 /// How far down a header may be, under a title.
 const TITLE_ROWS: usize = 10;
+const BYTE_ORDER_MARK: char = '\u{FEFF}';
 
 pub struct Header {
     delimiter: u8,
@@ -41,6 +43,10 @@ fn unpadded(cell: &str) -> String {
     let inner =
         inner.filter(|own| !cell.starts_with('"') && !own.replace("\"\"", "").contains('"'));
     inner.map_or(cell.trim().to_owned(), |own| own.replace("\"\"", "\""))
+}
+
+fn unmarked(cells: &StringRecord) -> StringRecord {
+    cells.iter().map(|cell| cell.trim_start_matches(BYTE_ORDER_MARK)).collect()
 }
 
 impl Header {
@@ -75,7 +81,8 @@ impl Header {
         });
         match found.max_by_key(|row| row.names.len()) {
             None if is_named => bail!(
-                "1: there is no header with known columns; the first row has: {first}. {}",
+                "1: there is no header with known columns; the first row has: {}. {}",
+                one_line(&first),
                 wanted.advice
             ),
             header => Ok(header),
@@ -101,13 +108,18 @@ impl Header {
     }
 
     /// The rows under it in `text`.
-    pub fn records(self, text: Text) -> impl Iterator<Item = Result<Record>> {
+    pub fn records(mut self, text: Text, is_strict: bool) -> impl Iterator<Item = Result<Record>> {
         let (mut rows, mut is_past_header) = (reader(text, self.delimiter), false);
         let mut next = move || -> Result<Option<Record>> {
             while let Some((raw, cells, line)) = next_row(&mut rows)? {
                 if !is_past_header {
                     is_past_header = cells == self.cells;
-                } else if let Some(record) = self.record(&raw, &cells, line)? {
+                } else if is_strict && self.is_respelt_by(&raw, &cells) {
+                    // If it is skipped, the rows under it must still be read by its order.
+                    self = Self::new(self.delimiter, unmarked(&cells));
+                    let cause = "this row is a second header, as when files are joined: pass them to --data apart";
+                    return Ok(Some(Record::bad(line, cause)));
+                } else if let Some(record) = self.record(&raw, &cells, line, is_strict)? {
                     return Ok(Some(record));
                 }
             }
@@ -116,8 +128,31 @@ impl Header {
         std::iter::from_fn(move || next().transpose())
     }
 
+    /// Whether `cells` are a header too, with a byte-order mark or with the names in other places.
+    fn is_respelt_by(&self, raw: &str, cells: &StringRecord) -> bool {
+        let plain = |name: &str| name.trim().trim_matches(['"', BYTE_ORDER_MARK]).to_lowercase();
+        let named = self.names.iter().filter(|name| !name.is_empty()).take(256);
+        // A cell of data is mostly far longer than a name.
+        let is_repeated = |name: &&String| {
+            cells
+                .iter()
+                .take(256)
+                .any(|cell| cell.len() < name.len() + 32 && plain(cell) == plain(name))
+        };
+        let (count, repeated) = (named.clone().count(), named.filter(is_repeated).count());
+        *cells != self.cells
+            && 2 * repeated > count
+            && (repeated > 1 || raw.starts_with(BYTE_ORDER_MARK))
+    }
+
     /// `None` for a blank row, and for the header of a file that was appended.
-    fn record(&self, raw: &str, cells: &StringRecord, line: usize) -> Result<Option<Record>> {
+    fn record(
+        &self,
+        raw: &str,
+        cells: &StringRecord,
+        line: usize,
+        is_strict: bool,
+    ) -> Result<Option<Record>> {
         const QUOTE: &str = "a quote is not closed at the end of its cell: \
                              put the cell in quotes, and double those within it";
         let is_blank = |cell: &str| cell.trim().is_empty();
@@ -136,6 +171,12 @@ impl Header {
         let named = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         if !cells.iter().skip(named).all(is_blank) {
             return bad("there are more cells than in the header: quote the text");
+        }
+        if is_strict && cells.len() < named {
+            return bad(&format!(
+                "`{}` is missing: the row has fewer cells than the header",
+                self.names[named - 1]
+            ));
         }
         // Spaces count, as before a completion, unless the header shows that they only align.
         let is_padded = self.cells.iter().any(|cell| cell != cell.trim());

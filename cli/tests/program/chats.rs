@@ -21,14 +21,27 @@ fn place_of(name: &str) -> Place {
 }
 
 #[test]
-fn the_text_is_that_of_transformers_and_only_answers_are_scored() {
+fn only_answers_are_scored_and_each_follows_the_prompt_of_transformers() {
     for case in cases() {
-        let place = place_with(case["template"].as_str().unwrap());
+        let (place, name) = (place_with(case["template"].as_str().unwrap()), &case["name"]);
         place.write("a.jsonl", case["record"].as_str().unwrap());
-        let example = place.examples("a.jsonl", "").join("|");
-        let scored: Vec<_> = example.split(['⟦', '⟧']).skip(1).step_by(2).collect();
-        assert_eq!(example.replace(['⟦', '⟧'], ""), case["text"], "{}", case["name"]);
-        assert_eq!(json!(scored), case["scored"], "{}", case["name"]);
+        let (examples, mut before, mut scored) =
+            (place.examples("a.jsonl", ""), Vec::new(), Vec::new());
+        for example in &examples {
+            let parts: Vec<_> = example.split(['⟦', '⟧']).collect();
+            before.extend((1..parts.len()).step_by(2).map(|at| parts[..at].concat()));
+            scored.extend(parts.into_iter().skip(1).step_by(2));
+        }
+        assert_eq!(json!(scored), case["scored"], "{name}");
+        let prompts: Vec<String> = serde_json::from_value(case["prompts"].clone()).unwrap();
+        assert!(
+            before.iter().zip(&prompts).all(|(text, prompt)| text.starts_with(prompt)),
+            "{name}: {before:?}"
+        );
+        let text = case["text"].as_str().unwrap();
+        if prompts.iter().all(|prompt| text.starts_with(prompt)) {
+            assert_eq!(examples.concat().replace(['⟦', '⟧'], ""), text, "{name}");
+        }
     }
 }
 
@@ -41,7 +54,13 @@ fn reasoning_is_learned_or_refused() {
     let expected = "<s>user:a</s><s>assistant:⟦<think>hm</think>b</s>⟧|\
                     <s>user:a</s><s>assistant:b</s><s>user:c</s><s>assistant:⟦<think>oh</think>d</s>⟧";
     assert_eq!(place_of("drops earlier think blocks").example(record.clone(), ""), expected);
-    place_of("opens a think block").refuses_record(record, "", "drops the reasoning of message 2");
+    let mut closed = record;
+    closed["chat_template_kwargs"] = json!({ "terse": true });
+    place_of("closes the think block in its prompt").refuses_record(
+        closed,
+        "",
+        "its prompt closes the think block",
+    );
     let apart = json!({ "role": "assistant", "content": "b", "reasoning_content": "hm" });
     Place::new().refuses_record(
         json!({ "messages": [turn("user", "a"), apart] }),
@@ -100,8 +119,7 @@ fn a_template_is_told_the_runs_saved_date() {
 
 #[test]
 fn a_base_model_is_given_a_template_and_learns_where_to_stop() {
-    let place = Place::new();
-    std::fs::remove_file(place.path("model/chat_template.jinja")).unwrap();
+    let place = Place::bare();
     let record = json!({ "messages": [turn("user", "a"), turn("assistant", "b")] });
     place.refuses_record(record.clone(), "", "has no chat template: pass --chat-template");
     place.refuses_record(record.clone(), "--chat-template chatml", "would never stop");

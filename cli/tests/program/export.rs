@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use candle_core::quantized::gguf_file::Content;
+use candle_core::quantized::gguf_file::{Content, Value};
 use candle_core::{DType, Device, Tensor};
 use serde_json::json;
 
@@ -107,7 +107,7 @@ fn nothing_is_replaced_unasked() {
         .refuses("export model --format bf16 --output model --overwrite", "the model's own folder");
     place.refuses("export model --format bf16 --output out --overwrite", "holds a run");
     place.refuses(
-        "export model --format gguf --output model/model.safetensors --overwrite",
+        "export model --format gguf --output model/reference.json --overwrite",
         "is not a GGUF file",
     );
     place.refuses("export model --format f32 --output new --gguf-type f16", "needs --format gguf");
@@ -132,4 +132,62 @@ fn a_replaced_model_leaves_no_shards_and_best_weights_are_not_replaced() {
         assert_eq!(shards(), 0);
     }
     place.refuses("export model --format f32 --output old/best --overwrite", "holds a run");
+}
+
+fn metadata(place: &Place, name: &str) -> std::collections::HashMap<String, Value> {
+    Content::read(&mut File::open(place.path(name)).unwrap()).unwrap().metadata
+}
+
+#[test]
+fn a_gguf_file_has_every_stop_token_and_nothing_that_llama_cpp_trips_on() {
+    let place = Place::new();
+    place.edit("model/generation_config.json", json!({ "eos_token_id": [1, 5, 6, 7] }));
+    let mut processor = place.json("model/tokenizer.json")["post_processor"].clone();
+    processor["single"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({ "SpecialToken": { "id": "</s>", "type_id": 0 } }));
+    processor["special_tokens"]["</s>"] = json!({ "id": "</s>", "ids": [1], "tokens": ["</s>"] });
+    place.edit("model/tokenizer.json", json!({ "post_processor": processor }));
+    place.run("export model --format gguf --output delphi3.gguf");
+    let found = metadata(&place, "delphi3.gguf");
+    let stops = ["eos", "eot", "eom", "fim_pad"]
+        .map(|key| found[&format!("tokenizer.ggml.{key}_token_id")].to_u32().unwrap());
+    assert_eq!(stops, [1, 5, 6, 7]);
+    assert!(!found["tokenizer.ggml.add_eos_token"].to_bool().unwrap());
+    assert!(!found["general.name"].to_string().unwrap().contains("phi3"));
+
+    let tokens = place.json("model/tokenizer.json")["added_tokens"].clone();
+    for option in ["lstrip", "rstrip", "single_word"] {
+        let mut tokens = tokens.clone();
+        tokens[1][option] = json!(true);
+        place.edit("model/tokenizer.json", json!({ "added_tokens": tokens }));
+        place.refuses(GGUF, &format!("`{option}` on the added token \"</s>\""));
+    }
+}
+
+/// `scripts/check_readers.py` gives such a file to Ollama.
+#[test]
+fn a_modelfile_has_the_template_and_the_stop_tokens_and_replaces_none_of_the_users() {
+    let place = Place::new();
+    place.write("model/chat_template.jinja", "{{ '{{ \"\"\"' }}{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}{{ '>' if add_generation_prompt }}");
+    assert_has(&place.run(GGUF), "ollama create my-model -f model.Modelfile");
+    let text = place.text("model.Modelfile");
+    for part in [
+        "FROM \"./model.gguf\"\n",
+        r#"{{ "{{ \U00000022\U00000022\U00000022system:" }}{{ $.System }}{{ "</s>user:" }}"#,
+        r#"{{- if $last }}{{ "</s>>" }}{{ else }}{{ "</s>assistant:" }}"#,
+        "PARAMETER stop \"</s>\"\n",
+        "PARAMETER temperature 0\n",
+    ] {
+        assert_has(&text, part);
+    }
+    assert_eq!(text.matches("\"\"\"").count(), 2);
+    place.write("model.Modelfile", "FROM mine");
+    assert_has(&place.run(&format!("{GGUF} --overwrite")), "stays as it is");
+    assert_eq!(place.text("model.Modelfile"), "FROM mine");
+
+    let place = Place::bare();
+    place.run(GGUF);
+    assert_has(&place.text("model.Modelfile"), "TEMPLATE \"\"\"{{ .Prompt }}\"\"\"");
 }

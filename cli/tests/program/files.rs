@@ -25,7 +25,7 @@ fn utf16(text: &str) -> Vec<u8> {
 
 #[test]
 fn every_format_gives_the_clean_files_examples() {
-    let place = Place::new();
+    let place = Place::bare();
     let expected = ["<s>Café, \"open\"?⟦ Yes\nit is</s>⟧", "<s>b⟦42</s>⟧"];
     let (first, second) = CLEAN.split_once('\n').unwrap();
     let tabbed = TABLE.replace("t,c", "t\tc").replace("\",\" ", "\"\t\" ").replace("b,", "b\t");
@@ -61,10 +61,7 @@ fn every_format_gives_the_clean_files_examples() {
     place.write("set/README.md", "Not data");
     place.write("set/.cache/x", [0, 255]);
     assert_eq!(place.examples("set", ""), expected);
-    assert_eq!(place.examples("set/1.jsonl", "--data set/more/2.csv"), expected);
-    place.write("set/train-0.jsonl", CLEAN);
-    place.write("set/test-0.jsonl", CLEAN);
-    place.refuses(&preview("set", ""), "holds several splits");
+    assert_eq!(place.examples("set/1.jsonl set/more/2.csv", ""), expected);
 }
 
 #[test]
@@ -154,7 +151,7 @@ fn only_a_table_is_read_as_one() {
 
 #[test]
 fn quotes_after_a_space_are_not_text() {
-    let place = Place::new();
+    let place = Place::bare();
     place.write("a.csv", "prompt, completion\n\"a:\", \"say \"\"b\"\"\"\nc, \"d\" or \"e\"\n");
     assert_eq!(place.examples("a.csv", ""), ["<s>a:⟦say \"b\"</s>⟧", "<s>c⟦\"d\" or \"e\"</s>⟧"]);
 }
@@ -172,4 +169,88 @@ fn a_run_among_its_data_is_not_data() {
     place.write("set/a.jsonl", crate::support::chats(10));
     place.run("finetune --model model --data set --output set/out --steps 1 --save-every 1 --lora-rank 2 --lora-targets all-linear");
     assert_has(&place.run("finetune --resume --output set/out --steps 2"), "resuming after step 1");
+}
+
+fn with_types() -> Place {
+    let place = Place::bare();
+    place.write("a.parquet", std::fs::read(test_data("chats/types.parquet")).unwrap());
+    place
+}
+
+#[test]
+fn parquets_own_types_are_learned_as_python_prints_them() {
+    let place = with_types();
+    let expected: serde_json::Map<_, _> =
+        serde_json::from_slice(&std::fs::read(test_data("chats/types.json")).unwrap()).unwrap();
+    for (column, text) in expected {
+        let found = place.examples("a.parquet", &format!("--column completion={column}"));
+        assert_eq!(found, [format!("<s>a⟦{}</s>⟧", text.as_str().unwrap())]);
+    }
+    place.write("model/chat_template.jinja", "{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}</s>{% endfor %}");
+    assert_has(
+        &place.examples("a.parquet", "--column messages=call")[0],
+        r#""arguments": {"on": "1969-12-31"}"#,
+    );
+    place.refuses(
+        &preview("a.parquet", "--column completion=image"),
+        "`image` has bytes that are not text",
+    );
+}
+
+#[test]
+fn a_parquet_page_that_fails_its_checksum_is_an_error_unless_its_column_is_never_read() {
+    let place = with_types();
+    let mut bytes = place.bytes("a.parquet");
+    for text in [&b"picture"[..], b"say "] {
+        let at = bytes.windows(text.len()).position(|window| window == text).unwrap();
+        bytes[at] ^= 1;
+    }
+    place.write("a.parquet", bytes);
+    place.refuses(&preview("a.parquet", "--column completion=quoted"), "checksum");
+    assert_has(
+        &place.run(&preview("a.parquet", "--column completion=date")),
+        "ignored keys: call, decimal, image, ",
+    );
+    place.refuses(&preview("a.parquet", "--column prompt="), "this one has [\"date\", ");
+}
+
+#[test]
+fn a_row_that_a_table_cannot_mean_is_a_bad_record() {
+    let place = Place::bare();
+    let cases = [
+        ("1,a,\"[{'role': 'assistant', 'content': 'b'}]\",\n", "as Python prints them"),
+        ("a,b,x\n", "the row has fewer cells than the header"),
+        ("\u{FEFF}id,prompt,completion,note\n", "a second header"),
+        ("ID,completion,prompt,note\n", "a second header"),
+    ];
+    for (row, cause) in cases {
+        let last = if row.starts_with("ID") { "2,d,c," } else { "2,c,d," };
+        place.write("a.csv", format!("id,prompt,completion,note\n0,prompt,b,\n{row}{last}\n"));
+        place.refuses(&preview("a.csv", ""), "a.csv:3: ");
+        assert_has(&place.run(&preview("a.csv", "--skip-bad-records")), cause);
+        assert_eq!(
+            place.examples("a.csv", "--skip-bad-records"),
+            ["<s>prompt⟦b</s>⟧", "<s>c⟦d</s>⟧"]
+        );
+    }
+}
+
+#[test]
+fn a_bad_line_takes_no_good_one_with_it() {
+    let place = Place::new();
+    place.write(
+        "a.jsonl",
+        format!("{{\"text\": \"a\nnot JSON\n{}", " {\"text\": \"b\"}\n".repeat(20)),
+    );
+    let printed = place.run(&preview("a.jsonl", "--skip-bad-records"));
+    assert!(
+        printed.contains("left out: 2 records") && printed.contains("split: 20 examples"),
+        "{printed}"
+    );
+    // What lies inside a bad record that is spread over lines is no record.
+    place.write(
+        "a.jsonl",
+        "{\n \"parts\": [oops,\n  {\"text\": \"a\"}\n ]\n}\n{\n \"text\": \"b\"\n}\n",
+    );
+    assert_eq!(place.examples("a.jsonl", "--skip-bad-records"), ["<s>⟦b</s>⟧"]);
 }

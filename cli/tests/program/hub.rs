@@ -1,134 +1,19 @@
-//! Downloads, from a mock of the Hub on the loopback interface.
+//! Downloads of models.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use sha2::Digest;
+use crate::mock_hub::{COMMIT, Hub, Reply, Request, WEIGHTS, bare};
+use crate::support::{Place, assert_has};
 
-use crate::support::{Place, assert_has, test_data};
-
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-const WEIGHTS: &str = "model.safetensors";
 const USE: &str = "generate own/tiny --prompt a --max-tokens 1";
-
-#[derive(Clone, Debug)]
-struct Request {
-    is_get: bool,
-    path: String,
-    start: usize,
-    token: Option<String>,
-}
-
-impl Request {
-    fn fetches(&self, file: &str) -> bool {
-        self.is_get && self.path.ends_with(file)
-    }
-}
-
-struct Reply {
-    status: u16,
-    headers: String,
-    body: Vec<u8>,
-    /// The length that it claims.
-    length: usize,
-}
-
-fn bare(status: u16, headers: &str) -> Reply {
-    Reply { status, headers: headers.to_owned(), body: Vec::new(), length: 0 }
-}
-
-/// What the Hub would answer.
-fn honest(request: &Request) -> Reply {
-    let (name, commit) =
-        (request.path.rsplit('/').next().unwrap(), format!("x-repo-commit: {COMMIT}\r\n"));
-    let Ok(whole) = std::fs::read(test_data("models/llama").join(name)) else {
-        return bare(404, &format!("{commit}x-error-code: EntryNotFound\r\n"));
-    };
-    let hash = match name {
-        WEIGHTS => sha2::Sha256::digest(&whole).to_vec(),
-        _ => sha1::Sha1::digest([format!("blob {}\0", whole.len()).as_bytes(), &whole].concat())
-            .to_vec(),
-    };
-    let tag: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
-    let (start, size) = (request.start, whole.len());
-    let headers =
-        format!("{commit}etag: \"{tag}\"\r\ncontent-range: bytes {start}-{}/{size}\r\n", size - 1);
-    Reply {
-        status: if start > 0 { 206 } else { 200 },
-        headers,
-        body: whole[start..].to_vec(),
-        length: size - start,
-    }
-}
-
-struct Hub {
-    url: String,
-    log: Arc<Mutex<Vec<Request>>>,
-}
-
-impl Hub {
-    /// `change` may alter each honest reply.
-    fn start(mut change: impl FnMut(&Request, &mut Reply) + Send + 'static) -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub =
-            Self { url: format!("http://{}", listener.local_addr().unwrap()), log: Arc::default() };
-        let log = hub.log.clone();
-        std::thread::spawn(move || {
-            for mut stream in listener.incoming().flatten() {
-                let lines: Vec<_> = BufReader::new(&stream)
-                    .lines()
-                    .map_while(Result::ok)
-                    .take_while(|line| !line.is_empty())
-                    .collect();
-                let header = |start: &str| lines.iter().find_map(|line| line.strip_prefix(start));
-                let request = Request {
-                    is_get: lines[0].starts_with("GET"),
-                    path: lines[0].split(' ').nth(1).unwrap().to_owned(),
-                    start: header("Range: bytes=")
-                        .map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
-                    token: header("Authorization: Bearer ").map(str::to_owned),
-                };
-                let mut reply = honest(&request);
-                change(&request, &mut reply);
-                let Reply { status, headers, body, length } = reply;
-                let head = format!(
-                    "HTTP/1.1 {status} X\r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n"
-                );
-                let body = if request.is_get { &body[..] } else { &[] };
-                log.lock().unwrap().push(request);
-                let _ = stream.write_all(&[head.as_bytes(), body].concat());
-            }
-        });
-        hub
-    }
-
-    fn honest() -> Self {
-        Self::start(|_, _| {})
-    }
-
-    fn serve(&self, place: &mut Place) {
-        place.variables.extend([("HF_ENDPOINT", self.url.clone()), ("HF_HUB_OFFLINE", "0".into())]);
-    }
-
-    fn place(&self) -> Place {
-        let mut place = Place::new();
-        self.serve(&mut place);
-        place
-    }
-
-    fn requests(&self) -> Vec<Request> {
-        std::mem::take(&mut self.log.lock().unwrap())
-    }
-}
 
 fn cached(place: &Place, kind: &str, file: &str) -> PathBuf {
     place.path(&format!("home/.cache/huggingface/hub/models--own--tiny/{kind}/{COMMIT}/{file}"))
 }
 
 #[test]
-fn a_model_is_fetched_once_into_ordinary_files() {
+fn a_model_is_fetched_once_into_files_that_others_can_read() {
     let hub = Hub::honest();
     let place = hub.place();
     assert_eq!(place.run(USE), place.run(&USE.replace("own/tiny", "model")));
@@ -266,4 +151,94 @@ fn a_revision_the_cache_folder_and_offline_mode_are_honoured() {
     place.refuses(&format!("{USE} --revision ../x"), "is not a branch");
     place.refuses("generate model --revision main", "is a folder");
     assert!(hub.requests().is_empty());
+}
+
+#[test]
+fn a_cached_model_does_not_need_the_hubs_consent() {
+    for status in [401, 503] {
+        let mut place = Hub::honest().place();
+        let expected = place.run(USE);
+        // Another client fetches only what it reads, and may note nothing of the rest.
+        std::fs::remove_dir_all(cached(&place, ".no_exist", "")).unwrap();
+        Hub::start(move |_, reply| *reply = bare(status, "")).serve(&mut place);
+        let printed = place.run(USE);
+        assert_has(&printed, &format!("HTTP {status}"));
+        assert_eq!(printed.lines().next(), expected.lines().next());
+        Hub::start(|_, reply| *reply = bare(401, "")).place().refuses(USE, "HTTP 401");
+    }
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_and_so_is_an_absence() {
+    let (mut is_limited, mut is_cut) = (true, true);
+    let hub = Hub::start(move |request, reply| {
+        if std::mem::take(&mut is_limited) {
+            *reply = bare(
+                429,
+                "RateLimit: \"resolvers\";r=0;t=2\r\nRateLimit-Policy: \"fixed window\";q=3;w=300\r\n",
+            );
+        } else if request.fetches(WEIGHTS) && std::mem::take(&mut is_cut) {
+            reply.body.truncate(8000);
+            reply.absence = Duration::from_millis(1500);
+        }
+    });
+    assert_has(&hub.place().run(USE), "asks for a wait of 2 s");
+    assert!(hub.requests().iter().any(|request| request.fetches(WEIGHTS) && request.start == 8000));
+}
+
+#[test]
+fn the_proxy_is_that_of_the_scheme_unless_the_host_is_exempt() {
+    let (hub, proxy) = (Hub::honest(), Hub::honest());
+    let address = hub.url.trim_start_matches("http://");
+    for (exempt, is_direct) in [
+        ("", false),
+        ("example.org, 127.0.0.1", true),
+        (address, true),
+        ("*", true),
+        ("27.0.0.1", false),
+    ] {
+        let mut place = hub.place();
+        let socks = proxy.url.replace("http", "socks5");
+        place.variables.extend([
+            ("HTTP_PROXY", proxy.url.clone()),
+            ("ALL_PROXY", socks),
+            ("NO_PROXY", exempt.into()),
+        ]);
+        place.run(USE);
+        assert_eq!(
+            [proxy.requests().is_empty(), !hub.requests().is_empty()],
+            [is_direct; 2],
+            "{exempt}"
+        );
+    }
+}
+
+#[test]
+fn another_commit_shares_the_weights_and_a_tilde_is_the_home_folder() {
+    let hub = Hub::honest();
+    let mut place = hub.place();
+    place.variables.push(("HF_HOME", "~/hf".into()));
+    place.run(USE);
+    assert!(hub.requests().iter().any(|request| request.fetches(WEIGHTS)));
+    place.run(&format!("{USE} --revision {}", "f".repeat(40)));
+    let requests = hub.requests();
+    assert!(!requests.is_empty() && requests.iter().all(|request| !request.is_get));
+    assert!(
+        place.path("home/hf/hub/models--own--tiny/blobs").is_dir() && !place.path("~").exists()
+    );
+}
+
+#[test]
+fn the_cache_is_never_the_output() {
+    let place = Hub::honest().place();
+    place.run(USE);
+    let (snapshot, before) =
+        (cached(&place, "snapshots", ""), place.bytes("model/model.safetensors"));
+    for command in ["export own/tiny --format bf16", "finetune --model own/tiny --steps 1"] {
+        place.refuses(
+            &format!("{command} --overwrite --output {}", snapshot.display()),
+            "is an input",
+        );
+    }
+    assert!(std::fs::read(snapshot.join(WEIGHTS)).unwrap() == before);
 }

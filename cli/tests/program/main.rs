@@ -1,12 +1,21 @@
 //! The `msamp` program, run as a user runs it, on the tiny models.
 
 mod chats;
+mod data_sets;
+mod defaults;
 mod export;
 mod files;
+mod folders;
 mod generate;
 mod hub;
+mod limits;
 mod memory;
+mod mock_hub;
 mod models;
+mod new_tokens;
+mod outputs;
 mod records;
+mod results;
 mod run;
 mod support;
+mod tokenizers;

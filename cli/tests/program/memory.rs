@@ -3,7 +3,7 @@
 use candle_core::DType;
 use serde_json::json;
 
-use crate::support::{Place, figure};
+use crate::support::{Place, assert_has, figure, lines};
 
 const LEAN: &str = "--factored --beta1 0 --step-in-backward";
 
@@ -51,7 +51,8 @@ fn a_run_that_will_not_fit_is_refused_with_the_least_lossy_flags_that_would() {
     let refuses = |flags: &str, cause| {
         place.refuses(&format!("finetune --model model --output out {flags}"), cause)
     };
-    refuses("--max-memory 17", "With --recompute, it would take");
+    refuses("--max-memory 17", "chose --recompute");
+    refuses("--max-memory 17 --no-recompute", "With --recompute, it would take");
     refuses("--max-memory 12", "With --second-moment-8bit --step-in-backward, it");
     refuses("--max-memory 6.5", "With --step-in-backward --factored --beta1 0, it");
     refuses(
@@ -67,4 +68,25 @@ fn a_run_that_will_not_fit_is_refused_with_the_least_lossy_flags_that_would() {
     );
     refuses("", "this process has room for");
     assert!(!place.path("out").exists());
+}
+
+#[test]
+fn a_run_that_does_not_fit_takes_the_measures_that_keep_its_result() {
+    let place = Place::new();
+    place.write("a.jsonl", lines((0..9).map(|index| json!({ "text": "78".repeat(700 + index) }))));
+    let train = |flags: &str| {
+        let printed = place.train(&format!("--data a.jsonl --f32 --steps 2 --lr 0.01 {flags}"));
+        (place.metric("out/metrics.jsonl", "tokens"), figure(&printed, "loss after:"), printed)
+    };
+    let (tokens, loss, _) = train("");
+    for (gib, chosen) in [
+        (0.065, "chose --recompute:"),
+        (0.0525, "chose --recompute --batch-size 1 --grad-accum 4:"),
+    ] {
+        let (fitted_tokens, fitted_loss, printed) = train(&format!("--max-memory {gib}"));
+        assert_has(&printed, chosen);
+        assert!(fitted_tokens == tokens && (fitted_loss - loss).abs() < 2e-4, "{printed}");
+    }
+    let given = "finetune --model model --data a.jsonl --f32 --max-memory 0.0525 --batch-size 4";
+    place.refuses(given, "--batch-size 1 --grad-accum 4, it would take");
 }

@@ -84,6 +84,7 @@ fn a_run_that_cannot_learn_fails_and_saves_no_model() {
         let nan = (all[TABLE].narrow(0, 0, 1).unwrap() * f64::NAN).unwrap();
         all.insert(TABLE.into(), all[TABLE].slice_assign(&[row..row + 1, 0..16], &nan).unwrap());
     });
+    std::fs::remove_dir_all(place.path("out")).unwrap();
     let train = format!("{TRAIN} --overwrite");
     place.refuses(&format!("{train} --data a.txt --eval-data b.txt"), "3 done, 3 of them skipped");
     place.refuses(
@@ -92,4 +93,33 @@ fn a_run_that_cannot_learn_fails_and_saves_no_model() {
     );
     place.refuses(&format!("{train} --data a.txt"), "NaN before training");
     assert!(!place.path("out/model.safetensors").exists());
+}
+
+#[test]
+fn what_transformers_loads_is_loaded() {
+    let place = Place::new();
+    let score = |name: &str| {
+        figure(
+            &place.run(&format!("eval {name} --data model/config.json --column text=model_type")),
+            "loss:",
+        )
+    };
+    let expected = score("model");
+    place.edit_tensors(WEIGHTS, |all| {
+        let table = all.remove(TABLE).unwrap();
+        all.insert("lm_head.weight".into(), table);
+    });
+    place.edit(
+        "model/config.json",
+        json!({ "architectures": ["FSDPLlamaForCausalLM"], "attention_dropout": 0.1 }),
+    );
+    assert_eq!(score("model"), expected);
+    for flags in ["", "--lora-rank 2 --merge"] {
+        assert_has(
+            &place.train(&format!("--steps 1 --lr 0 {flags}")),
+            "without the config's `attention_dropout`",
+        );
+        assert!((score("out") - expected).abs() < 1e-3);
+        assert_eq!(place.json("out/config.json")["architectures"], json!(["LlamaForCausalLM"]));
+    }
 }

@@ -29,9 +29,10 @@ fn every_layout_of_a_chat_gives_the_same_example() {
             json!({ "system": system, "instruction": "Wind?", "input": "Now.", "output": answer }),
             "",
         ),
+        (json!({ "system": system, "prompt": question, "completion": answer }), ""),
         (
-            json!({ "system": system, "prompt": question, "completion": answer }),
-            "--chat-template model",
+            json!({ "system": system, "messages": [{ "role": "user", "from": "gpt", "content": question }, { "role": "assistant", "content": answer, "value": "0.9" }] }),
+            "",
         ),
         (
             json!({ "text": "x", "s": system, "q": question, "a": answer }),
@@ -54,7 +55,7 @@ fn every_layout_of_a_chat_gives_the_same_example() {
 
 #[test]
 fn a_text_has_one_start_and_one_end() {
-    let place = Place::new();
+    let place = Place::bare();
     for text in ["All is well.", "<s>All is well.", "All is well.</s>\n", "<s>All is well.</s>"] {
         let example = place.example(json!({ "text": text }), "");
         assert_eq!(example, "<s>⟦All is well.</s>⟧", "{text}");
@@ -75,15 +76,48 @@ fn what_a_record_says_not_to_learn_is_not_learned() {
         "<s>\nUSER:\na</s>ASSISTANT:\nb</s>USER:\nc</s>ASSISTANT:\n⟦d</s>⟧"
     );
 
-    place.write(
-        "kto.jsonl",
-        lines([false, true].map(
-            |label| json!({ "prompt": "a", "completion": label.to_string(), "label": label }),
-        )),
-    );
-    assert_eq!(place.examples("kto.jsonl", ""), ["<s>a⟦true</s>⟧"]);
-    assert_has(&place.run(&preview("kto.jsonl", "")), "left out: 1 record whose `label` is false");
-    assert_eq!(place.examples("kto.jsonl", "--column label=").len(), 2);
+    let place = Place::bare();
+    let labels = [json!(false), json!(0), json!("0.0"), json!("False"), json!(true), json!(1)];
+    let record = |label: &serde_json::Value| json!({ "prompt": "a", "completion": label.to_string(), "label": label });
+    place.write("kto.jsonl", lines(labels.iter().map(record)));
+    assert_eq!(place.examples("kto.jsonl", ""), ["<s>a⟦true</s>⟧", "<s>a⟦1</s>⟧"]);
+    assert_has(&place.run(&preview("kto.jsonl", "")), "left out: 4 records whose `label` is false");
+    assert_eq!(place.examples("kto.jsonl", "--column label=").len(), 6);
+}
+
+#[test]
+fn a_texts_label_is_never_passed_over_unasked() {
+    let (place, flags) = (Place::bare(), "--column prompt=text --column completion=label");
+    for (label, answer) in [(json!("spam"), "spam"), (json!(0), "0"), (json!(false), "false")] {
+        let record = json!({ "text": "7", "label": label });
+        place.refuses_record(record.clone(), "", flags);
+        assert_eq!(place.example(record.clone(), flags), format!("<s>7⟦{answer}</s>⟧"));
+        assert_eq!(place.example(record, "--column label="), "<s>⟦7</s>⟧");
+    }
+}
+
+#[test]
+fn tokenized_records_are_learned_as_they_are() {
+    let place = Place::new();
+    let vocabulary = &place.json("model/tokenizer.json")["model"]["vocab"];
+    let [a, b, c] = ["a", "b", "c"].map(|text| vocabulary[text].as_i64().unwrap());
+    for (record, expected) in [
+        (json!({ "input_ids": [a, b, c], "text": "x" }), "a⟦bc⟧"),
+        (json!({ "input_ids": [a, b, c, 1], "labels": [-100, -100, c, 1] }), "ab⟦c</s>⟧"),
+        (json!({ "input_ids": [1, a, b, 1], "attention_mask": [0, 1, 1, 0] }), "a⟦b⟧"),
+        (json!({ "input_ids": format!("[{a}, {b}, {c}]"), "completion_mask": [0, 0, 1] }), "ab⟦c⟧"),
+    ] {
+        assert_eq!(place.example(record, ""), expected);
+    }
+    for (record, cause) in [
+        (json!({ "input_ids": [a, b, c], "labels": [b, c, -100] }), "not shifted"),
+        (json!({ "input_ids": [a, b], "labels": [a] }), "`labels` has 1 entries"),
+        (json!({ "input_ids": [a, 320] }), "has 320, but the model has 320 tokens"),
+        (json!({ "input_ids": [a, -1] }), "which is no token's id"),
+        (json!({ "input_ids": [[a, b]] }), "a list of whole numbers"),
+    ] {
+        place.refuses_record(record, "", cause);
+    }
 }
 
 #[test]
@@ -97,7 +131,6 @@ fn a_bad_record_is_refused_with_its_line_or_else_skipped_and_counted() {
         (r#"{"body":"a"}"#, "this one has [\"body\"]: map them with --column"),
         (r#"{"text":3}"#, "`text` must be a string"),
         (r#"{"prompt":"a","chosen":"b"}"#, "`completion` is missing"),
-        (r#"{"prompt":"a","completion":"b","system":"c"}"#, "no place for `system`"),
         (r#"{"messages":[{"role":"user","content":"a"}]}"#, "no assistant message"),
         (r#"{"messages":[{"role":"narrator","content":"a"}]}"#, "message 1: it needs a `role`"),
         (r#"{"messages":[{"role":"assistant","content":"a","weight":0.5}]}"#, "must be 0 or 1"),
@@ -131,21 +164,22 @@ fn the_report_says_what_the_run_will_not_see() {
         json!({ "prompt": "7".repeat(200), "completion": "7" }),
     ];
     place.write("a.jsonl", chats(398) + &lines(odd));
-    let printed = place.run("finetune --model model --data a.jsonl --preview 2");
+    let printed =
+        place.run("finetune --model model --data a.jsonl --preview 2 --seq-len 128 --steps 20");
     for expected in [
         "layout: 399 records of JSON, as chats in `messages`, through the chat template",
         "ignored keys: a message's name, chat_template_kwargs.mood, id\n",
         "left out: 2 records with nothing to learn",
         "--seq-len 128 cuts 2 of 401 records",
         "1 left out, with no answer before the cut",
-        "--seq-len 202 would fit them all",
-        "which see 22% of the data; --epochs 1 would take 92",
+        "--seq-len 221 would fit them all",
+        "which see 20% of the data; --epochs 1 would take 92",
     ] {
         assert_has(&printed, expected);
     }
     assert!(printed.matches("--- example").count() == 2 && !place.path("finetune-output").exists());
-    assert_has(&place.run(&preview("a.jsonl", "--seq-len 202")), "cuts no record");
-    assert_has(&place.run(&preview("a.jsonl", "--seq-len 201")), "cuts 1 of");
+    assert_has(&place.run(&preview("a.jsonl", "--seq-len 221")), "cuts no record");
+    assert_has(&place.run(&preview("a.jsonl", "--seq-len 220")), "cuts 1 of");
 }
 
 #[test]
@@ -153,6 +187,8 @@ fn a_flag_that_finds_nothing_to_act_on_is_refused() {
     let place = Place::new();
     place.refuses_record(json!({ "text": "a" }), "--column system=rules", "--column names `rules`");
     place.refuses_record(json!({ "text": "a" }), "--chat-template plain", "the data have none");
+    let with_system = json!({ "prompt": "a", "completion": "b", "system": "c" });
+    place.refuses_record(with_system, "--chat-template none", "no place for `system`");
     place.refuses_record(json!({ "text": "a" }), "--column answer=a", "NAME must be one of");
 }
 

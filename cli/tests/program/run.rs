@@ -9,6 +9,7 @@ use crate::support::{Place, assert_has, chats, figure, preview, test_data};
 const METRICS: &str = "out/metrics.jsonl";
 const MODEL: &str = "out/model.safetensors";
 const ADAPTER: &str = "out/adapter_model.safetensors";
+const STEADY: &str = "--warmup 0 --schedule constant";
 const RESUME: &str = "finetune --resume --output out";
 
 fn place() -> Place {
@@ -20,10 +21,10 @@ fn place() -> Place {
 #[test]
 fn an_epoch_sees_each_token_once_and_counts_no_padding() {
     let place = place();
-    let printed = place.train("--data a.jsonl --epochs 2 --batch-size 3 --grad-accum 2");
+    let printed = place.train("--data a.jsonl --epochs 2 --batch-size 2 --grad-accum 4");
     let tokens = place.metric(METRICS, "tokens");
     assert_eq!((tokens.len(), tokens.iter().sum()), (6, 2.0 * figure(&printed, "18 examples (")));
-    assert_has(&printed, "see all of the data, 2.0 times");
+    assert_has(&printed, "see 90% of the data, 2.0 times");
     assert!(
         printed.contains("  msamp generate out\n")
             && printed.contains("msamp export out --format gguf")
@@ -52,14 +53,18 @@ fn each_schedule_gives_its_rates() {
         );
     }
     place.refuses(&format!("{RESUME} --steps 9"), "falls over 5 steps");
-    place.refuses("finetune --model model --schedule cosine --warmup 20", "no steps to fall over");
+    place.refuses(
+        "finetune --model model --schedule cosine --warmup 20 --steps 20",
+        "no steps to fall over",
+    );
 }
 
 #[test]
 fn the_best_weights_are_kept_and_scoring_leaves_the_run_as_it_was() {
     let place = place();
     place.write("other.txt", "The lamp was lit at dusk, and the keeper slept. ".repeat(20));
-    let flags = "--data a.jsonl --eval-data other.txt --steps 30 --lr 0.03";
+    let flags =
+        "--data a.jsonl --eval-data other.txt --steps 30 --lr 0.03 --warmup 0 --schedule constant";
     place.train(flags);
     let (plain, plot) = (place.bytes(MODEL), place.text("out/loss.svg"));
     let printed = place.train(&format!("{flags} --eval-every 4 --save-every 30"));
@@ -76,6 +81,7 @@ fn the_best_weights_are_kept_and_scoring_leaves_the_run_as_it_was() {
     assert_eq!(place.json("out/best/best.json")["held_out_loss"], lowest);
     assert!((figure(&place.run("eval out/best"), "loss:") - lowest).abs() < 3e-4);
     assert_has(&printed, "is that of out/best");
+    assert_has(&printed, "msamp export out/best --format");
     place.run(&format!("{RESUME} --steps 32"));
     assert_eq!(place.json("out/best/best.json")["held_out_loss"], lowest);
     place.refuses(&format!("{RESUME} --eval-data a.jsonl"), "picks its best weights");
@@ -112,10 +118,12 @@ fn a_config_file_lies_under_the_flags() {
         ("steps = -1", "job.toml: invalid value"),
         ("merge = 'no'", "true or false"),
         ("\nlr =", "line 2"),
+        ("lora-rank = 2", "cannot be used with '--exact-gemm'"),
+        ("f32 = true", "cannot be used with '--exact-gemm'"),
     ];
     for (file, cause) in faults {
         place.write("job.toml", file);
-        place.refuses("finetune --model model --config job.toml", cause);
+        place.refuses("finetune --model model --config job.toml --exact-gemm", cause);
     }
 }
 
@@ -176,13 +184,13 @@ fn a_saved_adapter_is_trained_further() {
 #[test]
 fn resuming_is_refused_where_it_would_lose_or_mix_work() {
     let place = place();
-    place.train("--data a.jsonl --steps 12");
+    place.train(&format!("--data a.jsonl --steps 12 {STEADY}"));
     let finished = [place.bytes(MODEL), place.bytes(METRICS), place.bytes("out/run.json")];
     place.refuses(&format!("{RESUME} --steps 10"), "is finished, and has no checkpoint");
     place.refuses("finetune --resume --output uot", "there is no run to resume");
     assert!([place.bytes(MODEL), place.bytes(METRICS), place.bytes("out/run.json")] == finished);
 
-    place.train("--data a.jsonl --steps 3 --save-every 3");
+    place.train(&format!("--data a.jsonl --steps 3 --save-every 3 {STEADY}"));
     let early = place.bytes("out/checkpoint.safetensors");
     place.run(&format!("{RESUME} --steps 12"));
     assert!(place.bytes(MODEL) == finished[0]);
@@ -196,7 +204,7 @@ fn resuming_is_refused_where_it_would_lose_or_mix_work() {
     place.run(RESUME);
     place.write("model/model.safetensors", finished[0].clone());
     place.refuses(RESUME, "the weights of");
-    place.edit("out/run.json", json!({ "format": 3 }));
+    place.edit("out/run.json", json!({ "format": 4 }));
     place.refuses(RESUME, "needs a later msamp");
 }
 
@@ -218,7 +226,9 @@ fn a_run_of_format_1_resumes_with_its_own_tokens_split_and_order() {
     let then = place.run(&format!("{RESUME} --preview"));
     assert!(
         then.contains("<s>⟦<s>")
-            && !place.run(&preview("out/data.jsonl", "--column system=")).contains("<s>⟦<s>")
+            && !place
+                .run(&preview("out/data.jsonl", "--column system= --column label="))
+                .contains("<s>⟦<s>")
     );
 }
 
@@ -238,6 +248,25 @@ fn a_run_of_format_2_resumes_with_its_own_settings_tokens_and_order() {
         }
         assert!(place.path(saved).exists());
     }
+}
+
+/// Commit b29099b wrote the fixture, with the rules of format 2. Its data have all that is read otherwise now,
+/// and it has no checkpoint, so it starts again. Only the paths in `run.json` and `finished_steps` were changed.
+#[test]
+fn a_run_of_format_2_keeps_its_way_of_reading() {
+    let place = Place::new();
+    let fixture = test_data("run-v2/reading");
+    place.copy(&fixture.join("data"), "data");
+    for name in ["run.json", "finished.jsonl"] {
+        place.write(&format!("out/{name}"), std::fs::read(fixture.join(name)).unwrap());
+    }
+    place
+        .write("model/chat_template.jinja", std::fs::read(fixture.join("template.jinja")).unwrap());
+    place.run(RESUME);
+    for field in ["tokens", "lr"] {
+        assert_eq!(place.metric(METRICS, field), place.metric("out/finished.jsonl", field));
+    }
+    place.run("eval out");
 }
 
 #[test]
@@ -268,7 +297,7 @@ fn every_kind_of_adapter_trains_resumes_and_scores_as_its_merge_does() {
             "needs --lora-rank",
         );
         let train = format!(
-            "finetune --model model --lora-rank 2 --lr 1e-2 --seq-len 16 --overwrite {flags}"
+            "finetune --model model --lora-rank 2 --lr 1e-2 --seq-len 16 --overwrite {STEADY} {flags}"
         );
         place.run(&format!("{train} --steps 4 --output whole"));
         place.run(&format!("{train} --steps 2 --save-every 2 --output out"));

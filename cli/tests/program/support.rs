@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -16,6 +16,10 @@ pub fn turn(role: &str, content: &str) -> Value {
 
 pub fn lines(records: impl IntoIterator<Item = Value>) -> String {
     records.into_iter().map(|record| format!("{record}\n")).collect()
+}
+
+pub fn pair(prompt: &str, completion: &str) -> Value {
+    json!({ "prompt": prompt, "completion": completion })
 }
 
 /// Chats of several lengths.
@@ -51,6 +55,27 @@ impl Place {
         let place = Self { folder: tempfile::tempdir().unwrap(), variables: Vec::new() };
         place.copy(&test_data(&format!("models/{family}")), "model");
         place
+    }
+
+    /// Its model has no chat template.
+    pub fn bare() -> Self {
+        let place = Self::new();
+        fs::remove_file(place.path("model/chat_template.jinja")).unwrap();
+        place
+    }
+
+    /// Every file under `name`, with its bytes. The program's hidden ones are left out.
+    pub fn snapshot(&self, name: &str) -> BTreeMap<String, Vec<u8>> {
+        let mut files = BTreeMap::new();
+        for entry in fs::read_dir(self.path(name)).unwrap().map(Result::unwrap) {
+            let inner = format!("{name}/{}", entry.file_name().display());
+            match entry.path().is_dir() {
+                _ if inner.contains("/.") => {}
+                true => files.extend(self.snapshot(&inner)),
+                false => drop(files.insert(inner.clone(), self.bytes(&inner))),
+            }
+        }
+        files
     }
 
     pub fn copy(&self, from: &Path, to: &str) {
@@ -177,8 +202,5 @@ impl Place {
 }
 
 pub fn preview(data: &str, flags: &str) -> String {
-    let length = if flags.contains("--seq-len") { "" } else { "--seq-len 2000" };
-    format!(
-        "finetune --model model --data {data} --eval-data {data} --preview 9999 {length} {flags}"
-    )
+    format!("finetune --model model --data {data} --eval-data {data} --preview 9999 {flags}")
 }

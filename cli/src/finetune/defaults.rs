@@ -1,0 +1,180 @@
+//! The settings that a new run takes from its data and its model, wherever no flag gives them.
+//!
+//! `scripts/learning_rates.py` has the experiment behind the rates, and `docs/performance.md` its results.
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device};
+use msamp::nn::VarMap;
+use rand::SeedableRng;
+use rand::seq::IndexedRandom;
+use rand_chacha::ChaCha8Rng;
+
+use super::args::{Decay, Settings};
+use super::inputs::Inputs;
+use super::run::Run;
+use crate::console::{counted, percent, say};
+use crate::data::Order;
+use crate::model::Model;
+
+/// A small file is repeated until it gives this many steps, but at most three times.
+const ENOUGH_STEPS: usize = 100;
+const MOST_PASSES: usize = 3;
+/// A tiny one is repeated more often, to give this many.
+const FEWEST_STEPS: usize = 20;
+/// The most times that a run of several passes is scored, unasked.
+const MOST_SCORINGS: usize = 3;
+const LONGEST_WARMUP: usize = 100;
+const LARGEST_STEP: usize = 1 << 16;
+
+/// The width and the step, in scored tokens, at which the rates were measured.
+const WIDTH: f64 = 576.0;
+const STEP_TOKENS: f64 = 512.0;
+/// The best rates there, as shares of the size of a weight.
+const RATE_OF_ALL: f64 = 4.5e-4;
+const RATE_OF_LORA: f64 = 9e-3;
+/// The alpha of the adapters that were measured.
+const ALPHA: f64 = 16.0;
+
+/// Says what was chosen in place of `flags`, and why.
+pub fn announce(flags: impl std::fmt::Display, reason: impl std::fmt::Display) {
+    say!("chose {flags}: {reason}");
+}
+
+/// Settles the steps, and says how much of the data they see. `total` counts the records that are held out
+/// or left out too.
+pub fn choose_length(run: &mut Run, examples: usize, total: usize, is_new: bool) -> Result<Order> {
+    let per_step = run.micro_batches.saturating_mul(run.settings.batch_size);
+    let largest = if is_new { LARGEST_STEP } else { crate::flags::LARGEST_COUNT };
+    ensure!(
+        per_step <= largest,
+        "a step of {per_step} examples is more than {largest}: lower --batch-size or --grad-accum"
+    );
+    let order = run.order(examples)?;
+    let (settings, per_pass) = (&mut run.settings, order.steps_in(1.0));
+    if settings.steps.is_none() && settings.epochs.is_none() {
+        let is_demonstration = settings.reading.data.is_empty();
+        let enough = if is_demonstration { FEWEST_STEPS } else { ENOUGH_STEPS };
+        let passes =
+            enough.div_ceil(per_pass).min(MOST_PASSES).max(FEWEST_STEPS.div_ceil(per_pass));
+        let reason = if passes == 1 { "which is enough" } else { "and a small file needs more" };
+        announce(
+            format!("--epochs {passes}"),
+            format!("one pass over the data is {}, {reason}", counted(per_pass, "step")),
+        );
+        settings.epochs = Some(passes as f64);
+        if passes > 1 && settings.eval_every.is_none() {
+            let every = *settings.eval_every.insert(per_pass * passes.div_ceil(MOST_SCORINGS));
+            announce(
+                format!("--eval-every {every}"),
+                "later passes may overfit, so the best weights are kept",
+            );
+            run.chosen.eval_every = true;
+        }
+    }
+    settings.steps = settings.epochs.map(|epochs| order.steps_in(epochs)).or(settings.steps);
+    let steps = settings.steps();
+    ensure!(
+        steps.checked_mul(per_step).is_some_and(|seen| seen < usize::MAX),
+        "there are more steps than can be counted"
+    );
+
+    let (seen, size) = (order.seen_in(steps), counted(per_step.min(order.seen_in(1)), "example"));
+    let plan = format!(
+        "run: {} of {size}, which see {} of the data",
+        counted(steps, "step"),
+        percent(seen.min(examples), total)
+    );
+    if seen < examples {
+        say!("{plan}; --epochs 1 would take {per_pass}");
+    } else {
+        say!("{plan}, {:.1} times", seen as f64 / examples as f64);
+    }
+    Ok(order)
+}
+
+/// A tenth of the steps warm up, and the others decay in a straight line.
+pub fn choose_schedule(run: &mut Run) -> Result<()> {
+    let (settings, mut flags) = (&mut run.settings, Vec::new());
+    let steps = settings.steps();
+    if settings.warmup.is_none() {
+        let warmup = steps.div_ceil(10).min(LONGEST_WARMUP).min(steps.saturating_sub(1));
+        flags.push(format!("--warmup {}", settings.warmup.insert(warmup as u64)));
+    }
+    if settings.schedule.is_none() {
+        let has_room = settings.warmup < Some(steps as u64);
+        settings.schedule = Some(if has_room { Decay::Linear } else { Decay::Constant });
+        flags.push(format!("--schedule {}", if has_room { "linear" } else { "constant" }));
+        run.chosen.schedule = true;
+    }
+    if !flags.is_empty() && steps > 0 {
+        announce(
+            flags.join(" "),
+            "by default the rate rises over a tenth of the steps, and then falls to zero",
+        );
+    }
+    settings.schedule().map(drop)
+}
+
+/// The median size of the weights of the blocks, from a few of their matrices.
+fn weight_size(model: &Model) -> Result<f64> {
+    const SAMPLED: usize = 21;
+    let files = model.pretrained(&VarMap::new())?;
+    let mut names = files.report().unused;
+    names.retain(|name| name.ends_with("_proj.weight"));
+    let (builder, mut sizes) = (files.constants(DType::F32, &Device::Cpu), Vec::new());
+    for name in names.choose_multiple(&mut ChaCha8Rng::seed_from_u64(0), SAMPLED) {
+        let matrix = builder.get_unchecked(name)?;
+        let rows = matrix.narrow(0, 0, matrix.dim(0)?.min(64))?.to_dtype(DType::F64)?;
+        sizes.push(rows.sqr()?.mean_all()?.to_scalar::<f64>()?.sqrt());
+    }
+    sizes.sort_by(f64::total_cmp);
+    Ok(sizes.get(sizes.len() / 2).copied().unwrap_or_default())
+}
+
+/// Adam moves each weight by about the rate, whatever its gradient, so the rate follows the size of the weights.
+fn rate(
+    settings: &Settings,
+    alpha: Option<f64>,
+    weight_size: f64,
+    width: usize,
+    step_tokens: f64,
+) -> f64 {
+    let of_model = match alpha {
+        Some(alpha) => RATE_OF_LORA * (ALPHA / alpha).sqrt().min(2.0),
+        None => RATE_OF_ALL * (WIDTH / width as f64).sqrt(),
+    };
+    let of_batch = (step_tokens / STEP_TOKENS).sqrt().clamp(0.25, 2.0);
+    // Without momentum, nothing averages the noise of a step away.
+    let of_optimizer = 0.7 + 0.3 * (settings.beta1 / 0.9).min(1.0);
+    weight_size * of_model * of_batch * of_optimizer
+}
+
+/// It reads the weights.
+pub fn choose_rate(Inputs { run, source, data, .. }: &mut Inputs) -> Result<()> {
+    if run.settings.lr.is_some() {
+        return Ok(());
+    }
+    let (examples, width) = (data.training.len(), source.config.hidden_size());
+    let sampled = data.training.spread();
+    let per_example = data.training.scored(sampled.clone())? as f64 / sampled.len() as f64;
+    let step_tokens =
+        per_example * examples.min(run.micro_batches * run.settings.batch_size) as f64;
+    // A model that is all zeros, or not finite, has no size to go by. This is transformers' usual one.
+    let size = Some(weight_size(source)?).filter(|size| size.is_normal()).unwrap_or(0.02);
+    let alpha =
+        source.adapter.as_ref().map(|adapter| adapter.alpha()).or(run.settings.adapters.lora_alpha);
+    // Two digits are easy to type again, and hide the last bits of the sums.
+    let lr = format!("{:.1e}", rate(&run.settings, alpha, size, width, step_tokens));
+    run.settings.lr = Some(lr.parse()?);
+    let trained = alpha.map_or(format!("all weights, {width} wide and"), |alpha| {
+        format!("adapters of alpha {alpha}, over weights")
+    });
+    let momentum = if run.settings.beta1 < 0.9 { ", with less momentum" } else { "" };
+    announce(
+        format!("--lr {lr}"),
+        format!(
+            "for {trained} about {size:.3} in size, and {step_tokens:.0} scored tokens a step{momentum}"
+        ),
+    );
+    Ok(())
+}

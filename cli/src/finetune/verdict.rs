@@ -1,0 +1,80 @@
+//! What a finished run says of its result.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use super::inputs::Inputs;
+use super::output::Best;
+use crate::console::{note, quoted, say};
+use crate::folder::BEST;
+
+pub const CAUSES: &str = "the model has weights that are not finite, or --lr is too high";
+
+/// A loss of this many times both the first one and a uniform guess's is that of a ruined model.
+const RUINED: f64 = 1.5;
+
+/// Fails if training has ruined the model. `best` is what `home` has kept of the run.
+pub fn require_sound(
+    inputs: &Inputs,
+    before: f64,
+    after: f64,
+    best: Best,
+    home: &Path,
+) -> Result<()> {
+    let uniform = (inputs.source.config.vocab_size() as f64).ln();
+    let kept = Some(best).filter(|best| best.step > 0).map(|Best { step, held_out_loss }| {
+        format!(
+            ". {} has the weights of step {step}, with a loss of {held_out_loss:.4}",
+            home.join(BEST).display()
+        )
+    });
+    let kept = kept.unwrap_or_default();
+    ensure!(
+        after.is_finite(),
+        "the held-out loss is {after}, so no model is saved: {CAUSES}{kept}"
+    );
+    ensure!(
+        after <= RUINED * before.max(uniform),
+        "the held-out loss rose from {before:.4} to {after:.4}, where a uniform guess has {uniform:.4}, \
+         so no model is saved: lower --lr from {}{kept}",
+        inputs.run.settings.lr()
+    );
+    Ok(())
+}
+
+/// Says how to use the weights with the lowest held-out loss: those of `best`, if the last ones are not.
+pub fn show_uses(inputs: &Inputs, best: Option<Best>) {
+    let (output, settings) = (&inputs.folder, &inputs.run.settings);
+    say!("saved to {}", output.display());
+    let mut is_adapter = settings.is_lora() && !settings.adapters.merge;
+    let weights = match best {
+        None => output.clone(),
+        Some(Best { step: 0, held_out_loss }) => {
+            let untrained =
+                PathBuf::from(settings.adapters.adapter.as_ref().unwrap_or(&settings.model));
+            note!(
+                "warning: training made the held-out loss worse: try a lower --lr, fewer --epochs, or more data"
+            );
+            say!(
+                "the lowest held-out loss, {held_out_loss:.4} at step 0, is that of the untrained {}",
+                untrained.display()
+            );
+            is_adapter = settings.adapters.adapter.is_some();
+            untrained
+        }
+        Some(Best { step, held_out_loss }) => {
+            say!(
+                "the lowest held-out loss, {held_out_loss:.4} at step {step}, is that of {}",
+                output.join(BEST).display()
+            );
+            is_adapter = settings.is_lora();
+            output.join(BEST)
+        }
+    };
+    let (word, file) = (quoted(&weights), quoted(&output.join("model.gguf")));
+    let reader = if is_adapter { "PEFT loads the adapter" } else { "transformers loads the model" };
+    say!("{reader} as it is. With the msamp program:");
+    say!("  msamp generate {word}{}", if inputs.data.has_chats { "" } else { " --raw" });
+    say!("  msamp export {word} --format gguf --output {file}");
+}
