@@ -46,7 +46,8 @@ def losses(program: str, text: Path, steps: int) -> None:
     found: dict[str, tuple[float, float]] = {}
     for name, (ranks, flags) in runs.items():
         with tempfile.TemporaryDirectory() as folder:
-            common = ["--data", str(text), "--output", folder, "--steps", str(steps), "--batch-size", "2", "--sample-tokens", "0"]
+            common = ["--data", str(text), "--output", folder, "--steps", str(steps), "--batch-size", "2", "--sample-tokens", "0",
+                      "--lr", "5e-5", "--warmup", "0", "--schedule", "constant"]
             [(after, before)] = re.findall(r"held-out loss after: (\S+) \(before: (\S+)\)", output_of(ranks, [program, "finetune", *common, *flags]))
             found[name] = float(before), float(after)
     single = next(iter(found.values()))[1]

@@ -8,7 +8,8 @@ trap 'rm -rf "$work"' EXIT
 
 # The held-out loss after a run, and before it.
 losses() {
-    "$program" finetune --model "$model" --batch-size 4 --seq-len 16 --lr 1e-2 --sample-tokens 2 --output "$work/run" "$@" 2> "$work/log" |
+    "$program" finetune --model "$model" --batch-size 4 --seq-len 16 --lr 1e-2 --warmup 0 --schedule constant \
+        --sample-tokens 2 --output "$work/run" "$@" 2> "$work/log" |
         sed -n 's/^held-out loss after: \(.*\) (before: \(.*\))/\1 \2/p' || { cat "$work/log" >&2 && return 1; }
 }
 # Takes a label, the allowed difference as a share of the CPU's fall, and both runs' losses.

@@ -17,6 +17,6 @@ score() {
 echo "before: $(score)"
 for flags in "--f32" "--opt-level O1" "--opt-level O2" "--opt-level O2 --exact-gemm" "--recipe per-row" "--recipe int8"; do
     # shellcheck disable=SC2086
-    finetune --steps 60 --lr 2e-5 --output "$work/trained" $flags > /dev/null
+    finetune --steps 60 --lr 2e-5 --warmup 0 --schedule constant --output "$work/trained" $flags > /dev/null
     echo "$flags: $(score --model "$work/trained")"
 done

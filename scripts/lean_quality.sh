@@ -11,7 +11,7 @@ for flags in "--f32" "--factored" "--factored --beta1 0" "--factored --beta1 0 -
     for seed in 0 1; do
         # shellcheck disable=SC2086
         ${FINETUNE:-cargo run --quiet --release -- finetune} --model HuggingFaceTB/SmolLM2-135M --data "$text" \
-            --steps 300 --batch-size 2 --seq-len 128 --lr 2e-5 --seed $seed --sample-tokens 0 \
+            --steps 300 --batch-size 2 --seq-len 128 --lr 2e-5 --warmup 0 --schedule constant --seed $seed --sample-tokens 0 \
             --output "$work" --overwrite $flags | sed -n "s/^held-out loss after:/$flags, seed $seed:/p"
     done
 done
