@@ -44,9 +44,9 @@ CASES: list[tuple[str, str, Record, list[str]]] = [
     ("has the system text only in a last question",
      "{% for m in messages[1:] %}{{ '[' + (messages[0].content if loop.last else '') + m.content + ']' if m.role == 'user' else m.content + '</s>' }}"
      "{% endfor %}", {"messages": [{"role": "system", "content": "Be brief. "}, *chat("a", "b", "c", "d")["messages"]]}, BOTH),
-    ("joins a string of arguments, where there is no content",
-     template("{% if m.content is none %}{{ m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}{% else %}{{ m.content }}{% endif %}"),
-     {"messages": [*chat("a")["messages"], {**CALL, "content": None, "tool_calls": [{"function": {"name": "ring", "arguments": '{"times":2}'}}]}]},
+    ("joins a string of arguments",
+     template("{% if m.tool_calls %}{{ m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}{% else %}{{ m.content }}{% endif %}"),
+     {"messages": [*chat("a")["messages"], {**CALL, "content": "", "tool_calls": [{"function": {"name": "ring", "arguments": '{"times":2}'}}]}]},
      ['ring{"times":2}</s>']),
     ("writes each result as JSON", template("{{ m.content | tojson if m.role == 'tool' else m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}"),
      {"messages": [*chat("a")["messages"], CALL, {**RESULT, "content": {"tide": 2}}, {**RESULT, "content": [1, {"z": "é"}]},
@@ -112,7 +112,7 @@ def write_types(folder: Path) -> None:
     for name, value in {"quoted": 'say "é"\n', "number": 1.5}.items():
         columns[name], expected[name] = pyarrow.array([json.dumps(value)], pyarrow.json_()), str(value)
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "ring", "arguments": {"on": moment.date()}}}]}
-    columns |= {"prompt": pyarrow.array(["a"]), "call": pyarrow.array([[{"role": "user", "content": "a"}, call]]),
+    columns |= {"prompt": pyarrow.array(["7"]), "call": pyarrow.array([[{"role": "user", "content": "a"}, call]]),
                 "image": pyarrow.array([b"\x89PNG picture"])}
     pyarrow.parquet.write_table(pyarrow.table(columns), folder / "types.parquet", compression="none", write_page_checksum=True,
                                 write_statistics=False, store_schema=False)

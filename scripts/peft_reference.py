@@ -62,6 +62,8 @@ TRAINED = [
     ("gemma3", "--trainable-tokens 41,3,7"),
     ("mistral", "--trainable-tokens 41,3,7"),
     ("llama", "--trainable-tokens 3 --lora-targets lm_head"),
+    ("llama", "--add-tokens lighthouse,<unused>"),
+    ("qwen2", "--add-tokens lighthouse,<unused>"),
 ]
 
 
@@ -108,8 +110,10 @@ def check_case(program: str, model: str, flags: str, work: Path) -> float:
         subprocess.run([program, *command, "--overwrite"], check=True, capture_output=True)
     with torch.no_grad():
         before, ours = load(base)(IDS).logits, load(merged)(IDS).logits
-        theirs = PeftModel.from_pretrained(load(base), adapter)(IDS).logits
-    return float((theirs - ours).norm() / (ours - before).norm())
+        grown = load(base)
+        grown.resize_token_embeddings(ours.shape[-1])
+        theirs = PeftModel.from_pretrained(grown, adapter)(IDS).logits
+    return float((theirs - ours).norm() / (ours[..., : before.shape[-1]] - before).norm())
 
 
 def main() -> None:

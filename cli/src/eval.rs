@@ -152,8 +152,10 @@ impl Args {
     }
 
     fn given(&self, model: &Model) -> Result<Data> {
-        let (flags, encoder) =
-            (&self.reading, Encoder::new(model, &self.reading, Format::today())?);
+        let (flags, encoder) = (
+            &self.reading,
+            Encoder::over(model.vocabulary()?, model, &self.reading, Format::today())?,
+        );
         let usual_splits = &["test", "validation"];
         let choice =
             Choice { subset: flags.subset.as_deref(), split: flags.split.as_deref(), usual_splits };
@@ -174,8 +176,8 @@ impl Args {
         {
             *choice = "model".to_owned();
         }
-        let encoder = Encoder::new(model, &run.settings.reading, run.format()?)?;
-        let data = run.load_data(&encoder)?;
+        let mut encoder = Encoder::new(model, &run.settings.reading, run.format()?)?;
+        let data = run.load_data(&mut encoder)?;
         let is_same = match run.held_out_fingerprint {
             Some(saved) => saved == data.held_out.fingerprint()?,
             None => run.data_fingerprint == data.training.fingerprint()?,

@@ -116,7 +116,7 @@ impl Args {
         if !is_chat && !is_raw && Sources::find(files)?.is_none() {
             note!("{} has no chat template, so it continues the text", files.name);
         }
-        let open = || ChatTemplate::open(choice, files, &vocabulary, Format::today());
+        let open = || ChatTemplate::open(choice, &model, &vocabulary, Format::today());
         let template = is_chat.then(open).transpose()?;
         let mut rules = Rules::of(&model, &vocabulary, template.as_ref())?;
         rules.warn_of_what_is_not_followed();

@@ -24,7 +24,7 @@ pub fn token(text: &str) -> Result<String> {
 }
 
 impl NewTokens {
-    /// Adds `texts` to the vocabulary `before`, for a model that has `rows`. Those that the chat `template`
+    /// Adds `texts` to the vocabulary `before`, for a model that has `rows`. Tags that the chat `template`
     /// writes become special tokens. It also gives the ids of `texts`.
     pub fn add(
         texts: &[String],
@@ -33,7 +33,9 @@ impl NewTokens {
         rows: usize,
     ) -> Result<(Self, Vec<u32>)> {
         let is_special = |text: &str| {
-            template.is_some_and(|template| template.all().any(|source| source.contains(text)))
+            !text.starts_with(char::is_alphanumeric)
+                && template
+                    .is_some_and(|template| template.all().any(|source| source.contains(text)))
         };
         let is_added = |text: &&String| {
             before.tokenizer.get_added_vocabulary().get_vocab().contains_key(*text)
@@ -44,7 +46,16 @@ impl NewTokens {
             .collect();
         let mut after = before.clone();
         after.add(&tokens)?;
-        let ids = texts.iter().filter_map(|text| after.tokenizer.token_to_id(text)).collect();
+        let ids: Vec<_> =
+            texts.iter().filter_map(|text| after.tokenizer.token_to_id(text)).collect();
+        // A byte-level decoder takes a letter such as ü for the byte that it stands for.
+        for (text, &id) in texts.iter().zip(&ids) {
+            let decoded = after.decode(&[id])?;
+            ensure!(
+                decoded.trim() == text,
+                "this tokenizer cannot gain the token {text:?}, which it would decode as {decoded:?}"
+            );
+        }
         Ok((Self { tokens, ..Self::between(before, &after, rows)? }, ids))
     }
 

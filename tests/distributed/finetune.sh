@@ -6,6 +6,7 @@ cd "$(dirname "$0")/../.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export RAYON_NUM_THREADS=1
+fixed=(--seq-len 16 --lr 1e-3 --warmup 0 --schedule constant)
 
 # Only one rank may print a run's held-out loss. This prints that of its weights in f32, where one
 # rounding to FP8 adds no noise.
@@ -13,7 +14,7 @@ run() {
     local ranks=$1 name=$2
     shift 2
     timeout 300 mpirun --oversubscribe --allow-run-as-root --host localhost --mca btl self,vader -n "$ranks" "$program" finetune \
-        --model tests/data/models/llama --batch-size 2 --seq-len 16 --lr 1e-3 --output "$work/$name" "$@" > "$work/log" 2>&1 < /dev/null ||
+        --model tests/data/models/llama --batch-size 2 "${fixed[@]}" --output "$work/$name" "$@" > "$work/log" 2>&1 < /dev/null ||
         { cat "$work/log" >&2 && return 1; }
     [ "$(grep -c '^held-out loss after' "$work/log")" = 1 ] || return 1
     "$program" finetune --model "$work/$name" --batch-size 2 --seq-len 16 --f32 --steps 0 --sample-tokens 0 --output "$work/scored" --overwrite \
@@ -40,6 +41,20 @@ run 3 moved --steps 7 --resume > /dev/null
 within_half_a_percent "two ranks, then three, then one" "$two" "$(run 1 moved --steps 12 --resume)"
 [ "$(wc -l < "$work/moved/metrics.jsonl")" = 12 ]
 
+# Scoring gathers the shards on every rank, and leaves the run as it was.
+run 2 scored-often --steps 12 --shard --eval-every 5 > /dev/null
+cmp "$work/scored-often/model.safetensors" "$work/sharded/model.safetensors"
+[ -s "$work/scored-often/best/model.safetensors" ]
+run 2 scored-often --steps 12 --shard --overwrite > /dev/null
+cmp "$work/scored-often/model.safetensors" "$work/sharded/model.safetensors"
+
 if run 2 missing --data "$work/absent.txt" 2> /dev/null; then exit 1; fi
 [ "$(grep -c 'absent.txt' "$work/log")" = 1 ]
+
+# The ranks choose the same defaults. Five records leave the second rank none in each pass's last step.
+fixed=()
+for lamp in 1 2 3 4 5 6; do echo "{\"text\": \"Lamp $lamp was lit.\"}"; done > "$work/few.jsonl"
+alone=$(run 1 few --data "$work/few.jsonl" --grad-accum 2)
+within_half_a_percent "two ranks, by default" "$alone" "$(run 2 few-shared --data "$work/few.jsonl" --shard)"
+diff <(grep -o '"lr[^,]*\|"tokens[^,}]*' "$work/few/metrics.jsonl") <(grep -o '"lr[^,]*\|"tokens[^,}]*' "$work/few-shared/metrics.jsonl")
 echo "finetune passed under mpirun"

@@ -12,9 +12,9 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use super::conversation::{THINK, THINK_END};
 use super::python::{self, Dumps};
 use super::tools::ToolForms;
-use super::{Conversation, NO_TEMPLATE, Sources, limits, message};
+use super::{Conversation, Defaults, NO_TEMPLATE, Sources, limits, message};
 use crate::format::Format;
-use crate::hub::ModelFiles;
+use crate::model::Model;
 use crate::vocabulary::Vocabulary;
 
 /// Stands for a message's content, and passes unchanged through JSON. No record can know it.
@@ -54,18 +54,20 @@ fn invalid(message: String) -> Error {
 }
 
 impl ChatTemplate {
-    /// The template that `--chat-template` names, or else that of `files`.
+    /// The template that `--chat-template` names, or else that of `model`.
     pub fn open(
         choice: Option<&str>,
-        files: &ModelFiles,
+        model: &Model,
         vocabulary: &Vocabulary,
         format: Format,
     ) -> Result<Self> {
+        let (files, stop_tokens) = (model.text_files(), model.stop_tokens(vocabulary, None)?);
         let Some(choice) = choice.filter(|&own| own != "model") else {
-            return Self::new(Sources::of(files)?, vocabulary, format);
+            return Self::new(Sources::of(files)?, vocabulary, &stop_tokens, format);
         };
         ensure!(choice != NO_TEMPLATE, "a chat needs a template, and --chat-template is none");
-        let template = Self::new(Sources::chosen(choice, vocabulary)?, vocabulary, format)?;
+        let template =
+            Self::new(Sources::chosen(choice, vocabulary)?, vocabulary, &stop_tokens, format)?;
         ensure!(
             template.turn_end(vocabulary)?.is_some(),
             "the chat template ends an answer with no special token of {}, so the model would \
@@ -75,7 +77,18 @@ impl ChatTemplate {
         Ok(template)
     }
 
-    fn new(mut sources: Sources, vocabulary: &Vocabulary, format: Format) -> Result<Self> {
+    /// This template, which takes `defaults` wherever a chat has nothing in their place.
+    pub fn assuming(&self, defaults: &Defaults, vocabulary: &Vocabulary) -> Result<Self> {
+        let changed = Self::new(defaults.applied_to(&self.sources), vocabulary, &[], self.format)?;
+        Ok(Self { turn_tokens: self.turn_tokens.clone(), ..changed })
+    }
+
+    fn new(
+        mut sources: Sources,
+        vocabulary: &Vocabulary,
+        stop_tokens: &[u32],
+        format: Format,
+    ) -> Result<Self> {
         let mut environment = Environment::new();
         limits::set(&mut environment);
         environment.set_trim_blocks(true);
@@ -140,7 +153,7 @@ impl ChatTemplate {
         if format.teaches_as_asked() {
             let exchange;
             (template.tool_forms, exchange) = template.find_tool_forms();
-            template.turn_tokens = template.find_turn_tokens(vocabulary, &exchange)?;
+            template.turn_tokens = template.find_turn_tokens(vocabulary, &exchange, stop_tokens)?;
         }
         Ok(template)
     }
@@ -157,24 +170,32 @@ impl ChatTemplate {
         self.after_turns(1, true).ok()?.pop().filter(|text| !text.trim().is_empty())
     }
 
-    /// The added tokens around plain turns, the special ones of a tool's `exchange`, and a text's start and end.
+    /// The added tokens around plain turns, the special ones of a tool's `exchange`, a text's start, and `stop_tokens`.
     fn find_turn_tokens(
         &self,
         vocabulary: &Vocabulary,
         exchange: &str,
+        stop_tokens: &[u32],
     ) -> Result<Vec<(u32, String)>> {
         let turns = ["system", "user", "assistant", "user"].map(|role| message(role, &PROBE));
-        let parts = [(&turns[..], true), (&turns[1..], true), (&turns[1..3], false)];
-        let texts =
-            parts.map(|(turns, prompts)| self.render(&Conversation::default(), turns, prompts));
-        let text: String = texts.into_iter().flatten().map(|whole| whole.text).collect();
+        // Without a system message, a template may write one of its own, whose tokens mark no turn.
+        let text_of = |(end, prompts): (usize, bool)| {
+            (0..2).find_map(|start| {
+                self.render(&Conversation::default(), &turns[start..end], prompts).ok()
+            })
+        };
+        let text: String = [(4, true), (3, false)]
+            .into_iter()
+            .filter_map(text_of)
+            .map(|whole| whole.text)
+            .collect();
         let mut ids = vocabulary.encode(&text)?.get_ids().to_vec();
         // Other special tokens of a call may stand in a content on purpose, as Llama's `<|python_tag|>` does.
         let result = exchange.rsplit_once("probe").map_or("", |(_, rest)| rest);
         ids.extend(
             vocabulary.encode(result)?.get_ids().iter().filter(|&&id| vocabulary.is_special(id)),
         );
-        ids.extend(vocabulary.opening.iter().chain(&vocabulary.end_of_text));
+        ids.extend(vocabulary.opening.iter().chain(stop_tokens));
         ids.sort_unstable();
         ids.dedup();
         let added =

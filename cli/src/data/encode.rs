@@ -44,6 +44,8 @@ pub(super) struct Encoded {
     pub examples: Vec<Example>,
     pub layout: Option<Layout>,
     pub is_chat: bool,
+    /// Whether what is learned follows a prompt that is a string, or tokens.
+    pub has_prompt: bool,
     /// Of a chat.
     pub defaults: Defaults,
     pub is_rejected: bool,
@@ -53,8 +55,17 @@ pub(super) struct Encoded {
 
 impl Encoder {
     pub fn new(model: &Model, flags: &DataFlags, format: Format) -> Result<Self> {
-        let (vocabulary, choice) = (format.vocabulary(model)?, flags.chat_template.as_deref());
-        let template = ChatTemplate::open(choice, model.text_files(), &vocabulary, format);
+        Self::over(format.vocabulary(model)?, model, flags, format)
+    }
+
+    pub fn over(
+        vocabulary: Vocabulary,
+        model: &Model,
+        flags: &DataFlags,
+        format: Format,
+    ) -> Result<Self> {
+        let choice = flags.chat_template.as_deref();
+        let template = ChatTemplate::open(choice, model, &vocabulary, format);
         let template = if choice.is_some_and(|choice| choice != NO_TEMPLATE) {
             Ok(template?)
         } else {
@@ -70,6 +81,12 @@ impl Encoder {
             vocab_size: model.config.vocab_size(),
             format,
         })
+    }
+
+    /// From now on, a chat gets `defaults` wherever it has nothing in their place.
+    pub fn assume(&mut self, defaults: &Defaults) -> Result<()> {
+        self.template = Ok(self.template()?.assuming(defaults, &self.vocabulary)?);
+        Ok(())
     }
 
     pub(super) fn template(&self) -> Result<&ChatTemplate> {
@@ -96,6 +113,7 @@ impl Encoder {
         match reading.lesson {
             Lesson::Continuation { prompt, answer } => {
                 encoded.is_chat = self.columns.pairs.is_templated(&prompt);
+                encoded.has_prompt = layout == Some(Layout::Completion);
                 let end = self.vocabulary.named.get("eos_token");
                 let has_end = end.is_some_and(|end| answer.trim_end().ends_with(end));
                 encoded.examples.push(
@@ -107,6 +125,8 @@ impl Encoder {
                     bail!("`input_ids` has {id}, but the model has {} tokens", self.vocab_size);
                 }
                 encoded.is_chat = self.has_turns(&tokens);
+                let after_start = tokens.get(self.vocabulary.opening.len().max(1));
+                encoded.has_prompt = after_start.is_some_and(|token| token & UNSCORED != 0);
                 let length = tokens.len();
                 tokens.truncate(self.limit());
                 encoded.examples.push(Example { tokens, length });

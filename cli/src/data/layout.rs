@@ -161,7 +161,7 @@ impl Fields<'_> {
             .map(|label| label.to_string().trim().to_lowercase())
             .as_deref()
         {
-            _ if is_strict && layout == Some(Layout::Text) => None,
+            _ if is_strict && matches!(layout, Some(Layout::Text | Layout::Tokens)) => None,
             Some("0" | "0.0") if is_strict => Some(false),
             Some("1" | "1.0") if is_strict => Some(true),
             label => label.and_then(|label| label.parse().ok()),
@@ -201,7 +201,14 @@ impl Fields<'_> {
     fn lesson(&self, layout: Layout) -> Result<Lesson> {
         let mut chat = Conversation::default();
         match layout {
-            Layout::Tokens => return tokenized::marked(|name| self.take(name)).map(Lesson::Tokens),
+            Layout::Tokens => {
+                ensure!(
+                    self.filled("label").is_none(),
+                    "`input_ids` have a `label`. To read the record's text instead, pass --column \
+                     input_ids=. To learn only the tokens, pass --column label="
+                );
+                return tokenized::marked(|name| self.take(name)).map(Lesson::Tokens);
+            }
             Layout::Text => {
                 let [text, label] = ["text", "label"].map(|name| self.columns.key(name));
                 ensure!(
@@ -229,13 +236,18 @@ impl Fields<'_> {
             }
             Layout::Completion => {
                 for (name, role) in [("prompt", "user"), ("completion", "assistant")] {
-                    let turns =
-                        match self.take(name).filter(|own| self.has_turns() && are_turns(own)) {
-                            Some(turns) => list(turns, name)?,
-                            None => {
-                                vec![message(role, self.columns.pairs.content(&self.string(name)?))]
-                            }
-                        };
+                    let turns = match self
+                        .take(name)
+                        .filter(|own| self.has_turns() && are_turns(own))
+                    {
+                        Some(turns) => list(turns, name)?,
+                        None => {
+                            vec![message(
+                                role,
+                                self.columns.pairs.content(&self.string(name)?, name == "prompt"),
+                            )]
+                        }
+                    };
                     turns
                         .iter()
                         .try_for_each(|turn| self.push(&mut chat, turn, name == "completion"))?;

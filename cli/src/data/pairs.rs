@@ -65,20 +65,19 @@ impl Pairs {
         self.are_turns && !self.is_templated(prompt)
     }
 
-    /// `text` without a start token before it or an end token after it, which the template adds. With both
-    /// in it, they are markup, as HTML's `<s>` and `</s>` are.
-    pub fn content<'a>(&self, text: &'a str) -> &'a str {
+    /// A prompt without a start token before it, or an answer without an end token after it, which the template
+    /// adds. With both in `text`, they are markup, as HTML's `<s>` and `</s>` are.
+    pub fn content<'a>(&self, text: &'a str, is_prompt: bool) -> &'a str {
+        let start =
+            self.start.as_ref().filter(|start| text.contains(*start) && !self.ends.contains(start));
         let has_end = self.ends.iter().any(|end| text.contains(end));
-        match self
-            .start
-            .as_ref()
-            .filter(|start| text.contains(*start) && !self.ends.contains(start))
-        {
-            Some(_) if has_end => text,
-            Some(start) => text.strip_prefix(start).unwrap_or(text),
-            None => {
-                self.ends.iter().find_map(|end| text.trim_end().strip_suffix(end)).unwrap_or(text)
+        let bare = match start {
+            Some(start) if is_prompt && !has_end => text.strip_prefix(start),
+            None if !is_prompt => {
+                self.ends.iter().find_map(|end| text.trim_end().strip_suffix(end))
             }
-        }
+            _ => None,
+        };
+        bare.unwrap_or(text)
     }
 }

@@ -67,7 +67,7 @@ impl Report {
         };
         *self.kinds.entry((format, layout, record.is_chat)).or_default() += 1;
         self.has_chats |= record.is_chat;
-        self.has_bare_prompts |= layout == Layout::Completion && !record.is_chat;
+        self.has_bare_prompts |= record.has_prompt && !record.is_chat;
         if record.is_chat {
             let shared = self.defaults.take().map(|shared| shared.shared_with(&record.defaults));
             self.defaults = Some(shared.unwrap_or(record.defaults));

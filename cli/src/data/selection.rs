@@ -133,17 +133,25 @@ impl Encoder {
         for path in paths {
             let mut source = path.display().to_string();
             if commits.contains_key(&source) || hub::is_data_set(path) {
-                let revision = commits.get(&source).or(self.flags.data_revision.as_ref());
+                // The flags speak of the data set of `--data`, if there are two.
+                let data = &self.flags.data;
+                let is_other = !data.contains(path) && data.iter().any(|own| hub::is_data_set(own));
+                let revision = commits.get(&source).or(self
+                    .flags
+                    .data_revision
+                    .as_ref()
+                    .filter(|_| !is_other));
                 let data_set = DataSet::open(&source, revision.map(String::as_str))?;
                 commits.insert(source, data_set.commit().to_owned());
+                let subset = choice.subset.filter(|name| !is_other || data_set.has_subset(name));
                 let files;
-                (source, files) = data_set.fetch(choice)?;
+                (source, files) = data_set.fetch(&Choice { subset, ..*choice })?;
                 selection.files.extend(files.into_iter().map(|(name, path)| (path, name)));
                 selection.has_hub = true;
             } else if !path.is_dir() {
                 selection.files.push((path.clone(), source.clone()));
             } else if self.format.reads_strictly() {
-                selection.add(self.in_folder(path, held_out)?);
+                selection.add(self.in_folder(path, held_out, choice.is_for_training())?);
             } else {
                 let named = |file: PathBuf| {
                     (file.clone(), file.strip_prefix(path).unwrap_or(&file).display().to_string())
@@ -157,7 +165,12 @@ impl Encoder {
         Ok(selection)
     }
 
-    fn in_folder(&self, folder: &Path, held_out: &[PathBuf]) -> Result<Selection> {
+    fn in_folder(
+        &self,
+        folder: &Path,
+        held_out: &[PathBuf],
+        is_for_training: bool,
+    ) -> Result<Selection> {
         let mut found = Selection::default();
         found.walk(folder, folder, 0)?;
         ensure!(!found.files.is_empty(), "{} has no data files", folder.display());
@@ -172,10 +185,16 @@ impl Encoder {
         if 2 * found.paths().filter(|path| names::holds_prose(path)).count() >= found.files.len() {
             found.pass_over("not a text file", |path, _| !names::is_data_file(path));
         }
-        let is_for_testing = |_: &Path, name: &str| {
-            Split::of(Path::new(name)).is_some_and(|split| split != Split::Train)
+        let is_other_split = |_: &Path, name: &str| {
+            Split::of(Path::new(name))
+                .is_some_and(|split| (split == Split::Train) != is_for_training)
         };
-        found.pass_over("a test split, which --eval-data can name", is_for_testing);
+        let reason = if is_for_training {
+            "a test split, which --eval-data can name"
+        } else {
+            "a training split"
+        };
+        found.pass_over(reason, is_other_split);
         Ok(found)
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 
 use super::{is_taken, require_no_input};
-use crate::folder::{self, BEST, BEST_SCORE, RUN, RUN_FILES, TOOL_TEMPLATE};
+use crate::folder::{self, ADAPTER, BEST, BEST_SCORE, RUN, RUN_FILES, TOOL_TEMPLATE};
 
 /// The hidden folder for what is staged, and for the list of the program's files.
 pub(super) const STATE: &str = ".msamp";
@@ -18,7 +18,7 @@ const SPARE: [&str; 2] = ["vocab.json", "merges.txt"];
 /// The files of a folder that have the names of a model's, or of a run's. Names start from the folder.
 pub struct Contents {
     folder: PathBuf,
-    /// Those that the program has listed as its own, and those of a model or a run that it has no list for.
+    /// Those that the program has listed as its own, or else, with no list, those of a model or a run.
     pub ours: BTreeSet<String>,
     foreign: BTreeSet<String>,
 }
@@ -61,17 +61,22 @@ impl Contents {
             .is_ok_and(|run| run.is_some_and(|run| run["data_fingerprint"].is_u64()));
         let present: Vec<_> =
             names.into_iter().filter(|name| is_taken(&folder.join(name))).collect();
-        let is_listed = |name: &String| listed.as_ref().is_some_and(|listed| listed.contains(name));
-        let has_other_model = present
-            .iter()
-            .any(|name| is_of_model(name) && folder::is_weights(name) && !is_listed(name));
+        let is_weights = |name: &&String| is_of_model(name) && folder::is_weights(name);
+        let (adapter, whole): (Vec<_>, Vec<_>) =
+            present.iter().filter(is_weights).partition(|name| *name == ADAPTER);
         let is_ours = |name: &String| {
-            let is_of_run = is_run && (listed.is_none() || RUN_FILES.contains(&name.as_str()));
-            let is_unlisted_part = is_of_run || has_other_model && is_of_model(name);
-            !folder.join(name).symlink_metadata().is_ok_and(|found| found.is_dir())
-                && (is_listed(name) || is_unlisted_part && !is_spare(name))
+            let is_own = match &listed {
+                Some(listed) => {
+                    listed.contains(name) || is_run && RUN_FILES.contains(&name.as_str())
+                }
+                None if is_spare(name) => false,
+                // A run saves an adapter or a model, and never both.
+                None if is_run => adapter.is_empty() || !whole.contains(&name),
+                None => is_of_model(name) && adapter.len() + whole.len() > 0,
+            };
+            is_own && !folder.join(name).symlink_metadata().is_ok_and(|found| found.is_dir())
         };
-        let (ours, foreign) = present.into_iter().partition(is_ours);
+        let (ours, foreign) = present.iter().cloned().partition(is_ours);
         Ok(Self { folder: folder.to_owned(), ours, foreign })
     }
 

@@ -14,6 +14,7 @@ use crate::folder::{self, RUN};
 const LOCK: &str = ".lock";
 const STAGED: &str = "staged";
 const SWAP: &str = "swap.json";
+const INNER: &str = "replaces-its-parent";
 
 /// A swap is written down before it starts. If the process dies in it, the next to lock the folder ends it.
 #[derive(Serialize, Deserialize)]
@@ -52,6 +53,27 @@ impl Folder {
         let folder = Self { path: path.to_owned(), survey, _lock: lock };
         folder.end_swap()?;
         Ok(folder)
+    }
+
+    /// [`Self::lock`], for a folder whose files are to replace those of its parent.
+    pub fn lock_inner(path: &Path, survey: fn(&Path) -> Result<Contents>) -> Result<Self> {
+        Self::require_room_for_inner(path)?;
+        let folder = Self::lock(path, survey)?;
+        folder::write(&folder.state(INNER), "").map(|()| folder)
+    }
+
+    /// Whether [`Self::lock_inner`] has made `path`. A user may have a folder of that name too.
+    pub fn is_inner(path: &Path) -> bool {
+        !path.is_symlink() && is_taken(&path.join(STATE).join(INNER))
+    }
+
+    pub fn require_room_for_inner(path: &Path) -> Result<()> {
+        ensure!(
+            Self::is_inner(path) || !is_taken(path),
+            "{} is in the way, since the new run works there until it is whole: move it",
+            path.display()
+        );
+        Ok(())
     }
 
     fn end_swap(&self) -> Result<()> {

@@ -65,10 +65,10 @@ impl Args {
             "--gguf-type needs --format gguf"
         );
         let model = self.model.open()?;
-        let (vocabulary, files) = (model.vocabulary()?, model.text_files());
+        let vocabulary = model.vocabulary()?;
         // A template that does not parse here may still suit the reader, so it is only copied.
         let template =
-            ChatTemplate::open(None, files, &vocabulary, crate::format::Format::today()).ok();
+            ChatTemplate::open(None, &model, &vocabulary, crate::format::Format::today()).ok();
         let format = match self.format {
             Format::F32 => ExportFormat::F32,
             Format::Bf16 => ExportFormat::Bf16,

@@ -15,9 +15,17 @@ use crate::folder;
 use crate::model::Model;
 use crate::vocabulary::Vocabulary;
 
-const HEADING: &str = "# Written by msamp export.\n";
+/// `body`, under a line that tells whether it has been edited since.
+fn with_heading(body: &str) -> String {
+    format!("# Written by msamp export ({:08x}).\n{body}", crc32fast::hash(body.as_bytes()))
+}
 
-/// Writes `NAME.Modelfile` beside `NAME.gguf`. One that the user has written stays, and so does any without `overwrite`.
+fn is_unedited(file: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(file);
+    text.split_once('\n').is_some_and(|(_, body)| with_heading(body) == text)
+}
+
+/// Writes `NAME.Modelfile` beside `NAME.gguf`. One that the user has edited stays, and so does any without `overwrite`.
 pub fn write_modelfile(
     gguf: &Path,
     model: &Model,
@@ -27,7 +35,7 @@ pub fn write_modelfile(
     overwrite: bool,
 ) -> Result<()> {
     let path = gguf.with_extension("Modelfile");
-    let text = modelfile(gguf, model, vocabulary, template, rules);
+    let text = modelfile(gguf, model, vocabulary, template, rules).map(|body| with_heading(&body));
     let Ok(text) =
         text.inspect_err(|error| note!("warning: there is no Modelfile for Ollama: {error:#}"))
     else {
@@ -35,7 +43,7 @@ pub fn write_modelfile(
     };
     match std::fs::read(&path) {
         Ok(old) if old == text.as_bytes() => {}
-        Ok(old) if !(overwrite && old.starts_with(HEADING.as_bytes())) => {
+        Ok(old) if !(overwrite && is_unedited(&old)) => {
             note!("warning: {} is there already, and stays as it is", path.display());
             return Ok(());
         }
@@ -55,7 +63,7 @@ fn modelfile(
 ) -> Result<String> {
     let name =
         gguf.file_name().and_then(|name| name.to_str()).context("the file's name is not text")?;
-    let mut text = format!("{HEADING}FROM {}\n", value(&format!("./{name}"))?);
+    let mut text = format!("FROM {}\n", value(&format!("./{name}"))?);
     let go = match Sources::for_chats(model.text_files())? {
         Some(_) => go_template(template.context("the chat template cannot be read")?, vocabulary)?,
         None => "{{ .Prompt }}".to_owned(),

@@ -286,6 +286,14 @@ impl Settings {
         if let Some(flag) = self.adapters.first_given().filter(|_| !self.is_lora()) {
             bail!("--{flag} needs --lora-rank");
         }
+        let adapted =
+            ["embed_tokens", "lm_head"].into_iter().find(|table| self.adapters.adapts(table));
+        if let Some(table) = adapted.filter(|_| !self.add_tokens.is_empty()) {
+            bail!(
+                "an adapter on {table} cannot hold the rows of --add-tokens: leave it out of \
+                 --lora-targets, or name it in --modules-to-save"
+            );
+        }
         if self.second_moment_8bit && self.opt_level != "O2" {
             bail!("--second-moment-8bit needs --opt-level O2");
         }

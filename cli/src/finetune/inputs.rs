@@ -99,13 +99,13 @@ impl Inputs {
         ]
         .concat();
         let require_free = |files: &[PathBuf]| match args.preview {
-            None => output::require_free(&folder, files, args.overwrite || args.resume).map(drop),
+            None => output::require_free(&folder, files, args).map(drop),
             Some(_) => Ok(()),
         };
         // Once before the data, which may take long to read.
         require_free(&files)?;
-        let encoder = Encoder::new(&source, &run.settings.reading, run.format()?)?;
-        let data = run.load_data(&encoder)?;
+        let mut encoder = Encoder::new(&source, &run.settings.reading, run.format()?)?;
+        let data = run.load_data(&mut encoder)?;
         files.extend(data.files.iter().cloned());
         require_free(&files)?;
 
@@ -164,12 +164,12 @@ impl Inputs {
             .template
             .as_ref()
             .ok()
-            .filter(|_| choice.is_some() || data.defaults.description().is_some());
-        Ok(template.map(|template| data.defaults.applied_to(&template.sources)))
+            .filter(|_| choice.is_some() || data.shared.is_some());
+        Ok(template.map(|template| template.sources.clone()))
     }
 
     fn describe(&self) {
-        if let Some(shared) = self.data.defaults.description() {
+        if let Some(shared) = &self.data.shared {
             say!("template: all the chats share {shared}, which the saved template will assume");
         }
         let vocabulary = &self.encoder.vocabulary;

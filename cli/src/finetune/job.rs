@@ -34,7 +34,7 @@ pub enum Ending {
 /// The loss on the held-out data.
 struct HeldOut {
     before: f64,
-    /// The lowest so far, which step 0 is the first candidate for.
+    /// The lowest so far, or what a resumed run has kept as that.
     best: Best,
     /// The latest, with its step.
     last: Best,
@@ -123,13 +123,18 @@ impl Job {
             )?;
         }
         let kept = if resumes { self.kept_best(&home)? } else { None };
-        match kept.filter(|kept| kept.held_out_loss <= self.held_out.before || kept.step == 0) {
+        match kept {
             Some(kept) => self.held_out.best = kept,
             None if self.always_keeps_best() => self.save_best()?,
-            None => self.publish(is_of_best, |_| Ok(()))?,
+            None => {}
         }
         if resumes {
             self.load_checkpoint(&home)?;
+        }
+        // The weights with which it had finished are about to be replaced.
+        let Run { finished_steps, settings, .. } = &self.inputs.run;
+        if *finished_steps == Some(self.trainer.steps_done()) && settings.eval_every.is_some() {
+            self.evaluate_and_keep_best()?;
         }
         let Some(output) = &self.output else { return Ok(()) };
         let history = History::read(&home, self.trainer.steps_done(), self.held_out.before);
@@ -277,8 +282,15 @@ impl Job {
         say!("held-out loss after: {after:.4} (before: {before:.4})");
         self.samples.show(&self.inputs, &self.trainer.model)?;
 
+        let best = if best.held_out_loss < before {
+            best
+        } else {
+            Best { step: 0, held_out_loss: before }
+        };
         let better = Some(best).filter(|best| best.held_out_loss < after);
-        let is_best_spare = better.is_none() && self.inputs.run.chosen.eval_every;
+        // What a finished run has handed over stays.
+        let Run { chosen, finished_steps, .. } = self.inputs.run;
+        let is_best_spare = better.is_none() && chosen.eval_every && finished_steps.is_none();
         let plot = self.log.take().map(|log| log.finish(done, after)).transpose()?;
         self.inputs.run.finished_steps = Some(done);
         self.publish(

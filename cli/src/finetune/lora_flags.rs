@@ -97,6 +97,10 @@ impl LoraFlags {
             || !self.lora_targets.is_empty() && self.lora_targets != ["all-linear"]
     }
 
+    pub fn adapts(&self, layer: &str) -> bool {
+        trimmed(&self.lora_targets).any(|name| name.ends_with(layer))
+    }
+
     pub fn train_rows_of(&mut self, ids: impl IntoIterator<Item = u32>) {
         self.token_rows.extend(ids);
     }
@@ -121,9 +125,8 @@ impl LoraFlags {
         }
         // A layer that trains already needs no rows apart.
         let rows_of = |layer: &str| {
-            let trains = trimmed(&self.lora_targets)
-                .chain(trimmed(&self.modules_to_save))
-                .any(|name| name.ends_with(layer));
+            let trains = self.adapts(layer)
+                || trimmed(&self.modules_to_save).any(|name| name.ends_with(layer));
             self.token_rows.iter().copied().filter(move |_| !trains)
         };
         let more = rows_of("embed_tokens").filter(|id| !self.trainable_tokens.contains(id));
@@ -131,6 +134,7 @@ impl LoraFlags {
         if !embeddings.is_empty() {
             lora = lora.trainable_tokens(embeddings);
         }
+        let is_tied = is_tied && !self.adapts("embed_tokens");
         if !is_tied && rows_of("lm_head").next().is_some() {
             lora = lora.trainable_tokens_of("lm_head", rows_of("lm_head"));
         }

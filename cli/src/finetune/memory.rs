@@ -266,7 +266,7 @@ pub fn fit(inputs: &mut Inputs, limits: &Limits) -> Result<Estimate> {
         let otherwise =
             if limits.is_given { "" } else { ". To try it as it is, raise --max-memory" };
         bail!(
-            "the run needs {}, and {limit} {:.1}. {advice}{otherwise}",
+            "the run needs {}, and {limit} {:.2}. {advice}{otherwise}",
             estimate.amount(),
             total / GIB
         );

@@ -64,7 +64,7 @@ fn prepare(matches: &ArgMatches, ranks: Ranks) -> Result<Option<Job>> {
     }
     inputs.complete(&args, matches, &ranks)?;
     if writes && !args.resume {
-        output = Some(Output::for_new_run(&inputs.folder, &inputs.files, args.overwrite)?);
+        output = Some(Output::for_new_run(&inputs.folder, &inputs.files, &args)?);
     }
     Job::prepare(inputs, output, ranks).map(Some)
 }

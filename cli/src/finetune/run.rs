@@ -62,7 +62,8 @@ pub struct Data {
     pub has_chats: bool,
     pub has_bare_prompts: bool,
     pub is_text: bool,
-    pub defaults: Defaults,
+    /// What all the chats have in common, if anything.
+    pub shared: Option<String>,
     pub files: Vec<PathBuf>,
 }
 
@@ -152,35 +153,37 @@ impl Run {
         ))
     }
 
-    /// Reads and splits the data, and prints what they are.
-    pub fn load_data(&mut self, encoder: &Encoder) -> Result<Data> {
+    /// Reads and splits the data, and prints what they are. `encoder` then assumes what all the chats share.
+    pub fn load_data(&mut self, encoder: &mut Encoder) -> Result<Data> {
         let (format, paths) = (self.format()?, self.settings.held_out_paths());
         let Settings { reading, eval_split, batch_size, .. } = &self.settings;
         let (first, commits) =
             (self.first_held_out.clone().unwrap_or_default(), &mut self.data_commits);
         let subset = reading.subset.as_deref();
-        let choice = Choice { subset, split: reading.split.as_deref(), usual_splits: &["train"] };
-        let selection =
-            encoder.select(&reading.data, &[&first[..], &paths].concat(), &choice, commits)?;
         let choice =
             Choice { subset, split: eval_split.as_deref(), usual_splits: &["validation", "test"] };
         let for_testing = encoder.select(&paths, &[], &choice, commits)?;
+        let apart = Vec::from_iter(first.iter().chain(for_testing.paths()).cloned());
+        let choice = Choice { subset, split: reading.split.as_deref(), usual_splits: &["train"] };
+        let selection =
+            encoder.select(&reading.data, &[apart, paths.clone()].concat(), &choice, commits)?;
         ensure!(
             eval_split.is_none() || for_testing.has_hub,
             "--eval-split is for a data set on the Hub, and the data are files"
         );
 
         let mut all = encoder.load(&selection, "data", if first.is_empty() { 2 } else { 1 })?;
+        let defaults = all.report.defaults.as_ref().filter(|_| format.teaches_as_asked());
+        let shared = defaults.and_then(Defaults::description);
+        defaults
+            .filter(|_| shared.is_some())
+            .map_or(Ok(()), |defaults| encoder.assume(defaults))?;
         let given = (!paths.is_empty())
             .then(|| encoder.load(&for_testing, "held-out data", 1))
             .transpose()?;
         let reports: Vec<_> =
             [&all].into_iter().chain(&given).map(|loaded| &loaded.report).collect();
         encoder.require_flags_used(&reports, selection.has_hub || for_testing.has_hub)?;
-        let shared = reports
-            .iter()
-            .filter_map(|report| report.defaults.clone())
-            .reduce(|one, other| one.shared_with(&other));
         let (total, is_text) = (all.examples.len() + all.report.left_out(), all.report.is_text());
         // A run that began without held-out data of its own never trains on those that it set aside.
         let set_aside =
@@ -203,9 +206,7 @@ impl Run {
             has_chats: report.has_chats,
             has_bare_prompts: report.has_bare_prompts && format.teaches_as_asked(),
             is_text,
-            defaults: shared
-                .filter(|_| report.has_chats && format.teaches_as_asked())
-                .unwrap_or_default(),
+            shared,
             files: selection.paths().chain(for_testing.paths()).cloned().collect(),
         })
     }

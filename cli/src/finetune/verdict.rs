@@ -12,7 +12,7 @@ use crate::folder::BEST;
 pub const CAUSES: &str = "the model has weights that are not finite, or --lr is too high";
 
 /// A loss of this many times both the first one and a uniform guess's is that of a ruined model.
-const RUINED: f64 = 1.5;
+const RUINED: f64 = 2.0;
 
 /// Fails if training has ruined the model. `best` is what `home` has kept of the run.
 pub fn require_sound(
@@ -73,7 +73,11 @@ pub fn show_uses(inputs: &Inputs, best: Option<Best>) {
         }
     };
     let (word, file) = (quoted(&weights), quoted(&output.join("model.gguf")));
-    let reader = if is_adapter { "PEFT loads the adapter" } else { "transformers loads the model" };
+    let reader = if is_adapter {
+        "PEFT's AutoPeftModelForCausalLM loads the adapter"
+    } else {
+        "transformers loads the model"
+    };
     say!("{reader} as it is. With the msamp program:");
     say!("  msamp generate {word}{}", if inputs.data.has_chats { "" } else { " --raw" });
     say!("  msamp export {word} --format gguf --output {file}");

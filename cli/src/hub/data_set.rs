@@ -19,6 +19,12 @@ pub struct Choice<'a> {
     pub usual_splits: &'a [&'a str],
 }
 
+impl Choice<'_> {
+    pub fn is_for_training(&self) -> bool {
+        self.usual_splits.contains(&Split::Train.name())
+    }
+}
+
 pub struct DataSet {
     id: String,
     repository: Repository,
@@ -93,6 +99,10 @@ impl DataSet {
             format!("{id}, subset {name}, split {split}"),
             files.iter().map(fetch).collect::<Result<_>>()?,
         ))
+    }
+
+    pub fn has_subset(&self, name: &str) -> bool {
+        self.subset(Some(name)).is_ok()
     }
 
     /// Null for the one subset of a data set that lists none.

@@ -65,6 +65,7 @@ fn the_card_says_which_files_a_subset_and_a_split_have() {
 fn without_a_card_the_names_of_the_files_say_the_splits() {
     let place = hub(&["README.md", "load.py", "notes.txt", "all.jsonl"], Value::Null).place();
     assert_trains_on(&place, "", &["all.jsonl"]);
+    assert_has(&place.run(&format!("{PREVIEW} --eval-data own/set")), "are the held-out data too");
     let place = hub(&["set_train.jsonl", "dev/x.jsonl", "stats.json"], Value::Null).place();
     assert_trains_on(&place, "", &["set_train.jsonl"]);
     assert_trains_on(&place, "--split validation", &["dev/x.jsonl"]);

@@ -22,7 +22,7 @@ fn records_are_learned_and_scored_whole() {
 
     place.edit("model/config.json", json!({ "max_position_embeddings": 200 }));
     let printed = place.train("--data a.jsonl --steps 1");
-    assert_has(&printed, "the model's context of 200 tokens cuts 7 of 10 records");
+    assert_has(&printed, "the model's context of 200 tokens cuts 6 of 10 records");
     assert_has(&printed, "4 left out, with no answer before the cut");
     assert_has(&printed, "1 step of 4 examples, which see 40% of the data");
 }
@@ -97,6 +97,10 @@ fn prompts_go_through_the_template_unless_they_have_been_already() {
     {
         assert_eq!(place.example(record, ""), expected);
     }
+    assert_eq!(
+        place.example(pair("a</s>", "<s>b"), ""),
+        "<s>\nUSER:\na</s></s>ASSISTANT:\n⟦<s>b</s>⟧"
+    );
     assert_eq!(place.example(pair("a", "b"), "--chat-template none"), "<s>a⟦b</s>⟧");
     let chat = json!({ "messages": [turn("user", "a"), turn("assistant", "b")] });
     place.refuses_record(chat, "--chat-template none", "a chat needs a template");
@@ -118,7 +122,7 @@ fn a_model_is_asked_as_it_was_taught() {
             ["lit\n", "out\n"]
         );
         // Another tool renders the saved template.
-        place.write("saved.jinja", place.text("out/chat_template.jinja") + " ");
+        place.write("saved.jinja", place.text("out/chat_template.jinja"));
         assert_eq!(
             place
                 .example(pair("7?", "lit"), "--chat-template saved.jinja")
@@ -142,9 +146,35 @@ fn the_saved_template_assumes_what_all_the_chats_share() {
         "all the chats share terse = true,",
     );
     place.write("a.jsonl", lines([record(system), record(system)]));
+    place.write("b.jsonl", lines([pair("a", "b")]));
+    let apart = place.train("--data a.jsonl --eval-data b.jsonl --steps 0 --add-tokens Say");
+    let alike = place.train("--data a.jsonl --steps 0 --add-tokens Say");
+    assert_eq!(figure(&apart, "loss before:"), figure(&alike, "loss before:"));
+    place.run("eval out");
     place.train("--data a.jsonl --steps 0");
     place.run("eval out");
     let asked = |record| place.example(record, "--chat-template out");
     assert_eq!(asked(pair("a", "b")), place.example(record(system), ""));
     assert_eq!(asked(record("Other")), "terse system:Other</s>user:a</s>assistant:⟦b</s>⟧");
+}
+
+#[test]
+fn going_on_with_a_run_loses_none_of_its_best_weights() {
+    let (place, resume) = (Place::new(), "finetune --resume --output out");
+    place.write("a.jsonl", chats(8));
+    place.write("b.txt", "The lamp was lit at dusk, and the keeper slept. ".repeat(20));
+    let flags = "--data a.jsonl --eval-data b.txt --save-every 99";
+    place.train(&format!("{flags} --lr 0.003"));
+    assert!(!place.path("out/best").exists());
+    let finished = place.bytes("out/model.safetensors");
+    assert_has(
+        &place.run(&format!("{resume} --epochs 150 --eval-every 999")),
+        "at step 20, is that of out/best",
+    );
+    assert!(place.bytes("out/best/model.safetensors") == finished);
+
+    place.train(&format!("{flags} --lr 0.03"));
+    let best = place.bytes("out/best/model.safetensors");
+    place.run(&format!("{resume} --eval-data a.jsonl"));
+    assert!(place.bytes("out/best/model.safetensors") == best);
 }

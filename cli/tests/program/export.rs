@@ -118,6 +118,7 @@ fn a_replaced_model_leaves_no_shards_and_best_weights_are_not_replaced() {
     let place = Place::new();
     let commands = ["export model --format f32", "finetune --model model --steps 1 --eval-every 1"];
     for command in commands {
+        let _ = std::fs::remove_dir_all(place.path("old"));
         place.copy(&crate::support::test_data("models/llama3"), "old");
         let shards = || {
             let names = place.path("old").read_dir().unwrap().map(|own| own.unwrap().file_name());
@@ -183,9 +184,10 @@ fn a_modelfile_has_the_template_and_the_stop_tokens_and_replaces_none_of_the_use
         assert_has(&text, part);
     }
     assert_eq!(text.matches("\"\"\"").count(), 2);
-    place.write("model.Modelfile", "FROM mine");
+    let edited = text + "PARAMETER num_ctx 8192\n";
+    place.write("model.Modelfile", &edited);
     assert_has(&place.run(&format!("{GGUF} --overwrite")), "stays as it is");
-    assert_eq!(place.text("model.Modelfile"), "FROM mine");
+    assert_eq!(place.text("model.Modelfile"), edited);
 
     let place = Place::bare();
     place.run(GGUF);

@@ -184,7 +184,7 @@ fn parquets_own_types_are_learned_as_python_prints_them() {
         serde_json::from_slice(&std::fs::read(test_data("chats/types.json")).unwrap()).unwrap();
     for (column, text) in expected {
         let found = place.examples("a.parquet", &format!("--column completion={column}"));
-        assert_eq!(found, [format!("<s>a⟦{}</s>⟧", text.as_str().unwrap())]);
+        assert_eq!(found, [format!("<s>7⟦{}</s>⟧", text.as_str().unwrap())]);
     }
     place.write("model/chat_template.jinja", "{% for m in messages %}{{ m.content }}{{ m.tool_calls[0].function | tojson if m.tool_calls }}</s>{% endfor %}");
     assert_has(

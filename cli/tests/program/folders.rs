@@ -57,6 +57,12 @@ fn every_file_is_named_as_read_or_passed_over() {
 }
 
 #[test]
+fn scoring_a_folder_passes_over_its_training_split() {
+    let place = place_with(&["train.jsonl", "test.jsonl", "more.jsonl"]);
+    assert_has(&place.run("eval model --data set"), "read: more.jsonl, test.jsonl\n");
+}
+
+#[test]
 fn the_held_out_file_is_never_trained_on() {
     let place = place_with(&["a.jsonl", "b.jsonl"]);
     for data in ["set", "set/a.jsonl set/b.jsonl"] {

@@ -44,6 +44,19 @@ fn added_tokens_get_rows_that_train_whole_and_under_lora() {
 }
 
 #[test]
+fn tokens_that_could_not_be_saved_or_printed_are_refused_and_a_word_is_not_special() {
+    let place = Place::new();
+    let run = "finetune --model model --steps 0 --add-tokens";
+    place.refuses(&format!("{run} München"), "would decode as");
+    place.refuses(&format!("{run} ab --lora-rank 2 --lora-targets lm_head"), "--modules-to-save");
+    place.train("--steps 0 --add-tokens message");
+    assert_eq!(
+        place.json("out/tokenizer.json")["added_tokens"].as_array().unwrap().last().unwrap()["special"],
+        false
+    );
+}
+
+#[test]
 fn an_added_token_takes_a_spare_row_and_may_end_a_turn() {
     let place = Place::new();
     place.edit("model/config.json", json!({ "vocab_size": 330 }));
@@ -79,6 +92,8 @@ fn under_lora_a_turns_end_that_looks_like_other_tokens_is_trained() {
             let twins = all[name].mean_keepdim(0).unwrap().repeat((12, 1)).unwrap();
             all.insert(name.into(), Tensor::cat(&[&all[name], &twins], 0).unwrap());
         }
+        // Or the frozen head could be sure of no token.
+        all.insert("model.norm.weight".into(), (&all["model.norm.weight"] * 6.0).unwrap());
     });
     place.write("own.jinja", "{% for m in messages %}{{ m.role }}:{{ m.content }}<|325|>{% endfor %}{{ 'assistant:' if add_generation_prompt }}");
     place.write("a.jsonl", lines(vec![pair("a", "7"); 4]));

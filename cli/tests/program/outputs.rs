@@ -123,6 +123,23 @@ fn inputs_inside_the_output_are_never_deleted() {
     assert!(place.snapshot("out") == before && before.contains_key("out/own.jinja"));
 }
 
+#[test]
+fn a_model_that_the_user_has_put_in_a_runs_folder_stays() {
+    let place = Place::new();
+    place.train("--steps 1 --lora-rank 2 --save-every 1");
+    place.run(&format!("{TRAIN} --output out/next-run"));
+    let nested = place.snapshot("out/next-run");
+    place.run(&format!("{RESUME} --steps 2"));
+    place.refuses(&format!("{TRAIN} --output out --overwrite"), "out/next-run is in the way");
+    assert!(place.snapshot("out/next-run") == nested);
+
+    place.write("out/model.safetensors", "merged by another tool");
+    place.refuses(&format!("{RESUME} --steps 3"), "is no part of a model or a run");
+    // A run of an earlier format has no list of its files.
+    fs::remove_dir_all(place.path("out/.msamp")).unwrap();
+    place.refuses(&format!("{RESUME} --steps 3"), "is no part of a model or a run");
+}
+
 /// Runs the program with no file allowed past `bytes`, as on a disk that fills up.
 fn run_with_little_room(place: &Place, bytes: usize, words: &str) -> String {
     let program = place.command(words);
@@ -173,6 +190,9 @@ fn resuming_finishes_a_merge_that_found_no_room() {
         );
         assert_has(&printed, "finish with --resume --output out");
         assert_eq!(place.path("out/model.safetensors").exists(), old.is_some());
+        if old.is_some() {
+            place.refuses(&format!("{TRAIN} --output out --overwrite"), "not yet in its place");
+        }
         place.run(RESUME);
         assert!(place.snapshot("out").into_values().eq(place.snapshot("whole").into_values()));
         place.refuses(RESUME, "is finished");

@@ -114,10 +114,18 @@ fn tokenized_records_are_learned_as_they_are() {
         (json!({ "input_ids": [a, b], "labels": [a] }), "`labels` has 1 entries"),
         (json!({ "input_ids": [a, 320] }), "has 320, but the model has 320 tokens"),
         (json!({ "input_ids": [a, -1] }), "which is no token's id"),
+        (json!({ "input_ids": [a, b], "text": "ab", "label": 0 }), "pass --column input_ids="),
         (json!({ "input_ids": [[a, b]] }), "a list of whole numbers"),
     ] {
         place.refuses_record(record, "", cause);
     }
+    let place = Place::new();
+    place.write(
+        "a.jsonl",
+        lines(vec![json!({ "input_ids": [a, b, c], "labels": [-100, -100, c] }); 2]),
+    );
+    place.train("--data a.jsonl --steps 0");
+    assert_has(&place.text("out/chat_template.jinja"), "taught bare prompts");
 }
 
 #[test]

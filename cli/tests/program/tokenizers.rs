@@ -141,6 +141,15 @@ fn a_messages_text_never_becomes_a_turns_token() {
         let expected = spelt(&format!("\n{text}")) - spelt("\n") + 1;
         assert_eq!(figure(&place.run(&preview("one.jsonl", "")), "of which"), expected as f64);
     }
+    // Nor one that only the generation config stops at.
+    let place = with_pieces(true);
+    let scored = || {
+        place.example(json!({ "messages": [turn("user", "a"), turn("assistant", "b<unk>")] }), "");
+        figure(&place.run(&preview("one.jsonl", "")), "of which")
+    };
+    let as_token = scored();
+    place.write("model/generation_config.json", json!({ "eos_token_id": [2, 0] }).to_string());
+    assert!(scored() > as_token);
     // The prompt's tokens are counted where it is too long.
     let place = Place::new();
     place.edit("model/config.json", json!({ "max_position_embeddings": 4 }));
