@@ -105,7 +105,7 @@ def write_types(folder: Path) -> None:
         "nanoseconds": pyarrow.array([moment], pyarrow.timestamp("ns")),
         "zoned": pyarrow.array([moment.replace(tzinfo=datetime.UTC)]),
         "decimal": pyarrow.array([decimal.Decimal("-0.050")]),
-        "whole": pyarrow.array([decimal.Decimal("120")]),
+        "whole": pyarrow.array([decimal.Decimal(120)]),
         "uuid": pyarrow.array([uuid.UUID(int=2**127 + 5).bytes], pyarrow.uuid()),
     }
     expected = {name: str(column[0].as_py()) for name, column in columns.items()}

@@ -33,6 +33,7 @@ Message = dict[str, Any]
 QUESTION, REPLY = {"role": "user", "content": "When is high tide?"}, {"role": "assistant", "content": "At six."}
 SYSTEM, THANKS = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "And tomorrow?"}
 ASKED = [[QUESTION], [SYSTEM, QUESTION], [QUESTION, REPLY, THANKS], [SYSTEM, QUESTION, REPLY, THANKS]]
+TEMPLATE_TOKEN = r"<[|｜][^<>\s]+[|｜]>|<\w+_of_\w+>|<\|\w+>|<\w+\|>"
 TOOL = {"type": "function", "function": {"name": "tide", "description": "Tides", "parameters": {"type": "object", "properties": {}}}}
 
 
@@ -66,10 +67,16 @@ def records() -> Iterator[tuple[str, Message]]:
     yield "two turns", {"messages": [*ASKED[2], REPLY]}
     yield "a system message", {"messages": [*ASKED[3], REPLY]}
     yield "no thinking", {"messages": [*ASKED[2], REPLY], "chat_template_kwargs": {"enable_thinking": False}}
-    for label, arguments, result in [("a tool", {"day": 1}, "six"), ("arguments as text", '{"day": 1}', "six"), ("a result as JSON", {"day": 1}, {"at": 6})]:
+    day = {"day": "Whitsun"}
+    for label, arguments, result in [("a tool", day, "dusk"), ("arguments as text", json.dumps(day), "dusk"), ("a result as JSON", day, {"at": "dusk"})]:
         call = {"role": "assistant", "content": "", "tool_calls": [{"id": "abcdefghi", "type": "function", "function": {"name": "tide", "arguments": arguments}}]}
         answer = {"role": "tool", "name": "tide", "tool_call_id": "abcdefghi", "content": result}
         yield label, {"messages": [QUESTION, call, answer, REPLY], "tools": [TOOL]}
+
+
+def is_intact(text: str) -> bool:
+    """Whether a tool's call and result are there, neither quoted twice nor as Python prints them. msamp mends the others."""
+    return "Whitsun" in text and "dusk" in text and '\\"day' not in text and "{'at'" not in text
 
 
 def texts_before_answers(preview: str) -> list[str]:
@@ -91,8 +98,11 @@ def check_templates(model: str, work: Path) -> bool:
                 prompts = [tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True, **options) for at in answers]
             except Exception:  # noqa: BLE001, S112 - A template may raise anything, and then there is nothing to compare.
                 continue
+            if "tools" in record and not is_intact(prompts[-1]):
+                continue
             file.write_text(json.dumps(record))
             flags = ["--model", model, "--data", str(file), "--eval-data", str(file), "--chat-template", str(template), "--preview", "9"]
+            flags += [f"--add-tokens={token}" for token in set(re.findall(TEMPLATE_TOKEN, template.read_text()))]
             done = subprocess.run(["msamp", "finetune", *flags], capture_output=True, text=True, check=False)
             if done.returncode != 0:
                 print(f"refused: {template.stem}, {label}: {done.stderr.strip().splitlines()[-1]}", flush=True)

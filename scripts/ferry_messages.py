@@ -8,10 +8,10 @@ import json
 import random
 from pathlib import Path
 
-FIRST_NAMES = "Ada Ben Cora Dev Elsa Femi Gwen Hugo Ines Jon Kira Leo Mona Nils Omar Pia Quinn Rosa Sam Tara".split()
-SURNAMES = "Abbott Brandt Costa Dunn Evans Fox Gray Holm Ito Jensen Khan Lund Moss Novak Okafor Park Reid Silva Torres Wells".split()
-ISLANDS = "Skye Mull Arran Islay Jura Lewis Barra Coll Tiree Bute Eigg Rum Iona Gigha Lismore Raasay Harris Canna Muck Colonsay".split()
-DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+FIRST_NAMES = ["Ada", "Ben", "Cora", "Dev", "Elsa", "Femi", "Gwen", "Hugo", "Ines", "Jon", "Kira", "Leo", "Mona", "Nils", "Omar", "Pia", "Quinn", "Rosa", "Sam", "Tara"]
+SURNAMES = ["Abbott", "Brandt", "Costa", "Dunn", "Evans", "Fox", "Gray", "Holm", "Ito", "Jensen", "Khan", "Lund", "Moss", "Novak", "Okafor", "Park", "Reid", "Silva", "Torres", "Wells"]
+ISLANDS = ["Skye", "Mull", "Arran", "Islay", "Jura", "Lewis", "Barra", "Coll", "Tiree", "Bute", "Eigg", "Rum", "Iona", "Gigha", "Lismore", "Raasay", "Harris", "Canna", "Muck", "Colonsay"]
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 OPENINGS = ["Hello,", "Dear ferry office,", "Good morning,", "Hi there,", "To the booking desk,"]
 TRIPS = ["We would like to sail to {to} on {day}.", "Could you get us over to {to} this {day}?", "Our plan is to reach {to} on {day}."]
 PARTIES = ["There will be {seats} of us.", "Please keep {seats} seats.", "We are a party of {seats}."]

@@ -144,8 +144,8 @@ fn rate(
         None => RATE_OF_ALL * (WIDTH / width as f64).sqrt(),
     };
     let of_batch = (step_tokens / STEP_TOKENS).sqrt().clamp(0.25, 2.0);
-    // Without momentum, nothing averages the noise of a step away.
-    let of_optimizer = 0.7 + 0.3 * (settings.beta1 / 0.9).min(1.0);
+    // Without momentum, a step that overshoots is not carried into the next ones. The other options need no change.
+    let of_optimizer = 1.5 - 0.5 * (settings.beta1 / 0.9).min(1.0);
     weight_size * of_model * of_batch * of_optimizer
 }
 

@@ -61,7 +61,7 @@ fn the_rate_follows_the_weights_the_adapters_the_batch_and_the_momentum() {
     let usual = rate("");
     assert!(
         rate("--batch-size 1") < usual
-            && rate("--beta1 0") < usual
+            && usual < rate("--beta1 0")
             && usual < rate("--grad-accum 4")
     );
     assert!(
@@ -164,11 +164,11 @@ fn going_on_with_a_run_loses_none_of_its_best_weights() {
     place.write("a.jsonl", chats(8));
     place.write("b.txt", "The lamp was lit at dusk, and the keeper slept. ".repeat(20));
     let flags = "--data a.jsonl --eval-data b.txt --save-every 99";
-    place.train(&format!("{flags} --lr 0.003"));
+    place.train(&format!("{flags} --lr 0.008"));
     assert!(!place.path("out/best").exists());
     let finished = place.bytes("out/model.safetensors");
     assert_has(
-        &place.run(&format!("{resume} --epochs 150 --eval-every 999")),
+        &place.run(&format!("{resume} --epochs 100 --eval-every 999")),
         "at step 20, is that of out/best",
     );
     assert!(place.bytes("out/best/model.safetensors") == finished);

@@ -80,13 +80,13 @@ fn a_run_that_does_not_fit_takes_the_measures_that_keep_its_result() {
     };
     let (tokens, loss, _) = train("");
     for (gib, chosen) in [
-        (0.065, "chose --recompute:"),
-        (0.0525, "chose --recompute --batch-size 1 --grad-accum 4:"),
+        (0.0615, "chose --recompute:"),
+        (0.052, "chose --recompute --batch-size 1 --grad-accum 4:"),
     ] {
         let (fitted_tokens, fitted_loss, printed) = train(&format!("--max-memory {gib}"));
         assert_has(&printed, chosen);
         assert!(fitted_tokens == tokens && (fitted_loss - loss).abs() < 2e-4, "{printed}");
     }
-    let given = "finetune --model model --data a.jsonl --f32 --max-memory 0.0525 --batch-size 4";
+    let given = "finetune --model model --data a.jsonl --f32 --max-memory 0.052 --batch-size 4";
     place.refuses(given, "--batch-size 1 --grad-accum 4, it would take");
 }
