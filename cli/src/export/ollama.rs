@@ -66,7 +66,7 @@ fn modelfile(
     let mut text = format!("FROM {}\n", value(&format!("./{name}"))?);
     let go = match Sources::for_chats(model.text_files())? {
         Some(_) => go_template(template.context("the chat template cannot be read")?, vocabulary)?,
-        None => "{{ .Prompt }}".to_owned(),
+        None => bare_template(vocabulary),
     };
     text += &format!("TEMPLATE \"\"\"{go}\"\"\"\n");
     let of_tokens = rules.stop_tokens.iter().map(|&id| vocabulary.decode(&[id]));
@@ -138,6 +138,14 @@ fn pieces(
     let pieces: Vec<_> = text.split(&turn).map(actions).collect();
     ensure!(pieces.len() == turns + 1, "the chat template does not write each message once");
     Ok(pieces)
+}
+
+/// Messages pass as they are, and each answer ends a text.
+fn bare_template(vocabulary: &Vocabulary) -> String {
+    let end = constant(vocabulary.named.get("eos_token").map_or("", String::as_str));
+    r#"{{ range .Messages }}{{ .Content }}{{ if eq .Role "assistant" }}"#.to_owned()
+        + &end
+        + "{{ end }}{{ end }}"
 }
 
 fn go_template(template: &ChatTemplate, vocabulary: &Vocabulary) -> Result<String> {

@@ -191,5 +191,8 @@ fn a_modelfile_has_the_template_and_the_stop_tokens_and_replaces_none_of_the_use
 
     let place = Place::bare();
     place.run(GGUF);
-    assert_has(&place.text("model.Modelfile"), "TEMPLATE \"\"\"{{ .Prompt }}\"\"\"");
+    assert_has(
+        &place.text("model.Modelfile"),
+        r#"{{ .Content }}{{ if eq .Role "assistant" }}{{ "</s>" }}"#,
+    );
 }
