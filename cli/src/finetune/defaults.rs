@@ -143,7 +143,8 @@ fn rate(
         Some(alpha) => RATE_OF_LORA * (ALPHA / alpha).sqrt().min(2.0),
         None => RATE_OF_ALL * (WIDTH / width as f64).sqrt(),
     };
-    let of_batch = (step_tokens / STEP_TOKENS).sqrt().clamp(0.25, 2.0);
+    // The usual square root is too steep for a short run, which must go as far with any batch.
+    let of_batch = (step_tokens / STEP_TOKENS).powf(0.25).min(2.0);
     // Without momentum, a step that overshoots is not carried into the next ones. The other options need no change.
     let of_optimizer = 1.5 - 0.5 * (settings.beta1 / 0.9).min(1.0);
     weight_size * of_model * of_batch * of_optimizer
