@@ -98,7 +98,8 @@ fn quantized(merged: &Merged, Stored { name, dims, .. }: Stored) -> [Entry<'_>; 
     let part = |suffix: &str, dtype, dims, of: fn(&ScaledTensor) -> Result<Tensor>| {
         let own = name.clone();
         let produce = move |sink: Sink| {
-            let cast = ScaledTensor::cast(&merged.finite(&own)?, Fp8Format::E4M3, Recipe::PerRow)?;
+            let cast =
+                ScaledTensor::cast(&merged.finite_in_f32(&own)?, Fp8Format::E4M3, Recipe::PerRow)?;
             tensors::with_bytes(&of(&cast)?, sink)?
         };
         Entry {

@@ -224,7 +224,7 @@ impl DecoderWeights {
         for ours in config.tensors().into_iter().map(|tensor| tensor.name) {
             let name = renamed(config, &ours)
                 .ok_or_else(|| Error::mismatch(&ours, "has no name in GGUF"))?;
-            let tensor = architecture.arranged(config, &name, merged.finite(&ours)?)?;
+            let tensor = architecture.arranged(config, &name, merged.finite_in_f32(&ours)?)?;
             tensors.push((name, stored(&ours, &tensor, matrices)?));
         }
         if let rope @ Rope { scaling: Scaling::Llama3 { .. }, .. } = config.design.ropes[0] {

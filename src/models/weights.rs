@@ -140,15 +140,21 @@ impl Merged {
         site.part().value(site.role)
     }
 
-    /// The tensor `name` on the host in F32, unless it has a value that no use of a model survives.
+    /// The tensor `name`, unless it has a value that no use of a model survives.
     pub fn finite(&self, name: &str) -> Result<Tensor> {
-        let tensor = tensors::converted(&self.tensor(name)?.to_device(&HOST)?, DType::F32)?;
+        let tensor = self.tensor(name)?;
         for chunk in tensors::chunks(&tensor)? {
-            if !chunk?.to_vec1::<f32>()?.iter().all(|value| value.is_finite()) {
+            let values = tensors::converted(&chunk?, DType::F32)?.to_vec1::<f32>()?;
+            if !values.iter().all(|value| value.is_finite()) {
                 return Err(Error::mismatch(name, "has values that are not finite"));
             }
         }
         Ok(tensor)
+    }
+
+    /// [`Self::finite`], on the host in F32.
+    pub fn finite_in_f32(&self, name: &str) -> Result<Tensor> {
+        tensors::converted(&self.finite(name)?.to_device(&HOST)?, DType::F32)
     }
 
     pub fn into_builder(self, dtype: DType, device: &Device) -> VarBuilder<'static> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor, TensorId};
 
 use crate::autograd::attached;
-use crate::backend::{HOST, Weight, tensors};
+use crate::backend::{Weight, tensors};
 use crate::error::{Error, Result};
 use crate::file::Stored;
 use crate::nn::Linear;
@@ -124,9 +124,13 @@ impl Part {
             return Ok(None);
         }
         let original = stored.read()?;
-        let rounded = tensors::converted(&original, variable.dtype())?;
-        Ok(tensors::same_values(&rounded, &variable.detach().to_device(&HOST)?)?
-            .then_some(original))
+        // A whole rounded copy of a large table would be the peak of a run's memory.
+        for (exact, held) in tensors::chunks(&original)?.zip(tensors::chunks(variable)?) {
+            if !tensors::same_values(&tensors::converted(&exact?, variable.dtype())?, &held?)? {
+                return Ok(None);
+            }
+        }
+        Ok((original.dims() == variable.dims()).then_some(original))
     }
 
     /// What is attached to its use as `role`.

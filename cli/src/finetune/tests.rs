@@ -198,6 +198,18 @@ fn a_stopped_run_resumes_to_the_same_bytes() -> Result<()> {
 }
 
 #[test]
+fn a_stopped_run_replaces_the_old_one_only_once_it_has_resumed() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    run(folder.path(), "--seed 5", 0)?;
+    let old = results(folder.path())?;
+    assert_eq!(run(folder.path(), "--overwrite", 3)?, Ending::Interrupted);
+    assert!(results(folder.path())? == old);
+    run(folder.path(), "--resume", 0)?;
+    assert!(results(folder.path())? == finished("")? && !folder.path().join("next-run").exists());
+    Ok(())
+}
+
+#[test]
 fn a_run_that_names_no_recipe_resumes_per_tensor_and_cannot_change() -> Result<()> {
     let folder = tempfile::tempdir()?;
     run(folder.path(), "", 3)?;
