@@ -37,6 +37,9 @@ pub struct DataSet {
 /// The files of each split.
 type Splits = BTreeMap<String, Vec<String>>;
 
+/// The split that a file's name gives it.
+type Rule<'a> = &'a dyn Fn(&Path) -> Option<String>;
+
 /// Whether `path` reads as `owner/name`, and not as a file or a folder whose name is mistyped.
 pub fn is_id(path: &Path) -> bool {
     let Some((owner, name)) = path.to_str().and_then(|text| text.split_once('/')) else {
@@ -167,8 +170,8 @@ impl DataSet {
         };
         let of_words = |within: &Path| Split::of(within).map(|split| split.name().to_owned());
         let all = |_: &Path| Some("train".to_owned());
-        let rules: [&dyn Fn(&Path) -> Option<String>; 3] = [&of_shard, &of_words, &all];
-        let group = |rule: &dyn Fn(&Path) -> Option<String>| {
+        let rules: [Rule; 3] = [&of_shard, &of_words, &all];
+        let group = |rule: Rule| {
             let mut splits = Splits::new();
             for (file, within) in &files {
                 rule(within).inspect(|split| {

@@ -173,7 +173,7 @@ fn going_on_with_a_run_loses_none_of_its_best_weights() {
     );
     assert!(place.bytes("out/best/model.safetensors") == finished);
 
-    place.train(&format!("{flags} --lr 0.03"));
+    place.train(&format!("{flags} --lr 0.017"));
     let best = place.bytes("out/best/model.safetensors");
     place.run(&format!("{resume} --eval-data a.jsonl"));
     assert!(place.bytes("out/best/model.safetensors") == best);
