@@ -49,7 +49,7 @@ run 2 scored-often --steps 12 --shard --overwrite > /dev/null
 cmp "$work/scored-often/model.safetensors" "$work/sharded/model.safetensors"
 
 if run 2 missing --data "$work/absent.txt" 2> /dev/null; then exit 1; fi
-[ "$(grep -c 'absent.txt' "$work/log")" = 1 ]
+[ "$(grep -c 'cannot read.*absent.txt' "$work/log")" = 1 ]
 
 # The ranks choose the same defaults. Five records leave the second rank none in each pass's last step.
 fixed=()
