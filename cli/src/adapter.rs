@@ -7,7 +7,7 @@ use msamp::Adapters;
 use msamp::models::Lora;
 use serde_json::{Value, json};
 
-use crate::folder::{self, ADAPTER, ADAPTER_CONFIG, TEXT_FILES};
+use crate::folder::{self, ADAPTER, ADAPTER_CONFIG};
 use crate::hub::ModelFiles;
 
 pub struct Adapter {
@@ -21,7 +21,7 @@ impl Adapter {
     pub fn open(files: ModelFiles) -> Result<Self> {
         let json = files.json(ADAPTER_CONFIG)?;
         // Before the weights, which mark a download as whole.
-        TEXT_FILES.into_iter().try_for_each(|name| files.find(name).map(drop))?;
+        files.fetch_text_files()?;
         let weights = files.get(ADAPTER)?;
         let lora = Lora::open(weights.with_file_name("")).with_context(|| files.name.clone())?;
         Ok(Self { files, weights, lora, json })

@@ -95,7 +95,7 @@ impl Model {
             _ => base.clone(),
         };
         // Fetched now, so that saving cannot fail for want of a network.
-        TEXT_FILES.into_iter().try_for_each(|name| text_files.find(name).map(drop))?;
+        text_files.fetch_text_files()?;
         let (stored_config, new_tokens) = (config.clone(), NewTokens::default());
         let mut model = Self { base, config, stored_config, new_tokens, adapter, text_files };
         model.fit_adapter()?;

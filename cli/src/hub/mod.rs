@@ -106,6 +106,11 @@ impl ModelFiles {
         Ok(json)
     }
 
+    /// Fetches those files of the tokenizer, the chat template and the generation config that there are.
+    pub fn fetch_text_files(&self) -> Result<()> {
+        crate::folder::TEXT_FILES.into_iter().try_for_each(|name| self.find(name).map(drop))
+    }
+
     pub fn json(&self, file: &str) -> Result<Value> {
         let path = self.get(file)?;
         serde_json::from_str(&text::read(&path)?)
