@@ -48,6 +48,10 @@ pub(crate) struct Modes {
     pub fp8_constants: Option<Fp8Constants>,
     /// New layers fetch their weights as F16.
     pub f16_weights: bool,
+    /// New layers keep their F32 constants in 16 bits, where that changes no value.
+    pub compact_constants: bool,
+    /// A model is generating, so even its plain layers multiply on the back end's kernels.
+    pub generating: bool,
     /// A builder gives what its files hold, and makes no variable of it.
     pub peeking: bool,
 }

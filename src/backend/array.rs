@@ -65,6 +65,11 @@ pub(crate) trait Arrays {
         Ok(tensor.to_device(device)?)
     }
 
+    /// An F32 weight in a 16-bit dtype that has all its values, if products then read it faster.
+    fn exactly_in_16_bits(&self, _weight: &Tensor) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+
     /// A float tensor rounded to F32, and then to F16.
     fn narrow_to_f16(&self, tensor: &Tensor) -> Result<Tensor>;
 }

@@ -1,5 +1,6 @@
 //! The fused ops. A back end offers each one, or declines it for the composed fallback.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Storage, Tensor};
@@ -62,6 +63,12 @@ pub(crate) trait Ops {
     }
 
     fn attention(&self, call: &AttentionCall, operands: [&Tensor; 3]) -> Offer {
+        Ok(None)
+    }
+
+    /// Attention of one token for each of `caches`, over all that cache's tokens, outside the graph. `q` and
+    /// the result are `[1, caches, heads, width]`.
+    fn cached_attention(&self, q: &Tensor, caches: &[CachedKeys], scale: f64) -> Offer<Tensor> {
         Ok(None)
     }
 
@@ -166,6 +173,16 @@ pub(crate) struct AttentionCall {
     pub lengths: Option<Arc<[usize]>>,
     /// Of rank 4, with every key present. It gets no gradient.
     pub bias: Option<Tensor>,
+    /// Whether its products may round to int16, which lets a later token move an earlier one's last digits.
+    pub may_round: bool,
+}
+
+/// What one sequence has cached for a block.
+pub(crate) struct CachedKeys {
+    /// The keys and then the values, as a contiguous `[2, room, heads, width]`.
+    pub both: Tensor,
+    /// Those that count.
+    pub tokens: Range<usize>,
 }
 
 /// The weights from which a converted head leaves f32. A smaller one costs little in it.

@@ -8,8 +8,9 @@ use super::cpu::HostFactor;
 use super::cuda::DeviceCodes;
 use super::{Array, Held, Reading};
 use crate::error::{Error, Result};
-use crate::fp8::{Encoding, Format, Recipe, Scaling};
+use crate::fp8::{Encoding, Format, NoiseKey, Recipe, Scaling};
 use crate::kernels::fp8_matrix::{self, Fp8Matrix, HASHED_VALUES};
+pub(crate) use crate::kernels::gemm::FEW_ROWS;
 
 /// The part of a back end that a linear layer needs. A tensor counts as the matrix of the rows of
 /// its last dimension.
@@ -18,6 +19,16 @@ pub(crate) trait Products {
     fn gemm_name(&self, device: &Device, arithmetic: Arithmetic) -> Result<&'static str>;
 
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts>;
+
+    /// A constant weight at about a byte a value, for the products of `recipe`.
+    fn frozen(&self, weight: &Tensor, recipe: Recipe) -> Result<Factor> {
+        Ok(self.cast(weight, Cast::to(Format::E4M3, recipe))?.take_plain())
+    }
+
+    /// The fastest recipe that trains as well as f32.
+    fn fastest_recipe(&self) -> Recipe {
+        Recipe::PerTensor
+    }
 
     /// Whether it takes [`Self::unrounded`] factors. If not, candle should multiply those.
     fn multiplies_unrounded(&self) -> bool {
@@ -31,10 +42,10 @@ pub(crate) trait Products {
     /// The transpose of a factor, without the scales of its rows if it has those.
     fn transpose(&self, factor: &Factor) -> Result<Factor>;
 
-    /// The values of an FP8 factor that a cast gave as `plain`.
+    /// The values of a frozen factor, or of one that a cast gave as `plain`.
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor>;
 
-    /// A copy of the codes of such a factor, as a U8 matrix.
+    /// A copy of the codes of such a cast, as a U8 matrix.
     fn codes(&self, factor: &Factor) -> Result<Tensor>;
 
     /// Its scales, as an F32 vector that may share its memory.
@@ -55,6 +66,28 @@ pub(crate) trait Products {
         arithmetic: Arithmetic,
     ) -> Result<Array>;
 
+    /// [`Self::multiply_packed`] of each of `all` with one `b`.
+    fn multiply_each_packed(
+        &self,
+        all: &[&Factor],
+        b: &Factor,
+        encoding: Encoding,
+        arithmetic: Arithmetic,
+    ) -> Result<Vec<Array>> {
+        all.iter().map(|a| self.multiply_packed(a, b, encoding, arithmetic)).collect()
+    }
+
+    /// Adds `a b^T` to `sum`, rounding stochastically. Only [`Recipe::Int8`] needs it.
+    fn add_product(
+        &self,
+        _: [&Factor; 2],
+        _sum: &mut Array,
+        _: Arithmetic,
+        _: NoiseKey,
+    ) -> Result<()> {
+        Err(Error::internal("a back end without the int8 recipe was asked to sum chunks"))
+    }
+
     /// The sum of the rows.
     fn column_sums(&self, matrix: &Tensor, dtype: DType) -> Result<Tensor>;
 
@@ -69,6 +102,15 @@ pub(crate) trait Products {
     fn assemble(&self, encoded: &Encoded, scaling: Scaling) -> Result<Factor>;
 }
 
+impl Recipe {
+    /// The recipe that trains fastest on `device`, among those that keep f32's accuracy.
+    ///
+    /// That is [`Self::Int8`] on a processor with a vector kernel for it, and otherwise [`Self::PerTensor`].
+    pub fn fastest_on(device: &Device) -> Result<Self> {
+        Ok(super::named("the model", device)?.fastest_recipe())
+    }
+}
+
 /// An operand of a product, which sums along its rows.
 #[derive(Clone)]
 pub(crate) struct Factor(pub(super) Held<HostFactor, DeviceCodes>);
@@ -80,6 +122,11 @@ impl Factor {
             Held::Cpu(own) => own.dims(),
             Held::Cuda(own) => own.dims(),
         }
+    }
+
+    /// Whether both are known to be the same view of the same memory.
+    pub fn is(&self, other: &Self) -> bool {
+        matches!((&self.0, &other.0), (Held::Cpu(own), Held::Cpu(other)) if own.is(other))
     }
 
     /// Whether a cast gave it as `plain`, with a scale for each row.

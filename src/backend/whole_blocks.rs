@@ -4,7 +4,7 @@ use candle_core::Tensor;
 
 use super::cuda::DeviceFormula;
 use super::tensors::{matrix_dims, untracked};
-use super::{Backend, Backward, BackwardFn, Cast, Casts, Fused, Gradients, NormCall, Offer};
+use super::{Backend, Backward, BackwardFn, Cast, Casts, Curve, Fused, Gradients, NormCall, Offer};
 use crate::error::Result;
 
 /// The part of a back end that may fuse those ops with the casts that follow them.
@@ -14,6 +14,15 @@ pub(crate) trait WholeBlocks {
 
     /// As [`Ops::silu_mul`](super::Ops::silu_mul), of two matrices.
     fn block_silu_mul(&self, gate: &Tensor, up: &Tensor) -> Result<(LazyMatrix, CoreBackward)>;
+
+    /// `curve(gate) * up` of two BF16 matrices, which its backward keeps in eight bits.
+    fn block_gate_in_8_bits(
+        &self,
+        _: Curve,
+        _operands: [&Tensor; 2],
+    ) -> Offer<(LazyMatrix, CoreBackward)> {
+        Ok(None)
+    }
 
     /// If its backward does not, a block keeps only the output's cast.
     fn attention_reads_its_output(&self) -> bool;

@@ -128,6 +128,9 @@ impl TensorFile {
     /// A CPU tensor in `dtype`.
     pub fn tensor(&self, name: &str, dtype: DType) -> Result<Tensor> {
         self.refuse_quantized(name, dtype)?;
+        // A model's weights are most of the heap that its steps will use.
+        let (start, end) = self.info(name)?.data_offsets;
+        crate::backend::device::prepare_heap(end - start);
         let stored = self.stored(name)?;
         check_range(name, &stored, dtype)?;
         Ok(stored.to_dtype(dtype)?)

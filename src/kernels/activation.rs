@@ -77,7 +77,7 @@ fn normal<S: Simd>(s: S, x: S::F) -> (S::F, S::F) {
 impl Curve {
     /// The value and the slope. NaN gives a NaN value.
     #[inline(always)]
-    fn at<S: Simd>(self, s: S, x: S::F) -> (S::F, S::F) {
+    pub(super) fn at<S: Simd>(self, s: S, x: S::F) -> (S::F, S::F) {
         let [zero, one, two] = [s.splat(0.0), s.splat(1.0), s.splat(2.0)];
         let positive = s.max(zero, x);
         let ramp = clamp(s, x + s.splat(3.0), 0.0, 6.0) / s.splat(6.0);

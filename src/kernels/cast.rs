@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use super::gemm::Int8Values;
 use super::parallel::{self, TASK_ELEMENTS};
 use super::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 use super::{memory, round};
@@ -15,55 +16,72 @@ pub(crate) enum Elements<'a> {
     BF16(&'a [bf16]),
     /// Finite codes, and the factor that decodes them.
     Fp8(&'a [u8], Format, f32),
+    /// Only products and [`Self::widen`] read these.
+    Int8(Int8Values<'a>),
 }
 
-/// Evaluates `$body` with `$load(at)` reading a vector of `$elements`, once per format, so that
-/// the choice is made outside the body's loops.
-macro_rules! with_loader {
-    ($s:ident, $elements:expr, |$load:ident| $body:expr) => {{
+/// Evaluates `$body` with the stored `$values` of `$elements`, and with `$widen` turning an array of them
+/// into a vector. It is compiled once per format, so that the choice is made outside the body's loops.
+macro_rules! with_widener {
+    ($s:ident, $elements:expr, |$values:ident, $widen:ident| $body:expr) => {{
         use $crate::kernels::cast::{Elements, inlined};
         use $crate::kernels::round;
         match $elements {
-            Elements::F32(values) => {
-                let $load = inlined(
+            Elements::F32($values) => {
+                let $widen = inlined(
                     #[inline(always)]
-                    |at| $s.load(values, at),
+                    |lanes| $s.floats(lanes),
                 );
                 $body
             }
-            Elements::F16(values) => {
-                let bits: &[u16] = bytemuck::cast_slice(values);
-                let $load = inlined(
+            Elements::F16(halves) => {
+                let $values: &[u16] = bytemuck::cast_slice(halves);
+                let $widen = inlined(
                     #[inline(always)]
-                    |at| $s.widen_half(at.read(bits)),
+                    |lanes| $s.widen_half(lanes),
                 );
                 $body
             }
-            Elements::BF16(values) => {
-                let bits: &[u16] = bytemuck::cast_slice(values);
-                let $load = inlined(
+            Elements::BF16(halves) => {
+                let $values: &[u16] = bytemuck::cast_slice(halves);
+                let $widen = inlined(
                     #[inline(always)]
-                    |at| round::widen_bf16($s, at.read(bits)),
+                    |lanes| round::widen_bf16($s, lanes),
                 );
                 $body
             }
-            Elements::Fp8(codes, format, decode) => {
+            Elements::Fp8($values, format, decode) => {
                 let factor = $s.splat(decode * format.half_factor());
-                let $load = inlined(
+                let $widen = inlined(
                     #[inline(always)]
-                    |at| round::decode_finite($s, format, at.read(codes)) * factor,
+                    |lanes| round::decode_finite($s, format, lanes) * factor,
                 );
                 $body
             }
+            Elements::Int8(_) => unreachable!("rotated codes are decoded before they are read"),
         }
     }};
+}
+pub(crate) use with_widener;
+
+/// The same, with `$load(at)` reading a vector of `$elements`.
+macro_rules! with_loader {
+    ($s:ident, $elements:expr, |$load:ident| $body:expr) => {
+        $crate::kernels::cast::with_widener!($s, $elements, |values, widen| {
+            let $load = $crate::kernels::cast::inlined(
+                #[inline(always)]
+                |at: $crate::kernels::simd::At| widen(at.read(values)),
+            );
+            $body
+        })
+    };
 }
 pub(crate) use with_loader;
 
 /// Lets a closure in a `let` carry an attribute, which Rust allows only on an argument.
 #[inline(always)]
-pub(crate) fn inlined<R, F: Fn(At) -> R>(load: F) -> F {
-    load
+pub(crate) fn inlined<A, R, F: Fn(A) -> R>(closure: F) -> F {
+    closure
 }
 
 impl<'a> Elements<'a> {
@@ -73,6 +91,7 @@ impl<'a> Elements<'a> {
             Self::F16(values) => values.len(),
             Self::BF16(values) => values.len(),
             Self::Fp8(codes, ..) => codes.len(),
+            Self::Int8(values) => values.len(),
         }
     }
 
@@ -90,11 +109,15 @@ impl<'a> Elements<'a> {
             Self::F16(values) => Self::F16(&values[range]),
             Self::BF16(values) => Self::BF16(&values[range]),
             Self::Fp8(codes, format, decode) => Self::Fp8(&codes[range], format, decode),
+            Self::Int8(values) => Self::Int8(values.part(range)),
         }
     }
 
     /// Widens the first `out.len()` elements.
     pub fn widen(self, isa: Isa, out: &mut [f32]) {
+        if let Self::Int8(values) = self {
+            return values.decode(isa, out);
+        }
         vectorised!(isa, |s| with_loader!(s, self, |load| each_vector!(out.len(), |at| {
             s.store(out, at, load(at));
         })));
@@ -109,6 +132,19 @@ impl<'a> Elements<'a> {
         space
     }
 
+    /// Hints that they will be read soon.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        let bytes: &[u8] = match self {
+            Self::F32(values) => bytemuck::cast_slice(values),
+            Self::F16(values) => bytemuck::cast_slice(values),
+            Self::BF16(values) => bytemuck::cast_slice(values),
+            Self::Fp8(codes, ..) => codes,
+            Self::Int8(values) => &bytemuck::cast_slice(values.words())[..values.len() / 4 * 4],
+        };
+        memory::prefetch_ahead(bytes.as_ptr(), bytes.len());
+    }
+
     /// Identifies the memory.
     pub fn address(self) -> usize {
         match self {
@@ -116,6 +152,7 @@ impl<'a> Elements<'a> {
             Self::F16(values) => values.as_ptr().addr(),
             Self::BF16(values) => values.as_ptr().addr(),
             Self::Fp8(codes, ..) => codes.as_ptr().addr(),
+            Self::Int8(values) => values.address(),
         }
     }
 }

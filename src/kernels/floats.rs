@@ -93,7 +93,7 @@ impl Unwritten {
     #[inline(always)]
     pub fn prefetch(&self, start: usize, len: usize) {
         let size = if let Floats::F32(_) = self.buffer { 4 } else { 2 };
-        memory::prefetch_ahead(self.start.wrapping_add(start * size), len * size);
+        memory::prefetch_to_write(self.start.wrapping_add(start * size), len * size);
     }
 
     /// Adds `values` to the f32 values from `start` on.

@@ -80,7 +80,6 @@ pub(crate) fn headroom_of(hashed: impl Iterator<Item = f32>) -> f32 {
 
 impl Fp8Matrix {
     /// Casts `values` under the scales of their own maxima.
-    #[cfg(test)]
     pub fn cast(
         isa: Isa,
         values: Elements,

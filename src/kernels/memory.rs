@@ -2,29 +2,12 @@
 //! buffer on one thread leaves the others idle, so both are kept rare.
 
 use std::mem::MaybeUninit;
-use std::sync::Once;
 
 use bytemuck::Pod;
 
-use super::parallel;
+use super::{heap, parallel};
 
 const LINE: usize = 64;
-const HUGE_PAGE: usize = 2 << 20;
-
-/// glibc maps each large buffer afresh, and returns it to the system when it is freed, until it has
-/// seen a buffer of that size freed. Showing it the largest size that it adapts to makes it reuse
-/// the buffers of one step for the next.
-fn prime_allocator() {
-    static PRIMED: Once = Once::new();
-    if cfg!(target_env = "gnu") {
-        PRIMED.call_once(|| {
-            let mut buffer = Vec::<u8>::new();
-            // It may be refused, where address space is limited.
-            let _ = buffer.try_reserve_exact(31 << 20);
-            std::hint::black_box(buffer);
-        });
-    }
-}
 
 /// Whether the process's limits leave room to map `len` more bytes.
 #[cfg(unix)]
@@ -47,34 +30,18 @@ pub(crate) fn can_map(_len: usize) -> bool {
     true
 }
 
-/// Asks for huge pages behind a buffer so large that it has a mapping to itself.
-fn advise_huge_pages<T>(buffer: &mut [T]) {
-    let (start, len) = (buffer.as_mut_ptr().cast::<u8>(), size_of_val(buffer));
-    if len >= 16 * HUGE_PAGE {
-        #[cfg(target_os = "linux")]
-        {
-            let skipped = start.addr().next_multiple_of(HUGE_PAGE) - start.addr();
-            let whole = (len - skipped) / HUGE_PAGE * HUGE_PAGE;
-            // SAFETY: the range is inside `buffer`, and this advice changes no contents. It may be
-            // refused, which is harmless.
-            unsafe { libc::madvise(start.add(skipped).cast(), whole, libc::MADV_HUGEPAGE) };
-        }
-    }
-    let _ = start;
-}
-
 pub(crate) fn zeroed<T: Pod>(len: usize) -> Vec<T> {
-    prime_allocator();
+    heap::prepare(len * size_of::<T>());
     let mut buffer = bytemuck::zeroed_vec(len);
-    advise_huge_pages(&mut buffer);
+    heap::advise_huge_pages(&mut buffer);
     buffer
 }
 
 /// An empty buffer with room for `len` elements.
 pub(super) fn reserved<T>(len: usize) -> Vec<T> {
-    prime_allocator();
+    heap::prepare(len * size_of::<T>());
     let mut buffer = Vec::with_capacity(len);
-    advise_huge_pages(buffer.spare_capacity_mut());
+    heap::advise_huge_pages(buffer.spare_capacity_mut());
     buffer
 }
 
@@ -127,6 +94,19 @@ pub(super) fn prefetch_ahead(start: *const u8, len: usize) {
     while line < end {
         prefetch_line::<false>(line);
         line = line.wrapping_add(LINE);
+    }
+}
+
+/// The same for bytes that will be written. Fetched for reading, a line that another core has read would have to
+/// be asked for again.
+#[inline(always)]
+pub(super) fn prefetch_to_write(_start: *const u8, _len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (_start.addr() / LINE * LINE.._start.addr().wrapping_add(_len)).step_by(LINE) {
+        // SAFETY: it changes no memory and never faults. A processor that lacks it does nothing.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags))
+        };
     }
 }
 

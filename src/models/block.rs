@@ -3,8 +3,9 @@
 use candle_core::{Module, Result, Tensor};
 
 use super::DecoderConfig;
-use super::cache::KeysValues;
+use super::cache::Sequence;
 use super::layout::{ProjectionShape, block_path};
+use crate::nn::attention::ScaledDotProduct;
 use crate::nn::{self, AttentionBlock, GatedMlp, Init, Norm, Positions, Projection, VarBuilder};
 
 pub(super) struct Block {
@@ -74,14 +75,28 @@ impl Block {
         self.mlp.forward(&self.attention.forward(x, positions)?)
     }
 
-    /// The tokens of `x` attend to those in `seen`, and join them.
+    /// `x` is `[1, tokens, hidden_size]`: the pending tokens of the one sequence, or the one of each. They attend to
+    /// those that their sequence has for the block of this `index`, and are written there.
     pub fn extend(
         &self,
         x: &Tensor,
         positions: &Positions,
-        seen: &mut KeysValues,
+        index: usize,
+        sequences: &mut [&mut Sequence],
     ) -> Result<Tensor> {
-        self.mlp.forward(&self.attention.forward_cached(x, positions, |k, v| seen.append(k, v))?)
+        let mut attend = |attention: &ScaledDotProduct, [q, k, v]: [Tensor; 3]| {
+            let (_, tokens, heads, width) = k.dims4()?;
+            let by_sequence = |x: &Tensor| {
+                x.reshape((sequences.len(), 1, tokens / sequences.len(), heads, width))
+            };
+            let new = Tensor::cat(&[by_sequence(&k)?, by_sequence(&v)?], 1)?.contiguous()?;
+            let written = sequences
+                .iter_mut()
+                .enumerate()
+                .map(|(row, seen)| seen.write(index, &new.get(row)?));
+            attention.over_caches(&q, &written.collect::<Result<Vec<_>>>()?)
+        };
+        self.mlp.forward(&self.attention.forward_cached(x, positions, &mut attend)?)
     }
 
     /// Each linear layer, with its path from the model's root.

@@ -1,95 +1,136 @@
-use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use crate::backend::CachedKeys;
 use crate::{Error, Result, sync};
 
 /// The keys and values of the tokens that [`Decoder::next_logits`](super::Decoder::next_logits)
-/// has seen.
+/// has seen, with a length for each row.
 ///
 /// It belongs to the model and the batch size of its first use. After a step, a load or a switch of
-/// adapters, the next call computes them again. A clone copies no tensor, and goes on independently.
+/// adapters, the next call computes them again. A clone copies no tensor until it is extended, and goes on
+/// independently.
 #[derive(Clone, Debug, Default)]
 pub struct Cache {
     model: Option<ModelId>,
-    /// Of consecutive rows.
-    prefixes: Vec<Prefix>,
+    capacity: usize,
+    rows: Vec<Sequence>,
 }
 
 impl Cache {
-    /// An empty cache.
+    /// An empty cache. Whenever a row is full, its room doubles.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// A copy of what `model` has seen, to extend by rows of `lengths` and then [`Self::store`]. The rows
-    /// of each prefix have one length.
-    pub(super) fn prefixes(&self, model: ModelId, lengths: &[usize]) -> Result<Vec<Prefix>> {
-        let empty = [Prefix { batch: lengths.len(), ..Prefix::default() }];
-        let known = match self.model {
-            None => &empty[..],
-            Some(own) if own == model => &self.prefixes,
-            Some(_) => return Err(Error::mismatch("cache", "was filled by another model")),
-        };
-        let batch: usize = known.iter().map(|prefix| prefix.batch).sum();
-        if batch != lengths.len() {
-            let reason = format!("holds {batch} sequence(s), but the ids have {}", lengths.len());
-            return Err(Error::mismatch("cache", reason));
-        }
-        let (mut prefixes, mut rest) = (Vec::new(), lengths);
-        for prefix in known {
-            let (own, mut first) = (rest.split_off(..prefix.batch).unwrap_or_default(), 0);
-            for run in own.chunk_by(|a, b| a == b) {
-                prefixes.push(prefix.part(first..first + run.len(), prefix.tokens())?);
-                first += run.len();
+    /// An empty cache whose first use allocates room for `tokens` in each row, up to the model's context.
+    pub fn with_capacity(tokens: usize) -> Self {
+        Self { capacity: tokens, ..Self::default() }
+    }
+
+    /// Runs `extend` on the `batch` rows that `model` has seen. An empty cache gets them only if that succeeds.
+    pub(super) fn with_rows<R>(
+        &mut self,
+        model: ModelId,
+        batch: usize,
+        extend: impl FnOnce(&mut [Sequence]) -> Result<R>,
+    ) -> Result<R> {
+        match self.model {
+            None => {
+                let mut rows = vec![Sequence::with_capacity(self.capacity); batch];
+                let result = extend(&mut rows)?;
+                (self.model, self.rows) = (Some(model), rows);
+                Ok(result)
             }
+            Some(own) if own != model => {
+                Err(Error::mismatch("cache", "was filled by another model"))
+            }
+            Some(_) if self.rows.len() != batch => {
+                let reason =
+                    format!("holds {} sequence(s), but the ids have {batch}", self.rows.len());
+                Err(Error::mismatch("cache", reason))
+            }
+            Some(_) => extend(&mut self.rows),
         }
-        Ok(prefixes)
     }
 
-    pub(super) fn store(&mut self, model: ModelId, prefixes: Vec<Prefix>) {
-        (self.model, self.prefixes) = (Some(model), prefixes);
-    }
-
-    /// Forgets all but the start that its one sequence shares with `ids`, and gives that length.
-    pub(super) fn keep_start_of(&mut self, model: ModelId, ids: &[u32]) -> Result<usize> {
-        let prefix = self.prefixes(model, &[ids.len()])?.remove(0);
-        let shared = prefix.ids.iter().zip(ids).take_while(|(own, id)| own == id).count();
-        match shared {
-            0 => *self = Self::new(),
-            _ => self.store(model, vec![prefix.part(0..1, shared)?]),
-        }
-        Ok(shared)
+    /// Its one sequence.
+    pub(super) fn only_row(&mut self, model: ModelId) -> Result<&mut Sequence> {
+        self.with_rows(model, 1, |_| Ok(()))?;
+        Ok(&mut self.rows[0])
     }
 }
 
-/// Sequences of one length.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Prefix {
-    pub batch: usize,
-    /// A position at a time.
-    pub ids: Vec<u32>,
-    /// That of the weights which made the blocks.
-    pub version: Option<u32>,
-    pub blocks: Vec<KeysValues>,
+/// One row of a cache.
+#[derive(Clone, Debug)]
+pub(super) struct Sequence {
+    ids: Vec<u32>,
+    /// How many of the ids have their keys and values.
+    known: usize,
+    /// That of the weights which made those.
+    version: Option<u32>,
+    /// The least room to allocate, in tokens.
+    pub capacity: usize,
+    /// Each block's keys and then its values, as `[2, room, heads, head_dim]`. One that no clone shares is
+    /// written in place.
+    blocks: Vec<Arc<Tensor>>,
 }
 
-impl Prefix {
-    /// In each sequence.
-    pub fn tokens(&self) -> usize {
-        self.ids.len() / self.batch
+impl Sequence {
+    pub fn with_capacity(capacity: usize) -> Self {
+        Self { ids: Vec::new(), known: 0, version: None, capacity, blocks: Vec::new() }
     }
 
-    /// The first `tokens` of some rows.
-    fn part(&self, rows: Range<usize>, tokens: usize) -> Result<Self> {
-        let positions = self.ids.chunks(self.batch).take(tokens);
-        let ids = positions.flat_map(|position| &position[rows.clone()]).copied().collect();
-        let mut blocks = self.blocks.clone();
-        for (keys, values) in blocks.iter_mut().flat_map(|block| &mut block.0) {
-            let part = |all: &Tensor| all.narrow(0, rows.start, rows.len())?.narrow(1, 0, tokens);
-            (*keys, *values) = (part(keys)?, part(values)?);
+    pub fn len(&self) -> usize {
+        self.ids.len()
+    }
+
+    /// The position of the first token that has yet to run.
+    pub fn known(&self) -> usize {
+        self.known
+    }
+
+    /// Forgets all but the start that it shares with `ids`.
+    pub fn keep_start_of(&mut self, ids: &[u32]) {
+        let shared = self.ids.iter().zip(ids).take_while(|(own, id)| own == id).count();
+        self.ids.truncate(shared);
+        self.known = self.known.min(shared);
+    }
+
+    /// The tokens that must run, under weights of `version`, for `new` ones to join.
+    pub fn pending(&mut self, new: &[u32], version: u32) -> Vec<u32> {
+        if self.version.replace(version) != Some(version) {
+            self.known = 0;
         }
-        Ok(Self { batch: rows.len(), ids, version: self.version, blocks })
+        [&self.ids[self.known..], new].concat()
+    }
+
+    /// Writes one block's keys and values of the pending tokens, `[2, tokens, heads, head_dim]`, and returns all.
+    /// They count only after [`Self::commit`]. The blocks come in their order.
+    pub fn write(&mut self, block: usize, new: &Tensor) -> candle_core::Result<CachedKeys> {
+        let (_, count, heads, width) = new.dims4()?;
+        let (len, old) = (self.known + count, self.blocks.get(block));
+        let room = old.map_or(0, |old| old.dims()[1]);
+        let is_own =
+            old.is_some_and(|old| Arc::strong_count(old) == 1 && old.dtype() == new.dtype());
+        if !is_own || room < len {
+            let room = len.max(self.capacity).max(if room < len { 2 * room } else { room });
+            let fresh = Tensor::zeros((2, room, heads, width), new.dtype(), new.device())?;
+            if let Some(old) = old.filter(|_| self.known > 0) {
+                let kept = old.narrow(1, 0, self.known)?.to_dtype(new.dtype())?.contiguous()?;
+                fresh.slice_set(&kept, 1, 0)?;
+            }
+            self.blocks.splice(block..self.blocks.len().min(block + 1), [Arc::new(fresh)]);
+        }
+        self.blocks[block].slice_set(new, 1, self.known)?;
+        Ok(CachedKeys { both: Tensor::clone(&self.blocks[block]), tokens: 0..len })
+    }
+
+    /// Every block has written the pending tokens, which end with `new`.
+    pub fn commit(&mut self, new: &[u32]) {
+        self.ids.extend(new);
+        self.known = self.ids.len();
     }
 }
 
@@ -100,31 +141,5 @@ pub(super) struct ModelId(u64);
 impl ModelId {
     pub fn unique() -> Self {
         Self(sync::tick())
-    }
-}
-
-/// One block's keys and values, each `[batch, tokens, heads, head_dim]`. No tensor is written in
-/// place, so that clones can share them.
-#[derive(Clone, Debug, Default)]
-pub(super) struct KeysValues(Option<(Tensor, Tensor)>);
-
-impl KeysValues {
-    /// Returns all the keys and values, old and new.
-    pub fn append(
-        &mut self,
-        keys: Tensor,
-        values: Tensor,
-    ) -> candle_core::Result<(Tensor, Tensor)> {
-        let all = match &self.0 {
-            None => (keys, values),
-            Some((old_keys, old_values)) => {
-                // A block's dtype follows `full_precision`.
-                let join =
-                    |old: &Tensor, new: Tensor| Tensor::cat(&[old.to_dtype(new.dtype())?, new], 1);
-                (join(old_keys, keys)?, join(old_values, values)?)
-            }
-        };
-        self.0 = Some(all.clone());
-        Ok(all)
     }
 }

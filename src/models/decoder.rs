@@ -24,7 +24,7 @@ pub struct Decoder {
     pub(super) blocks: Vec<Arc<Block>>,
     pub(super) norm: Norm,
     pub(super) head: nn::Linear,
-    rotaries: Arc<[Rotary]>,
+    pub(super) rotaries: Arc<[Rotary]>,
     device: Device,
     pub(super) id: ModelId,
     recompute: bool,
@@ -148,7 +148,7 @@ impl Decoder {
     fn hidden(&self, tokens: &Tokens) -> Result<Tensor> {
         let mut x = self.embedded(tokens)?;
         for block in &self.blocks {
-            let (block, positions) = (block.clone(), self.positions(block, tokens, 0)?);
+            let (block, positions) = (block.clone(), self.positions(block, tokens)?);
             let run = move |x: &Tensor| block.forward(x, &positions);
             x = if self.recompute { nn::recompute(&x, run)? } else { run(&x)? };
         }
@@ -163,15 +163,10 @@ impl Decoder {
         Ok(rows)
     }
 
-    /// Where `block` places `tokens`, which follow `start` others.
-    pub(super) fn positions(
-        &self,
-        block: &Block,
-        tokens: &Tokens,
-        start: usize,
-    ) -> Result<Positions> {
+    /// Where `block` places `tokens`.
+    pub(super) fn positions(&self, block: &Block, tokens: &Tokens) -> Result<Positions> {
         let positions = match block.rope {
-            Some(rope) => self.rotaries[rope].positions(start..start + tokens.longest())?,
+            Some(rope) => self.rotaries[rope].positions(tokens.longest())?,
             None => Positions::new(),
         };
         Ok(match &tokens.lengths {

@@ -1,15 +1,11 @@
 use std::collections::HashSet;
 
-use candle_core::{DType, Tensor};
-
 use super::tokens::in_vocabulary;
-use super::{Cache, Decoder};
 use crate::autograd::modes::Generator;
-use crate::backend::HOST;
 use crate::fp8::NoiseKey;
 use crate::{Error, Result};
 
-/// How [`Decoder::generate`] continues a prompt.
+/// How [`Decoder::generate`](super::Decoder::generate) continues a prompt.
 ///
 /// The settings mean what transformers' do, and apply in its order: the penalty, the bans, the temperature,
 /// `top_k`, `top_p`, and then `min_p`.
@@ -46,6 +42,11 @@ impl Generation {
             no_repeat_ngram_size: 0,
             seed: None,
         }
+    }
+
+    /// Replaces the limit that [`Self::new`] was given.
+    pub fn max_new_tokens(self, count: usize) -> Self {
+        Self { max_new_tokens: count, ..self }
     }
 
     /// Ends early at any of `tokens`, which is left out of the result.
@@ -99,8 +100,7 @@ impl Generation {
         Self { no_repeat_ngram_size: size, ..self }
     }
 
-    /// Each draw is a function of `seed` and of its token's position. Without a seed, each call of
-    /// [`Decoder::generate`] or [`Decoder::stream`] draws anew.
+    /// Each draw is a function of `seed` and of its token's position. Without a seed, each answer draws anew.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
@@ -135,6 +135,19 @@ impl Generation {
         Ok(())
     }
 
+    pub(super) fn most_tokens(&self) -> usize {
+        self.max_new_tokens
+    }
+
+    pub(super) fn stops_at(&self, token: u32) -> bool {
+        self.stop_tokens.contains(&token)
+    }
+
+    /// The seed of one answer.
+    pub(super) fn draw_seed(&self) -> u64 {
+        self.seed.unwrap_or_else(|| Generator::random().seed)
+    }
+
     /// The tokens that must not follow `sequence`, whose last `new` tokens were generated.
     fn forbidden(&self, sequence: &[u32], new: usize) -> Vec<u32> {
         let size = self.no_repeat_ngram_size;
@@ -154,8 +167,14 @@ impl Generation {
     }
 
     /// The token to follow `sequence`, whose last `new` tokens were generated.
-    fn choose(&self, mut logits: Vec<f64>, sequence: &[u32], new: usize, seed: u64) -> Result<u32> {
-        if logits.iter().any(|logit| !logit.is_finite()) {
+    pub(super) fn choose(
+        &self,
+        mut logits: Vec<f64>,
+        sequence: &[u32],
+        new: usize,
+        seed: u64,
+    ) -> Result<u32> {
+        if !logits.iter().fold(true, |are_finite, logit| are_finite & logit.is_finite()) {
             return Err(Error::not_finite("a logit of the model"));
         }
         for &token in sequence.iter().collect::<HashSet<_>>() {
@@ -169,9 +188,7 @@ impl Generation {
         for token in self.forbidden(sequence, new) {
             logits[token as usize] = f64::NEG_INFINITY;
         }
-        let likelier = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
-        let mut tokens: Vec<usize> =
-            (0..logits.len()).filter(|&token| logits[token].is_finite()).collect();
+        let tokens = likeliest(&logits, if self.temperature == 0.0 { 1 } else { self.top_k });
         if tokens.is_empty() {
             return Err(Error::invalid(
                 "the number of tokens that the bans leave",
@@ -179,11 +196,7 @@ impl Generation {
                 "at least 1",
             ));
         }
-        let kept = if self.temperature == 0.0 { 1 } else { self.top_k.min(tokens.len()) };
-        tokens.select_nth_unstable_by(kept - 1, likelier);
-        tokens.truncate(kept);
-        tokens.sort_unstable_by(likelier);
-        if kept == 1 {
+        if tokens.len() == 1 {
             return Ok(tokens[0] as u32);
         }
 
@@ -202,53 +215,20 @@ impl Generation {
     }
 }
 
-impl Decoder {
-    /// The tokens that follow `prompt`, computed with a [`Cache`]. For a batch, or to choose the
-    /// tokens yourself, call [`Self::next_logits`], which also says how precise they are.
-    pub fn generate(&self, prompt: &[u32], generation: &Generation) -> Result<Vec<u32>> {
-        self.stream(prompt, generation, &mut Cache::new())?.collect()
-    }
-
-    /// [`Self::generate`], a token at a time. It ends after an error.
-    ///
-    /// `prompt` is the whole sequence. What it shares with the start of `cache` is not computed
-    /// again, so a chat can pass the same cache at every turn.
-    pub fn stream<'a>(
-        &'a self,
-        prompt: &[u32],
-        generation: &'a Generation,
-        cache: &'a mut Cache,
-    ) -> Result<impl Iterator<Item = Result<u32>> + use<'a>> {
-        let Some((_, before_last)) = prompt.split_last() else {
-            return Err(Error::invalid("the prompt's length", 0, "at least 1 token"));
-        };
-        for &token in prompt {
-            in_vocabulary("a token id", token.into(), self.config().vocab_size())?;
-        }
-        generation.validate(self.config().vocab_size())?;
-        let (mut seen, mut sequence) =
-            (cache.keep_start_of(self.id, before_last)?, prompt.to_vec());
-        let seed = generation.seed.unwrap_or_else(|| Generator::random().seed);
-        let prompt_length = prompt.len();
-        let mut next = move || -> Result<u32> {
-            let unseen = Tensor::new(&sequence[seen..], &HOST)?.unsqueeze(0)?;
-            let logits = self.next_logits(&unseen, cache)?.squeeze(0)?.to_device(&HOST)?;
-            let (logits, new) =
-                (logits.to_dtype(DType::F64)?.to_vec1()?, sequence.len() - prompt_length);
-            let token = generation.choose(logits, &sequence, new, seed)?;
-            seen = sequence.len();
-            sequence.push(token);
-            Ok(token)
-        };
-        let mut left = generation.max_new_tokens;
-        Ok(std::iter::from_fn(move || {
-            left = left.checked_sub(1)?;
-            let token = next();
-            let stops = token.as_ref().is_ok_and(|token| generation.stop_tokens.contains(token));
-            if stops || token.is_err() {
-                left = 0;
+/// The `count` likeliest tokens that have a finite logit, in their order. The earlier of two equal ones comes first.
+fn likeliest(logits: &[f64], count: usize) -> Vec<usize> {
+    let likelier = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
+    let (mut tokens, mut bar) = (Vec::new(), f64::NEG_INFINITY);
+    for (token, &logit) in logits.iter().enumerate() {
+        if logit > bar && logit.is_finite() {
+            tokens.push(token);
+            if tokens.len() / 2 >= count {
+                bar = logits[*tokens.select_nth_unstable_by(count - 1, likelier).1];
+                tokens.truncate(count);
             }
-            (!stops).then_some(token)
-        }))
+        }
     }
+    tokens.sort_unstable_by(likelier);
+    tokens.truncate(count);
+    tokens
 }

@@ -9,7 +9,7 @@ use super::layout::TABLE;
 use super::{Decoder, DecoderConfig, fields};
 use crate::backend::tensors;
 use crate::error::list;
-use crate::nn::VarMap;
+use crate::nn::{self, VarMap};
 use crate::weights::{HEAD_WEIGHT, Pretrained};
 use crate::{Error, Result};
 
@@ -33,7 +33,8 @@ impl Decoder {
         } else {
             files.constants(dtype, device)
         };
-        Self::new(&config, vb).inspect_err(|_| files.take_back_variables())
+        nn::compact_constants(|| Self::new(&config, vb))
+            .inspect_err(|_| files.take_back_variables())
     }
 }
 

@@ -244,10 +244,11 @@ impl DecoderConfig {
 
     /// What the graph keeps, and what the block that is in backward adds.
     fn activation_bytes(&self, training: &Training) -> (f64, f64) {
-        let (input, inner) = match training.recipe {
-            _ if !training.is_low_bit() => (4.0, 4.0),
-            Recipe::Int8 => (2.0, 2.0),
-            _ => (1.0, 2.0),
+        // The bytes of a layer's input, of a query, and of a gate.
+        let (input, inner, gated) = match training.recipe {
+            _ if !training.is_low_bit() => (4.0, 4.0, 4.0),
+            Recipe::Int8 => (1.0, 2.0, 1.0),
+            _ => (1.0, 2.0, 2.0),
         };
         let projections @ [query, key, value, output, gate, up, down] = self.projections();
         let (tokens, layers) = (training.tokens as f64, self.num_hidden_layers() as f64);
@@ -255,9 +256,8 @@ impl DecoderConfig {
         // A block keeps its two outputs, its layers' inputs, and what those layers give its core.
         let block = 2.0 * state
             + tokens * input * (query.inputs + output.inputs + gate.inputs + down.inputs) as f64
-            + tokens
-                * inner
-                * (query.outputs + key.outputs + value.outputs + gate.outputs + up.outputs) as f64;
+            + tokens * inner * (query.outputs + key.outputs + value.outputs) as f64
+            + tokens * gated * (gate.outputs + up.outputs) as f64;
         // Its casts, and under `step_in_backward` its gradients.
         let is_cast = training.is_low_bit() && training.lora.is_none();
         let copies = u8::from(is_cast) * (1 + u8::from(training.options.step_in_backward));

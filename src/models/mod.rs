@@ -19,6 +19,7 @@
 //! # Ok::<(), msamp::Error>(())
 //! ```
 
+mod answers;
 mod block;
 mod cache;
 mod config;
@@ -38,6 +39,7 @@ mod streamed;
 mod tokens;
 mod weights;
 
+pub use answers::BatchStream;
 pub use cache::Cache;
 pub use config::DecoderConfig;
 pub use decoder::Decoder;

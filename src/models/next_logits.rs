@@ -1,14 +1,16 @@
 //! The logits of the next token, on top of a cache.
 
+use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use candle_core::{DType, Module, Tensor};
 
-use super::cache::Prefix;
+use super::cache::Sequence;
 use super::tokens::Tokens;
 use super::{Cache, Decoder};
-use crate::backend::{Weight, tensors};
-use crate::nn::{self, Linear, adapter};
+use crate::autograd::modes::{self, Modes};
+use crate::backend::{FEW_ROWS, Weight, tensors};
+use crate::nn::{Linear, Positions, adapter};
 use crate::{Error, Result};
 
 impl Decoder {
@@ -17,8 +19,9 @@ impl Decoder {
     /// `ids` follow the tokens in `cache`, and join them. Every id counts as a token: for rows of different
     /// lengths, use [`Self::next_logits_padded`]. A call that fails leaves the cache unchanged.
     ///
-    /// The layers multiply by their master weights, as under [`nn::full_precision`]. Only those that have
-    /// none, because they are sharded or frozen as FP8, use their FP8 weights.
+    /// The layers multiply by their master weights, as under [`full_precision`](crate::nn::full_precision).
+    /// Only those that have none, because they are sharded or frozen, use their 8-bit weights. On the CPU, a
+    /// row's logits have the same bits whatever the other rows are.
     pub fn next_logits(&self, ids: &Tensor, cache: &mut Cache) -> Result<Tensor> {
         let tokens = Tokens::read(ids, self.config().vocab_size())?;
         self.continued(&tokens, &vec![tokens.length; tokens.batch], cache)
@@ -43,34 +46,79 @@ impl Decoder {
     }
 
     fn continued(&self, tokens: &Tokens, lengths: &[usize], cache: &mut Cache) -> Result<Tensor> {
-        let version = self.version()?;
-        let (mut prefixes, mut logits, mut row) =
-            (cache.prefixes(self.id, lengths)?, Vec::new(), 0);
-        for prefix in &mut prefixes {
-            let new = tokens.part(row..row + prefix.batch, lengths[row]);
-            logits.push(self.unrounded(|| self.extend(prefix, &new, version))?);
-            row += prefix.batch;
-        }
-        let logits = Tensor::cat(&logits, 0)?;
-        cache.store(self.id, prefixes);
+        let new: Vec<_> = tokens.rows().zip(lengths).map(|(row, &length)| &row[..length]).collect();
+        cache.with_rows(self.id, new.len(), |rows| self.extend(&mut Vec::from_iter(rows), &new))
+    }
+
+    /// Adds each of `new`, which are checked and not empty, to its sequence. Returns the logits after each.
+    pub(super) fn extend(&self, sequences: &mut [&mut Sequence], new: &[&[u32]]) -> Result<Tensor> {
+        let layers: Vec<_> = self.block_layers().collect();
+        let version = self.version(&layers)?;
+        let is_sharded = layers.iter().chain([&self.head]).any(|layer| layer.slot.is_sharded());
+        // Products of more rows would sum in another order. A sharded layer scales all its rows together.
+        let group = if is_sharded { 1 } else { FEW_ROWS };
+        let generating = |modes: &mut Modes| {
+            (modes.no_grad, modes.generating) = (true, true);
+            modes.full_precision |= !is_sharded;
+        };
+        let logits = modes::with(generating, || -> Result<_> {
+            let states = self.last_states(sequences, new, version, group)?;
+            let logits = |states| self.head.forward(&self.norm.forward(&Tensor::cat(states, 0)?)?);
+            Ok(Tensor::cat(&states.chunks(group).map(logits).collect::<Result<Vec<_>, _>>()?, 0)?)
+        })?;
+        sequences.iter_mut().zip(new).for_each(|(sequence, new)| sequence.commit(new));
         Ok(logits)
     }
 
-    /// Adds `new` to `prefix`, whose keys and values are made again if they are of another `version`.
-    fn extend(&self, prefix: &mut Prefix, new: &Tokens, version: u32) -> Result<Tensor> {
-        let mut start = prefix.tokens();
-        if prefix.version != Some(version) {
-            (prefix.blocks, start) = (vec![Default::default(); self.blocks.len()], 0);
+    /// The last block's output for the last token of each sequence, as `[1, hidden_size]`. Those with one token to
+    /// run go in groups, and the others alone, so that no sum depends on a neighbour.
+    fn last_states(
+        &self,
+        sequences: &mut [&mut Sequence],
+        new: &[&[u32]],
+        version: u32,
+        group: usize,
+    ) -> Result<Vec<Tensor>> {
+        let (mut states, mut singles) = (BTreeMap::new(), Vec::new());
+        for (row, (sequence, new)) in sequences.iter_mut().zip(new).enumerate() {
+            sequence.capacity = sequence.capacity.min(self.config().max_position_embeddings());
+            match sequence.pending(new, version)[..] {
+                [id] => singles.push((row, id, &mut **sequence)),
+                ref ids => {
+                    let all = self.through_blocks(ids.to_vec(), &mut [sequence])?;
+                    states.insert(row, tensors::own_copy(&all.narrow(0, ids.len() - 1, 1)?)?);
+                }
+            }
         }
-        prefix.version = Some(version);
-        prefix.ids.extend(new.by_position());
-        let tokens = Tokens::from_positions(&prefix.ids[start * prefix.batch..], prefix.batch);
-        let mut x = self.embedded(&tokens)?;
-        for (block, seen) in self.blocks.iter().zip(&mut prefix.blocks) {
-            x = block.extend(&x, &self.positions(block, &tokens, start)?, seen)?;
+        for group in singles.chunks_mut(group) {
+            let ids = group.iter().map(|&(_, id, _)| id).collect();
+            let mut sequences: Vec<_> =
+                group.iter_mut().map(|(.., sequence)| &mut **sequence).collect();
+            let all = self.through_blocks(ids, &mut sequences)?;
+            for (index, &(row, ..)) in group.iter().enumerate() {
+                states.insert(row, all.narrow(0, index, 1)?);
+            }
         }
-        let last = x.get_on_dim(1, tokens.length - 1)?.contiguous()?;
-        Ok(self.head.forward(&self.norm.forward(&last)?)?)
+        Ok(states.into_values().collect())
+    }
+
+    /// `[ids, hidden_size]`, for the pending tokens of the one sequence, or for the one of each.
+    fn through_blocks(&self, ids: Vec<u32>, sequences: &mut [&mut Sequence]) -> Result<Tensor> {
+        let count = ids.len() / sequences.len();
+        let places = sequences.iter().flat_map(|sequence| (sequence.known() as u32..).take(count));
+        let places: Vec<_> = places.collect();
+        let rotated =
+            self.rotaries.iter().map(|rotary| rotary.at(&places)).collect::<Result<Vec<_>>>()?;
+        let (mut x, plain) = (self.embedded(&Tokens::in_a_row(ids))?, Positions::new());
+        for (index, block) in self.blocks.iter().enumerate() {
+            x = block.extend(
+                &x,
+                block.rope.map_or(&plain, |rope| &rotated[rope]),
+                index,
+                sequences,
+            )?;
+        }
+        Ok(x.squeeze(0)?)
     }
 
     /// The layers of the blocks, with the adapters that are switched on.
@@ -79,17 +127,10 @@ impl Decoder {
         projections.flat_map(|(_, projection)| projection.layers())
     }
 
-    fn unrounded<R>(&self, work: impl FnOnce() -> R) -> R {
-        let is_sharded =
-            self.block_layers().chain([self.head.clone()]).any(|layer| layer.slot.is_sharded());
-        nn::no_grad(|| if is_sharded { work() } else { nn::full_precision(work) })
-    }
-
     /// A checksum that changes with the weights behind the keys and values. A variable has no version, so
     /// this takes msamp's count of its own writes, and for those of others a few values of each.
-    fn version(&self) -> Result<u32> {
+    fn version(&self, layers: &[Linear]) -> Result<u32> {
         const VALUES: usize = 64;
-        let layers: Vec<_> = self.block_layers().collect();
         let embedding = self.embedding.in_use();
         let of_embedding = embedding.adapter().map(|adapter| adapter.layers()).unwrap_or_default();
         let slots =

@@ -1,7 +1,6 @@
 //! Rotary positions: the frequencies that a config asks for, and the angles of one forward.
 
 use std::f64::consts::TAU;
-use std::ops::Range;
 use std::sync::Mutex;
 
 use candle_core::{DType, Device, Tensor};
@@ -9,6 +8,8 @@ use serde_json::{Map, Value};
 
 use super::fields::{optional, refusal, refuse_unsupported, required};
 use crate::Result;
+use crate::backend::HOST;
+use crate::backend::tensors::{rows_at, uploaded};
 use crate::nn::Positions;
 use crate::sync::lock;
 
@@ -113,24 +114,29 @@ impl Rotary {
         })
     }
 
-    /// A run of positions.
-    pub fn positions(&self, run: Range<usize>) -> Result<Positions> {
-        let known = lock(&self.tables).clone().filter(|[cos, _]| cos.dims()[0] >= run.end);
-        let [cos, sin] = match known {
-            Some(tables) => tables,
-            None => {
-                let places = Tensor::arange(
-                    0,
-                    run.end.next_power_of_two() as u32,
-                    self.frequencies.device(),
-                )?;
-                let angles =
-                    places.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(&self.frequencies)?;
-                let tables = [angles.cos()?, angles.sin()?];
-                lock(&self.tables).insert(tables).clone()
-            }
-        };
-        let rows = |table: Tensor| table.narrow(0, run.start, run.len());
-        Ok(Positions::new().rotary(&rows(cos)?, &rows(sin)?))
+    /// The first `count` positions.
+    pub fn positions(&self, count: usize) -> Result<Positions> {
+        let [cos, sin] = self.tables(count)?;
+        Ok(Positions::new().rotary(&cos, &sin))
+    }
+
+    /// Those of one run of tokens that are at these `places`.
+    pub fn at(&self, places: &[u32]) -> Result<Positions> {
+        let [cos, sin] = self.tables(places.iter().max().map_or(0, |&last| last as usize + 1))?;
+        let places = uploaded(&Tensor::new(places, &HOST)?, cos.device())?;
+        Ok(Positions::new().rotary(&rows_at(&cos, &places)?, &rows_at(&sin, &places)?))
+    }
+
+    /// With at least `count` rows.
+    fn tables(&self, count: usize) -> Result<[Tensor; 2]> {
+        let known = lock(&self.tables).clone().filter(|[cos, _]| cos.dims()[0] >= count);
+        if let Some(tables) = known {
+            return Ok(tables);
+        }
+        let places =
+            Tensor::arange(0, count.next_power_of_two() as u32, self.frequencies.device())?;
+        let angles = places.to_dtype(DType::F32)?.unsqueeze(1)?.broadcast_mul(&self.frequencies)?;
+        let tables = [angles.cos()?, angles.sin()?];
+        Ok(lock(&self.tables).insert(tables).clone())
     }
 }

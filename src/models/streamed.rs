@@ -40,7 +40,7 @@ impl DecoderWeights {
             for index in 0..config.num_hidden_layers() {
                 let block = Block::new(&config, index, &vb)?;
                 for (hidden, tokens, _) in &mut states {
-                    *hidden = block.forward(hidden, &ends.positions(&block, tokens, 0)?)?;
+                    *hidden = block.forward(hidden, &ends.positions(&block, tokens)?)?;
                 }
             }
             let loss = |(hidden, _, targets): &(Tensor, Tokens, &Tensor)| {

@@ -1,7 +1,5 @@
 //! Checked token ids and targets.
 
-use std::ops::Range;
-
 use candle_core::{DType, Device, Tensor};
 
 use crate::backend::HOST;
@@ -51,22 +49,13 @@ impl Tokens {
         self.lengths.iter().flatten().copied().max().unwrap_or(self.length)
     }
 
-    /// The tokens of `batch` rows, from their ids [by position](Self::by_position).
-    pub fn from_positions(ids: &[u32], batch: usize) -> Self {
-        let rows = (0..batch).flat_map(|row| ids.iter().copied().skip(row).step_by(batch));
-        Self { ids: rows.collect(), batch, length: ids.len() / batch, lengths: None }
+    /// One row of ids that have been checked.
+    pub fn in_a_row(ids: Vec<u32>) -> Self {
+        Self { batch: 1, length: ids.len(), ids, lengths: None }
     }
 
-    /// The first `length` tokens of some rows.
-    pub fn part(&self, rows: Range<usize>, length: usize) -> Self {
-        let ids = rows.clone().flat_map(|row| &self.ids[row * self.length..][..length]);
-        Self { ids: ids.copied().collect(), batch: rows.len(), length, lengths: None }
-    }
-
-    /// The first id of each row, then the second of each, and so on.
-    pub fn by_position(&self) -> impl Iterator<Item = u32> {
-        (0..self.length)
-            .flat_map(|position| self.ids.iter().copied().skip(position).step_by(self.length))
+    pub fn rows(&self) -> impl Iterator<Item = &[u32]> {
+        self.ids.chunks(self.length)
     }
 
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {

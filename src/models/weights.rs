@@ -115,7 +115,9 @@ impl DecoderWeights {
     /// A model in memory, with these weights as constants and no adapter left to apply.
     pub fn to_decoder(&self, dtype: DType, device: &Device) -> Result<Decoder> {
         let merged = self.merged();
-        Decoder::new(&merged.config.clone(), merged.into_builder(dtype, device))
+        crate::nn::compact_constants(|| {
+            Decoder::new(&merged.config.clone(), merged.into_builder(dtype, device))
+        })
     }
 
     pub(super) fn merged(&self) -> Merged {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::init::DEFAULT_KAIMING_NORMAL;
 use candle_nn::{Init, VarBuilder};
 
@@ -13,7 +13,7 @@ use super::{fp8_linear, scopes};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
 use crate::backend::device::{apart, product_apart, require_indexable};
-use crate::backend::{Weight, tensors};
+use crate::backend::{self, Weight, tensors};
 use crate::error::{Error, warn};
 use crate::param::{Fp8Mode, Role, Route, Slot, placeholder};
 
@@ -136,10 +136,19 @@ impl Linear {
         self.apply(self.route()?, x, None)
     }
 
+    /// Whether candle multiplies by its weight when that is a constant. Its sums follow the batch's shape, so
+    /// generation keeps to the back end's.
+    fn is_left_to_candle(&self) -> bool {
+        let is_served =
+            || backend::of(&self.slot.device).is_ok_and(|backend| backend.multiplies_unrounded());
+        let generates = modes::current().generating && self.slot.dtype != DType::F64 && is_served();
+        !generates && !self.slot.is_narrowed()
+    }
+
     fn apply(&self, route: Route, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         match (route, self.slot.weight(), self.slot.fp8()) {
             (Route::Dense(weight), ..) => add_bias(product(x, &weight)?, bias),
-            (Route::Nowhere, Weight::Tensor(weight), None) if !self.slot.is_narrowed() => {
+            (Route::Nowhere, Weight::Tensor(weight), None) if self.is_left_to_candle() => {
                 add_bias(product_with_constant(x, weight.detach())?, bias)
             }
             (route, ..) if bias.is_some_and(|bias| bias.dims() != &self.slot.shape.dims()[..1]) => {

@@ -53,6 +53,7 @@ pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use ops::Dropout;
 pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
+pub(crate) use scopes::compact_constants;
 pub use scopes::{
     frozen_as_fp8, frozen_as_fp8_with, full_precision, isolated, no_grad, seed_dropout,
     weights_in_f16, without_adapters,

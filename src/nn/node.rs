@@ -1,13 +1,11 @@
 //! One graph node over any number of layers, whose packed gradients share a carrier.
 
-use std::sync::Arc;
-
 use candle_core::{Storage, Tensor};
 
+use super::fp8_linear::WeightGradients;
 use crate::autograd::graph::{self, Backward};
 use crate::backend::Gradients;
 use crate::error::Result;
-use crate::param::Contribution;
 use crate::param::carrier::Carrier;
 
 /// Where the gradient of one of the [`Operands`] goes.
@@ -24,7 +22,7 @@ pub(super) struct Operands {
 /// What one backward has computed.
 pub(super) struct Collected {
     dense: Gradients,
-    packed: Vec<Arc<Contribution>>,
+    pub of_weights: WeightGradients,
 }
 
 impl Operands {
@@ -56,11 +54,12 @@ impl Operands {
         let inputs: Vec<_> = self.tensors.iter().chain(&carried).map(Some).collect();
         let (count, carrier) = (self.tensors.len(), self.carrier.clone());
         graph::attach(name, &inputs, value, move |Backward { dy, .. }| {
-            let mut collected = Collected { dense: vec![None; count], packed: Vec::new() };
+            let mut collected =
+                Collected { dense: vec![None; count], of_weights: WeightGradients::default() };
             backward(dy, &mut collected)?;
-            let Collected { mut dense, packed } = collected;
+            let Collected { mut dense, of_weights } = collected;
             if let Some(carrier) = &carrier {
-                dense.extend(carrier.forward(packed)?);
+                dense.extend(carrier.forward(of_weights.finish()?)?);
             }
             Ok(dense)
         })
@@ -72,9 +71,5 @@ impl Collected {
         if let Some(Place(index)) = place {
             self.dense[index] = Some(gradient);
         }
-    }
-
-    pub fn carry(&mut self, contribution: Arc<Contribution>) {
-        self.packed.push(contribution);
     }
 }

@@ -8,7 +8,7 @@ use crate::autograd::modes::{self, Fp8Constants, GENERATOR, Generator, Modes};
 use crate::backend::{self, HOST};
 use crate::error::Error;
 use crate::fp8::Recipe;
-use crate::param::{Role, Slot};
+use crate::param::{Origin, Role, Slot};
 
 thread_local! {
     /// The first failure inside `frozen_as_fp8`, which `Linear::new` has no way to return.
@@ -104,6 +104,20 @@ pub fn weights_in_f16<R>(build: impl FnOnce() -> R) -> R {
     modes::with(|modes| modes.f16_weights = true, build)
 }
 
+/// Runs `build` so that its layers keep F32 constants in 16 bits wherever that changes no value, as with
+/// weights that were published in BF16. Generation then reads half the bytes.
+pub(crate) fn compact_constants<R>(build: impl FnOnce() -> R) -> R {
+    modes::with(|modes| modes.compact_constants = true, build)
+}
+
+fn compacted(weight: &Tensor) -> crate::Result<Option<Tensor>> {
+    let is_wanted = modes::current().compact_constants && backend::serves(weight.device());
+    if !is_wanted || weight.track_op() || weight.dtype() != DType::F32 {
+        return Ok(None);
+    }
+    backend::of(weight.device())?.exactly_in_16_bits(weight)
+}
+
 /// The weight that `fetch` gets from `vb`, in F16 under [`weights_in_f16`]. The slot that remembers the
 /// layer's dtype must live until the layer has joined it.
 pub(super) fn fetch_weight(
@@ -119,6 +133,12 @@ pub(super) fn fetch_weight(
         _ => None,
     };
     let weight = fetch(vb.to_dtype(stored.unwrap_or(vb.dtype())))?;
+    let stays_whole = role == Role::Table || modes::current().fp8_constants.is_none();
+    if stays_whole && let Some(compact) = compacted(&weight)? {
+        Origin::note_replacement(weight.id(), compact.id());
+        let slot = Slot::join_as(&compact, role, Some(vb.dtype()));
+        return Ok((compact, Some(slot)));
+    }
     let slot = stored.map(|_| Slot::join_as(&weight, role, Some(vb.dtype())));
     Ok((weight, slot))
 }
@@ -137,6 +157,9 @@ pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Resu
 }
 
 /// [`frozen_as_fp8`] for layers that multiply by `recipe`.
+///
+/// Under [`Recipe::Int8`], a weight whose inputs are a multiple of 64 is kept as the codes that its kernel
+/// multiplies. They take about as much room as FP8, and have about half its error.
 pub fn frozen_as_fp8_with<R>(
     recipe: Recipe,
     build: impl FnOnce() -> crate::Result<R>,

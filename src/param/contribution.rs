@@ -69,6 +69,11 @@ impl Contribution {
         })
     }
 
+    /// Whether the factors are much smaller than their product.
+    pub fn may_defer(slot: &Slot, [dy, x]: [&Factor; 2]) -> bool {
+        2 * (dy.size_in_bytes() + x.size_in_bytes()) < slot.shape.elem_count()
+    }
+
     /// The gradient that `product` makes of two factors.
     ///
     /// A layer that is applied many times would hold a packed gradient for each. So once it has a few,
@@ -78,7 +83,7 @@ impl Contribution {
         [dy, x]: [&Factor; 2],
         product: impl Fn(&Factor, &Factor) -> Result<Array> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
-        let is_small = 2 * (dy.size_in_bytes() + x.size_in_bytes()) < slot.shape.elem_count();
+        let is_small = Self::may_defer(slot, [dy, x]);
         let piece = if is_small && slot.live_gradients() >= 2 {
             // The caller's input may be written again before the step.
             let (dy, x) = (dy.clone(), x.unshared()?);

@@ -52,6 +52,13 @@ impl Origin {
         attached::set(id, self);
     }
 
+    /// Notes that the tensor `new` takes the place of `old`, if that came from files.
+    pub fn note_replacement(old: TensorId, new: TensorId) {
+        let Some(origin) = attached::find::<Self>(old) else { return };
+        let given = lock(&origin.given).remove(&old);
+        given.into_iter().for_each(|given| origin.note(new, given));
+    }
+
     /// Notes that `slot` stands for the tensor `id`, if that came from files.
     pub fn note_slot(id: TensorId, slot: &Arc<Slot>) {
         let Some(origin) = attached::find::<Self>(id) else { return };

@@ -4,9 +4,11 @@ use bytemuck::cast_slice;
 use candle_core::{DType, Device, Tensor};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 
 use super::Cpu;
 use super::slices::{self, Locked};
+use crate::backend::tensors::untracked;
 use crate::backend::{Array, Arrays, HOST, Held, SparseRows};
 use crate::error::Result;
 use crate::fp8::{Encoding, Grid};
@@ -79,6 +81,21 @@ impl Arrays for Cpu {
 
     fn reinterpret(&self, tensor: &Tensor, dtype: DType, dims: &[usize]) -> Result<Tensor> {
         slices::with_bytes(tensor, |bytes| slices::from_bytes(bytes, dtype, dims))?
+    }
+
+    fn exactly_in_16_bits(&self, weight: &Tensor) -> Result<Option<Tensor>> {
+        let in_bf16 =
+            |[part]: [&[f32]; 1]| part.iter().fold(0, |bits, x| bits | x.to_bits()) << 16 == 0;
+        let in_f16 = |[part]: [&[f32]; 1]| Vec::<f16>::from_f32_slice(part).to_f32_vec() == part;
+        let dtype = if slices::holds_in_each_part([weight], in_bf16)? {
+            DType::BF16
+        } else if slices::holds_in_each_part([weight], in_f16)? {
+            DType::F16
+        } else {
+            return Ok(None);
+        };
+        let values = slices::with_f32([weight], |[values]| slices::narrowed(values, dtype))?;
+        Ok(Some(untracked(values, weight.dims())))
     }
 
     fn narrow_to_f16(&self, tensor: &Tensor) -> Result<Tensor> {

@@ -8,7 +8,7 @@ use crate::backend::tensors::matrix_dims;
 use crate::error::{Error, Result};
 use crate::fp8::Scaling;
 use crate::kernels::fp8_matrix::Fp8Matrix;
-use crate::kernels::gemm::Matrix;
+use crate::kernels::gemm::{Int8Matrix, Matrix};
 
 /// A row-major matrix or its transpose, which the kernels read as it lies.
 #[derive(Clone)]
@@ -21,12 +21,17 @@ pub(in crate::backend) struct HostFactor {
 #[derive(Clone)]
 enum Values {
     Fp8(Arc<Fp8Matrix>),
+    Int8(Arc<Int8Matrix>),
     Unrounded(Tensor),
 }
 
 impl HostFactor {
     pub fn fp8(cast: Arc<Fp8Matrix>) -> Self {
         Self { stored_dims: cast.dims, values: Values::Fp8(cast), transposed: false }
+    }
+
+    pub fn int8(codes: Int8Matrix) -> Self {
+        Self { stored_dims: codes.dims, values: Values::Int8(Arc::new(codes)), transposed: false }
     }
 
     pub fn unrounded(matrix: &Tensor) -> Result<Self> {
@@ -47,9 +52,22 @@ impl HostFactor {
     /// The bytes of a value.
     pub fn width(&self) -> usize {
         match &self.values {
-            Values::Fp8(_) => 1,
+            Values::Fp8(_) | Values::Int8(_) => 1,
             Values::Unrounded(tensor) => tensor.dtype().size_in_bytes(),
         }
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        let is_shared = match (&self.values, &other.values) {
+            (Values::Fp8(own), Values::Fp8(other)) => Arc::ptr_eq(own, other),
+            (Values::Unrounded(own), Values::Unrounded(other)) => own.id() == other.id(),
+            _ => false,
+        };
+        is_shared && self.transposed == other.transposed
+    }
+
+    pub fn is_transposed(&self) -> bool {
+        self.transposed
     }
 
     pub fn is_fp8(&self) -> bool {
@@ -74,6 +92,10 @@ impl HostFactor {
             Values::Fp8(cast) => {
                 hasher.update(&cast.codes);
                 hasher.update(bytemuck::cast_slice(&cast.scales));
+                Ok(())
+            }
+            Values::Int8(codes) => {
+                codes.bytes().into_iter().for_each(|bytes| hasher.update(bytes));
                 Ok(())
             }
             Values::Unrounded(tensor) => slices::with_bytes(tensor, |bytes| hasher.update(bytes)),
@@ -101,6 +123,7 @@ impl HostFactor {
                 Ok(read(cast.unscaled()))
             }
             Values::Fp8(cast) => Ok(read(cast.matrix())),
+            Values::Int8(codes) => Ok(read(codes.matrix())),
             Values::Unrounded(tensor) => {
                 slices::with_elements(tensor, |elements| read(Matrix::new(elements, rows, cols)))
             }

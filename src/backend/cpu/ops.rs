@@ -1,18 +1,19 @@
 use candle_core::{DType, Device, Storage, Tensor, WithDType};
 
-use super::Cpu;
 use super::slices::{
     floats_of, storage, stored, tensor_like, widened, width, with_all_elements, with_elements,
     with_f32,
 };
+use super::{Cpu, HostFactor};
 use crate::backend::ops::offer;
 use crate::backend::tensors::{matrix_dims, untracked};
 use crate::backend::{
-    AttentionCall, Backward, Curve, Gradients, HeadCall, HeadLoss, NormCall, Offer, Ops,
-    Resampling, Rope, on_another_device,
+    AttentionCall, Backward, CachedKeys, Curve, Gradients, HeadCall, HeadLoss, NormCall, Offer,
+    Ops, Resampling, Rope, on_another_device,
 };
 use crate::error::Result;
 use crate::fp8::NoiseKey;
+use crate::kernels::attention::cached::CachedAttention;
 use crate::kernels::attention::{Attention, ScoreBias};
 use crate::kernels::floats::{Floats, Width};
 use crate::kernels::norm::Norm;
@@ -131,6 +132,26 @@ impl Ops for Cpu {
         })
     }
 
+    fn cached_attention(&self, q: &Tensor, caches: &[CachedKeys], scale: f64) -> Offer<Tensor> {
+        let all = [q].into_iter().chain(caches.iter().map(|cache| &cache.both));
+        if all.clone().any(|tensor| tensor.dtype() != DType::F32) {
+            return Ok(None);
+        }
+        let ((.., heads, width), key_heads) = (q.dims4()?, caches[0].both.dim(2)?);
+        let kernel =
+            CachedAttention { isa: self.isa, heads, key_heads, width, scale: scale as f32 };
+        let factors = all.map(HostFactor::unrounded).collect::<Result<Vec<_>>>()?;
+        let y = HostFactor::with_matrices(&factors, |all| {
+            let seen = all[1..].iter().zip(caches).map(|(both, CachedKeys { tokens, .. })| {
+                let (both, token) = (floats_of(both.elements), key_heads * width);
+                [0, both.len() / 2]
+                    .map(|half| &both[half..][tokens.start * token..tokens.end * token])
+            });
+            kernel.forward(floats_of(all[0].elements), &seen.collect::<Vec<_>>())
+        })?;
+        Ok(Some(tensor_like(y, q)))
+    }
+
     fn resample(&self, x: &Tensor, map: &Resampling) -> Offer {
         let (x, map) = (x.detach(), map.clone());
         let y = with_f32([&x], |[x]| map.forward(x))?;
@@ -221,6 +242,7 @@ fn with_attention<R>(
             reach: call.reach,
             lengths: call.lengths.as_deref(),
             bias: strides.map(|strides| ScoreBias { values: floats_of(bias), strides }),
+            may_round: call.may_round,
         })
     })
 }

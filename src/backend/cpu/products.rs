@@ -9,11 +9,11 @@ use crate::backend::{
     Reading, Sum, refuse_fast_accumulation,
 };
 use crate::error::Result;
-use crate::fp8::{Encoding, Format, Grid, Scaling};
+use crate::fp8::{Encoding, Format, Grid, NoiseKey, Recipe, Scaling};
 use crate::kernels::blocks::Blocks;
 use crate::kernels::cast::{self, Elements};
 use crate::kernels::fp8_matrix::{self, Fp8Matrix};
-use crate::kernels::gemm::{self, Gemm, Matrix};
+use crate::kernels::gemm::{self, Gemm, Int8Matrix, Matrix};
 use crate::sync::lock;
 
 impl From<HostFactor> for Factor {
@@ -37,7 +37,9 @@ impl Cpu {
             Arithmetic::Int8 => a.dims()[0] > 4,
             _ => a.is_fp8() && b.is_fp8(),
         };
-        self.gemm(if is_served { arithmetic } else { Arithmetic::Exact })
+        let gemm = self.gemm(if is_served { arithmetic } else { Arithmetic::Exact });
+        // Both products of backward, and no other, read their second operand turned.
+        if b.is_transposed() { gemm.for_gradient() } else { gemm }
     }
 
     fn with_operands<R>(
@@ -103,6 +105,20 @@ impl Products for Cpu {
         })
     }
 
+    fn frozen(&self, weight: &Tensor, recipe: Recipe) -> Result<Factor> {
+        let round = |values: Elements| Int8Matrix::new(self.isa, values, matrix_dims(weight));
+        if recipe == Recipe::Int8
+            && let Some(codes) = slices::with_elements(weight, round)?
+        {
+            return Ok(HostFactor::int8(codes).into());
+        }
+        Ok(self.cast(weight, Cast::to(Format::E4M3, recipe))?.take_plain())
+    }
+
+    fn fastest_recipe(&self) -> Recipe {
+        if Gemm::int8_pays(self.isa) { Recipe::Int8 } else { Recipe::PerTensor }
+    }
+
     fn multiplies_unrounded(&self) -> bool {
         true
     }
@@ -116,7 +132,14 @@ impl Products for Cpu {
     }
 
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
-        let values = factor.0.cpu()?.plain_codes()?.dequantize(self.isa);
+        let own = factor.0.cpu()?;
+        let values = if own.is_fp8() {
+            own.plain_codes()?.dequantize(self.isa)
+        } else {
+            let mut values = vec![0.0; own.dims().iter().product()];
+            own.with_matrix(|matrix| matrix.elements.widen(self.isa, &mut values))?;
+            values
+        };
         Ok(untracked(slices::storage(values, dtype), &factor.dims()))
     }
 
@@ -138,15 +161,17 @@ impl Products for Cpu {
     }
 
     fn multiply_sums(&self, sums: &[Sum]) -> Result<Vec<Storage>> {
-        // An adapter's term is added in f32, which at this depth is faster than rounding it.
+        // An adapter's products are in f32, which at its rank is faster than rounding their operands.
         const SHALLOW: usize = 32;
         let (mut factors, mut gemms, mut addends) = (Vec::new(), Vec::new(), Vec::new());
         for (index, term) in sums.iter().flat_map(|sum| sum.terms.iter().enumerate()) {
             let (a, b) = (term.a.0.cpu()?, term.b.0.cpu()?);
             let is_shallow = index > 0 && a.dims()[1] <= SHALLOW;
-            gemms.push(
-                self.gemm_for([a, b], if is_shallow { Arithmetic::Exact } else { term.arithmetic }),
-            );
+            let is_thin = term.arithmetic == Arithmetic::Int8 && b.dims()[0] <= gemm::FEW_COLUMNS;
+            gemms.push(self.gemm_for(
+                [a, b],
+                if is_shallow || is_thin { Arithmetic::Exact } else { term.arithmetic },
+            ));
             factors.extend([b.clone(), a.clone()]);
         }
         for addend in sums.iter().flat_map(|sum| [sum.bias, sum.addend]).flatten() {
@@ -183,14 +208,45 @@ impl Products for Cpu {
         encoding: Encoding,
         arithmetic: Arithmetic,
     ) -> Result<Array> {
-        let blocks = self.with_operands([a, b], arithmetic, |gemm, a, b| {
+        Ok(self.multiply_each_packed(&[a], b, encoding, arithmetic)?.remove(0))
+    }
+
+    fn multiply_each_packed(
+        &self,
+        all: &[&Factor],
+        b: &Factor,
+        encoding: Encoding,
+        arithmetic: Arithmetic,
+    ) -> Result<Vec<Array>> {
+        let factors =
+            [b].into_iter().chain(all.iter().copied()).map(|factor| factor.0.cpu().cloned());
+        let factors = factors.collect::<Result<Vec<_>>>()?;
+        let gemm = self.gemm_for([&factors[1], &factors[0]], arithmetic);
+        let products = HostFactor::with_matrices(&factors, |matrices| {
+            let (b, all) = (matrices[0], &matrices[1..]);
             if encoding == Encoding::ScaledE4m3 {
-                return gemm::multiply_to_fp8(gemm, a, b);
+                return gemm::multiply_to_fp8(gemm, all, b);
             }
-            let grid = Grid { rows: a.rows, cols: b.rows };
-            Blocks::encoded(self.isa, &gemm::multiply(gemm, a, b, None), grid, encoding)
+            let encoded = |&a: &Matrix| {
+                let grid = Grid { rows: a.rows, cols: b.rows };
+                Blocks::encoded(self.isa, &gemm::multiply(gemm, a, b, None), grid, encoding)
+            };
+            all.iter().map(encoded).collect()
         })?;
-        Ok(Array(Held::Cpu(blocks)))
+        Ok(products.into_iter().map(|blocks| Array(Held::Cpu(blocks))).collect())
+    }
+
+    fn add_product(
+        &self,
+        factors: [&Factor; 2],
+        sum: &mut Array,
+        arithmetic: Arithmetic,
+        noise: NoiseKey,
+    ) -> Result<()> {
+        let sum = sum.0.cpu_mut()?;
+        self.with_operands(factors, arithmetic, |gemm, a, b| {
+            gemm::add_to_blocks(gemm, a, b, sum, noise)
+        })
     }
 
     fn column_sums(&self, matrix: &Tensor, dtype: DType) -> Result<Tensor> {

@@ -1,10 +1,12 @@
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::Cpu;
+use super::slices::{stored, with_all_elements, with_elements};
 use crate::backend::{
-    CoreBackward, LazyMatrix, NormBackward, NormCall, Ops, Step, WholeBlocks, tensors,
+    CoreBackward, Curve, LazyMatrix, NormBackward, NormCall, Offer, Ops, Step, WholeBlocks, tensors,
 };
 use crate::error::Result;
+use crate::kernels::gated::Gated;
 
 impl WholeBlocks for Cpu {
     fn block_norm(&self, call: NormCall) -> Result<(LazyMatrix, NormBackward)> {
@@ -24,6 +26,21 @@ impl WholeBlocks for Cpu {
         let backward =
             move |dy: &Tensor| Ok(step.back(dy)?.into_iter().map(LazyMatrix::from).collect());
         Ok((gated.into(), Box::new(backward)))
+    }
+
+    fn block_gate_in_8_bits(
+        &self,
+        curve: Curve,
+        operands: [&Tensor; 2],
+    ) -> Offer<(LazyMatrix, CoreBackward)> {
+        let dims = tensors::matrix_dims(operands[0]);
+        let matrix =
+            move |values| LazyMatrix::from(tensors::untracked(stored(values, DType::BF16), &dims));
+        let (y, saved) =
+            with_all_elements(operands, |both| Gated::forward(self.isa, curve, both, dims))?;
+        let backward =
+            move |dy: &Tensor| Ok(with_elements(dy, |dy| saved.backward(dy))?.map(matrix).into());
+        Ok(Some((matrix(y), Box::new(backward))))
     }
 
     fn attention_reads_its_output(&self) -> bool {

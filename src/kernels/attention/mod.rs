@@ -2,13 +2,17 @@
 //!
 //! Backward computes the weights again, so nothing is kept and no tokens-by-tokens matrix is held.
 
+pub(crate) mod cached;
+mod pairs;
 mod product;
+mod rows;
 mod tile;
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use tile::{QUERIES, Rows, Tile, Workspace};
+use rows::{Keys, Rows};
+use tile::{QUERIES, Tile, Workspace};
 
 use super::cast::Elements;
 use super::floats::{Floats, Unwritten, Width};
@@ -81,6 +85,15 @@ pub(crate) struct Attention<'a> {
     /// Divides the tokens, of which there are then as many queries as keys, into sequences.
     pub lengths: Option<&'a [usize]>,
     pub bias: Option<ScoreBias<'a>>,
+    /// Whether the products may round their operands to int16.
+    pub may_round: bool,
+}
+
+/// What a thread holds of the head that it works on.
+#[derive(Default)]
+struct HeadSpace {
+    rows: [Buffer; 3],
+    pairs: [[Buffer; 2]; 2],
 }
 
 /// Tokens that attend only to each other.
@@ -151,16 +164,31 @@ impl Attention<'_> {
         factor: f32,
         buffer: &'a mut Buffer,
     ) -> Rows<'a> {
-        let rows = tokens.map(|token| values.exact(shape.offset(batch, head, token), shape.width));
+        let last = tokens.end - 1;
+        let row = |token| values.exact(shape.offset(batch, head, token), shape.width);
+        // The rows are short and far apart, so the processor does not fetch them ahead by itself.
+        let rows = tokens.map(|token| {
+            row(last.min(token + 16)).prefetch();
+            row(token)
+        });
         Rows::read(self.isa, rows, shape.width, factor, buffer)
     }
 
     /// Gives `work` each tile of `task`, with the index of its first query.
-    fn each_tile(&self, task: &Task, space: &mut [Buffer; 3], mut work: impl FnMut(usize, Tile)) {
-        let (Sequence { batch, queries, keys }, [q, k, v]) = (task.sequence, space);
+    fn each_tile(
+        &self,
+        task: &Task,
+        is_backward: bool,
+        HeadSpace { rows: [q, k, v], pairs: [of_k, of_v] }: &mut HeadSpace,
+        mut work: impl FnMut(usize, Tile),
+    ) {
+        let (Sequence { batch, queries, keys }, isa) = (task.sequence, self.isa);
         let shared = [*batch, task.head / (self.q.1.heads / self.k.1.heads)];
         let k = self.read(self.k, shared, keys.clone(), 1.0, k);
         let v = self.read(self.v, shared, keys.clone(), 1.0, v);
+        let rounds = self.may_round && product::multiplies_pairs(isa);
+        let k = Keys::new(isa, k, [rounds, rounds && is_backward], of_k);
+        let v = Keys::new(isa, v, [rounds && is_backward, rounds && !is_backward], of_v);
         let firsts = queries.clone().step_by(QUERIES);
         for first in firsts.skip(task.part).step_by(task.sequence.parts()) {
             let own = first..queries.end.min(first + QUERIES);
@@ -172,7 +200,7 @@ impl Attention<'_> {
                     (&values[start..], by_query)
                 });
             let distances = self.reach.distances().map(|key| key + (first - queries.start) as i64);
-            work(first, Tile { isa: self.isa, q, k, v, distances, bias });
+            work(first, Tile { isa, rounds, q, k, v, distances, bias });
         }
     }
 
@@ -195,12 +223,12 @@ impl Attention<'_> {
     pub fn forward(&self, width: Width) -> Floats {
         let (shape, sequences) = (self.output_shape(), self.sequences());
         let output = Unwritten::new(shape.len(), width);
-        let scratch = <([Buffer; 3], Workspace)>::default;
+        let scratch = <(HeadSpace, Workspace)>::default;
         parallel::for_each_with(
             self.tasks(&sequences).into_iter(),
             scratch,
             |(rows, space), task| {
-                self.each_tile(&task, rows, |first, tile| {
+                self.each_tile(&task, false, rows, |first, tile| {
                     let place = [task.sequence.batch, task.head, first];
                     // SAFETY: each task has its own tiles of its own head.
                     unsafe { self.write((&output, shape), place, tile.forward(space)) };
@@ -220,7 +248,7 @@ impl Attention<'_> {
             |sequence: &Sequence, shape: Heads| Rows::len(sequence.keys.len(), shape.width);
         // Each task sums its own share of dk and dv, so that tasks never meet.
         let mut shares: Vec<[Buffer; 2]> = tasks.iter().map(|_| Default::default()).collect();
-        let scratch = <([Buffer; 3], Buffer, Workspace)>::default;
+        let scratch = <(HeadSpace, Buffer, Workspace)>::default;
         parallel::for_each_with(
             tasks.iter().zip(&mut shares),
             scratch,
@@ -230,7 +258,7 @@ impl Attention<'_> {
                 let dv = dv.take(share_len(sequence, self.v.1));
                 dk.fill(0.0);
                 dv.fill(0.0);
-                self.each_tile(task, rows, |first, tile| {
+                self.each_tile(task, true, rows, |first, tile| {
                     let queries = first..first + tile.q.count;
                     let dy = self.read(dy, [sequence.batch, *head], queries, 1.0, dy_rows);
                     let rows = tile.backward(dy, self.scale, [dk, dv], space);

@@ -3,95 +3,22 @@
 //! The scores have a line for each key, with the queries side by side. So a query's softmax stays in
 //! its own lane, which gives the same bits at every vector width, and keys and values need no packing.
 
+use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
 
+use super::pairs::Operand;
 use super::product::{PADDING, Product};
-use crate::kernels::cast::{Elements, with_loader};
+use super::rows::{KEYS, Keys, Rows, transpose};
 use crate::kernels::scratch::Buffer;
-use crate::kernels::simd::{Isa, Simd, Vector, each_vector, vectorised};
+use crate::kernels::simd::{Isa, SHIFTER, Vector, vectorised};
 
 pub(super) const QUERIES: usize = 64;
-
-/// Keys that are taken together, while their scores are in the first-level cache.
-const KEYS: usize = 64;
 
 /// A score this far below the largest has no weight. Its products could be subnormal, which is slow.
 const FLOOR: f32 = -60.0;
 
 /// One value for each query.
 type Line = [f32; QUERIES];
-
-/// One row for each token, with zeros up to [`PADDING`] in both dimensions.
-#[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
-    values: &'a [f32],
-    pub count: usize,
-    stride: usize,
-}
-
-impl<'a> Rows<'a> {
-    pub fn len(count: usize, width: usize) -> usize {
-        count.next_multiple_of(PADDING) * width.next_multiple_of(PADDING)
-    }
-
-    pub fn new(values: &'a [f32], count: usize, width: usize) -> Self {
-        Self { values, count, stride: width.next_multiple_of(PADDING) }
-    }
-
-    pub fn read<'b>(
-        isa: Isa,
-        rows: impl ExactSizeIterator<Item = Elements<'b>>,
-        width: usize,
-        factor: f32,
-        buffer: &'a mut Buffer,
-    ) -> Self {
-        let (count, stride) = (rows.len(), width.next_multiple_of(PADDING));
-        let values = buffer.take(Self::len(count, width));
-        values[if stride == width { count * stride } else { 0 }..].fill(0.0);
-        vectorised!(isa, |s| for (row, out) in rows.zip(values.chunks_mut(stride)) {
-            with_loader!(s, row, |load| each_vector!(width, |at| {
-                s.store(out, at, load(at) * s.splat(factor));
-            }));
-        });
-        Self { values, count, stride }
-    }
-
-    #[inline(always)]
-    pub fn row(self, index: usize) -> &'a [f32] {
-        &self.values[index * self.stride..][..self.stride]
-    }
-
-    fn padded_count(self) -> usize {
-        self.count.next_multiple_of(PADDING)
-    }
-
-    /// A line for each column.
-    fn to_lines(self, isa: Isa, buffer: &mut Buffer) -> &[f32] {
-        let lines = buffer.take(self.stride * QUERIES);
-        transpose(
-            isa,
-            (self.values, self.stride),
-            [self.padded_count(), self.stride],
-            (lines, QUERIES),
-        );
-        lines
-    }
-}
-
-/// Each slice comes with its stride.
-fn transpose(isa: Isa, from: (&[f32], usize), [rows, cols]: [usize; 2], to: (&mut [f32], usize)) {
-    vectorised!(isa, dividing PADDING, |s| for i in (0..rows).step_by(s.lanes()) {
-        for j in (0..cols).step_by(s.lanes()) {
-            let mut square = [s.to_floats(s.splat(0.0)); _];
-            for (row, lanes) in square.iter_mut().enumerate() {
-                lanes.copy_from_slice(&from.0[(i + row) * from.1 + j..][..s.lanes()]);
-            }
-            for (col, lanes) in s.transpose_floats(square).iter().enumerate() {
-                to.0[(j + col) * to.1 + i..][..s.lanes()].copy_from_slice(lanes);
-            }
-        }
-    });
-}
 
 #[derive(Default)]
 pub(super) struct Workspace {
@@ -100,14 +27,18 @@ pub(super) struct Workspace {
     weight_gradients: Buffer,
     result_lines: Buffer,
     result: Buffer,
+    /// For the queries, for their gradients, and for the block that is being multiplied.
+    pairs: [Buffer; 3],
 }
 
 pub(super) struct Tile<'a> {
     pub isa: Isa,
+    /// Whether the products are of int16.
+    pub rounds: bool,
     /// Already scaled.
     pub q: Rows<'a>,
-    pub k: Rows<'a>,
-    pub v: Rows<'a>,
+    pub k: Keys<'a>,
+    pub v: Keys<'a>,
     /// The least and the greatest `key - query` that is seen.
     pub distances: [i64; 2],
     /// From the first query's first key on, with the stride of the queries.
@@ -139,12 +70,12 @@ impl Tile<'_> {
         self.q.padded_count()
     }
 
-    /// The keys that any query sees, widened to whole paddings.
+    /// The keys that any query sees, from the start of a block to the end of a padding.
     fn keys(&self) -> Range<usize> {
         let [least, greatest] = self.distances;
         let [start, end] = [least, greatest + self.q.count as i64]
-            .map(|key| key.clamp(0, self.k.count as i64) as usize);
-        if start < end { start / PADDING * PADDING..end.next_multiple_of(PADDING) } else { 0..0 }
+            .map(|key| key.clamp(0, self.k.rows.count as i64) as usize);
+        if start < end { start / KEYS * KEYS..end.next_multiple_of(PADDING) } else { 0..0 }
     }
 
     /// A line for each of [`Self::keys`], in blocks with their first keys.
@@ -153,30 +84,81 @@ impl Tile<'_> {
         self.keys().step_by(KEYS).zip(lines.chunks_mut(KEYS))
     }
 
-    /// Fills `block` with the dot products of `rows`, from `first` on, and the queries' `lines`.
-    fn dot(&self, rows: Rows, first: usize, lines: &[f32], block: &mut [Line]) {
-        let a = (&rows.values[first * rows.stride..], [rows.stride, 1]);
-        let dims = [block.len(), self.lanes(), rows.stride];
-        Product { a, b: (lines, QUERIES), dims }.run(self.isa, block.as_flattened_mut(), false);
+    /// The first `depth` runs of `plain`, for sums down each of their first `lanes` places.
+    fn across<'b>(
+        &self,
+        plain: Operand<'b>,
+        [depth, lanes]: [usize; 2],
+        pairs: &'b mut Buffer,
+    ) -> Operand<'b> {
+        if !self.rounds {
+            return plain;
+        }
+        let words = pairs.take(plain.len_across(depth));
+        plain.round_across(self.isa, [depth, lanes], words);
+        Operand::rounded_across(words, plain.stride)
     }
 
-    /// Adds to `lines` each query's sum of `rows`, from `first` on, under its weights in `block`.
-    fn mix(&self, rows: Rows, first: usize, block: &[Line], lines: &mut [f32]) {
-        let a = (&rows.values[first * rows.stride..], [1, rows.stride]);
-        let dims = [rows.stride, self.lanes(), block.len()];
-        Product { a, b: (block.as_flattened(), QUERIES), dims }.run(self.isa, lines, true);
+    /// A line for each column of the queries' `rows`.
+    fn lines<'b>(&self, rows: Rows, buffer: &'b mut Buffer, pairs: &'b mut Buffer) -> Operand<'b> {
+        let lines = buffer.take(rows.stride * QUERIES);
+        transpose(
+            self.isa,
+            (rows.values, rows.stride),
+            [self.lanes(), rows.stride],
+            (lines, QUERIES),
+        );
+        self.across(Operand::plain(lines, QUERIES), [rows.stride, self.lanes()], pairs)
+    }
+
+    /// Fills `block` with the dot products of `keys`, from `first` on, and the queries' `lines`.
+    fn dot(&self, keys: Keys, first: usize, lines: Operand, block: &mut [Line]) {
+        let (a, dims) = (keys.along.skip(first), [block.len(), self.lanes(), keys.rows.stride]);
+        Product { a, is_turned: false, b: lines, dims }.run(
+            self.isa,
+            block.as_flattened_mut(),
+            false,
+        );
+    }
+
+    /// Adds to `lines` each query's sum of `keys`, from `first` on, under its weights in `block`.
+    fn mix(&self, keys: Keys, first: usize, block: &[Line], lines: &mut [f32], pairs: &mut Buffer) {
+        let weights = Operand::plain(block.as_flattened(), QUERIES);
+        let b = self.across(weights, [block.len(), self.lanes()], pairs);
+        let dims = [keys.rows.stride, self.lanes(), block.len()];
+        Product { a: keys.across(first), is_turned: true, b, dims }.run(self.isa, lines, true);
     }
 
     /// Adds to `sums`, from row `first` on, each key's sum of the queries' `rows` under its line.
-    fn spread(&self, block: &[Line], rows: Rows, first: usize, sums: &mut [f32]) {
-        let (a, b) = ((block.as_flattened(), [QUERIES, 1]), (rows.values, rows.stride));
-        let dims = [block.len(), rows.stride, rows.count];
-        Product { a, b, dims }.run(self.isa, &mut sums[first * rows.stride..], true);
+    fn spread(
+        &self,
+        block: &[Line],
+        rows: Operand,
+        first: usize,
+        sums: &mut [f32],
+        pairs: &mut Buffer,
+    ) {
+        let (mut a, mut depth) = (Operand::plain(block.as_flattened(), QUERIES), self.q.count);
+        if self.rounds {
+            depth = self.lanes();
+            a = a.round_along(self.isa, [block.len(), depth], pairs);
+        }
+        let product =
+            Product { a, is_turned: false, b: rows, dims: [block.len(), rows.stride, depth] };
+        product.run(self.isa, &mut sums[first * rows.stride..], true);
+    }
+
+    /// Whether [`Self::mask`] would leave the scores of all these `keys` as they are.
+    fn sees_all(&self, keys: Range<usize>) -> bool {
+        let [least, greatest] = self.distances;
+        let is_in_reach =
+            keys.start as i64 >= least + QUERIES as i64 - 1 && keys.end as i64 <= greatest + 1;
+        is_in_reach && keys.end <= self.k.rows.count && self.bias.is_none()
     }
 
     /// Adds the bias to a key's scores, and hides it from the queries that do not see it.
     fn mask(&self, key: usize, line: &mut Line) {
-        if key >= self.k.count {
+        if key >= self.k.rows.count {
             return line.fill(f32::NEG_INFINITY);
         }
         if let Some((values, stride)) = self.bias {
@@ -193,11 +175,13 @@ impl Tile<'_> {
 
     /// Puts the scores in `space.weights`, and returns each query's largest.
     fn scores(&self, space: &mut Workspace) -> Line {
-        let q = self.q.to_lines(self.isa, &mut space.operand_lines);
+        let q = self.lines(self.q, &mut space.operand_lines, &mut space.pairs[0]);
         let mut largest = [f32::MIN; QUERIES];
         for (first, block) in self.blocks(&mut space.weights) {
             self.dot(self.k, first, q, block);
-            (first..).zip(&mut *block).for_each(|(key, line)| self.mask(key, line));
+            if !self.sees_all(first..first + block.len()) {
+                (first..).zip(&mut *block).for_each(|(key, line)| self.mask(key, line));
+            }
             each_lane!(self, |s, at| {
                 let mut max = [get(s, &largest, at); 2];
                 for [even, odd] in block.as_chunks().0 {
@@ -214,7 +198,9 @@ impl Tile<'_> {
         each_lane!(self, |s, at| {
             let (shift, mut sum) = (get(s, largest, at), s.splat(0.0));
             for line in &mut *block {
-                let weight = s.exp_above(get(s, line, at) - shift, FLOOR);
+                let score = get(s, line, at) - shift;
+                let weight =
+                    if self.rounds { rough_exp(s, score) } else { s.exp_above(score, FLOOR) };
                 set(s, line, at, weight);
                 sum = sum + weight;
             }
@@ -237,11 +223,11 @@ impl Tile<'_> {
 
     pub fn forward<'b>(&self, space: &'b mut Workspace) -> Rows<'b> {
         let (largest, mut sums) = (self.scores(space), [0.0; QUERIES]);
-        let output = space.result_lines.take(self.v.stride * QUERIES);
+        let output = space.result_lines.take(self.v.rows.stride * QUERIES);
         output.fill(0.0);
         for (first, block) in self.blocks(&mut space.weights) {
             self.exponentiate(block, &largest, &mut sums);
-            self.mix(self.v, first, block, output);
+            self.mix(self.v, first, block, output, &mut space.pairs[2]);
         }
         self.rows_of(output, &sums.map(reciprocal), &mut space.result)
     }
@@ -255,7 +241,7 @@ impl Tile<'_> {
         space: &'b mut Workspace,
     ) -> Rows<'b> {
         let (largest, mut sums, mut means) = (self.scores(space), [0.0; QUERIES], [0.0; QUERIES]);
-        let dy_lines = dy.to_lines(self.isa, &mut space.operand_lines);
+        let dy_lines = self.lines(dy, &mut space.operand_lines, &mut space.pairs[1]);
         let blocks = self.blocks(&mut space.weights).zip(self.blocks(&mut space.weight_gradients));
         let mut blocks: Vec<_> = blocks.collect();
         for ((first, weights), (_, gradients)) in &mut blocks {
@@ -270,8 +256,12 @@ impl Tile<'_> {
                 set(s, &mut means, at, sum);
             });
         }
-        let (shares, dq) = (sums.map(reciprocal), space.result_lines.take(self.k.stride * QUERIES));
+        let (shares, dq) =
+            (sums.map(reciprocal), space.result_lines.take(self.k.rows.stride * QUERIES));
         dq.fill(0.0);
+        let [for_q, for_dy, pairs] = &mut space.pairs;
+        let q = self.across(self.q.operand(), [self.lanes(), self.q.stride], for_q);
+        let dy = self.across(dy.operand(), [self.lanes(), dy.stride], for_dy);
         for ((first, weights), (_, gradients)) in blocks {
             each_lane!(self, |s, at| {
                 let share = get(s, &shares, at);
@@ -282,12 +272,25 @@ impl Tile<'_> {
                     set(s, gradients, at, weight * (get(s, gradients, at) - mean));
                 }
             });
-            self.spread(weights, dy, first, dv);
-            self.spread(gradients, self.q, first, dk);
-            self.mix(self.k, first, gradients, dq);
+            self.spread(weights, dy, first, dv, pairs);
+            self.spread(gradients, q, first, dk, pairs);
+            self.mix(self.k, first, gradients, dq, pairs);
         }
         self.rows_of(dq, &[scale; QUERIES], &mut space.result)
     }
+}
+
+/// `e^x` within 6e-5, which is about the rounding to int16, for `x` up to zero. It is zero below [`FLOOR`].
+#[inline(always)]
+fn rough_exp<const N: usize, S: Vector<N>>(s: S, x: S::F) -> S::F {
+    let shifted = s.mul_add(x, s.splat(LOG2_E), s.splat(SHIFTER));
+    let rest = s.mul_add(shifted - s.splat(SHIFTER), s.splat(-LN_2), x);
+    let mut series = s.splat(1.0 / 24.0);
+    for factorial in [6.0, 2.0, 1.0, 1.0] {
+        series = s.mul_add(series, rest, s.splat(1.0 / factorial));
+    }
+    let power = s.with_bits(s.bits(series) + (s.bits(shifted) << 23));
+    s.if_less(x, s.splat(FLOOR), s.splat(0.0), power)
 }
 
 /// Zero for a query that sees no key.

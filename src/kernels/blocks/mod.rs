@@ -51,7 +51,17 @@ pub(crate) struct Blocks {
 
 impl Blocks {
     pub fn zeros(encoding: Encoding, grid: Grid) -> Self {
-        let words = memory::zeroed((grid.len() * encoding.width()).div_ceil(8));
+        Self::of_words(encoding, grid, memory::zeroed((grid.len() * encoding.width()).div_ceil(8)))
+    }
+
+    /// [`Self::zeros`] that all threads clear, for an array that is about to be written whole.
+    pub fn cleared(encoding: Encoding, grid: Grid) -> Self {
+        let len = (grid.len() * encoding.width()).div_ceil(8);
+        let [words] = memory::generate(len, parallel::TASK_ELEMENTS, |_, [_]| {});
+        Self::of_words(encoding, grid, words)
+    }
+
+    fn of_words(encoding: Encoding, grid: Grid, words: Vec<u64>) -> Self {
         Self {
             encoding,
             grid,

@@ -1,6 +1,7 @@
 use std::ops::Range;
 
 use crate::kernels::cast::Elements;
+use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::Isa;
 
 /// A GEMM operand: `rows` rows of `depth` elements. A product sums over the depth of both
@@ -18,6 +19,8 @@ pub(crate) struct Matrix<'a> {
     pub row_scales: &'a [f32],
     /// The same for each depth. Such a matrix must be transposed before it is multiplied.
     pub depth_scales: &'a [f32],
+    /// Empty, or a factor on each depth that only rounding to int8 applies. The other operand has the reciprocals.
+    pub balance: &'a [f32],
 }
 
 impl<'a> Matrix<'a> {
@@ -35,6 +38,7 @@ impl<'a> Matrix<'a> {
             transposed: false,
             row_scales: &[],
             depth_scales: &[],
+            balance: &[],
         }
     }
 
@@ -61,28 +65,31 @@ impl<'a> Matrix<'a> {
     /// Whether both are the same view of the same memory.
     pub fn is(self, other: Self) -> bool {
         let view = |matrix: Self| {
-            let Self { elements, rows, depth, stride, transposed, row_scales, .. } = matrix;
-            (elements.address(), [rows, depth, stride, row_scales.len()], transposed)
+            let Self { elements, rows, depth, stride, transposed, row_scales, balance, .. } =
+                matrix;
+            (elements.address(), [rows, depth, stride, row_scales.len(), balance.len()], transposed)
         };
         view(self) == view(other)
+    }
+
+    pub fn is_stored_codes(self) -> bool {
+        matches!(self.elements, Elements::Int8(_))
     }
 
     pub fn scale_of_row(self, row: usize) -> f32 {
         self.row_scales.get(row).copied().unwrap_or(1.0)
     }
 
-    /// The `chosen` rows without their scales, packed tight and stored the same way round.
+    /// The `chosen` rows without their scales, one after another.
     pub fn gather(self, isa: Isa, chosen: &[usize]) -> Vec<f32> {
         fn of<T: Copy>(values: &[T], matrix: Matrix, chosen: &[usize]) -> Vec<T> {
             let mut gathered = Vec::with_capacity(chosen.len() * matrix.depth);
-            if matrix.transposed {
-                for stored in values.chunks(matrix.stride).take(matrix.depth) {
-                    gathered.extend(chosen.iter().map(|&row| stored[row]));
+            for &row in chosen {
+                if matrix.transposed {
+                    gathered.extend((0..matrix.depth).map(|k| values[k * matrix.stride + row]));
+                } else {
+                    gathered.extend(&values[row * matrix.stride..][..matrix.depth]);
                 }
-            } else {
-                chosen.iter().for_each(|row| {
-                    gathered.extend(&values[row * matrix.stride..][..matrix.depth])
-                });
             }
             gathered
         }
@@ -98,11 +105,36 @@ impl<'a> Matrix<'a> {
             Elements::Fp8(codes, format, decode) => {
                 widened(Elements::Fp8(&of(codes, self, chosen), format, decode))
             }
+            Elements::Int8(_) => self.decoded(isa, &mut Buffer::default()).gather(isa, chosen),
         }
+    }
+
+    /// The same matrix in a format that is read value by value. Rotated codes are decoded into `space`.
+    pub fn decoded<'b>(self, isa: Isa, space: &'b mut Buffer) -> Matrix<'b>
+    where
+        'a: 'b,
+    {
+        let Elements::Int8(codes) = self.elements else { return self };
+        let (values, stride) = codes.decode_rows(isa, self.stored_dims(), space);
+        Matrix { elements: Elements::F32(values), stride, ..self }
+    }
+
+    /// Hints that one of `parts` equal parts of what is stored will be read soon.
+    #[inline]
+    pub fn prefetch(self, part: usize, parts: usize) {
+        let [count, len] = self.stored_dims();
+        for index in count * part / parts..count * (part + 1) / parts {
+            self.elements.exact(index * self.stride, len).prefetch();
+        }
+    }
+
+    fn stored_dims(self) -> [usize; 2] {
+        if self.transposed { [self.depth, self.rows] } else { [self.rows, self.depth] }
     }
 
     /// The depths in `range`, which may reach past the last.
     pub fn depths(self, range: Range<usize>) -> Self {
-        self.t().rows(range).t()
+        let balance = self.balance.get(range.start..range.end.min(self.depth)).unwrap_or_default();
+        Self { balance, ..self.t().rows(range).t() }
     }
 }

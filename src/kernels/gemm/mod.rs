@@ -4,6 +4,9 @@
 //! a strip at a time by the task that uses it. Every sum runs over the same slabs in the same
 //! order however the work is divided, so the thread count does not change the result.
 
+mod balance;
+mod few_rows;
+mod int8_matrix;
 mod matrix;
 mod mend;
 mod micro;
@@ -14,6 +17,8 @@ mod sums;
 mod tall;
 mod tile;
 
+pub(crate) use few_rows::{FEW_COLUMNS, FEW_ROWS};
+pub(crate) use int8_matrix::{Int8Matrix, Int8Values};
 pub(crate) use matrix::Matrix;
 pub(crate) use micro::Gemm;
 pub(crate) use sums::{Sum, Term, multiply, multiply_sums};

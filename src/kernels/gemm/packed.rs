@@ -3,7 +3,7 @@ use std::ops::Range;
 use super::matrix::Matrix;
 use super::mend::Rounded;
 use super::micro::{Gemm, PANEL, Side};
-use super::steps::StepSums;
+use super::steps::{MOST_PANELS, StepSums};
 use crate::kernels::parallel;
 use crate::kernels::scratch::Buffer;
 
@@ -27,18 +27,21 @@ impl<'a> Packed<'a> {
         let len = gemm.slabs(matrix).map(|slab| gemm.slab_len(slab.rows, slab.depth)).sum();
         let words = buffer.take(len);
         let parts = parts(gemm, matrix, words).into_iter();
-        let pack = |(part, panels)| gemm.kernel.pack(part, side, panels);
+        let pack = |(part, panels)| gemm.pack(part, side, panels);
         if threaded && len > parallel::TASK_ELEMENTS {
             parallel::for_each(parts, pack);
         } else {
             parts.for_each(pack);
         }
         let mut packed = Self { gemm, words, matrix, steps: Vec::new() };
-        let mut steps = StepSums::new(gemm, matrix.rows);
-        for (index, slab) in gemm.slabs(matrix).enumerate() {
-            steps.add(packed.panels(index, slab.depth, 0..matrix.rows), slab.depth);
+        for first in (0..matrix.rows).step_by(MOST_PANELS * PANEL) {
+            let part = matrix.rows(first..first + MOST_PANELS * PANEL);
+            let mut steps = StepSums::new(gemm, part.rows);
+            for (index, slab) in gemm.slabs(part).enumerate() {
+                steps.add(packed.panels(index, slab.depth, first..first + part.rows), slab.depth);
+            }
+            packed.steps.extend(steps.finish(part.row_scales));
         }
-        packed.steps = steps.finish(matrix);
         packed
     }
 

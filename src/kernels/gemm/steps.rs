@@ -1,25 +1,27 @@
-use super::matrix::Matrix;
 use super::micro::{Gemm, PANEL};
+
+/// The most panels of a [`StepSums`], and of a strip.
+pub(super) const MOST_PANELS: usize = 15;
 
 /// Combines the integer steps that each row has in its slabs into one, such that the product of two
 /// rows' steps bounds the rounding of their whole sum: the fourth root of the sum of fourth powers.
 pub(super) struct StepSums {
     gemm: Gemm,
-    /// Empty for a micro-kernel that does not round.
-    powers: Vec<[f64; PANEL]>,
+    powers: [[f64; PANEL]; MOST_PANELS],
+    /// None for a micro-kernel that does not round.
+    panels: usize,
 }
 
 impl StepSums {
     pub fn new(gemm: Gemm, rows: usize) -> Self {
-        let panels = if gemm.kernel.rounding().is_some() { rows.div_ceil(PANEL) } else { 0 };
-        Self { gemm, powers: vec![[0.0; PANEL]; panels] }
+        let panels = if gemm.is_exact() { 0 } else { rows.div_ceil(PANEL) };
+        Self { gemm, powers: [[0.0; PANEL]; MOST_PANELS], panels }
     }
 
     /// Adds a packed slab of `depth`.
     pub fn add(&mut self, panels: &[f32], depth: usize) {
-        for (powers, panel) in
-            self.powers.iter_mut().zip(panels.chunks(self.gemm.kernel.panel_len(depth)))
-        {
+        let panels = panels.chunks(self.gemm.kernel.panel_len(depth));
+        for (powers, panel) in self.powers[..self.panels].iter_mut().zip(panels) {
             for (power, &step) in powers.iter_mut().zip(panel) {
                 let square = f64::from(step) * f64::from(step);
                 *power += square * square;
@@ -27,11 +29,12 @@ impl StepSums {
         }
     }
 
-    /// The steps of `matrix`, whose slabs were added.
-    pub fn finish(self, matrix: Matrix) -> Vec<[f32; PANEL]> {
+    /// The steps of the rows whose slabs were added, which have these `scales` or none.
+    pub fn finish(&self, scales: &[f32]) -> Vec<[f32; PANEL]> {
         let root = |power: f64| power.sqrt().sqrt() as f32;
-        let mut steps: Vec<_> = self.powers.iter().map(|powers| powers.map(root)).collect();
-        for (step, scale) in steps.as_flattened_mut().iter_mut().zip(matrix.row_scales) {
+        let mut steps: Vec<_> =
+            self.powers[..self.panels].iter().map(|powers| powers.map(root)).collect();
+        for (step, scale) in steps.as_flattened_mut().iter_mut().zip(scales) {
             *step *= scale;
         }
         steps

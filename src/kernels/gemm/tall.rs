@@ -14,47 +14,51 @@ use crate::kernels::parallel;
 use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::{LANES, Vector, vectorised};
 
-/// Computes `a b^T`, streaming `a` in strips of `height` rows, each with one of `outputs`.
-/// `sink` gets that output, and a tile of one block's width with its row count and first column.
-fn multiply_by_rows<T>(
+/// Computes `a b^T` for each of `strips`: an `a`, some of its rows, and their output. `sink` gets that
+/// output, and a tile of one block's width with its rows and columns.
+fn multiply_by_rows<'a, T>(
     gemm: Gemm,
-    a: Matrix,
+    strips: impl ExactSizeIterator<Item = (Matrix<'a>, Range<usize>, T)> + Send,
     b: Matrix,
-    height: usize,
-    outputs: impl ExactSizeIterator<Item = T> + Send,
     sink: impl Fn(&mut T, &Tile, Range<usize>, Range<usize>) + Sync,
 ) {
-    assert_eq!(a.depth, b.depth);
     let mut buffer = Buffer::default();
     let packed = Packed::new(gemm, b, Side::B, &mut buffer, true);
-    parallel::for_each_with(
-        outputs.enumerate(),
-        <[Buffer; 2]>::default,
-        |[panels, tile], (strip, mut output)| {
-            let rows = strip * height..a.rows.min((strip + 1) * height);
-            let own = Packed::new(gemm, a.rows(rows.clone()), Side::A, panels, false);
-            for first in (0..b.rows).step_by(BLOCK) {
-                let cols = first..b.rows.min(first + BLOCK);
-                let mut tile = Tile::new(tile, rows.len(), cols.len(), a.depth);
-                for (index, slab) in gemm.slabs(b).enumerate() {
-                    let a = own.panels(index, slab.depth, 0..rows.len());
-                    let b = packed.panels(index, slab.depth, cols.clone());
-                    gemm.kernel.multiply(a, b, slab.depth, &mut tile, index > 0);
-                }
-                let (a, b) = (own.rounded(0..rows.len()), packed.rounded(cols.clone()));
-                tile.apply_scales(gemm.isa, a.matrix, b.matrix);
-                mend(gemm, a, b, gemm.beside, &mut tile);
-                sink(&mut output, &tile, rows.clone(), cols);
+    let scratch = <[Buffer; 2]>::default;
+    parallel::for_each_with(strips, scratch, |[panels, tile], (a, rows, mut output)| {
+        assert_eq!(a.depth, b.depth);
+        let own = Packed::new(gemm, a.rows(rows.clone()), Side::A, panels, false);
+        for first in (0..b.rows).step_by(BLOCK) {
+            let cols = first..b.rows.min(first + BLOCK);
+            let mut tile = Tile::new(tile, rows.len(), cols.len(), a.depth);
+            for (index, slab) in gemm.slabs(b).enumerate() {
+                let a = own.panels(index, slab.depth, 0..rows.len());
+                let b = packed.panels(index, slab.depth, cols.clone());
+                gemm.kernel.multiply(a, b, slab.depth, &mut tile, index > 0);
             }
-        },
-    );
+            let (a, b) = (own.rounded(0..rows.len()), packed.rounded(cols.clone()));
+            tile.apply_scales(gemm.isa, a.matrix, b.matrix);
+            mend(gemm, a, b, gemm.beside, &mut tile);
+            sink(&mut output, &tile, rows.clone(), cols);
+        }
+    });
+}
+
+/// `a` in strips of `height` rows, each with one of `outputs`.
+fn strips<T>(
+    a: Matrix,
+    height: usize,
+    outputs: impl ExactSizeIterator<Item = T>,
+) -> impl ExactSizeIterator<Item = (Matrix, Range<usize>, T)> {
+    let rows = move |strip: usize| strip * height..a.rows.min((strip + 1) * height);
+    outputs.enumerate().map(move |(strip, output)| (a, rows(strip), output))
 }
 
 /// Adds `a b^T` to `out`, or with `first` overwrites it. It streams `a`.
 pub(crate) fn multiply_tall(gemm: Gemm, a: Matrix, b: Matrix, first: bool, out: &mut [f32]) {
     let height = gemm.strip_width(a.rows, 3 * PANEL);
-    let strips = out.chunks_mut((height * b.rows).max(1));
-    multiply_by_rows(gemm, a, b, height, strips, |out, tile, _, cols| {
+    let strips = strips(a, height, out.chunks_mut((height * b.rows).max(1)));
+    multiply_by_rows(gemm, strips, b, |out, tile, _, cols| {
         for (row, out) in out.chunks_mut(b.rows).enumerate() {
             let (out, product) = (&mut out[cols.clone()], &tile.row(row)[..cols.len()]);
             if first { out.copy_from_slice(product) } else { add(out, product) }
@@ -65,8 +69,8 @@ pub(crate) fn multiply_tall(gemm: Gemm, a: Matrix, b: Matrix, first: bool, out: 
 /// Adds `a b^T` to `sum` tile by tile, with stochastic rounding.
 pub(crate) fn add_to_blocks(gemm: Gemm, a: Matrix, b: Matrix, sum: &mut Blocks, noise: NoiseKey) {
     let (grid, height) = (sum.grid, gemm.strip_width(a.rows, 3 * PANEL));
-    let strips = sum.as_mut().tasks(grid, height * grid.blocks_per_row());
-    multiply_by_rows(gemm, a, b, height, strips, |(out, _), tile, rows, cols| {
+    let strips = strips(a, height, sum.as_mut().tasks(grid, height * grid.blocks_per_row()));
+    multiply_by_rows(gemm, strips, b, |(out, _), tile, rows, cols| {
         vectorised!(gemm.isa, |s| {
             let [old, new] = &mut [[s.splat(0.0); BLOCK / LANES]; 2];
             for (index, row) in rows.enumerate() {
@@ -83,17 +87,23 @@ pub(crate) fn add_to_blocks(gemm: Gemm, a: Matrix, b: Matrix, sum: &mut Blocks, 
     });
 }
 
-/// `a b^T` as block-scaled E4M3, encoded tile by tile so that it never exists in f32.
-pub(crate) fn multiply_to_fp8(gemm: Gemm, a: Matrix, b: Matrix) -> Blocks {
-    let grid = Grid { rows: a.rows, cols: b.rows };
-    let mut product = Blocks::zeros(Encoding::ScaledE4m3, grid);
-    let (height, per_row) = (gemm.strip_width(a.rows, 3 * PANEL), grid.blocks_per_row());
-    let mut row_squares = vec![0.0; grid.rows];
-    let mut rest = product.as_mut();
-    let strips = row_squares.chunks_mut(height).enumerate().map(|(strip, squares)| {
-        (rest.split_front(grid, (strip * height + squares.len()) * per_row), squares)
-    });
-    multiply_by_rows(gemm, a, b, height, strips, |(out, squares), tile, rows, cols| {
+/// `a b^T` for each of `all`, as block-scaled E4M3. It is encoded tile by tile, and never exists in f32.
+pub(crate) fn multiply_to_fp8(gemm: Gemm, all: &[Matrix], b: Matrix) -> Vec<Blocks> {
+    let unwritten = |a: &Matrix| {
+        let grid = Grid { rows: a.rows, cols: b.rows };
+        (Blocks::cleared(Encoding::ScaledE4m3, grid), vec![0.0; a.rows])
+    };
+    let (mut products, mut tasks): (Vec<_>, _) = (all.iter().map(unwritten).collect(), Vec::new());
+    for (&a, (product, row_squares)) in all.iter().zip(&mut products) {
+        let (grid, height) = (product.grid, gemm.strip_width(a.rows, 3 * PANEL));
+        let mut rest = product.as_mut();
+        let outputs = row_squares.chunks_mut(height).enumerate().map(|(strip, squares)| {
+            let end = (strip * height + squares.len()) * grid.blocks_per_row();
+            (rest.split_front(grid, end), grid, squares)
+        });
+        tasks.extend(strips(a, height, outputs));
+    }
+    multiply_by_rows(gemm, tasks.into_iter(), b, |(out, grid, squares), tile, rows, cols| {
         vectorised!(gemm.isa, |s| {
             let mut buffer = [s.splat(0.0); BLOCK / LANES];
             for (index, row) in rows.enumerate() {
@@ -107,6 +117,9 @@ pub(crate) fn multiply_to_fp8(gemm: Gemm, a: Matrix, b: Matrix) -> Blocks {
             }
         });
     });
-    product.squared_norm = Some(row_squares.into_iter().sum());
-    product
+    let with_norm = |(mut product, row_squares): (Blocks, Vec<f64>)| {
+        product.squared_norm = Some(row_squares.into_iter().sum());
+        product
+    };
+    products.into_iter().map(with_norm).collect()
 }

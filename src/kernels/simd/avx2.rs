@@ -6,7 +6,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 use bytemuck::cast;
 
 use super::intrinsics::{intrinsics, operator};
-use super::{LANES, Simd, Vector};
+use super::{LANES, Simd, Symbol, Vector};
 
 /// Proof that the processor has AVX2, FMA and F16C: only [`Avx2::detect`] makes one.
 #[derive(Clone, Copy, Debug)]
@@ -57,13 +57,9 @@ impl Vector<LANES> for Avx2 {
     type U = Words;
 
     #[inline(always)]
-    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
+    fn enable<Kernel: Symbol, R>(self, _: Kernel, work: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the extensions.
-        unsafe { enabled(work) }
+        unsafe { Kernel::avx2(work) }
     }
 
     #[inline(always)]
@@ -175,6 +171,12 @@ impl Simd for Avx2 {
 
 impl Avx2 {
     intrinsics! {
+        /// Each word holds two int16. It becomes the sum of their products with those of the other.
+        pub fn dot_pairs(self, a: Words, b: Words) -> Words { Words(_mm256_madd_epi16(a.0, b.0)) }
+        /// Adds to each int16 of `sums`, wrapping, the products of its two bytes, whose sum saturates.
+        pub fn add_byte_products(self, sums: Words, unsigned: Words, signed: Words) -> Words {
+            Words(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))
+        }
         pub fn transpose_bytes(self, square: [[u8; 16]; 16]) -> [[u8; 16]; 16] {
             // Interleaving row `i` with row `i + 8` rotates the bits of each byte's position by
             // one, so four rounds swap its row and column.

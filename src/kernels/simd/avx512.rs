@@ -6,7 +6,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 use bytemuck::cast;
 
 use super::intrinsics::{intrinsics, operator};
-use super::{Avx2, Vector};
+use super::{Avx2, Symbol, Vector};
 
 const N: usize = 16;
 
@@ -63,13 +63,9 @@ impl Vector<N> for Avx512 {
     type U = Words;
 
     #[inline(always)]
-    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
+    fn enable<Kernel: Symbol, R>(self, _: Kernel, work: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the processor has the extensions.
-        unsafe { enabled(work) }
+        unsafe { Kernel::avx512(work) }
     }
 
     #[inline(always)]

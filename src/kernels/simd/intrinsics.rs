@@ -3,7 +3,8 @@
 /// Defines a method on a proof of support, or on one of its vectors, from
 /// intrinsics that touch no memory.
 macro_rules! intrinsics {
-    ($($vis:vis fn $name:ident($this:ident $(, $arg:ident: $type:ty)*) -> $output:ty $body:block)*) => {$(
+    ($($(#[$doc:meta])* $vis:vis fn $name:ident($this:ident $(, $arg:ident: $type:ty)*) -> $output:ty $body:block)*) => {$(
+        $(#[$doc])*
         #[inline(always)]
         $vis fn $name($this $(, $arg: $type)*) -> $output {
             // SAFETY: the receiver is such a proof, or a vector that only the proof can make, so the

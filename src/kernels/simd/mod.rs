@@ -21,11 +21,14 @@ pub(crate) use avx512::Avx512;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
-pub(crate) use vector::{Simd, Vector};
+pub(crate) use vector::{Simd, Symbol, Vector};
 
 use crate::error::{Error, Result};
 
 pub(crate) const LANES: usize = 8;
+
+/// 1.5 * 2^23. Adding it leaves the nearest integer in the low mantissa bits.
+pub(crate) const SHIFTER: f32 = 12_582_912.0;
 
 const OVERRIDE: &str = "MSAMP_KERNELS";
 
@@ -98,6 +101,35 @@ impl Isa {
     }
 }
 
+/// Evaluates `$body` with the instruction set of `$s`, in a function that is named after the caller.
+macro_rules! enabled {
+    ($s:expr, $body:expr) => {
+        $crate::kernels::simd::Vector::enable(
+            $s,
+            {
+                struct Kernel;
+                impl $crate::kernels::simd::Symbol for Kernel {
+                    #[cfg(target_arch = "x86_64")]
+                    #[target_feature(enable = "avx2,fma,f16c")]
+                    unsafe fn avx2<Output>(work: impl FnOnce() -> Output) -> Output {
+                        work()
+                    }
+
+                    #[cfg(target_arch = "x86_64")]
+                    #[target_feature(enable = "avx512f,avx512bw")]
+                    unsafe fn avx512<Output>(work: impl FnOnce() -> Output) -> Output {
+                        work()
+                    }
+                }
+                Kernel
+            },
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(crate) use enabled;
+
 /// Evaluates `$body` with `$s` bound to vectors that `$isa` has.
 ///
 /// - `vectorised!(isa, |s| ..)` gives a [`Simd`], whose eight lanes fix the order of sums.
@@ -116,9 +148,7 @@ macro_rules! vectorised {
         match $isa.dividing($count) {
             $(
                 #[cfg(target_arch = $arch)]
-                $crate::kernels::simd::Isa::$set($s) => {
-                    $crate::kernels::simd::Vector::enable($s, #[inline(always)] || $body)
-                }
+                $crate::kernels::simd::Isa::$set($s) => $crate::kernels::simd::enabled!($s, $body),
             )+
             _ => {
                 let $s = $crate::kernels::simd::Portable;

@@ -153,6 +153,10 @@ impl Vector<LANES> for Portable {
 
 impl Simd for Portable {
     #[inline(always)]
+    fn quick_mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        a * b + c
+    }
+    #[inline(always)]
     fn to_u16(self, x: Self::U) -> [u16; LANES] {
         x.0.map(|x| x as u16)
     }

@@ -2,7 +2,20 @@
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
-use super::{At, LANES};
+use super::{At, LANES, SHIFTER};
+
+/// One kernel's own functions, so that a profile shows it by name. `enabled!` declares them.
+pub(crate) trait Symbol {
+    /// # Safety
+    /// The processor has AVX2, FMA and F16C.
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn avx2<R>(work: impl FnOnce() -> R) -> R;
+
+    /// # Safety
+    /// The processor has AVX-512 F and BW.
+    #[cfg(target_arch = "x86_64")]
+    unsafe fn avx512<R>(work: impl FnOnce() -> R) -> R;
+}
 
 /// What vectors of any width have: enough for a cast, packing, attention and the O2 step.
 pub(crate) trait Vector<const N: usize>: Copy {
@@ -22,9 +35,9 @@ pub(crate) trait Vector<const N: usize>: Copy {
         + Shl<i32, Output = Self::U>
         + Shr<i32, Output = Self::U>;
 
-    /// Runs `work` in a function that is compiled with this instruction set.
+    /// Runs `work` in the function of `Kernel` that is compiled with this instruction set.
     #[inline(always)]
-    fn enable<R>(self, work: impl FnOnce() -> R) -> R {
+    fn enable<Kernel: Symbol, R>(self, _: Kernel, work: impl FnOnce() -> R) -> R {
         work()
     }
 
@@ -106,8 +119,6 @@ pub(crate) trait Vector<const N: usize>: Copy {
     /// [`Self::exp`], with zero below a `floor` of at least -87.
     #[inline(always)]
     fn exp_above(self, x: Self::F, floor: f32) -> Self::F {
-        // Adding 1.5 * 2^23 leaves the nearest integer in the low mantissa bits.
-        const SHIFTER: f32 = 12_582_912.0;
         const LN_2_HIGH: f32 = 355.0 / 512.0;
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
         let floor = self.splat(floor);
@@ -127,7 +138,9 @@ pub(crate) trait Vector<const N: usize>: Copy {
 }
 
 /// What the other kernels need too. Their sums run over eight lanes on every processor.
-pub(crate) trait Simd: Vector<LANES> {
+///
+/// The bound is a literal, because rustc does not see through [`LANES`] in a type that holds such vectors.
+pub(crate) trait Simd: Vector<8> {
     /// Lanes must be below 2^16.
     fn to_u16(self, x: Self::U) -> [u16; LANES];
     /// Lanes must be below 2^8.
@@ -135,6 +148,12 @@ pub(crate) trait Simd: Vector<LANES> {
     fn to_half_nearest(self, x: Self::F) -> [u16; LANES];
     /// One bit for each lane in which `a < b`, the first lane's lowest.
     fn less_mask(self, a: Self::F, b: Self::F) -> u8;
+
+    /// `a * b + c`, rounded twice where rounding once would be slow.
+    #[inline(always)]
+    fn quick_mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
+        self.mul_add(a, b, c)
+    }
 
     /// Lanes past the end read as zero.
     #[inline(always)]
@@ -150,6 +169,26 @@ pub(crate) trait Simd: Vector<LANES> {
     #[inline(always)]
     fn sum(self, x: Self::F) -> f32 {
         let [a, b, c, d, e, f, g, h] = self.to_floats(x);
+        ((a + e) + (c + g)) + ((b + f) + (d + h))
+    }
+
+    /// Lane `i` of vector `j` becomes lane `j` of vector `i`.
+    #[inline(always)]
+    fn transpose(self, vectors: [Self::F; LANES]) -> [Self::F; LANES] {
+        let (mut square, mut turned) = ([[0.0; LANES]; LANES], vectors);
+        for (lanes, vector) in square.iter_mut().zip(vectors) {
+            *lanes = self.to_floats(vector);
+        }
+        for (vector, lanes) in turned.iter_mut().zip(self.transpose_floats(square)) {
+            *vector = self.floats(lanes);
+        }
+        turned
+    }
+
+    /// The sum of each vector, in the lane of its index.
+    #[inline(always)]
+    fn sums(self, vectors: [Self::F; LANES]) -> Self::F {
+        let [a, b, c, d, e, f, g, h] = self.transpose(vectors);
         ((a + e) + (c + g)) + ((b + f) + (d + h))
     }
 }

@@ -102,7 +102,7 @@ fn products_match_a_naive_loop_on_both_sides_of_every_tile_edge() {
                         < 1e-4,
                     "{context}"
                 );
-                let packed = gemm::multiply_to_fp8(gemm, a.matrix(), b.matrix());
+                let packed = gemm::multiply_to_fp8(gemm, &[a.matrix()], b.matrix()).remove(0);
                 assert!(relative_error(&read(&packed), &expected) < 0.045, "{context}");
                 let squares: f64 = read(&packed).iter().map(|&x| f64::from(x).powi(2)).sum();
                 assert!(
@@ -155,7 +155,7 @@ fn the_thread_count_does_not_change_a_product() {
         let run = || {
             (
                 gemm::multiply(gemm, a.matrix(), b.matrix(), None),
-                read(&gemm::multiply_to_fp8(gemm, a.matrix(), b.matrix())),
+                read(&gemm::multiply_to_fp8(gemm, &[a.matrix()], b.matrix()).remove(0)),
             )
         };
         assert!(on_threads(1, run) == on_threads(5, run) && on_threads(1, run) == run());

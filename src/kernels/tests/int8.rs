@@ -158,7 +158,7 @@ fn every_path_and_thread_count_gives_the_same_bits() {
     let spoilt = Operand::normal(0, [70, 300]).edited(|row| row % 9 == 0, 50, |x| 1e3 * x);
     let run = |isa, a: &Operand| {
         let (a, b) = (a.matrix(false), b.matrix(true));
-        (both_ways(isa, a, b), read(&gemm::multiply_to_fp8(Gemm::int8(isa), a, b)))
+        (both_ways(isa, a, b), read(&gemm::multiply_to_fp8(Gemm::int8(isa), &[a], b).remove(0)))
     };
     for isa in Isa::available() {
         assert!(run(isa, &a) == run(Isa::Portable, &a), "{isa:?}");

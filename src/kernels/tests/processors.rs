@@ -72,7 +72,17 @@ fn attention() {
     let [q, k, v] = operands.each_ref().map(|values| (Elements::F32(values), shape));
     let reach = Reach { offset: 0, causal: true, window: Some(70) };
     assert_checksum(0x842704F4, |isa, hasher| {
-        let attention = Attention { isa, q, k, v, scale: 2.0, reach, lengths: None, bias: None };
+        let attention = Attention {
+            isa,
+            q,
+            k,
+            v,
+            scale: 2.0,
+            reach,
+            lengths: None,
+            bias: None,
+            may_round: false,
+        };
         for result in
             attention.backward(q.0, Width::Bf16).into_iter().chain([attention.forward(Width::F32)])
         {

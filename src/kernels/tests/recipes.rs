@@ -84,7 +84,7 @@ fn every_row_of_a_product_matches_a_naive_loop() {
             let (a, b): (Matrix, Matrix) = (layouts[0][layout % 2], layouts[1][layout / 2]);
             let products = [
                 (gemm::multiply(gemm, a, b, None), 2e-3),
-                (read(&gemm::multiply_to_fp8(gemm, a, b)), 0.065),
+                (read(&gemm::multiply_to_fp8(gemm, &[a], b).remove(0)), 0.065),
             ];
             for (found, tolerance) in products {
                 for (found, expected) in found.chunks(n).zip(expected.chunks(n)) {

@@ -29,6 +29,7 @@ fn all_outputs(isa: Isa, width: usize) -> Vec<Vec<f32>> {
         reach: Reach { causal: true, ..Reach::default() },
         lengths: None,
         bias: None,
+        may_round: false,
     };
     let mut outputs = vec![
         norm.forward(xs, Some(&weight), Width::F32).into_f32(),

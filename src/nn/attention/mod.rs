@@ -1,5 +1,6 @@
 //! Attention that can be trained.
 
+mod cached;
 pub(super) mod compatible;
 mod scaled_dot_product;
 

@@ -29,7 +29,7 @@ use crate::nn::{attach_fused, ops_for, require_float, working_dtype};
 pub struct ScaledDotProduct {
     scale: Option<f64>,
     causal: bool,
-    window: Option<usize>,
+    pub(super) window: Option<usize>,
     lengths: Option<Arc<[usize]>>,
     tokens_first: bool,
     padding: Option<Tensor>,
@@ -82,6 +82,10 @@ impl ScaledDotProduct {
     /// that is itself trained needs the whole score matrix, so the op is then not fused.
     pub fn bias(self, bias: &Tensor) -> Self {
         Self { bias: Some(bias.clone()), ..self }
+    }
+
+    pub(super) fn scale_for(&self, width: usize) -> f64 {
+        self.scale.unwrap_or(1.0 / (width as f64).sqrt())
     }
 
     /// The attention output, laid out as `q` is.
@@ -150,10 +154,11 @@ impl AttentionCall {
             .map_or(k.tokens as isize - q.tokens as isize, |first| first as isize);
         Ok(Self {
             shapes: [q, k, v],
-            scale: options.scale.unwrap_or(1.0 / (q.width as f64).sqrt()),
+            scale: options.scale_for(q.width),
             reach: Reach { offset, causal: options.causal, window: options.window },
             lengths: options.lengths.clone(),
             bias,
+            may_round: false,
         })
     }
 

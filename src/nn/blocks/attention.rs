@@ -5,6 +5,7 @@ use super::{Norm, Positions, Projection};
 use crate::autograd::graph;
 use crate::backend::{AttentionCall, Backend, CoreBackward, LazyMatrix, NormCall, Rope, Step};
 use crate::error::{Error, Result};
+use crate::fp8::Recipe;
 use crate::nn::attention::ScaledDotProduct;
 use crate::nn::rotary_emb::rope_thd;
 use crate::nn::{LayerNorm, no_grad};
@@ -43,13 +44,8 @@ pub struct AttentionBlock {
     attention: ScaledDotProduct,
 }
 
-/// Turns the new keys and values into all of them.
-pub(crate) trait Cached:
-    FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>
-{
-}
-
-impl<F: FnOnce(Tensor, Tensor) -> candle_core::Result<(Tensor, Tensor)>> Cached for F {}
+/// Gives the attention of the new queries, keys and values, together with those of a cache.
+type Attend<'a> = &'a mut dyn FnMut(&ScaledDotProduct, [Tensor; 3]) -> candle_core::Result<Tensor>;
 
 /// The checked positions of one forward.
 struct Plan<'a> {
@@ -59,6 +55,7 @@ struct Plan<'a> {
     head_norms: &'a [Norm],
     tables: Option<[Tensor; 2]>,
     attention: ScaledDotProduct,
+    may_round: bool,
 }
 
 impl AttentionBlock {
@@ -127,36 +124,40 @@ impl AttentionBlock {
 
     /// `x` is `[batch, tokens, width]` or `[tokens, width]`, and so is the result.
     pub fn forward(&self, x: &Tensor, positions: &Positions) -> candle_core::Result<Tensor> {
-        self.run(x, positions, |keys, values| Ok((keys, values)))
+        self.run(x, positions, None)
     }
 
-    /// [`Self::forward`] with no graph, against all the keys and values that `extend` returns for the
-    /// new ones. It rounds as that does.
+    /// [`Self::forward`] with no graph, and with `attend` in place of its own attention.
     pub(crate) fn forward_cached(
         &self,
         x: &Tensor,
         positions: &Positions,
-        extend: impl Cached,
+        attend: Attend,
     ) -> candle_core::Result<Tensor> {
-        no_grad(|| self.run(x, positions, extend))
+        no_grad(|| self.run(x, positions, Some(attend)))
     }
 
     fn run(
         &self,
         x: &Tensor,
         positions: &Positions,
-        extend: impl Cached,
+        mut attend: Option<Attend>,
     ) -> candle_core::Result<Tensor> {
         let plan = self.plan(x, positions)?;
         let tables: Vec<_> = plan.tables.iter().flatten().collect();
         if tables.iter().any(|table| graph::tracks(table)) || !self.frame.can_fuse(x, &tables)? {
-            return self.frame.composed(x, |operands| plan.composed(operands, extend));
+            return self.frame.composed(x, |operands| plan.composed(operands, attend));
         }
         let gains =
             self.head_norms.iter().map(Norm::gain).collect::<candle_core::Result<Vec<_>>>()?;
-        self.frame.fused("attention-block", x, &gains, |backend, operands| {
-            plan.fused(backend, operands, &gains, extend)
-        })
+        self.frame.fused(
+            "attention-block",
+            x,
+            &gains,
+            |backend: &dyn Backend, operands: &[Tensor]| {
+                plan.fused(backend, operands, &gains, attend.take())
+            },
+        )
     }
 
     pub(crate) fn projections(&self) -> &[Projection] {
@@ -171,7 +172,9 @@ impl AttentionBlock {
             None => self.attention.clone(),
         };
         let tables = positions.tables(layout[1], head_dim)?;
-        Ok(Plan { layout, head_dim, head_norms: &self.head_norms, tables, attention })
+        // Under `PerRow`, no token may move another's output.
+        let may_round = self.frame.rounds_by(|recipe| recipe != Recipe::PerRow);
+        Ok(Plan { layout, head_dim, head_norms: &self.head_norms, tables, attention, may_round })
     }
 }
 
@@ -182,7 +185,7 @@ impl Plan<'_> {
         x.reshape((batch, tokens, width / self.head_dim, self.head_dim))
     }
 
-    fn composed(&self, operands: &[Tensor], extend: impl Cached) -> candle_core::Result<Tensor> {
+    fn composed(&self, operands: &[Tensor], attend: Option<Attend>) -> candle_core::Result<Tensor> {
         let placed = |index: usize| {
             let mut x = self.heads(&operands[index])?;
             if let Some(norm) = self.head_norms.get(index) {
@@ -193,8 +196,12 @@ impl Plan<'_> {
                 None => Ok(x),
             }
         };
-        let (keys, values) = extend(placed(1)?, self.heads(&operands[2])?)?;
-        self.attention.forward(&placed(0)?, &keys, &values)?.reshape(operands[0].shape())
+        let [q, k, v] = [placed(0)?, placed(1)?, self.heads(&operands[2])?];
+        let mixed = match attend {
+            Some(attend) => attend(&self.attention, [q, k, v])?,
+            None => self.attention.forward(&q, &k, &v)?,
+        };
+        mixed.reshape(operands[0].shape())
     }
 
     fn fused(
@@ -202,7 +209,7 @@ impl Plan<'_> {
         backend: &dyn Backend,
         operands: &[Tensor],
         gains: &[Tensor],
-        extend: impl Cached,
+        attend: Option<Attend>,
     ) -> Result<(LazyMatrix, CoreBackward)> {
         let mut heads =
             [self.heads(&operands[0])?, self.heads(&operands[1])?, self.heads(&operands[2])?];
@@ -233,8 +240,16 @@ impl Plan<'_> {
                 rotations.push(step);
             }
         }
-        (heads[1], heads[2]) = extend(heads[1].clone(), heads[2].clone())?;
+        if let Some(attend) = attend {
+            let no_backward =
+                |_: &Tensor| Err(Error::internal("attention over a cache has no graph"));
+            return Ok((
+                attend(&self.attention, heads)?.flatten_from(2)?.into(),
+                Box::new(no_backward),
+            ));
+        }
         let call = AttentionCall::new(&self.attention, heads.each_ref())?;
+        let call = AttentionCall { may_round: self.may_round, ..call };
         let (mixed, mut attention) =
             Step::of(backend.attention(&call, heads.each_ref()), heads[0].dims())?;
         attention.output = backend.attention_reads_its_output().then(|| mixed.clone());

@@ -1,6 +1,6 @@
 //! What all blocks are: `x + output(core(inputs(norm(x))))`, perhaps with a norm on the output.
 
-use candle_core::{DType, Module, Tensor};
+use candle_core::{DType, Module, Storage, Tensor};
 
 use super::Norm;
 use super::projection::{Group, Input, Projection};
@@ -8,8 +8,23 @@ use crate::autograd::graph;
 use crate::backend::tensors::{self, matrix_dims, untracked};
 use crate::backend::{self, Backend, CoreBackward, LazyMatrix, NormBackward, NormCall, Reuse};
 use crate::error::{Error, Result};
-use crate::nn::node::{Operands, Place};
+use crate::fp8::Recipe;
+use crate::nn::node::{Collected, Operands, Place};
 use crate::nn::{Linear, ops_for, require_float};
+
+/// The most rows of a chunk. A product packs its weight again after as many anyway.
+const CHUNK_ROWS: usize = 1024;
+
+/// What lies between a block's layers. It is given a matrix from each input layer.
+pub(super) trait Core:
+    FnMut(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>
+{
+}
+
+impl<F: FnMut(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>> Core for F {}
+
+/// From the gradient of some rows' output to that of their input, if it is tracked. It hands in the others.
+type RowsBackward = Box<dyn Fn(&Tensor, &mut Collected) -> Result<Option<Tensor>> + Send + Sync>;
 
 #[derive(Clone, Debug)]
 pub(super) struct Frame {
@@ -17,6 +32,8 @@ pub(super) struct Frame {
     /// Whether the norm follows the residual instead.
     pub is_post_norm: bool,
     pub output_norm: Option<Norm>,
+    /// Whether the core takes each row by itself, so that a long input can run in chunks.
+    pub is_by_rows: bool,
     /// The layers that read the norm, and then the output layer.
     pub projections: Vec<Projection>,
 }
@@ -34,7 +51,7 @@ impl Frame {
                 "[width] for both",
             ));
         }
-        Ok(Self { norm, is_post_norm: false, output_norm: None, projections })
+        Ok(Self { norm, is_post_norm: false, output_norm: None, is_by_rows: false, projections })
     }
 
     pub fn width(&self) -> usize {
@@ -108,25 +125,34 @@ impl Frame {
         self.layers().all(|layer| layer.rounds_operands())
     }
 
+    /// Whether every layer, other than an adapter's, rounds its operands by a recipe that `fits`.
+    pub fn rounds_by(&self, fits: impl Fn(Recipe) -> bool) -> bool {
+        self.projections.iter().map(|projection| projection.0.in_use()).all(|layer| {
+            layer.rounds_operands() && layer.slot.rounding().is_some_and(|mode| fits(mode.recipe))
+        })
+    }
+
+    /// Whether its backward keeps eight bits of each wide matrix, and a long input runs in chunks. The FP8
+    /// recipes do neither, because they scale whole operands, and compute as a GPU does.
+    pub fn is_lean(&self) -> bool {
+        self.rounds_by(|recipe| recipe == Recipe::Int8)
+    }
+
     /// The dtype between a block's products. Its rounding is small beside that of their operands.
     fn inner_dtype(&self) -> DType {
-        if self.projections.iter().all(|projection| projection.0.in_use().rounds_operands()) {
-            DType::BF16
-        } else {
-            DType::F32
-        }
+        if self.rounds_by(|_| true) { DType::BF16 } else { DType::F32 }
     }
 
     /// The block as one graph node, but for a norm that follows its layers.
     ///
-    /// `core` is given a matrix from each input layer. Its backward gives their gradients, and then
-    /// one for each of its `gains` that is tracked.
+    /// The backward of `core` gives the gradients of its matrices, and then one for each of its `gains`
+    /// that is tracked.
     pub fn fused(
         &self,
         name: &'static str,
         x: &Tensor,
         gains: &[Tensor],
-        core: impl FnOnce(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>,
+        core: impl Core,
     ) -> candle_core::Result<Tensor> {
         if self.is_post_norm {
             return self.finished(self.node(
@@ -139,14 +165,14 @@ impl Frame {
         self.norm.layer.sources().run("LayerNorm", x, |x| self.node(name, x, gains, core))
     }
 
-    /// What the input layers read, its backward, and the places of `x`, the gain and the bias.
+    /// What the input layers read, its backward, and the places of the gain and the bias.
     fn input_norm(
         &self,
         backend: &dyn Backend,
         x: &Tensor,
         dtype: DType,
         operands: &mut Operands,
-    ) -> Result<(LazyMatrix, NormBackward, [Option<Place>; 3])> {
+    ) -> Result<(LazyMatrix, NormBackward, [Option<Place>; 2])> {
         if self.is_post_norm {
             let (shape, own_dtype) = (x.shape().clone(), x.dtype());
             let backward = move |dy: &Tensor, residual: Option<&Tensor>| {
@@ -154,12 +180,11 @@ impl Frame {
                 let sum = |residual| tensors::sum(&dx, &tensors::converted(residual, DType::F32)?);
                 Ok(vec![Some(residual.map_or(Ok(dx.clone()), sum)?.to_dtype(own_dtype)?)])
             };
-            return Ok((x.clone().into(), Box::new(backward), [operands.add(x), None, None]));
+            return Ok((x.clone().into(), Box::new(backward), [None, None]));
         }
         let (weight, bias) = (&self.norm.gain()?, self.norm.bias());
         let bias = bias.as_ref();
-        let places =
-            [operands.add(x), operands.add(weight), bias.and_then(|own| operands.add(own))];
+        let places = [operands.add(weight), bias.and_then(|own| operands.add(own))];
         let call = NormCall {
             x,
             weight,
@@ -167,8 +192,8 @@ impl Frame {
             eps: self.norm.layer.eps() as f32,
             remove_mean: self.norm.layer.remove_mean(),
             dtype,
-            trains_weight: places[1].is_some(),
-            trains_bias: places[2].is_some(),
+            trains_weight: places[0].is_some(),
+            trains_bias: places[1].is_some(),
         };
         let (normed, backward) = backend.block_norm(call)?;
         Ok((normed, backward, places))
@@ -179,17 +204,43 @@ impl Frame {
         name: &'static str,
         x: &Tensor,
         gains: &[Tensor],
-        core: impl FnOnce(&dyn Backend, &[Tensor]) -> Result<(LazyMatrix, CoreBackward)>,
+        mut core: impl Core,
     ) -> candle_core::Result<Tensor> {
-        let (backend, reuse) = (backend::of(x.device())?, Reuse::begin());
-        let ((inputs, output), dtype) = (self.parts(), self.inner_dtype());
-        let mut operands = Operands::default();
-        let (normed, norm, places) = self.input_norm(backend, x, dtype, &mut operands)?;
+        let (mut operands, reuse) = (Operands::default(), Reuse::begin());
+        let (place, [rows, _]) = (operands.add(x), matrix_dims(x));
+        let mut run =
+            |x: &Tensor| self.run_rows(x, place.is_some(), gains, &mut core, &mut operands);
+        let (y, backward) = if self.is_by_rows && rows > CHUNK_ROWS && self.is_lean() {
+            in_chunks(x, run)?
+        } else {
+            run(x)?
+        };
+        let y = operands.attach(name, (y, x.dims()), move |dy, gradients| {
+            let _ = &reuse;
+            backward(dy, gradients)?.into_iter().for_each(|dx| gradients.set(place, dx));
+            Ok(())
+        })?;
+        let y = self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))?;
+        if self.output_norm.is_none() { Ok(y) } else { self.joined(x, y) }
+    }
+
+    /// The node's value for the rows of `x`. All other tensors that need a gradient join `operands`.
+    fn run_rows(
+        &self,
+        x: &Tensor,
+        tracks_input: bool,
+        gains: &[Tensor],
+        core: &mut impl Core,
+        operands: &mut Operands,
+    ) -> Result<(Storage, RowsBackward)> {
+        let (backend, (inputs, output), dtype) =
+            (backend::of(x.device())?, self.parts(), self.inner_dtype());
+        let (normed, norm, places) = self.input_norm(backend, x, dtype, operands)?;
         let gains: Vec<_> = gains.iter().filter_map(|gain| operands.add(gain)).collect();
 
-        let is_tracked = places.iter().any(Option::is_some);
+        let is_tracked = tracks_input || places.iter().any(Option::is_some);
         let input = Input { x: normed, is_tracked, residual: None, dtype };
-        let (values, first) = Group::forward(backend, inputs, input, &mut operands)?;
+        let (values, first) = Group::forward(backend, inputs, input, operands)?;
         let as_matrix = |(values, layer): (_, &Projection)| {
             untracked(values, &[matrix_dims(x)[0], layer.0.slot.shape.dims()[0]])
         };
@@ -202,27 +253,58 @@ impl Frame {
             residual: adds_input.then_some(x),
             dtype: x.dtype(),
         };
-        let (mut y, last) = Group::forward(backend, output, input, &mut operands)?;
+        let (mut y, last) = Group::forward(backend, output, input, operands)?;
 
-        let y = operands.attach(name, (y.remove(0), x.dims()), move |dy, gradients| {
-            let _ = &reuse;
+        let backward = move |dy: &Tensor, gradients: &mut Collected| {
             let Some(d_mixed) = last.backward(vec![dy.clone().into()], dtype, gradients)? else {
-                return Ok(());
+                return Ok(None);
             };
             let mut d_inputs = core(&d_mixed)?;
+            drop(d_mixed);
             for (&place, gradient) in gains.iter().zip(d_inputs.split_off(input_count)) {
                 gradients.set(Some(place), gradient.values()?);
             }
             let Some(d_normed) = first.backward(d_inputs, DType::F32, gradients)? else {
-                return Ok(());
+                return Ok(None);
             };
-            let own = norm(&d_normed, (adds_input && places[0].is_some()).then_some(dy))?;
-            for (place, gradient) in places.into_iter().zip(own) {
+            let mut of_norm =
+                norm(&d_normed, (adds_input && tracks_input).then_some(dy))?.into_iter();
+            let dx = of_norm.next().flatten().filter(|_| tracks_input);
+            for (place, gradient) in places.into_iter().zip(of_norm) {
                 gradient.into_iter().for_each(|gradient| gradients.set(place, gradient));
             }
-            Ok(())
-        })?;
-        let y = self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))?;
-        if adds_input { Ok(y) } else { self.joined(x, y) }
+            Ok(dx)
+        };
+        Ok((y.remove(0), Box::new(backward)))
     }
+}
+
+/// `run` on a chunk of the rows of `x` at a time, in forward and in backward, so that the wide matrices
+/// between a block's layers never exist whole.
+fn in_chunks(
+    x: &Tensor,
+    mut run: impl FnMut(&Tensor) -> Result<(Storage, RowsBackward)>,
+) -> Result<(Storage, RowsBackward)> {
+    let (dims @ [rows, _], shape) = (matrix_dims(x), x.shape().clone());
+    let height = rows.div_ceil(rows.div_ceil(CHUNK_ROWS));
+    let chunks = move |whole: &Tensor| -> Result<Vec<Tensor>> {
+        let matrix = whole.detach().reshape(&dims)?;
+        let chunk = |first: usize| Ok(matrix.narrow(0, first, height.min(rows - first))?);
+        (0..rows).step_by(height).map(chunk).collect()
+    };
+    let (mut outputs, mut backwards) = (Vec::new(), Vec::new());
+    for chunk in chunks(x)? {
+        let (y, backward) = run(&chunk)?;
+        outputs.push(untracked(y, chunk.dims()));
+        backwards.push(backward);
+    }
+    let backward = move |dy: &Tensor, gradients: &mut Collected| {
+        gradients.of_weights.sum_chunks();
+        let mut parts = Vec::new();
+        for (dy, backward) in chunks(dy)?.iter().zip(&backwards) {
+            parts.extend(backward(dy, gradients)?);
+        }
+        Ok(if parts.is_empty() { None } else { Some(Tensor::cat(&parts, 0)?.reshape(&shape)?) })
+    };
+    Ok((tensors::copied_storage(&Tensor::cat(&outputs, 0)?)?, Box::new(backward)))
 }

@@ -45,7 +45,8 @@ impl GatedMlp {
     }
 
     pub(crate) fn of(norm: Norm, projections: [Projection; 3]) -> Result<Self> {
-        let frame = Frame::new(norm, projections.into())?;
+        let mut frame = Frame::new(norm, projections.into())?;
+        frame.is_by_rows = true;
         let (layers, width) = (&frame.projections, frame.width());
         let inner = layers[0].require("gate", width, None)?;
         layers[1].require("up", width, Some(inner))?;
@@ -79,9 +80,18 @@ impl Module for GatedMlp {
                 false => ops::silu_mul(&both[0], &both[1]),
             });
         }
-        self.frame.fused("gated-mlp", x, &[], |backend, both| match self.is_gelu {
-            true => gelu_mul(backend, &both[0], both[1].clone()),
-            false => backend.block_silu_mul(&both[0], &both[1]),
+        let (curve, is_lean) =
+            (if self.is_gelu { Curve::GeluTanh } else { Curve::Silu }, self.frame.is_lean());
+        self.frame.fused("gated-mlp", x, &[], |backend: &dyn Backend, both: &[Tensor]| {
+            let (gate, up) = (&both[0], &both[1]);
+            if is_lean && let Some(gated) = backend.block_gate_in_8_bits(curve, [gate, up])? {
+                return Ok(gated);
+            }
+            if self.is_gelu {
+                gelu_mul(backend, gate, up.clone())
+            } else {
+                backend.block_silu_mul(gate, up)
+            }
         })
     }
 }

@@ -2,7 +2,7 @@ use candle_core::{Module, Tensor};
 
 use super::Projection;
 use super::frame::Frame;
-use crate::backend::{Curve, Step};
+use crate::backend::{Backend, CoreBackward, Curve, Step};
 use crate::error::{Error, Result};
 use crate::nn::{Activation, LayerNorm, ops, ops_for};
 
@@ -44,7 +44,8 @@ impl Mlp {
     ) -> Result<Self> {
         let gate = || Error::conflict("`Mlp`", "SwiGLU", "that needs a gate, so use `GatedMlp`");
         let curve = ops::curve_of(activation).ok_or_else(gate)?;
-        let frame = Frame::new(norm.into().into(), vec![up.into(), down.into()])?;
+        let mut frame = Frame::new(norm.into().into(), vec![up.into(), down.into()])?;
+        frame.is_by_rows = true;
         let (layers, width) = (&frame.projections, frame.width());
         let inner = layers[0].require("up", width, None)?;
         layers[1].require("down", inner, Some(width))?;
@@ -64,10 +65,10 @@ impl Module for Mlp {
         if !ops_for(&[x])?.has_activations() || !self.frame.can_fuse(x, &[])? {
             return self.frame.composed(x, |up| ops::activate(&up[0], self.activation));
         }
-        self.frame.fused("mlp", x, &[], |backend, up| {
+        self.frame.fused("mlp", x, &[], |backend: &dyn Backend, up: &[Tensor]| {
             let (activated, step) = Step::of(backend.activation(&up[0], self.curve), up[0].dims())?;
             let backward = move |dy: &Tensor| Ok(vec![step.back(dy)?.remove(0).into()]);
-            Ok((activated.into(), Box::new(backward)))
+            Ok((activated.into(), Box::new(backward) as CoreBackward))
         })
     }
 }

@@ -131,7 +131,7 @@ impl Group {
             let term = product.term(input, is_tracked, layer.route()?, layer.bias(), operands)?;
             Ok((product, term))
         };
-        let (input_dims, mut shared) = (x.dims(), Shared::new(x.clone(), Operand::Input));
+        let (input_dims, mut shared) = (x.dims(), Shared::transient_input(x.clone()));
         let (mut downs, mut reductions) = (Vec::new(), Vec::new());
         let layers: Vec<_> = projections.iter().map(|projection| projection.0.in_use()).collect();
         let adapters: Vec<_> = layers.iter().map(Linear::adapter).collect();
@@ -142,7 +142,7 @@ impl Group {
                 Step::of(backend.dropout(&x.values()?, drop_p, modes::draw()), &input_dims)
             };
             let (kept, dropout) = adapted.dropout().map(drop).transpose()?.unzip();
-            let mut own = kept.map(|kept| Shared::new(kept, Operand::Input));
+            let mut own = kept.map(|kept| Shared::transient_input(kept.into()));
             let (down, term) =
                 apply(&adapted.down, own.as_mut().unwrap_or(&mut shared), is_tracked)?;
             downs.push((dropout, down, term.b.dims()[0]));
@@ -194,6 +194,7 @@ impl Group {
                 reductions.push(plain_sum(vec![term], DType::F32));
             }
         }
+        gradients.of_weights.multiply()?;
         let input_gradient = |terms: Vec<Term>| -> Result<Tensor> {
             let values = self.backend.multiply_sums(&[plain_sum(terms, dtype)])?.remove(0);
             Ok(untracked(values, &self.input_dims))
@@ -211,6 +212,7 @@ impl Group {
                 (term, _) => terms.extend(term),
             }
         }
+        gradients.of_weights.multiply()?;
         if terms.is_empty() {
             return Ok(None);
         }

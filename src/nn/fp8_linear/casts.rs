@@ -20,11 +20,37 @@ pub(in crate::nn) struct Shared {
     pub(super) shifts: bool,
     /// `None` stands for no rounding.
     made: Vec<(Option<Recipe>, Casts)>,
+    /// Whether nothing else keeps the matrix until backward, so that a narrower copy saves memory.
+    is_transient: bool,
+    narrow_transpose: Option<Factor>,
 }
 
 impl Shared {
     pub fn new(matrix: impl Into<LazyMatrix>, operand: Operand) -> Self {
-        Self { matrix: matrix.into(), operand, shifts: false, made: Vec::new() }
+        Self {
+            matrix: matrix.into(),
+            operand,
+            shifts: false,
+            made: Vec::new(),
+            is_transient: false,
+            narrow_transpose: None,
+        }
+    }
+
+    /// An input that exists only inside a block.
+    pub fn transient_input(matrix: LazyMatrix) -> Self {
+        Self { is_transient: true, ..Self::new(matrix, Operand::Input) }
+    }
+
+    /// The transpose of a transient input in FP8, for a recipe that has no cast of its own to keep. A float's
+    /// error follows its value, so one token's outlier does not bury the other tokens.
+    pub(super) fn narrow_transpose(&mut self, backend: &dyn Backend) -> Result<Option<Factor>> {
+        if self.is_transient && self.narrow_transpose.is_none() {
+            let request =
+                Cast { plain: false, transposed: true, ..Cast::to(Format::E4M3, Recipe::PerRow) };
+            self.narrow_transpose = self.matrix.cast(backend, request)?.transposed;
+        }
+        Ok(self.narrow_transpose.clone())
     }
 
     /// The plain factor and the transposed one, for the layer of `slot`. Only the transpose of a

@@ -2,6 +2,7 @@
 
 mod casts;
 mod product;
+mod weight_gradients;
 
 use std::sync::Arc;
 
@@ -12,12 +13,13 @@ use super::working_dtype;
 use super::{Linear, linear, require_float};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
-use crate::backend::{self, Array, Cast, Fp8Weight, Weight, device, tensors};
+use crate::backend::{self, Array, Fp8Weight, Weight, device, tensors};
 use crate::error::{Error, Result};
-use crate::fp8::{Format, Recipe};
+use crate::fp8::Recipe;
 use crate::param::{Fp8Mode, Piece, Route, Slot, carrier};
 pub(super) use casts::Shared;
 pub(super) use product::Product;
+pub(super) use weight_gradients::WeightGradients;
 
 /// A linear layer whose three GEMMs take FP8 operands, scaled by their current maxima as its
 /// [`Recipe`] says.
@@ -67,7 +69,7 @@ pub(super) fn frozen_slot(weight: &Tensor, chosen: Option<Recipe>) -> Result<Arc
     let backend = backend::named("a weight to freeze as FP8", weight.device())?;
     let mode = Fp8Mode::new(false, chosen);
     backend.gemm_name(weight.device(), mode.arithmetic())?;
-    let plain = backend.cast(weight, Cast::to(Format::E4M3, mode.recipe))?.take_plain();
+    let plain = backend.frozen(weight, mode.recipe)?;
     Ok(Slot::in_fp8(weight, Fp8Weight { plain, transposed: None }, mode))
 }
 

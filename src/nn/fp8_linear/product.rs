@@ -5,13 +5,14 @@ use std::sync::Arc;
 use candle_core::{DType, Tensor};
 
 use super::casts::{Needs, Shared};
+use super::weight_gradients::WeightProduct;
 use crate::autograd::modes;
 use crate::backend::tensors::{converted, untracked};
 use crate::backend::{self, Arithmetic, Backend, Factor, Output, Term, Weight};
 use crate::error::Result;
 use crate::fp8::{Encoding, Recipe};
 use crate::nn::node::{Collected, Operands, Place};
-use crate::param::{Contribution, Fp8Mode, Operand, Route, Slot, carrier};
+use crate::param::{Fp8Mode, Operand, Route, Slot, carrier};
 
 const GIVEN: &str = "a back end leaves out only the transpose of a weight";
 
@@ -91,7 +92,10 @@ impl Product {
         operands: &mut Operands,
     ) -> Result<Term> {
         let needs = Needs { plain: true, transposed: route.trains() };
-        let [a, input_t] = self.factors(input, needs)?;
+        let [a, mut input_t] = self.factors(input, needs)?;
+        if needs.transposed && self.arithmetic() == Arithmetic::Int8 {
+            input_t = input.narrow_transpose(self.backend)?.or(input_t);
+        }
         let weight = self.slot.weight();
         let [b, weight_t] = match &weight {
             Weight::Fp8(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
@@ -199,11 +203,13 @@ impl Product {
             gradients.set(Some(*place), untracked(dense, weight.dims()));
             return Ok(());
         }
-        let (backend, encoding, arithmetic) =
-            (self.backend, self.gradient_encoding, self.arithmetic());
-        let product =
-            move |a: &Factor, b: &Factor| backend.multiply_packed(a, b, encoding, arithmetic);
-        gradients.carry(Contribution::of_product(&self.slot, [dy_t, &saved.input_t], product)?);
+        gradients.of_weights.push(WeightProduct {
+            slot: self.slot.clone(),
+            dy_t: dy_t.clone(),
+            input_t: saved.input_t.clone(),
+            encoding: self.gradient_encoding,
+            arithmetic: self.arithmetic(),
+        });
         Ok(())
     }
 }

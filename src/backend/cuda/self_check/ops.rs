@@ -93,7 +93,14 @@ pub(super) fn rope_dropout_and_lookups(trial: &mut Trial) -> Result<()> {
 fn attention_call(queries: Heads, keys: usize, reach: Reach) -> AttentionCall {
     let keys = Heads { heads: queries.heads / 2, tokens: keys, ..queries };
     let scale = 1.5 / (queries.width as f64).sqrt();
-    AttentionCall { shapes: [queries, keys, keys], scale, reach, lengths: None, bias: None }
+    AttentionCall {
+        shapes: [queries, keys, keys],
+        scale,
+        reach,
+        lengths: None,
+        bias: None,
+        may_round: false,
+    }
 }
 
 fn keep_attention(trial: &mut Trial, call: &AttentionCall, dtype: DType, limit: f64) -> Result<()> {

@@ -1,54 +1,77 @@
 //! Summing again, in f32, the rows and columns of a tile that rounding to int8 may have spoilt.
 //!
-//! The operands' steps give each output's expected error, which is about 1% of an ordinary output. An
+//! The operands' steps give each output's expected error, which is 1 to 2% of an ordinary output. An
 //! outlier whose partner is zero raises that error and not the output. So a line is summed again if
-//! its expected error is too large a share of its norm.
+//! its expected error is a larger share of its norm than per-tensor FP8 would leave.
 
 use super::{Beside, Rounded};
 use crate::kernels::cast::Elements;
+use crate::kernels::gemm::few_rows::{self, FEW_ROWS};
 use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::{Gemm, PANEL, Side};
 use crate::kernels::gemm::packed::Packed;
-use crate::kernels::gemm::sums::multiply_strip;
+use crate::kernels::gemm::sums::{ROWS, multiply_strip};
 use crate::kernels::gemm::tile::Tile;
 use crate::kernels::scratch::Buffer;
-use crate::kernels::simd::{Isa, LANES, Simd, vectorised};
+use crate::kernels::simd::{Isa, LANES, Simd, each_vector, vectorised};
 
-/// A little under the error of a product of two E4M3 operands.
-const LARGEST_ERROR: f32 = 0.033;
+/// How far single lines may exceed the tolerance, where the lines as a whole keep to it. On a real model, about
+/// one line in a hundred of an FP8 product is that far above its usual error.
+const OUTLIER: f32 = 1.7;
 
 /// Each operand's rounding is uniform over a step, which has a variance of a twelfth.
 const VARIANCE: f32 = 2.0 / 12.0;
 
+/// A value for each line of a tile, which has no more. There are too many tiles for the heap.
+type PerLine = [f32; ROWS];
+
 /// The squares of an operand's steps, as shares of the largest, so that no sum of them overflows.
-struct Shares {
-    each: Vec<f32>,
+struct Shares<'a> {
+    each: &'a mut [f32],
     largest: f32,
     total: f32,
 }
 
-impl Shares {
+impl<'a> Shares<'a> {
     #[inline(always)]
-    fn of(operand: Rounded) -> Self {
+    fn of<S: Simd>(s: S, operand: Rounded, space: &'a mut PerLine) -> Self {
         let steps = &operand.steps.as_flattened()[..operand.matrix.rows];
         let largest = f32::from_bits(steps.iter().fold(0, |max, step| step.to_bits().max(max)));
-        let each: Vec<f32> = steps.iter().map(|step| (step / largest) * (step / largest)).collect();
-        Self { total: each.iter().sum(), each, largest }
+        let (each, mut total) = (&mut space[..steps.len()], s.splat(0.0));
+        each_vector!(steps.len(), |at| {
+            let share = s.load(steps, at) / s.splat(largest);
+            s.store(each, at, share * share);
+            total = total + share * share;
+        });
+        Self { each, largest, total: s.sum(total) }
     }
 
-    /// The most that the other operand's `total` may be, for a line with this `energy`.
+    /// The lines whose `energies` are too small for their noise against `other`. Each comes with the most that
+    /// the other's `total` may be for it. NaN is not too small.
     #[inline(always)]
-    fn allowance(&self, line: usize, energy: f32) -> f32 {
-        energy * (LARGEST_ERROR * LARGEST_ERROR / VARIANCE) / self.each[line]
-    }
-
-    /// The lines whose `energies` are too small for their noise against `other`, each with its
-    /// allowance. NaN is not too small.
-    #[inline(always)]
-    fn doubtful(&self, other: &Self, energies: &[f32]) -> Vec<(usize, f32)> {
-        let factor = other.total * (VARIANCE / (LARGEST_ERROR * LARGEST_ERROR));
-        let lines = (0..self.each.len()).filter(|&line| energies[line] < self.each[line] * factor);
-        lines.map(|line| (line, self.allowance(line, energies[line]))).collect()
+    fn doubtful<S: Simd>(
+        &self,
+        s: S,
+        other: &Self,
+        energies: &mut PerLine,
+        tolerance: f32,
+    ) -> Vec<(usize, f32)> {
+        let (factor, zero) =
+            (s.splat(other.total * VARIANCE / (tolerance * tolerance)), s.splat(0.0));
+        // Each line's squared error, with the tolerance's as one.
+        let (errors, mut sum, mut largest) = (&mut energies[..self.each.len()], zero, zero);
+        each_vector!(errors.len(), |at| {
+            let error = s.load(self.each, at) * factor / s.load(errors, at);
+            s.store(errors, at, error);
+            sum = sum + s.if_less(error, s.splat(OUTLIER * OUTLIER), error, zero);
+            largest = s.max(error, largest);
+        });
+        let limit = if s.sum(sum) > errors.len() as f32 { 1.0 } else { OUTLIER * OUTLIER };
+        if s.less_mask(s.splat(limit), largest) == 0 {
+            return Vec::new();
+        }
+        let lines = errors.iter().enumerate().filter(|(_, error)| **error > limit);
+        lines.map(|(line, error)| (line, other.total * limit / error)).collect()
     }
 
     /// The noisiest lines, without which the `total` is within `allowance`. None if they are most.
@@ -69,20 +92,23 @@ impl Shares {
 /// A tile and its operands. Each array has the rows' entry, and then the columns'.
 struct Lines<'a, 'b> {
     isa: Isa,
+    tolerance: f32,
     tile: &'a mut Tile<'b>,
     operands: [Matrix<'a>; 2],
-    shares: [Shares; 2],
+    shares: [Shares<'a>; 2],
 }
 
-pub(super) fn mend(isa: Isa, a: Rounded, b: Rounded, beside: Beside, tile: &mut Tile) {
-    let shares = vectorised!(isa, |_s| [Shares::of(a), Shares::of(b)]);
-    let mut lines = Lines { isa, tile, operands: [a.matrix, b.matrix], shares };
+pub(super) fn mend(gemm: Gemm, a: Rounded, b: Rounded, beside: Beside, tile: &mut Tile) {
+    let Gemm { isa, tolerance, .. } = gemm;
+    let [of_a, of_b] = &mut [[0.0; ROWS]; 2];
+    let shares = vectorised!(isa, |s| [Shares::of(s, a, of_a), Shares::of(s, b, of_b)]);
+    let mut lines = Lines { isa, tolerance, tile, operands: [a.matrix, b.matrix], shares };
     let mut doubtful = lines.doubtful();
     let indexes = |doubtful: &[(usize, f32)]| doubtful.iter().map(|own| own.0).collect::<Vec<_>>();
     if beside == Beside::Row {
         return lines.sum_again(0, &indexes(&doubtful[0]));
     }
-    // Summing a line again packs all of the other operand, so the lines of the larger come first. The
+    // Summing a line again reads all of the other operand, so the lines of the larger come first. The
     // noise in the other's lines mostly comes from a few of them.
     let (first, second) = if a.matrix.rows >= b.matrix.rows { (0, 1) } else { (1, 0) };
     let mut chosen = indexes(&doubtful[first]);
@@ -103,8 +129,9 @@ impl Lines<'_, '_> {
     fn doubtful(&self) -> [Vec<(usize, f32)>; 2] {
         let [a, b] = &self.shares;
         vectorised!(self.isa, |s| {
-            let [rows, cols] = energies(s, self.tile, a.each.len(), 1.0 / a.largest / b.largest);
-            [a.doubtful(b, &rows), b.doubtful(a, &cols)]
+            let [rows, cols] = &mut [[0.0; ROWS]; 2];
+            energies(s, self.tile, a.each.len(), 1.0 / a.largest / b.largest, [rows, cols]);
+            [a.doubtful(s, b, rows, self.tolerance), b.doubtful(s, a, cols, self.tolerance)]
         })
     }
 
@@ -114,23 +141,13 @@ impl Lines<'_, '_> {
             return;
         }
         let (own, other) = (self.operands[side], self.operands[1 - side]);
-        let ([mut left, mut right, mut sums], gemm) =
-            (<[Buffer; 3]>::default(), Gemm::exact(self.isa));
-        let values = own.gather(self.isa, chosen);
-        let rows = Matrix { elements: Elements::F32(&values), row_scales: &[], ..own };
-        let rows = Matrix {
-            rows: chosen.len(),
-            stride: if own.transposed { chosen.len() } else { own.depth },
-            ..rows
-        };
-        let packed = Packed::new(gemm, rows, Side::A, &mut left, false);
-        let sums = multiply_strip(&packed, other, &mut right, &mut sums);
+        let sums = exact_rows(self.isa, &own.gather(self.isa, chosen), other);
         let [apart, along] = if side == 0 { [self.tile.stride, 1] } else { [1, self.tile.stride] };
         let shares = &mut self.shares[side];
         for (index, &line) in chosen.iter().enumerate() {
             let outputs = self.tile.values[line * apart..].iter_mut().step_by(along);
             outputs
-                .zip(&sums.row(index)[..other.rows])
+                .zip(&sums[index * other.rows..][..other.rows])
                 .for_each(|(out, &sum)| *out = sum * own.scale_of_row(line));
             shares.each[line] = 0.0;
         }
@@ -138,17 +155,37 @@ impl Lines<'_, '_> {
     }
 }
 
-/// The sum of squares of each row and each column of `tile` times `factor`.
+/// The products of the rows in `values` with those of `other`, whose depth is not zero, on this thread.
+fn exact_rows(isa: Isa, values: &[f32], other: Matrix) -> Vec<f32> {
+    let (count, [mut left, mut right, mut tile]) =
+        (values.len() / other.depth, <[Buffer; 3]>::default());
+    if count <= FEW_ROWS {
+        let mut sums = vec![0.0; count * other.rows];
+        few_rows::add_products(isa, values, other, &mut right, &mut sums);
+        return sums;
+    }
+    let rows = Matrix::new(Elements::F32(values), count, other.depth);
+    let packed = Packed::new(Gemm::exact(isa), rows, Side::A, &mut left, false);
+    let tile = multiply_strip(&packed, other, &mut right, &mut tile, &drop);
+    Vec::from_iter((0..count).map(|row| &tile.row(row)[..other.rows])).concat()
+}
+
+/// Writes the sum of squares of each row of `tile` times `factor`, and adds that of each column.
 #[inline(always)]
-fn energies<S: Simd>(s: S, tile: &Tile, rows: usize, factor: f32) -> [Vec<f32>; 2] {
+fn energies<S: Simd>(
+    s: S,
+    tile: &Tile,
+    rows: usize,
+    factor: f32,
+    [of_rows, of_cols]: [&mut PerLine; 2],
+) {
     // The rows that fill up a panel hold zeros.
     const GROUP: usize = PANEL / 2;
-    let (mut of_rows, mut of_cols) = (Vec::with_capacity(rows + GROUP), vec![0.0; tile.stride]);
     for first in (0..rows).step_by(GROUP) {
         let lines: [&[[f32; LANES]]; GROUP] =
             std::array::from_fn(|row| tile.row(first + row).as_chunks().0);
         let mut along = [s.splat(0.0); GROUP];
-        for (vector, out) in of_cols.as_chunks_mut().0.iter_mut().enumerate() {
+        for (vector, out) in of_cols[..tile.stride].as_chunks_mut().0.iter_mut().enumerate() {
             let mut down = s.splat(0.0);
             for (line, along) in lines.iter().zip(&mut along) {
                 let x = s.floats(line[vector]) * s.splat(factor);
@@ -156,14 +193,6 @@ fn energies<S: Simd>(s: S, tile: &Tile, rows: usize, factor: f32) -> [Vec<f32>; 
             }
             *out = s.to_floats(s.floats(*out) + down);
         }
-        let (mut square, mut sums) = ([[0.0; LANES]; GROUP], s.splat(0.0));
-        for (lanes, along) in square.iter_mut().zip(along) {
-            *lanes = s.to_floats(along);
-        }
-        for lanes in s.transpose_floats(square) {
-            sums = sums + s.floats(lanes);
-        }
-        of_rows.extend(s.to_floats(sums));
+        of_rows[first..first + GROUP].copy_from_slice(&s.to_floats(s.sums(along)));
     }
-    [of_rows, of_cols]
 }

@@ -29,6 +29,6 @@ pub(super) fn mend(gemm: Gemm, a: Rounded, b: Rounded, beside: Beside, tile: &mu
     match gemm.kernel.rounding() {
         None => {}
         Some(Rounding::Int16) => blocks::mend(gemm.isa, a, b, beside, tile),
-        Some(Rounding::Int8) => lines::mend(gemm.isa, a, b, beside, tile),
+        Some(Rounding::Int8) => lines::mend(gemm, a, b, beside, tile),
     }
 }

@@ -1,5 +1,5 @@
-//! The micro-kernels on AVX-512, where a panel's line is one register. Each sum runs in the order
-//! of the AVX2 kernels, and gives the same bits.
+//! The micro-kernels on AVX-512, where a panel's line is one register. Sums of f32 and of int16
+//! run in the order of the AVX2 kernels, and give the same bits.
 
 use std::arch::x86_64::*;
 
@@ -41,7 +41,7 @@ impl MicroKernel for Fma {
     }
 
     fn pack(&self, slab: Matrix, _: Side, panels: &mut [f32]) {
-        floats::pack(self.0, slab, slab.depth, panels);
+        floats::pack(self.0, slab, panels);
     }
 
     fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {
@@ -93,7 +93,7 @@ impl MicroKernel for Int8 {
     }
 
     fn panel_len(&self, depth: usize) -> usize {
-        Codes::Signed.panel_len(depth)
+        rotated::panel_len(depth)
     }
 
     fn rounding(&self) -> Option<Rounding> {
@@ -103,7 +103,7 @@ impl MicroKernel for Int8 {
     fn pack(&self, slab: Matrix, side: Side, panels: &mut [f32]) {
         // `vpdpbusd` takes one operand unsigned.
         let codes = if side == Side::A { Codes::Signed } else { Codes::Unsigned };
-        rotated::pack::<PANEL, 1>(self.0, slab, codes, panels);
+        rotated::pack(self.0.avx2(), slab, codes, panels);
     }
 
     fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {

@@ -11,13 +11,19 @@ mod avx512;
 mod neon;
 mod portable;
 
+use super::int8_matrix::stored_codes;
 use super::matrix::Matrix;
 use super::mend::Beside;
 use super::tile::Tile;
 use crate::kernels::parallel;
+use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::Isa;
 
 pub(super) const PANEL: usize = 16;
+
+/// The error of per-tensor FP8 on ordinary data: with two E4M3 operands, and with a gradient in E5M2.
+const FORWARD_ERROR: f32 = 0.037;
+const BACKWARD_ERROR: f32 = 0.059;
 
 /// The first operand of a product, or the second.
 #[derive(Clone, Copy, PartialEq)]
@@ -97,11 +103,13 @@ pub(crate) struct Gemm {
     pub(super) isa: Isa,
     pub(super) kernel: &'static dyn MicroKernel,
     pub(super) beside: Beside,
+    /// The relative error past which the lines of an int8 product are summed again.
+    pub(super) tolerance: f32,
 }
 
 impl Gemm {
     fn new(isa: Isa, kernel: &'static dyn MicroKernel) -> Self {
-        Self { isa, kernel, beside: Beside::RowAndColumn }
+        Self { isa, kernel, beside: Beside::RowAndColumn, tolerance: FORWARD_ERROR }
     }
 
     /// The one whose only error is that of summing in f32.
@@ -127,6 +135,16 @@ impl Gemm {
     /// For a product whose errors matter only beside the other outputs of their row.
     pub fn by_row(self) -> Self {
         Self { beside: Beside::Row, ..self }
+    }
+
+    /// For a product of backward, in which FP8 has a larger error too.
+    pub fn for_gradient(self) -> Self {
+        Self { tolerance: BACKWARD_ERROR, ..self }
+    }
+
+    /// Whether its only error is that of summing in f32.
+    pub fn is_exact(self) -> bool {
+        self.kernel.rounding().is_none()
     }
 
     /// Whether it rounds to int8.
@@ -157,6 +175,14 @@ impl Gemm {
 
     pub fn name(self) -> &'static str {
         self.kernel.name()
+    }
+
+    /// Packs one slab. Stored codes are decoded first, unless the micro-kernel can take them as they are.
+    pub(super) fn pack(self, slab: Matrix, side: Side, panels: &mut [f32]) {
+        if self.is_int8() && side == Side::B && stored_codes(slab).is_some() {
+            return self.kernel.pack(slab, side, panels);
+        }
+        self.kernel.pack(slab.decoded(self.isa, &mut Buffer::default()), side, panels);
     }
 
     /// The words in a packed slab.

@@ -7,7 +7,7 @@ use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::panels::rotated::{self, Codes};
 use crate::kernels::gemm::panels::{Line, each_pair};
 use crate::kernels::gemm::tile::Tile;
-use crate::kernels::simd::{Isa, LANES, Portable};
+use crate::kernels::simd::{Isa, Portable};
 
 pub(super) fn kernels() -> Kernels {
     let library = forever(Library);
@@ -92,7 +92,7 @@ impl MicroKernel for Int8 {
     }
 
     fn panel_len(&self, depth: usize) -> usize {
-        Codes::Signed.panel_len(depth)
+        rotated::panel_len(depth)
     }
 
     fn rounding(&self) -> Option<Rounding> {
@@ -100,7 +100,7 @@ impl MicroKernel for Int8 {
     }
 
     fn pack(&self, slab: Matrix, _: Side, panels: &mut [f32]) {
-        rotated::pack::<LANES, 2>(Portable, slab, Codes::Signed, panels);
+        rotated::pack(Portable, slab, Codes::Signed, panels);
     }
 
     fn multiply(&self, a: &[f32], b: &[f32], depth: usize, tile: &mut Tile, add: bool) {

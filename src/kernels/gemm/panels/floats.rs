@@ -1,67 +1,22 @@
 //! Panels of f32: a line of the 16 rows' values for each depth.
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::Pod;
 
-use crate::kernels::cast::Elements;
+use crate::kernels::cast::with_widener;
 use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
 use crate::kernels::memory::{prefetch_ahead, prefetch_line};
-use crate::kernels::round::{decode_finite, widen_bf16};
-use crate::kernels::simd::Vector;
+use crate::kernels::simd::{Vector, enabled};
 
 pub(crate) const SLAB: usize = 128;
 
-/// Packs into panels of `lines` lines, of which those past the slab's depth hold zeros.
-pub(crate) fn pack<const N: usize, S: Vector<N>>(
-    s: S,
-    slab: Matrix,
-    lines: usize,
-    panels: &mut [f32],
-) {
-    for (index, panel) in panels.chunks_mut(PANEL * lines).enumerate() {
-        let is_full = (index + 1) * PANEL <= slab.rows;
-        panel[if is_full { PANEL * slab.depth } else { 0 }..].fill(0.0);
-    }
+pub(crate) fn pack<const N: usize, S: Vector<N>>(s: S, slab: Matrix, panels: &mut [f32]) {
+    let lines = slab.depth;
+    panels[slab.rows / PANEL * PANEL * lines..].fill(0.0);
     let out = Panels { vectors: panels.as_chunks_mut().0, lines };
-    s.enable(
-        #[inline(always)]
-        || match slab.elements {
-            Elements::F32(values) => gather(
-                s,
-                slab,
-                values,
-                out,
-                #[inline(always)]
-                |x| s.floats(x),
-            ),
-            Elements::F16(values) => gather(
-                s,
-                slab,
-                cast_slice(values),
-                out,
-                #[inline(always)]
-                |x| s.widen_half(x),
-            ),
-            Elements::BF16(values) => gather(
-                s,
-                slab,
-                cast_slice(values),
-                out,
-                #[inline(always)]
-                |x| widen_bf16(s, x),
-            ),
-            Elements::Fp8(codes, format, decode) => {
-                let factor = s.splat(decode * format.half_factor());
-                gather(
-                    s,
-                    slab,
-                    codes,
-                    out,
-                    #[inline(always)]
-                    |x| decode_finite(s, format, x) * factor,
-                )
-            }
-        },
+    enabled!(
+        s,
+        with_widener!(s, slab.elements, |values, widen| gather(s, slab, values, out, widen))
     );
 }
 

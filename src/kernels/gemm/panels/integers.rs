@@ -15,7 +15,7 @@ use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
 use crate::kernels::memory::prefetch_ahead;
 use crate::kernels::round::decode_finite;
-use crate::kernels::simd::{Avx2, Vector};
+use crate::kernels::simd::{Avx2, Vector, enabled};
 
 pub(crate) const SLAB: usize = 256;
 
@@ -41,27 +41,21 @@ pub(crate) fn pack<const N: usize, const SIDES: usize>(
     };
     let len = panel_len(slab.depth);
     let mut gathered = [[[0; PANEL]; SLAB]; GROUP];
-    s.enable(
-        #[inline(always)]
-        || {
-            for (group, panels) in panels.chunks_mut(GROUP * len).enumerate() {
-                let first = group * GROUP * PANEL;
-                let rows = (slab.rows - first).min(GROUP * PANEL);
-                if slab.transposed {
-                    gather_across(&codes[first..], slab, rows, &mut gathered);
-                } else {
-                    gather_along(s, &codes[first * slab.stride..], slab, rows, &mut gathered);
-                }
-                for (codes, panel) in gathered.iter().zip(panels.chunks_mut(len)) {
-                    let codes = &codes[..slab.depth.next_multiple_of(2)];
-                    wide.enable(
-                        #[inline(always)]
-                        || in_either_format::<N, SIDES, _>(wide, codes, format, decode, panel),
-                    );
-                }
+    for (group, panels) in panels.chunks_mut(GROUP * len).enumerate() {
+        let first = group * GROUP * PANEL;
+        let rows = (slab.rows - first).min(GROUP * PANEL);
+        enabled!(s, {
+            if slab.transposed {
+                gather_across(&codes[first..], slab, rows, &mut gathered);
+            } else {
+                gather_along(s, &codes[first * slab.stride..], slab, rows, &mut gathered);
             }
-        },
-    );
+        });
+        for (codes, panel) in gathered.iter().zip(panels.chunks_mut(len)) {
+            let codes = &codes[..slab.depth.next_multiple_of(2)];
+            in_either_format::<N, SIDES, _>(wide, codes, format, decode, panel);
+        }
+    }
 }
 
 #[inline(always)]
@@ -115,7 +109,6 @@ fn gather_along(s: Avx2, codes: &[u8], slab: Matrix, rows: usize, gathered: &mut
 }
 
 /// Naming the formats lets their constants fold into the loops.
-#[inline(always)]
 fn in_either_format<const N: usize, const SIDES: usize, S: Vector<N>>(
     s: S,
     codes: &[[u8; PANEL]],
@@ -123,11 +116,13 @@ fn in_either_format<const N: usize, const SIDES: usize, S: Vector<N>>(
     decode: f32,
     panel: &mut [f32],
 ) {
-    if format == Format::E4M3 {
-        to_integers::<N, SIDES, S>(s, codes, Format::E4M3, decode, panel);
-    } else {
-        to_integers::<N, SIDES, S>(s, codes, Format::E5M2, decode, panel);
-    }
+    enabled!(s, {
+        if format == Format::E4M3 {
+            to_integers::<N, SIDES, S>(s, codes, Format::E4M3, decode, panel);
+        } else {
+            to_integers::<N, SIDES, S>(s, codes, Format::E5M2, decode, panel);
+        }
+    });
 }
 
 #[inline(always)]

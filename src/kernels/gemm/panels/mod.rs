@@ -22,14 +22,11 @@ pub(super) fn each_pair<const GROUP: usize>(
 ) {
     let (a, b): (&[Line], &[Line]) = (bytemuck::cast_slice(a), bytemuck::cast_slice(b));
     let lines = panel_len / PANEL;
-    let (rows, cols) = (a.len() / lines, b.len().div_ceil(GROUP * lines));
-    for pair in 0..rows * cols {
-        let (i, j) = if a.len() >= b.len() {
-            (pair / cols, pair % cols)
-        } else {
-            (pair % rows, pair / rows)
-        };
-        let group = &b[j * GROUP * lines..b.len().min((j + 1) * GROUP * lines)];
-        multiply(&a[i * lines..][..lines], group, tile.corner(i, j * GROUP));
+    let mut pair = |(i, a), (j, b)| multiply(a, b, tile.corner(i, j * GROUP));
+    let (rows, cols) = (a.chunks(lines).enumerate(), b.chunks(GROUP * lines).enumerate());
+    if a.len() >= b.len() {
+        rows.for_each(|a| cols.clone().for_each(|b| pair(a, b)));
+    } else {
+        cols.for_each(|b| rows.clone().for_each(|a| pair(a, b)));
     }
 }
