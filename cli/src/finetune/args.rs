@@ -134,10 +134,10 @@ pub struct Settings {
     /// O1 or O2
     #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level, help_heading = MACHINE)]
     pub opt_level: String,
-    /// per-tensor, per-row (FP8 scales that tie no token to another) or int8 (closest to f32; CPU only)
-    #[arg(long, value_name = "RECIPE", default_value_t = default_recipe(), value_parser = recipe, help_heading = MACHINE)]
-    #[serde(default = "default_recipe")]
-    pub recipe: String,
+    /// int8 (CPU only), per-tensor, or per-row (FP8 scales that tie no token to another) [default: the fastest on the device]
+    #[arg(long, value_name = "RECIPE", value_parser = recipe, help_heading = MACHINE)]
+    #[serde(default = "first_recipe")]
+    pub recipe: Option<String>,
     /// Train in full precision, without `initialize`
     #[arg(long, conflicts_with_all = ["opt_level", "recipe", "second_moment_8bit", "factored", "step_in_backward", "exact_gemm", "fast_accumulation", "dtype", "shard"], help_heading = MACHINE)]
     pub f32: bool,
@@ -188,9 +188,9 @@ fn level(text: &str) -> Result<String> {
     }
 }
 
-/// Also that of a saved run that names none.
-fn default_recipe() -> String {
-    Recipe::PerTensor.to_string()
+/// That of a saved run that names none.
+fn first_recipe() -> Option<String> {
+    Some(Recipe::PerTensor.to_string())
 }
 
 fn recipe(text: &str) -> Result<String> {
@@ -243,6 +243,10 @@ impl Settings {
 
     pub fn is_lora(&self) -> bool {
         self.adapters.lora_rank.is_some() || self.adapters.adapter.is_some()
+    }
+
+    pub fn recipe(&self) -> Result<Recipe> {
+        Ok(self.recipe.as_deref().map_or(Ok(Recipe::PerTensor), str::parse)?)
     }
 
     pub fn dtype(&self) -> Result<DType> {

@@ -1,9 +1,10 @@
-//! The settings that a new run takes from its data and its model, wherever no flag gives them.
+//! The settings that a new run takes from its data, its model and its machine, wherever no flag gives them.
 //!
 //! `scripts/learning_rates.py` has the experiment behind the rates, and `docs/performance.md` its results.
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Device};
+use msamp::Recipe;
 use msamp::nn::VarMap;
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -11,6 +12,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::args::{Decay, Settings};
 use super::inputs::Inputs;
+use super::ranks::Ranks;
 use super::run::Run;
 use crate::console::{counted, percent, say};
 use crate::data::Order;
@@ -113,6 +115,36 @@ pub fn choose_schedule(run: &mut Run) -> Result<()> {
         );
     }
     settings.schedule().map(drop)
+}
+
+/// The fastest recipe that every rank has, and that the other flags allow. A resumed run keeps its own, unless it
+/// chose int8 and has moved to a GPU, which has none.
+pub fn choose_recipe(run: &mut Run, ranks: &Ranks) -> Result<()> {
+    let (is_on_cpu, settings) = (run.settings.device == "cpu", &mut run.settings);
+    let has_int8 = is_on_cpu && Recipe::fastest_on(&Device::Cpu)? == Recipe::Int8;
+    let all_have_int8 = ranks.sum(f64::from(!has_int8))? == 0.0;
+    let must_change = run.chosen.recipe && !is_on_cpu && settings.recipe()? == Recipe::Int8;
+    if settings.recipe.is_some() && !must_change {
+        return Ok(());
+    }
+    let in_fp8 = [
+        (!is_on_cpu, "the fastest on a GPU, which has no int8 kernels"),
+        (
+            settings.exact_gemm || settings.fast_accumulation,
+            "the flags ask for a way to sum FP8 products",
+        ),
+        (settings.shard, "the ranks exchange sharded weights in FP8"),
+        (!all_have_int8, "the fastest on a processor without vector instructions for int8"),
+    ];
+    let (recipe, reason) = match in_fp8.into_iter().find(|&(applies, _)| applies || settings.f32) {
+        Some((_, reason)) => (Recipe::PerTensor, reason),
+        None => (Recipe::Int8, "the fastest on this processor that trains as well as f32"),
+    };
+    (settings.recipe, run.chosen.recipe) = (Some(recipe.to_string()), true);
+    if !settings.f32 {
+        announce(format!("--recipe {recipe}"), reason);
+    }
+    Ok(())
 }
 
 /// The median size of the weights of the blocks, from a few of their matrices.

@@ -119,6 +119,7 @@ impl Inputs {
 
     /// Fits the run to the memory, and only then fetches the weights and reads what depends on them.
     pub fn complete(&mut self, args: &Args, matches: &ArgMatches, ranks: &Ranks) -> Result<()> {
+        defaults::choose_recipe(&mut self.run, ranks)?;
         let limits = memory::Limits::new(args, matches, &self.run.settings, ranks)?;
         memory::fit(self, &limits)?;
         ranks.leader_first(|| self.identify())?;

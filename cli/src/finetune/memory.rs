@@ -140,7 +140,7 @@ impl<'a> Estimator<'a> {
         training.options.factored = settings.factored;
         training.options.step_in_backward = settings.step_in_backward;
         training.dtype = settings.dtype()?;
-        training.recipe = settings.recipe.parse()?;
+        training.recipe = settings.recipe()?;
         training.beta1 = settings.beta1;
         training.weights_in_f16 = settings.has_f16_weights();
         training.recompute = settings.recompute;

@@ -52,6 +52,8 @@ pub struct Run {
 pub struct Chosen {
     pub schedule: bool,
     pub eval_every: bool,
+    #[serde(default)]
+    pub recipe: bool,
 }
 
 pub struct Data {

@@ -44,11 +44,8 @@ fn load(
         ));
     };
     let build = || Decoder::new(&source.config, files.constants(dtype, device));
-    let model = if settings.f32 {
-        build()?
-    } else {
-        nn::frozen_as_fp8_with(settings.recipe.parse()?, build)?
-    };
+    let model =
+        if settings.f32 { build()? } else { nn::frozen_as_fp8_with(settings.recipe()?, build)? };
     let adapters = Adapters::attach(&model, lora, |name| {
         name != "lm_head.weight" || settings.adapters.names_its_layers()
     })?;
@@ -80,7 +77,7 @@ impl Trainer {
             (Fp8Model::new(&varmap), replicated(adamw.into())?)
         } else {
             let config = msamp::Config::new(settings.opt_level.parse()?)
-                .recipe(settings.recipe.parse()?)
+                .recipe(settings.recipe()?)
                 .second_moment_8bit(settings.second_moment_8bit)
                 .factored(settings.factored)
                 .step_in_backward(settings.step_in_backward)
