@@ -1,7 +1,9 @@
 //! From a prompt's tokens to an answer's text, as the model's generation config asks.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result, ensure};
-use msamp::models::{Cache, Decoder, Generation};
+use msamp::models::{Cache, Decoder, DecoderConfig, Generation};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -104,55 +106,137 @@ impl Rules {
     }
 }
 
+/// Prompts that are answered at a time, unless a flag says otherwise.
+pub const USUAL_BATCH: usize = 16;
+
+/// A prompt, and the settings of its answer.
+pub struct Request {
+    prompt: Vec<u32>,
+    generation: Generation,
+    most: usize,
+}
+
+impl Request {
+    /// For at most `most` tokens, and no more than the model's context holds.
+    pub fn new(
+        rules: &Rules,
+        config: &DecoderConfig,
+        prompt: Vec<u32>,
+        most: usize,
+    ) -> Result<Self> {
+        let (length, context) = (prompt.len(), config.max_position_embeddings());
+        ensure!(length > 0, "the prompt has no tokens");
+        ensure!(
+            length <= context,
+            "the prompt has {length} tokens, and the model was made for {context}"
+        );
+        let most = most.min((context - length).max(1));
+        let least = rules.min_new_tokens.max(rules.min_length.saturating_sub(length));
+        let generation = rules.generation.clone().min_new_tokens(least).max_new_tokens(most);
+        Ok(Self { prompt, generation, most })
+    }
+
+    pub fn seed(self, seed: u64) -> Self {
+        Self { generation: self.generation.seed(seed), ..self }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Answerer<'a> {
     pub decoder: &'a Decoder,
     pub vocabulary: &'a Vocabulary,
     pub rules: &'a Rules,
     /// Whether an answer goes on from its prompt's text, and so keeps a space before its first word.
     pub continues: bool,
-    pub cache: Cache,
 }
 
-impl Answerer<'_> {
-    /// At most `most` tokens, and no more than the model's context holds. `show` is given the text as it
-    /// comes, and ends the answer by returning `false`.
+impl<'a> Answerer<'a> {
+    /// `show` is given the text as it comes, and ends the answer by returning `false`.
     pub fn answer(
-        &mut self,
-        prompt: &[u32],
-        most: usize,
+        self,
+        request: &Request,
+        cache: &mut Cache,
         mut show: impl FnMut(&str) -> bool,
     ) -> Result<Answer> {
-        let (rules, context) = (self.rules, self.decoder.config().max_position_embeddings());
-        ensure!(
-            prompt.len() <= context,
-            "the prompt has {} tokens, and the model was made for {context}",
-            prompt.len()
-        );
-        let most = most.min((context - prompt.len()).max(1));
-        let least = rules.min_new_tokens.max(rules.min_length.saturating_sub(prompt.len()));
-        let generation = rules.generation.clone().min_new_tokens(least);
-        let mut speller = Speller::new(self.vocabulary, self.continues)?;
-        let mut answer = Answer { text: String::new(), tokens: 0, has_stopped: false };
-        for id in self.decoder.stream(prompt, &generation, &mut self.cache)?.take(most) {
-            let part = speller.push(id?)?;
-            answer.text += &part;
-            answer.tokens += 1;
-            answer.has_stopped = rules.stop_strings.iter().any(|stop| answer.text.contains(stop));
-            if !show(&part) || answer.has_stopped {
-                return Ok(answer);
+        let mut draft = self.draft()?;
+        for id in self.decoder.stream(&request.prompt, &request.generation, cache)? {
+            if !show(&draft.push(id?)?) || draft.answer.has_stopped {
+                return Ok(draft.answer);
             }
         }
-        answer.has_stopped = answer.tokens < most;
-        let rest = speller.pending()?;
+        show(&draft.end(request)?);
+        Ok(draft.answer)
+    }
+
+    /// Answers `batch` requests at a time. `take` is given each answer with its index, in the order of the
+    /// requests, and gives up the rest by returning `false`.
+    pub fn answer_all(
+        self,
+        requests: &[Request],
+        batch: usize,
+        mut take: impl FnMut(usize, Answer) -> Result<bool>,
+    ) -> Result<()> {
+        let prompts = requests.iter().map(|request| (&request.prompt[..], &request.generation));
+        let mut stream = self.decoder.stream_batch(prompts)?.with_rows(batch)?;
+        let (mut drafts, mut finished, mut next) = (HashMap::new(), HashMap::new(), 0);
+        while let Some((index, id)) = stream.next().transpose()? {
+            let mut draft = drafts.remove(&index).map_or_else(|| self.draft(), Ok)?;
+            match id {
+                Some(id) => draft.push(id)?,
+                None => draft.end(&requests[index])?,
+            };
+            if id.is_some() && !draft.answer.has_stopped {
+                drafts.insert(index, draft);
+                continue;
+            }
+            stream.cancel(index);
+            finished.insert(index, draft.answer);
+            while let Some(answer) = finished.remove(&next) {
+                if !take(next, answer)? {
+                    return Ok(());
+                }
+                next += 1;
+            }
+        }
+        Ok(())
+    }
+
+    fn draft(self) -> Result<Draft<'a>> {
+        let answer = Answer { text: String::new(), tokens: 0, has_stopped: false };
+        Ok(Draft {
+            answer,
+            speller: Speller::new(self.vocabulary, self.continues)?,
+            rules: self.rules,
+        })
+    }
+}
+
+/// An answer that is being written. Its methods return the text that they add.
+struct Draft<'a> {
+    answer: Answer,
+    speller: Speller<'a>,
+    rules: &'a Rules,
+}
+
+impl Draft<'_> {
+    fn push(&mut self, id: u32) -> Result<String> {
+        let (part, answer) = (self.speller.push(id)?, &mut self.answer);
+        answer.text += &part;
+        answer.tokens += 1;
+        answer.has_stopped = self.rules.stop_strings.iter().any(|stop| answer.text.contains(stop));
+        Ok(part)
+    }
+
+    /// No more tokens come.
+    fn end(&mut self, request: &Request) -> Result<String> {
+        self.answer.has_stopped = self.answer.tokens < request.most;
+        let mut rest = self.speller.pending()?;
         // A cut may fall inside a character.
-        let rest = if answer.has_stopped {
-            &rest
-        } else {
-            rest.trim_end_matches(char::REPLACEMENT_CHARACTER)
-        };
-        show(rest);
-        answer.text += rest;
-        Ok(answer)
+        if !self.answer.has_stopped {
+            rest.truncate(rest.trim_end_matches(char::REPLACEMENT_CHARACTER).len());
+        }
+        self.answer.text += &rest;
+        Ok(rest)
     }
 }
 

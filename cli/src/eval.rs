@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use indicatif::{ProgressBar, ProgressStyle};
-use msamp::models::Cache;
 use serde::Serialize;
 
-use super::answering::{Answerer, Rules};
+use super::answering::{Answerer, Request, Rules, USUAL_BATCH};
 use super::chat::NO_TEMPLATE;
 use super::console::{percent, say};
 use super::data::{Commits, DataFlags, Dataset, Encoder, Question};
@@ -49,9 +48,9 @@ pub struct Args {
     /// The most tokens in a generated answer [default: 64 more than twice the expected answer's]
     #[arg(long, value_name = "N", value_parser = count, requires = "generating")]
     max_tokens: Option<usize>,
-    /// Examples in a batch. It changes only the speed and the memory
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count)]
-    batch_size: usize,
+    /// Examples in a batch. It changes only the speed and the memory [default: 4 for the loss, and 16 for answers]
+    #[arg(long, value_name = "N", value_parser = count)]
+    batch_size: Option<usize>,
     /// cpu, cuda or cuda:N
     #[arg(long, value_name = "DEVICE", default_value = "cpu", value_parser = device)]
     device: String,
@@ -87,8 +86,11 @@ impl Args {
         let file = self.answers.as_ref().map(claim).transpose()?;
         let questions = (self.generate || file.is_some()).then(|| questions(&data)).transpose()?;
         model.check_weights()?;
-        let Score { sum, tokens } =
-            Score::of(&model.weights()?, &device, data.examples.batches(self.batch_size))?;
+        let Score { sum, tokens } = Score::of(
+            &model.weights()?,
+            &device,
+            data.examples.batches(self.batch_size.unwrap_or(4)),
+        )?;
         let loss = sum / tokens as f64;
         ensure!(loss.is_finite(), "the loss is {loss}: the model has weights that are not finite");
         say!("scored: {tokens} tokens of {} examples", data.examples.len());
@@ -124,31 +126,35 @@ impl Args {
         let rules =
             Rules::of(model, vocabulary, template.as_ref().ok().filter(|_| data.has_chats))?;
         rules.warn_of_what_is_not_followed();
-        let decoder = model.load(DType::F32, device)?;
-        let mut answerer = Answerer {
-            decoder: &decoder,
-            vocabulary,
-            rules: &rules,
-            continues: false,
-            cache: Cache::new(),
-        };
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} answers  {eta} left")?;
-        let bar = ProgressBar::new(questions.len() as u64).with_style(style);
-        let line = |Question { prompt, expected }: &Question| {
+        let request = |Question { prompt, expected }: &Question| {
             let most = self.max_tokens.unwrap_or(2 * expected.len() + 64);
-            let (answer, expected) = (
-                answerer.answer(prompt, most, |_| true)?,
-                rules.expected_text(expected, vocabulary)?,
-            );
-            Ok(Line {
-                prompt: vocabulary.decode(prompt)?,
-                matches: answer.has_stopped && answer.text.trim() == expected.trim(),
-                expected,
-                answer: answer.text,
-                stopped: answer.has_stopped,
-            })
+            Request::new(&rules, &model.config, prompt.clone(), most)
         };
-        bar.wrap_iter(questions.iter()).map(line).collect()
+        let requests = questions.iter().map(request).collect::<Result<Vec<_>>>()?;
+        let decoder = model.load(DType::F32, device)?;
+        let answerer = Answerer { decoder: &decoder, vocabulary, rules: &rules, continues: false };
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} answers  {eta} left")?;
+        let (bar, mut lines) =
+            (ProgressBar::new(questions.len() as u64).with_style(style), Vec::new());
+        answerer.answer_all(
+            &requests,
+            self.batch_size.unwrap_or(USUAL_BATCH),
+            |index, answer| {
+                let Question { prompt, expected } = &questions[index];
+                let expected = rules.expected_text(expected, vocabulary)?;
+                lines.push(Line {
+                    prompt: vocabulary.decode(prompt)?,
+                    matches: answer.has_stopped && answer.text.trim() == expected.trim(),
+                    expected,
+                    answer: answer.text,
+                    stopped: answer.has_stopped,
+                });
+                bar.inc(1);
+                Ok(true)
+            },
+        )?;
+        bar.finish_and_clear();
+        Ok(lines)
     }
 
     fn given(&self, model: &Model) -> Result<Data> {

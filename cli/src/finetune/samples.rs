@@ -1,10 +1,10 @@
 //! A few held-out prompts, with the expected answers and the model's.
 
 use anyhow::Result;
-use msamp::models::{Cache, Decoder};
+use msamp::models::Decoder;
 
 use super::inputs::Inputs;
-use crate::answering::{Answerer, Rules};
+use crate::answering::{Answerer, Request, Rules};
 use crate::console::say;
 use crate::data::Question;
 
@@ -51,13 +51,20 @@ impl Samples {
 
     fn answers(&self, inputs: &Inputs, decoder: &Decoder) -> Result<Vec<String>> {
         let (vocabulary, continues) = (&inputs.encoder.vocabulary, !inputs.data.has_chats);
-        let mut answerer =
-            Answerer { decoder, vocabulary, rules: &self.rules, continues, cache: Cache::new() };
-        let answer = |(question, most): &(Question, usize)| {
-            let answer = answerer.answer(&question.prompt, *most, |_| true)?;
-            Ok(shown(&answer.text, !answer.has_stopped))
+        let request = |(question, most): &(Question, usize)| {
+            Request::new(&self.rules, decoder.config(), question.prompt.clone(), *most)
         };
-        self.questions.iter().map(answer).collect()
+        let (requests, mut answers) =
+            (self.questions.iter().map(request).collect::<Result<Vec<_>>>()?, Vec::new());
+        Answerer { decoder, vocabulary, rules: &self.rules, continues }.answer_all(
+            &requests,
+            COUNT,
+            |_, answer| {
+                answers.push(shown(&answer.text, !answer.has_stopped));
+                Ok(true)
+            },
+        )?;
+        Ok(answers)
     }
 
     pub fn show(&self, inputs: &Inputs, model: &Decoder) -> Result<()> {

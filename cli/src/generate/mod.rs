@@ -1,21 +1,26 @@
-//! `msamp generate`: an answer to a prompt, or a chat.
+//! `msamp generate`: an answer to a prompt or to each of a file's, or a chat.
 
-use std::io::{IsTerminal, Write, stdin, stdout};
+mod prompts;
+
+use std::io::{ErrorKind, IsTerminal, Write, stdin, stdout};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use msamp::models::Cache;
+use msamp::models::{Cache, DecoderConfig};
+use prompts::Prompt;
 
-use super::answering::{Answerer, Rules};
+use super::answering::{Answerer, Request, Rules, USUAL_BATCH};
 use super::chat::{ChatTemplate, Conversation, NO_TEMPLATE, Sources, message};
-use super::console::{note, printable};
+use super::console::{counted, note, printable};
 use super::device::open_device;
 use super::flags::{count, device, dtype, non_negative, positive};
 use super::format::Format;
 use super::model::ModelFlags;
+use super::vocabulary::Vocabulary;
 
 const MAX_TOKENS: usize = 512;
 
-/// Answers a prompt, or chats, with one turn on each line of the input
+/// Answers a prompt or a file of prompts, or chats, with one turn on each line of the input
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Args {
@@ -24,6 +29,12 @@ pub struct Args {
     /// What to answer [default: chat until the input ends]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// Answer each line of a text file, or each record with `prompt` or `messages`, and print JSON Lines
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    /// Prompts to answer at a time. It changes only the speed and the memory [default: 16]
+    #[arg(long, value_name = "N", value_parser = count, requires = "prompts", conflicts_with = "prompt")]
+    batch_size: Option<usize>,
     /// The chat's system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -97,12 +108,44 @@ impl Sampling {
     }
 }
 
-struct Session<'a> {
-    answerer: Answerer<'a>,
+/// Turns what the user says into requests.
+struct Asker<'a> {
     /// With none, each prompt is text to continue, and stands alone.
     template: Option<ChatTemplate>,
-    chat: Conversation,
+    vocabulary: &'a Vocabulary,
+    rules: &'a Rules,
+    config: &'a DecoderConfig,
     max_tokens: usize,
+}
+
+impl Asker<'_> {
+    /// For the next turn of `chat`, or without a template for what follows `text`.
+    fn request(
+        &self,
+        chat: &Conversation,
+        text: impl FnOnce() -> Result<String>,
+    ) -> Result<Request> {
+        let vocabulary = self.vocabulary;
+        let prompt = match &self.template {
+            Some(template) => {
+                let chat = template.literal(chat)?;
+                let whole = template.render(&chat, &chat.messages, true)?;
+                vocabulary.encode_broken(&whole.text, chat.breaker)?.get_ids().to_vec()
+            }
+            None => {
+                let ids = vocabulary.encode(&text()?)?.get_ids().to_vec();
+                [vocabulary.opening_for(ids.iter().copied()), &ids].concat()
+            }
+        };
+        Request::new(self.rules, self.config, prompt, self.max_tokens)
+    }
+}
+
+struct Session<'a> {
+    asker: Asker<'a>,
+    answerer: Answerer<'a>,
+    chat: Conversation,
+    cache: Cache,
 }
 
 impl Args {
@@ -122,27 +165,83 @@ impl Args {
         rules.warn_of_what_is_not_followed();
         self.sampling.apply(&mut rules)?;
         rules.generation.validate(model.config.vocab_size())?;
+        let of_model = rules.config["max_new_tokens"].as_u64().map(|count| count as usize);
+        let max_tokens = self.max_tokens.or(of_model).unwrap_or(MAX_TOKENS);
+        let asker = Asker {
+            template,
+            vocabulary: &vocabulary,
+            rules: &rules,
+            config: &model.config,
+            max_tokens,
+        };
+        let of_file =
+            self.prompts.as_ref().map(|path| self.requests_in(path, &asker)).transpose()?;
         model.check_weights()?;
 
         let decoder = model.load(self.dtype.parse()?, &device)?;
-        let of_model = rules.config["max_new_tokens"].as_u64().map(|count| count as usize);
-        let messages = self.system.iter().map(|system| message("system", system)).collect();
-        let mut session = Session {
-            answerer: Answerer {
-                decoder: &decoder,
-                vocabulary: &vocabulary,
-                rules: &rules,
-                continues: !is_chat,
-                cache: Cache::new(),
-            },
-            template,
-            chat: Conversation { messages, ..Conversation::default() },
-            max_tokens: self.max_tokens.or(of_model).unwrap_or(MAX_TOKENS),
+        let answerer = Answerer {
+            decoder: &decoder,
+            vocabulary: &vocabulary,
+            rules: &rules,
+            continues: !is_chat,
         };
+        if let Some((prompts, requests)) = of_file {
+            return self.answer_all(answerer, &prompts, &requests);
+        }
+        let messages = self.system.iter().map(|system| message("system", system)).collect();
+        let chat = Conversation { messages, ..Conversation::default() };
+        let mut session = Session { asker, answerer, chat, cache: Cache::new() };
         match &self.prompt {
             Some(prompt) => session.answer(prompt).map(drop),
             None => session.converse(),
         }
+    }
+
+    /// Each prompt draws by a seed of its own: that of `--seed`, plus its index.
+    fn requests_in(&self, path: &Path, asker: &Asker) -> Result<(Vec<Prompt>, Vec<Request>)> {
+        let (mut prompts, seed) =
+            (prompts::read(path)?, self.sampling.seed.unwrap_or_else(rand::random));
+        let request = |prompt: &mut Prompt| {
+            if let Some(system) = &self.system {
+                ensure!(
+                    !prompt.has_system(),
+                    "the record has a system message, so leave out --system"
+                );
+                prompt.chat.open_with_system(system)?;
+            }
+            asker.request(&prompt.chat, || prompt.bare_text())
+        };
+        let mut requests = Vec::new();
+        for (index, prompt) in (0..).zip(&mut prompts) {
+            let request =
+                request(prompt).with_context(|| format!("{}:{}", path.display(), prompt.line))?;
+            requests.push(request.seed(seed.wrapping_add(index)));
+        }
+        Ok((prompts, requests))
+    }
+
+    fn answer_all(
+        &self,
+        answerer: Answerer,
+        prompts: &[Prompt],
+        requests: &[Request],
+    ) -> Result<()> {
+        let mut cut = 0;
+        answerer.answer_all(
+            requests,
+            self.batch_size.unwrap_or(USUAL_BATCH),
+            |index, answer| {
+                cut += usize::from(!answer.has_stopped);
+                match stdout().write_all(prompts[index].line_with(&answer)?.as_bytes()) {
+                    Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+                    written => written.map(|()| true).context("cannot write the answers"),
+                }
+            },
+        )?;
+        if cut > 0 {
+            note!("({} cut, by --max-tokens or by the model's context)", counted(cut, "answer"));
+        }
+        Ok(())
     }
 }
 
@@ -170,25 +269,14 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn prompt_for(&mut self, text: &str) -> Result<Vec<u32>> {
-        let vocabulary = self.answerer.vocabulary;
-        let Some(template) = &self.template else {
-            let ids = vocabulary.encode(text)?.get_ids().to_vec();
-            return Ok([vocabulary.opening_for(ids.iter().copied()), &ids].concat());
-        };
-        self.chat.messages.push(message("user", text));
-        let chat = template.literal(&self.chat)?;
-        let whole = template.render(&chat, &chat.messages, true)?;
-        Ok(vocabulary.encode_broken(&whole.text, chat.breaker)?.get_ids().to_vec())
-    }
-
     /// Prints the answer as it comes, and says whether anybody still reads.
     fn answer(&mut self, text: &str) -> Result<bool> {
-        let prompt = self.prompt_for(text)?;
-        let answer = self.answerer.answer(&prompt, self.max_tokens, show)?;
+        self.chat.messages.push(message("user", text));
+        let request = self.asker.request(&self.chat, || Ok(text.to_owned()))?;
+        let answer = self.answerer.answer(&request, &mut self.cache, show)?;
         let is_read = show("\n");
         if is_read && !answer.has_stopped {
-            let limit = if answer.tokens == self.max_tokens {
+            let limit = if answer.tokens == self.asker.max_tokens {
                 "--max-tokens"
             } else {
                 "the model's context"
