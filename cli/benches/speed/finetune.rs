@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 use crate::median_seconds;
 use crate::plain_llama::PlainLlama;
 use msamp_cli::hub::ModelFiles;
+use msamp_cli::text;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Mode {
@@ -32,7 +34,7 @@ pub struct Args {
     /// In each sequence
     #[arg(long, default_value_t = 128)]
     tokens: usize,
-    /// Train adapters of this rank, over a base that is frozen in FP8
+    /// Train adapters of this rank, over a base that is frozen in eight bits
     #[arg(long, conflicts_with = "layers")]
     lora_rank: Option<usize>,
     /// Use random weights, this many blocks, and a vocabulary in proportion
@@ -42,8 +44,13 @@ pub struct Args {
     recompute: bool,
     #[arg(long)]
     exact: bool,
-    #[arg(long, default_value_t)]
-    recipe: Recipe,
+    /// [default: the fastest, as in the program]
+    #[arg(long)]
+    recipe: Option<Recipe>,
+    /// The text to train on, of which each step takes the next batch. How sure a model is of its predictions
+    /// decides the work of its head
+    #[arg(long, default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/src/data/lighthouse.txt"))]
+    text: PathBuf,
     #[arg(long, default_value_t = 5)]
     runs: usize,
 }
@@ -68,27 +75,38 @@ pub fn run(args: &Args) -> Result<Value> {
             nn::seeded_var_builder(&varmap, 0, DType::F32, &device)
         }
     };
-    let tokens = Tensor::rand(
-        0f32,
-        config.vocab_size() as f32 - 1.0,
-        (args.batch, args.tokens + 1),
-        &device,
-    )?
-    .to_dtype(DType::U32)?;
-    let (ids, targets) = (
-        tokens.narrow(1, 0, args.tokens)?.contiguous()?,
-        tokens.narrow(1, 1, args.tokens)?.contiguous()?,
-    );
+    let recipe = match args.recipe {
+        Some(recipe) => recipe,
+        None if args.exact => Recipe::PerTensor,
+        None => Recipe::fastest_on(&device)?,
+    };
+    // All of a long text would take the tokenizer more memory than the steps.
+    let characters = 8 * (args.runs + 2) * args.batch * args.tokens;
+    let text: String = text::read(&args.text)?.chars().take(characters).collect();
+    let ids =
+        files.tokenizer()?.encode(text, false).map_err(anyhow::Error::msg)?.get_ids().to_vec();
+    let mut ids = ids.iter().map(|id| id % config.vocab_size() as u32).cycle();
+    let mut batch = || -> Result<[Tensor; 2]> {
+        let tokens = Tensor::from_iter(ids.by_ref().take(args.batch * (args.tokens + 1)), &device)?;
+        let tokens = tokens.reshape((args.batch, args.tokens + 1))?;
+        Ok([
+            tokens.narrow(1, 0, args.tokens)?.contiguous()?,
+            tokens.narrow(1, 1, args.tokens)?.contiguous()?,
+        ])
+    };
     let params = ParamsAdamW { lr: 1e-4, ..Default::default() };
     let seconds = if args.mode == Mode::Candle {
         let model = PlainLlama::new(&config, &description, vb)?;
         let mut optimizer = candle_nn::AdamW::new(varmap.all_vars(), params)?;
-        median_seconds(args.runs, || Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?))?
+        median_seconds(args.runs, || {
+            let [ids, targets] = batch()?;
+            Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?)
+        })?
     } else {
         let (model, adapters) = match args.lora_rank {
             None => (Decoder::new(&config, vb)?, None),
             Some(rank) => {
-                let model = nn::frozen_as_fp8_with(args.recipe, || Decoder::new(&config, vb))?;
+                let model = nn::frozen_as_fp8_with(recipe, || Decoder::new(&config, vb))?;
                 let adapters =
                     Adapters::attach(&model, Lora::new(rank, 2.0 * rank as f64), |_| true)?;
                 (model, Some(adapters))
@@ -102,12 +120,13 @@ pub fn run(args: &Args) -> Result<Value> {
             _ => msamp::initialize_with(
                 &varmap,
                 adamw,
-                Config::new(level).exact_gemm(args.exact).recipe(args.recipe),
+                Config::new(level).exact_gemm(args.exact).recipe(recipe),
             )?
             .1
             .into(),
         };
         let seconds = median_seconds(args.runs, || {
+            let [ids, targets] = batch()?;
             Ok(optimizer.backward_step(&model.loss(&ids, &targets)?)?)
         })?;
         anyhow::ensure!(

@@ -1,6 +1,7 @@
 //! Times one job and prints it as JSON. `benches/compare.py` runs them all beside PyTorch.
 
 mod finetune;
+mod generate;
 mod layers;
 mod lean;
 mod loops;
@@ -29,6 +30,8 @@ struct Args {
 enum Job {
     /// Seconds for a training step of a real model
     Finetune(finetune::Args),
+    /// Tokens a second of generation, and its share of the memory's bandwidth
+    Generate(generate::Args),
     /// The time of a step under each option that saves memory, over O2's
     Lean(lean::Args),
     /// The time of a step in each loop that a program may write, over `backward_step`'s
@@ -77,6 +80,7 @@ fn main() -> Result<()> {
         .unwrap_or(Job::Linear { exact: false, recipe: Recipe::default() })
     {
         Job::Finetune(args) => finetune::run(&args),
+        Job::Generate(args) => generate::run(&args),
         Job::Lean(args) => lean::run(&args),
         Job::Loops(args) => loops::run(&args),
         Job::Probe => probe::run(),
