@@ -3,21 +3,25 @@
 
 Each job is a process of its own. The jobs of a section take turns, and every figure is the median
 of the rounds. Run it on an idle Linux machine, with a Python that has torch, transformers, peft
-and matplotlib.
+and matplotlib. If llama.cpp is on the path, generation is timed beside it too.
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from statistics import median
 
 ROOT = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WIDE_MODEL = "HuggingFaceTB/SmolLM3-3B"
+OWN_PEER = [sys.executable, str(ROOT / "benches/torch_peer.py")]
 Figures = dict[str, float]
 Jobs = dict[str, list[str]]
 
@@ -53,8 +57,9 @@ def table(header: list[str], rows: list[list[str]]) -> None:
 def draw(path: Path, found: dict[str, Figures]) -> None:
     from matplotlib import pyplot
 
-    names = ["PyTorch autocast", "PyTorch all BF16", "PyTorch f32", "Plain candle", "O2", "O2, int8", "O2, recompute"]
-    colours = ["#0072b2" if name.startswith("O") else "#999999" for name in names]
+    shown = ["PyTorch autocast", "PyTorch f32", "LoRA, PyTorch f32", "O2, per-tensor", "O2, int8", "LoRA, O2, int8"]
+    names = [name for name in shown if name in found]
+    colours = ["#999999" if "PyTorch" in name else "#0072b2" for name in names]
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(1, 2, figsize=(8, 2.8), sharey=True, layout="constrained")
     for axis, (title, key, unit) in zip(axes, [("Seconds a step", "seconds_per_step", 1), ("Peak memory, GiB", "mib", 1024)]):
@@ -66,39 +71,79 @@ def draw(path: Path, found: dict[str, Figures]) -> None:
 
 
 class Sections:
-    def __init__(self, peer: Path, rounds: int, chart: Path | None) -> None:
+    def __init__(self, peer: Path, rounds: int, chart: Path | None, text: Path | None) -> None:
         self.programs, self.rounds = build(["--bench", "speed", "--bench", "memory", "--bin", "msamp"]), rounds
-        self.peer, self.chart = [sys.executable, str(peer)], chart
+        self.peer, self.chart, self.text = [sys.executable, str(peer)], chart, ["--text", str(text)] if text else []
 
     def speed(self, words: str, threads: int | None = None) -> list[str]:
         limit = ["env", f"RAYON_NUM_THREADS={threads}"] if threads else []
-        return [*limit, self.programs["speed"], *words.split()]
+        return [*limit, self.programs["speed"], *words.split(), *(self.text if words.startswith("finetune") else [])]
 
-    def beside_pytorch(self, batch: int, tokens: int, modes: dict[str, str], more: Jobs) -> dict[str, Figures]:
-        """Prints one shape's steps against the faster of PyTorch's f32 and autocast."""
-        peers = {"PyTorch autocast": "autocast", "PyTorch f32": "f32", "PyTorch all BF16": "bf16"}
-        jobs = {name: [*self.peer, "finetune", MODEL, mode, f"{batch}x{tokens}"] for name, mode in peers.items()}
-        jobs |= {name: self.speed(f"finetune {mode} --runs 3 --batch {batch} --tokens {tokens}") for name, mode in modes.items()}
-        found = measure(jobs | more, self.rounds)
-        peer = min(found["PyTorch autocast"], found["PyTorch f32"], key=lambda row: row["seconds_per_step"])
-        table([f"{batch} x {tokens:,} tokens", "Seconds", "Speed, PyTorch = 1", "Peak MiB", "Memory, PyTorch = 1"], [
+    @cached_property
+    def precisions(self) -> list[str]:
+        """PyTorch's that could be its fastest. Without instructions for BF16, a step in that takes minutes."""
+        times = {kind: run([*self.peer, "linear", kind])["512x576x1536"] for kind in ("f32", "bf16")}
+        print(f"A Linear takes PyTorch {times['bf16'] / times['f32']:.1f} times as long in BF16 as in f32.\n")
+        return ["f32", "autocast"] if times["bf16"] < 3 * times["f32"] else ["f32"]
+
+    def beside_pytorch(self, shape: str, ours: dict[str, str], model: str = MODEL, is_lora: bool = False) -> dict[str, Figures]:
+        """Prints the steps of one shape, BATCHxTOKENS, against the faster of PyTorch's f32 and autocast."""
+        (batch, tokens), (label, extra) = shape.split("x"), ("LoRA, ", "+lora") if is_lora else ("", "")
+        peers = {f"{label}PyTorch {kind}": [*self.peer, "finetune", model, kind + extra, shape] for kind in self.precisions}
+        jobs = {label + name: self.speed(f"finetune {flags} --batch {batch} --tokens {tokens}") for name, flags in ours.items()}
+        found = measure(peers | jobs, self.rounds)
+        peer = min((found[name] for name in peers), key=lambda row: row["seconds_per_step"])
+        table([f"{batch} x {int(tokens):,} tokens", "Seconds", "Speed, PyTorch = 1", "Peak MiB", "Memory, PyTorch = 1"], [
             [name, f"{(seconds := row['seconds_per_step']):.2f}", f"{peer['seconds_per_step'] / seconds:.2f}",
              f"{row['mib']:.0f}", f"{row['mib'] / peer['mib']:.2f}"]
             for name, row in found.items()])
         return found
 
     def step(self) -> None:
-        modes = {"O2": "o2", "O2, int8": "o2 --recipe int8", "O2, per-row": "o2 --recipe per-row", "O2, recompute": "o2 --recompute",
-                 "O2, exact GEMM": "o2 --exact", "O1": "o1", "msamp, f32": "f32", "Plain candle": "candle",
-                 "LoRA, O2": "o2 --lora-rank 8", "LoRA, O2, int8": "o2 --lora-rank 8 --recipe int8"}
-        more = {f"LoRA, PyTorch {mode}": [*self.peer, "finetune", MODEL, f"{mode}+lora"] for mode in ("autocast", "f32")}
-        found = self.beside_pytorch(4, 128, modes, more)
+        found = self.beside_pytorch("4x128", {"O2, int8": "o2 --recipe int8", "O2, per-tensor": "o2 --recipe per-tensor"})
+        found |= self.beside_pytorch("4x128", {"O2, int8": "o2 --recipe int8 --lora-rank 8"}, is_lora=True)
         if self.chart:
             draw(self.chart, found)
 
+    def variants(self) -> None:
+        variants = {"O2, int8, recompute": "o2 --recipe int8 --recompute", "O1, int8": "o1 --recipe int8",
+                    "O2, per-row": "o2 --recipe per-row", "O2, exact GEMM": "o2 --exact", "msamp, f32": "f32", "Plain candle": "candle"}
+        self.beside_pytorch("4x128", {name: f"{flags} --runs 3" for name, flags in variants.items()})
+
     def long(self) -> None:
-        modes = {"O2": "o2", "O2, int8": "o2 --recipe int8", "msamp, f32": "f32", "LoRA, O2": "o2 --lora-rank 8"}
-        self.beside_pytorch(1, 2048, modes, {})
+        self.beside_pytorch("1x2048", {"O2, int8": "o2 --recipe int8 --runs 3"})
+
+    def wide(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            run([*OWN_PEER, "shorten", WIDE_MODEL, "3", folder])
+            self.beside_pytorch("1x512", {"O2, int8": f"o2 --recipe int8 --runs 3 --model {WIDE_MODEL} --layers 3"}, folder)
+
+    def context(self) -> None:
+        found = run(self.speed("finetune o2 --recipe int8 --lora-rank 8 --recompute --batch 1 --tokens 8192 --runs 1"))
+        table(["1 x 8,192 tokens", "Seconds", "Peak MiB"], [["LoRA, O2, int8, recompute", f"{found['seconds_per_step']:.0f}", f"{found['mib']:.0f}"]])
+
+    def llama_cpp(self, kind: str) -> Figures:
+        """The figures of `speed generate`, from a GGUF file of that type."""
+        with tempfile.TemporaryDirectory() as folder:
+            run([self.programs["msamp"], "export", MODEL, "--format", "gguf", "--gguf-type", kind, "--output", f"{folder}/model.gguf"])
+
+            def bench(prompt: int, streams: str) -> list[Figures]:
+                flags = f"-m {folder}/model.gguf -t {os.cpu_count()} -c 8192 -npp {prompt} -ntg 32 -npl {streams} --output-format jsonl"
+                printed = subprocess.run(["llama-batched-bench", *flags.split()], capture_output=True, text=True, check=True)
+                return [json.loads(line) for line in (printed.stdout + printed.stderr).splitlines() if line.startswith("{")]
+
+            (one, many), (late,) = bench(16, "1,16"), bench(2048, "1")
+        return {"one": one["speed_tg"], "many": many["speed_tg"], "late": late["speed_tg"], "prompt": late["speed_pp"]}
+
+    def generation(self) -> None:
+        found = measure({"msamp, f32": self.speed("generate --rounds 9"), "transformers, f32": [*OWN_PEER, "generate", MODEL]}, 1)
+        if shutil.which("llama-batched-bench"):
+            found |= {f"llama.cpp, {kind.upper()}": self.llama_cpp(kind) for kind in ("q8_0", "f16")}
+        table(["Tokens a second", "One stream", "16 streams", "One, after 2,048 tokens", "A prompt of 2,048"],
+              [[name, *(f"{row[key]:.0f}" for key in ("one", "many", "late", "prompt"))] for name, row in found.items()])
+        labels = {"read_gb_per_second": "A plain read, GB a second", "share_of_bandwidth": "One stream's reading of its weights, a plain read = 1",
+                  "many_over_one": "Tokens a second of 16 streams, one stream = 1", "late_over_start": "A token's time after 2,048 tokens, at the start = 1"}
+        table(["msamp", "Median"], [[label, f"{found['msamp, f32'][key]:.2f}"] for key, label in labels.items()])
 
     def lean(self) -> None:
         heap = run([self.programs["memory"]])
@@ -127,7 +172,7 @@ class Sections:
 
     def avx2(self) -> None:
         limit = ["env", "MSAMP_KERNELS=avx2", "ATEN_CPU_CAPABILITY=avx2", "MKL_ENABLE_INSTRUCTIONS=AVX2", "ONEDNN_MAX_CPU_ISA=AVX2"]
-        jobs = {"PyTorch f32": [*self.peer, "finetune"], "O2": self.speed("finetune o2 --runs 3"),
+        jobs = {"PyTorch f32": [*self.peer, "finetune"], "O2, per-tensor": self.speed("finetune o2 --runs 3 --recipe per-tensor"),
                 "O2, int8": self.speed("finetune o2 --runs 3 --recipe int8")}
         found = measure({name: limit + job for name, job in jobs.items()}, self.rounds)
         table(["Held to AVX2", "Seconds", "Speed, PyTorch = 1"], [
@@ -135,7 +180,7 @@ class Sections:
             for name, row in found.items()])
 
     def busy(self) -> None:
-        job, rows = "finetune o2 --runs 9 --layers 4", []
+        job, rows = "finetune o2 --recipe per-tensor --runs 9 --layers 4", []
         for count in sorted({1, os.cpu_count() or 1}):
             others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
             try:
@@ -183,10 +228,10 @@ class Sections:
 
     def scaling(self) -> None:
         # The job must outlast the second for which a few stalls halve the threads.
-        small = "finetune o2 --runs 25 --layers 3 --batch 4"
+        small = "finetune o2 --recipe per-tensor --runs 25 --layers 3 --batch 4"
         found = measure({"one": self.speed(small, 1), "two": self.speed(small, 2), "fma one": self.speed("peak", 1), "fma two": self.speed("peak", 2),
-                         "parameters": self.speed("finetune o2 --runs 3 --layers 30 --batch 4"),
-                         "tokens": self.speed("finetune o2 --runs 3 --layers 3 --batch 40"), "tables": self.speed("tables")}, 2 * self.rounds - 1)
+                         "parameters": self.speed("finetune o2 --recipe per-tensor --runs 3 --layers 30 --batch 4"),
+                         "tokens": self.speed("finetune o2 --recipe per-tensor --runs 3 --layers 3 --batch 40"), "tables": self.speed("tables")}, 2 * self.rounds - 1)
         time, tables = {name: row.get("seconds_per_step", 0.0) for name, row in found.items()}, found["tables"]
         ratios = {
             "Speed of a step on two threads against one": time["one"] / time["two"],
@@ -207,15 +252,17 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "long", "lean", "loops", "probe", "avx2", "busy", "example", "layer", "ops", "stand_ins", "check", "scaling", "heap"]
+    names = ["step", "variants", "long", "wide", "context", "generation", "lean", "loops", "probe", "avx2", "busy", "example", "layer",
+             "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer", type=Path, default=ROOT / "benches/torch_peer.py", help="the script that times PyTorch")
+    parser.add_argument("--text", type=Path, help="the text that the steps train on, in place of the program's short demonstration")
     parser.add_argument("--chart", type=Path, help="where to draw the step section, as SVG")
     parser.add_argument("--against", type=Path, help="only compare a step with this `speed` benchmark of another commit")
     arguments = parser.parse_args()
-    sections = Sections(arguments.peer, arguments.rounds, arguments.chart)
+    sections = Sections(arguments.peer, arguments.rounds, arguments.chart, arguments.text)
     if arguments.against:
         return sections.against(arguments.against)
     for name in arguments.only:

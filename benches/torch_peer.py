@@ -4,6 +4,8 @@
     torch_peer.py optimizer
     torch_peer.py linear [f32|bf16]
     torch_peer.py finetune [MODEL [f32|autocast|bf16[+lora] [BATCHxTOKENS]]]
+    torch_peer.py generate MODEL
+    torch_peer.py shorten MODEL BLOCKS FOLDER
 """
 
 import json
@@ -44,7 +46,7 @@ def finetune(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", mode: str = "f32
     import transformers
 
     precision = mode.removesuffix("+lora")
-    llama = transformers.LlamaForCausalLM.from_pretrained(name, dtype=DTYPES[precision], use_cache=False)
+    llama = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], use_cache=False)
     tokens = torch.randint(llama.config.vocab_size, [int(size) for size in shape.split("x")])
     if mode != precision:
         from peft import LoraConfig, get_peft_model
@@ -62,6 +64,39 @@ def finetune(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", mode: str = "f32
     return {"seconds_per_step": seconds(train_once, 3)}
 
 
+def generate(name: str) -> dict[str, float]:
+    """Tokens a second in f32: of one stream, of 16, of one after 2,048 tokens, and of that prompt itself."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def rates(streams: int, length: int) -> tuple[float, float]:
+        ids, cache = torch.randint(model.config.vocab_size, [streams, length]), transformers.DynamicCache()
+
+        def step() -> None:
+            nonlocal ids
+            ids = model(input_ids=ids, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+
+        with torch.inference_mode():
+            return length / timeit.timeit(step, number=1), streams / seconds(step, 30)
+
+    prompt, late = rates(1, 2048)
+    return {"one": rates(1, 16)[1], "many": rates(16, 16)[1], "late": late, "prompt": prompt}
+
+
+def shorten(name: str, blocks: str, folder: str) -> dict[str, float]:
+    """Saves a random model of so many of another's blocks, with a vocabulary in proportion."""
+    import transformers
+
+    config, count = transformers.AutoConfig.from_pretrained(name), int(blocks)
+    lists = {key: value[:count] for key, value in config.to_dict().items() if key in ("layer_types", "no_rope_layers")}
+    tokens = {"vocab_size": config.vocab_size * count // config.num_hidden_layers, "pad_token_id": None}
+    config.update(lists | tokens | {"num_hidden_layers": count})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(folder)
+    return {"parameters": model.num_parameters()}
+
+
 if __name__ == "__main__":
-    jobs: dict[str, Callable[..., dict[str, float]]] = {"linear": linear, "optimizer": optimizer, "finetune": finetune}
+    jobs: dict[str, Callable[..., dict[str, float]]] = {job.__name__: job for job in (linear, optimizer, finetune, generate, shorten)}
     print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

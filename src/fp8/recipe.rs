@@ -14,8 +14,9 @@ pub enum Recipe {
     /// output depends on no other token.
     PerRow,
     /// int8 in place of FP8, after a Hadamard transform, with a scale for each 256 values that a
-    /// product sums over. It is closer to f32, and the fastest with AVX-512 VNNI; a GPU refuses it. Weights,
-    /// gradients and moments are stored as under [`Self::PerTensor`].
+    /// product sums over. It is closer to f32, and the fastest on a CPU with vector kernels; a GPU refuses it.
+    /// Weights, gradients and moments are stored as under [`Self::PerTensor`]. Blocks keep their activations
+    /// in eight bits, and run a long input in chunks.
     Int8,
 }
 

@@ -7,7 +7,7 @@ use candle_core::DType;
 use super::cache::Sequence;
 use super::tokens::in_vocabulary;
 use super::{Cache, Decoder, Generation};
-use crate::backend::{HOST, tensors};
+use crate::backend::HOST;
 use crate::{Error, Result};
 
 /// The prompts that [`Decoder::stream_batch`] works on at a time, unless it is told otherwise.
@@ -133,9 +133,10 @@ impl Decoder {
         let unseen =
             answers.iter().zip(&sequences).map(|(answer, seen)| &answer.tokens[seen.len()..]);
         let unseen: Vec<_> = unseen.collect();
-        let logits = self.extend(&mut sequences, &unseen)?.to_device(&HOST)?;
+        let logits =
+            self.extend(&mut sequences, &unseen)?.to_device(&HOST)?.to_dtype(DType::F32)?;
         let choose = |(row, answer): (usize, &mut Answer)| {
-            answer.choose(tensors::converted(&logits.get(row)?, DType::F64)?.to_vec1()?)
+            answer.choose(logits.get(row)?.to_vec1::<f32>()?.into_iter().map(f64::from).collect())
         };
         answers.into_iter().enumerate().map(choose).collect()
     }

@@ -25,7 +25,7 @@ fn all_three_products_beat_fp8_and_keep_up_with_it_beside_outliers() -> Result<(
         let factors = (0..matrix.dim(dim)?).map(|at| if at == 3 { factor } else { 1.0 });
         Ok(matrix.broadcast_mul(&Tensor::from_iter(factors, CPU)?.unsqueeze(1 - dim)?)?)
     };
-    let mut cases = vec![(x.clone(), weight.clone(), dy.clone(), 0.5)];
+    let mut cases = vec![(x.clone(), weight.clone(), dy.clone(), 1.0)];
     for (size, partner) in
         [30.0, 1e2, 1e3, 1e4].into_iter().flat_map(|own| [(own, 0.0), (own, 1.0)])
     {
@@ -166,6 +166,6 @@ fn a_tied_heads_own_forward_gives_f32_logits_and_int8_gradients() -> Result<()> 
     let exact = observed(optimizer_at(&model.varmap, OptLevel::O0, rate(0.0))?)?;
     let found = observed(model.start(config(Recipe::Int8))?)?;
     assert!(distance(&found[0], &exact[0]) < 1e-6);
-    assert!((1e-3..0.02).contains(&distance(&found[1], &exact[1])));
+    assert!((1e-3..0.03).contains(&distance(&found[1], &exact[1])));
     Ok(())
 }

@@ -212,7 +212,7 @@ fn a_stopped_run_replaces_the_old_one_only_once_it_has_resumed() -> Result<()> {
 #[test]
 fn a_run_that_names_no_recipe_resumes_per_tensor_and_cannot_change() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    run(folder.path(), "", 3)?;
+    run(folder.path(), "--recipe per-tensor", 3)?;
     let path = folder.path().join("run.json");
     let mut saved: Value = serde_json::from_slice(&std::fs::read(&path)?)?;
     for later in ["recipe", "fast_accumulation", "beta1", "factored", "step_in_backward"] {

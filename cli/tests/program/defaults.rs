@@ -48,7 +48,9 @@ fn a_run_makes_whole_passes_and_more_of_a_small_file() {
     ] {
         assert_has(&printed, line);
     }
-    let given = place.train("--data a.jsonl --epochs 2 --lr 0.001 --warmup 0 --schedule constant");
+    let given = place.train(
+        "--data a.jsonl --epochs 2 --lr 0.001 --warmup 0 --schedule constant --recipe per-row",
+    );
     assert!(!given.contains("chose") && place.metric(METRICS, "lr") == [0.001; 4], "{given}");
 }
 
@@ -177,4 +179,23 @@ fn going_on_with_a_run_loses_none_of_its_best_weights() {
     let best = place.bytes("out/best/model.safetensors");
     place.run(&format!("{resume} --eval-data a.jsonl"));
     assert!(place.bytes("out/best/model.safetensors") == best);
+}
+
+#[test]
+fn a_new_run_takes_the_fastest_recipe_that_its_flags_allow_and_keeps_it_when_resumed() {
+    let place = Place::new();
+    let fastest = msamp::Recipe::fastest_on(&candle_core::Device::Cpu).unwrap().to_string();
+    let saved = || {
+        let run = std::fs::read(place.path("out/run.json")).unwrap();
+        serde_json::from_slice::<serde_json::Value>(&run).unwrap()["settings"]["recipe"].clone()
+    };
+    assert_has(&place.train("--steps 1 --exact-gemm"), "chose --recipe per-tensor: ");
+    assert!(!place.train("--steps 1 --recipe per-row").contains("chose --recipe"));
+    assert_eq!(saved(), "per-row");
+    assert_has(&place.train("--steps 1 --save-every 1"), &format!("chose --recipe {fastest}: "));
+    assert_eq!(saved(), fastest);
+
+    let mut resumed = place.command("finetune --output out --resume --steps 2");
+    let output = resumed.env("MSAMP_KERNELS", "portable").output().unwrap();
+    assert!(output.status.success() && saved() == fastest, "{output:?}");
 }

@@ -14,6 +14,7 @@ mod mock_hub;
 mod models;
 mod new_tokens;
 mod outputs;
+mod prompts;
 mod records;
 mod results;
 mod run;

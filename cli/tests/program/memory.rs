@@ -49,7 +49,10 @@ fn a_run_that_will_not_fit_is_refused_with_the_least_lossy_flags_that_would() {
     let sizes = json!({ "hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "head_dim": 128 });
     place.edit("model/config.json", sizes);
     let refuses = |flags: &str, cause| {
-        place.refuses(&format!("finetune --model model --output out {flags}"), cause)
+        place.refuses(
+            &format!("finetune --model model --output out --recipe per-tensor {flags}"),
+            cause,
+        )
     };
     refuses("--max-memory 17", "chose --recompute");
     refuses("--max-memory 17 --no-recompute", "With --recompute, it would take");

@@ -11,6 +11,7 @@ mod tile;
 use std::cmp::Reverse;
 use std::ops::Range;
 
+pub(crate) use product::multiplies_pairs;
 use rows::{Keys, Rows};
 use tile::{QUERIES, Tile, Workspace};
 
@@ -186,7 +187,7 @@ impl Attention<'_> {
         let shared = [*batch, task.head / (self.q.1.heads / self.k.1.heads)];
         let k = self.read(self.k, shared, keys.clone(), 1.0, k);
         let v = self.read(self.v, shared, keys.clone(), 1.0, v);
-        let rounds = self.may_round && product::multiplies_pairs(isa);
+        let rounds = self.may_round && multiplies_pairs(isa);
         let k = Keys::new(isa, k, [rounds, rounds && is_backward], of_k);
         let v = Keys::new(isa, v, [rounds && is_backward, rounds && !is_backward], of_v);
         let firsts = queries.clone().step_by(QUERIES);

@@ -11,7 +11,7 @@ pub(super) const PADDING: usize = 16;
 const ROWS: usize = 4;
 
 /// Whether `isa` has a kernel for pairs of int16. AVX-512's f32 is as fast as that kernel, and so is NEON's.
-pub(super) fn multiplies_pairs(isa: Isa) -> bool {
+pub(crate) fn multiplies_pairs(isa: Isa) -> bool {
     match isa {
         #[cfg(target_arch = "x86_64")]
         Isa::Avx2(_) => true,

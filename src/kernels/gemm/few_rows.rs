@@ -23,7 +23,7 @@ pub(crate) const FEW_ROWS: usize = 32;
 pub(crate) const FEW_COLUMNS: usize = 16;
 
 /// The rows of the weight that stay in the cache while all inputs pass, and the next are fetched.
-const BLOCK: usize = 12;
+const BLOCK: usize = 24;
 
 fn is_plain(Term { gemm, a, .. }: &Term) -> bool {
     // A token in FP8 has the same bits in a batch of any size, so it keeps to the packed kernels.
@@ -46,7 +46,7 @@ pub(super) fn serves_thin(sums: &[Sum]) -> bool {
 
 /// Computes sums of a few columns, each as its transpose.
 pub(super) fn write_thin(sums: &[Sum], outputs: &[Unwritten]) {
-    const HEIGHT: usize = 4 * BLOCK;
+    const HEIGHT: usize = 2 * BLOCK;
     let all_rows = |Term { gemm, b, .. }: Term| b.gather(gemm.isa, &Vec::from_iter(0..b.rows));
     let columns: Vec<_> = sums.iter().map(|sum| all_rows(sum.terms[0])).collect();
     let rows = sums[0].terms[0].a.rows;
@@ -70,16 +70,21 @@ pub(super) fn write_thin(sums: &[Sum], outputs: &[Unwritten]) {
     });
 }
 
+fn widened_input<'a>((&Term { gemm, a, .. }, buffer): (&Term, &'a mut Buffer)) -> &'a [f32] {
+    let values = buffer.take(a.rows * a.depth);
+    for (row, out) in values.chunks_mut(a.depth.max(1)).enumerate() {
+        a.elements.exact(row * a.stride, a.depth).widen(gemm.isa, out);
+    }
+    values
+}
+
 pub(super) fn write(sums: &[Sum], outputs: &[Unwritten]) {
-    let widened = |&Term { gemm, a, .. }: &Term| {
-        let mut values = vec![0.0; a.rows * a.depth];
-        for (row, out) in values.chunks_mut(a.depth.max(1)).enumerate() {
-            a.elements.exact(row * a.stride, a.depth).widen(gemm.isa, out);
-        }
-        values
-    };
-    let inputs: Vec<Vec<_>> =
-        sums.iter().map(|sum| sum.terms.iter().map(widened).collect()).collect();
+    // A buffer starts on a cache line, so that no load of the inner loop crosses one.
+    let mut buffers: Vec<Vec<Buffer>> =
+        sums.iter().map(|sum| sum.terms.iter().map(|_| Buffer::default()).collect()).collect();
+    let inputs: Vec<Vec<_>> = (sums.iter().zip(&mut buffers))
+        .map(|(sum, buffers)| sum.terms.iter().zip(buffers).map(widened_input).collect())
+        .collect();
     let share = sums.iter().map(Sum::cols).sum::<usize>().div_ceil(4 * parallel::threads());
     let mut strips = Vec::new();
     for (index, sum) in sums.iter().enumerate() {

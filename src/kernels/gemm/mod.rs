@@ -15,6 +15,8 @@ mod panels;
 mod steps;
 mod sums;
 mod tall;
+#[cfg(test)]
+mod tests;
 mod tile;
 
 pub(crate) use few_rows::{FEW_COLUMNS, FEW_ROWS};

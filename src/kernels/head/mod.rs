@@ -2,6 +2,8 @@
 
 mod logits;
 mod sample;
+#[cfg(test)]
+mod tests;
 
 use bytemuck::cast_slice;
 use sample::Sample;

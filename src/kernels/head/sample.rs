@@ -27,7 +27,7 @@ const ROWS: usize = 32;
 type Entry = (u32, f32);
 
 pub(super) struct Sample {
-    rows: Vec<Vec<Entry>>,
+    pub rows: Vec<Vec<Entry>>,
     /// Of all the entries of each class, if the weight's gradient is wanted.
     class_sums: Vec<f32>,
 }

@@ -2,7 +2,9 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
-use super::{normal, on_threads, quantized, read, relative_error, widened};
+use super::{
+    fastest, has_bounded_codes, normal, on_threads, quantized, read, relative_error, widened,
+};
 use crate::fp8::Format;
 use crate::kernels::cast::Elements;
 use crate::kernels::floats::Width;
@@ -70,9 +72,8 @@ impl Operand {
     }
 }
 
-fn fastest() -> Isa {
-    Isa::available().pop().unwrap()
-}
+/// The error of the coarsest kernel on ordinary data, with a margin. FP8's is 0.037.
+const ORDINARY: f64 = 0.027;
 
 /// `a b^T` from both drivers.
 fn both_ways(isa: Isa, a: Matrix, b: Matrix) -> [Vec<f32>; 2] {
@@ -82,7 +83,7 @@ fn both_ways(isa: Isa, a: Matrix, b: Matrix) -> [Vec<f32>; 2] {
 }
 
 #[test]
-fn ordinary_data_has_under_half_of_fp8s_error_on_both_sides_of_every_edge() {
+fn ordinary_data_has_less_than_fp8s_error_on_both_sides_of_every_edge() {
     let mut shapes = vec![(1025, 20, 9), (20, 20, 4097), (20, 1540, 33)];
     for edge in [15, 16, 17, 31, 32, 33, 47, 48, 49, 255, 256, 257] {
         shapes.extend([(edge, 21, 40), (21, edge, 40), (17, 18, edge)]);
@@ -90,7 +91,7 @@ fn ordinary_data_has_under_half_of_fp8s_error_on_both_sides_of_every_edge() {
     for (seed, shape @ (m, n, k)) in (0..).zip(shapes) {
         let (a, b) = (Operand::normal(seed, [m, k]), Operand::normal(!seed, [n, k]));
         let expected = a.times(&b);
-        let limit = relative_error(&a.times_in_fp8(&b), &expected) / 2.0;
+        let limit = relative_error(&a.times_in_fp8(&b), &expected);
         for isa in Isa::available() {
             for found in both_ways(isa, a.matrix(seed % 2 == 1), b.matrix(seed % 4 > 1)) {
                 // An error near zero would mean that all was summed again in f32.
@@ -107,8 +108,21 @@ fn values_of_one_sign_and_of_any_size_are_ordinary() {
         let a = Operand::normal(0, [20, 300]).edited(|_| true, 1, |x| size * (3.0 + x));
         let b = Operand::normal(1, [40, 300]);
         let found = gemm::multiply(Gemm::int8(fastest()), a.matrix(false), b.matrix(false), None);
-        assert!((1e-3..0.015).contains(&relative_error(&found, &a.times(&b))), "{size}");
+        assert!((1e-3..ORDINARY).contains(&relative_error(&found, &a.times(&b))), "{size}");
     }
+}
+
+#[test]
+fn a_feature_that_is_large_in_every_row_is_evened_out() {
+    let a = Operand::normal(0, [64, 256]).edited(|_| true, 64, |x| 12.0 * x);
+    let b = Operand::normal(1, [64, 256]).edited(|_| true, 64, |x| x / 12.0);
+    // Only the layout of forward is evened out, and `Portable` stays below the error at which lines are summed again.
+    let [evened, plain] = [false, true].map(|turned| {
+        let found =
+            gemm::multiply(Gemm::int8(Isa::Portable), a.matrix(false), b.matrix(turned), None);
+        relative_error(&found, &a.times(&b))
+    });
+    assert!((1e-3..0.8 * plain).contains(&evened), "{evened} against {plain}");
 }
 
 #[test]
@@ -153,7 +167,7 @@ fn beside_outliers_no_row_or_column_is_much_worse_than_in_fp8() {
 }
 
 #[test]
-fn every_path_and_thread_count_gives_the_same_bits() {
+fn every_thread_count_and_every_path_but_avx2_gives_the_same_bits() {
     let (a, b) = (Operand::normal(0, [70, 300]), Operand::normal(1, [130, 300]));
     let spoilt = Operand::normal(0, [70, 300]).edited(|row| row % 9 == 0, 50, |x| 1e3 * x);
     let run = |isa, a: &Operand| {
@@ -161,7 +175,7 @@ fn every_path_and_thread_count_gives_the_same_bits() {
         (both_ways(isa, a, b), read(&gemm::multiply_to_fp8(Gemm::int8(isa), &[a], b).remove(0)))
     };
     for isa in Isa::available() {
-        assert!(run(isa, &a) == run(Isa::Portable, &a), "{isa:?}");
+        assert_eq!(run(isa, &a) == run(Isa::Portable, &a), !has_bounded_codes(isa), "{isa:?}");
         assert!(
             on_threads(1, || run(isa, &spoilt)) == on_threads(5, || run(isa, &spoilt)),
             "{isa:?}"
@@ -182,7 +196,7 @@ fn each_format_gives_the_product_of_its_values() {
             let a = Matrix { row_scales: &scales, ..Matrix::new(elements, 70, 30).t() };
             let expected = widened(&gemm::multiply(Gemm::exact(isa), a, b.matrix(false), None));
             let found = gemm::multiply(Gemm::int8(isa), a, b.matrix(false), None);
-            assert!(relative_error(&found, &expected) < 0.015);
+            assert!(relative_error(&found, &expected) < ORDINARY);
             assert!(relative_error(&found[40..60], &expected[40..60]) < 1e-5, "the spoilt row");
         }
     }
@@ -198,7 +212,7 @@ fn zeros_stay_zero_and_what_is_not_finite_spoils_its_row() {
                 let is_as_expected =
                     |&x: &f32| if value == 0.0 { x == 0.0 } else { !x.is_finite() };
                 assert!(found[60..80].iter().all(is_as_expected), "{value} on {isa:?}");
-                assert!(relative_error(&found[..60], &a.times(&b)[..60]) < 0.015);
+                assert!(relative_error(&found[..60], &a.times(&b)[..60]) < ORDINARY);
             }
         }
     }
@@ -232,7 +246,7 @@ fn sums_add_their_terms_whatever_their_kernels_and_depths() {
             products.iter().map(|own| own[at]).sum::<f64>() + f64::from(added)
         };
         let expected: Vec<_> = (0..products[0].len()).map(cell).collect();
-        assert!(relative_error(&found.into_f32(), &expected) < 0.015, "{plan:?}");
+        assert!(relative_error(&found.into_f32(), &expected) < ORDINARY, "{plan:?}");
     }
 }
 

@@ -1,12 +1,14 @@
 //! Every kernel, on every path that this processor has, against a plain reference.
 
 mod adam;
+mod attention;
 mod cast;
 mod gemm;
 mod int8;
 mod processors;
 mod recipes;
 mod rows;
+mod stored;
 
 use super::cast::Elements;
 use super::fp8_matrix::Fp8Matrix;
@@ -18,7 +20,16 @@ fn quantized(isa: Isa, values: Elements, format: Format) -> Fp8Matrix {
     Fp8Matrix::cast(isa, values, [1, values.len()], format, Scaling::Whole)
 }
 
-fn normal(seed: u64, len: usize) -> Vec<f32> {
+pub(super) fn fastest() -> Isa {
+    Isa::available().pop().unwrap()
+}
+
+/// Whether its int8 kernel sums in 16 bits, for which it rounds more coarsely.
+pub(super) fn has_bounded_codes(isa: Isa) -> bool {
+    super::gemm::Gemm::int8(isa).name() == "int8, AVX2"
+}
+
+pub(super) fn normal(seed: u64, len: usize) -> Vec<f32> {
     (0..len as u64).map(|index| NoiseKey::new(seed).child(index).normal() as f32).collect()
 }
 
@@ -31,11 +42,11 @@ fn wide(seed: u64, len: usize) -> Vec<f32> {
         .collect()
 }
 
-fn on_threads<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
+pub(super) fn on_threads<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
 }
 
-fn relative_error(found: &[f32], expected: &[f64]) -> f64 {
+pub(super) fn relative_error(found: &[f32], expected: &[f64]) -> f64 {
     assert_eq!(found.len(), expected.len());
     let error: f64 = found
         .iter()
@@ -45,7 +56,7 @@ fn relative_error(found: &[f32], expected: &[f64]) -> f64 {
     (error / expected.iter().map(|x| x * x).sum::<f64>().max(1e-300)).sqrt()
 }
 
-fn widened(values: &[f32]) -> Vec<f64> {
+pub(super) fn widened(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
 }
 

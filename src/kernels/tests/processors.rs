@@ -3,6 +3,7 @@
 use bytemuck::cast_slice;
 
 use super::adam::{LAYOUTS, run_on};
+use super::has_bounded_codes;
 use crate::fp8::{Format, Grid, NoiseKey, Scaling};
 use crate::kernels::attention::{Attention, Heads, Reach};
 use crate::kernels::cast::Elements;
@@ -60,9 +61,11 @@ fn optimizer_steps() {
 fn int8_products() {
     let (a, b) = (even(1, 33 * 300), even(2, 70 * 300));
     let (a, b) = (Matrix::new(Elements::F32(&a), 33, 300), Matrix::new(Elements::F32(&b), 300, 70));
-    assert_checksum(0x8A116171, |isa, hasher| {
-        hasher.update(cast_slice(&gemm::multiply(Gemm::int8(isa), a, b.t(), None)));
-    });
+    for isa in Isa::available() {
+        let product = gemm::multiply(Gemm::int8(isa), a, b.t(), None);
+        let expected = if has_bounded_codes(isa) { 0x26B1DD85 } else { 0x634BD9D5 };
+        assert_eq!(crc32fast::hash(cast_slice(&product)), expected, "{isa:?}");
+    }
 }
 
 #[test]

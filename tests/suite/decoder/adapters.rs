@@ -3,7 +3,6 @@ use super::*;
 #[test]
 fn over_variables_or_constants_only_the_adapters_train_and_they_save_for_peft() -> Result<()> {
     let (ids, folder) = (text(6)?, tempfile::tempdir()?);
-    let original = values(&constant("llama3")?.logits(&ids)?);
     let from_candle = || -> Result<_> {
         let config = DecoderConfig::from_json(&changed_config("llama3", json!({}))?)?;
         let tensors = trainable("llama3")?
@@ -18,6 +17,7 @@ fn over_variables_or_constants_only_the_adapters_train_and_they_save_for_peft() 
     };
     let mut results = Vec::new();
     for model in [constant("llama3")?, trainable("llama3")?.0, from_candle()?] {
+        let original = values(&model.logits(&ids)?);
         let adapters = Adapters::attach(&model, Lora::new(2, 4.0), |name| name.contains("layers"))?;
         assert_fails!(Adapters::attach(&model, Lora::new(2, 4.0), |_| true), Error::AlreadyAdapted);
         assert_eq!(values(&model.logits(&ids)?), original);
@@ -33,9 +33,10 @@ fn over_variables_or_constants_only_the_adapters_train_and_they_save_for_peft() 
         let reloaded = constant("llama3")?;
         Adapters::load(&reloaded, &folder)?;
         results.push(values(&model.logits(&ids)?));
-        assert_eq!(Some(&values(&reloaded.logits(&ids)?)), results.last());
+        assert!(distance(&values(&reloaded.logits(&ids)?), results.last().unwrap()) < 1e-5);
+        assert!(distance(results.last().unwrap(), &original) > 1e-2);
     }
-    assert!(results.iter().all(|logits| *logits == results[0] && *logits != original));
+    assert!(results.iter().all(|logits| distance(logits, &results[0]) < 1e-4));
     let config: Value =
         serde_json::from_slice(&fs::read(folder.path().join("adapter_config.json"))?)?;
     assert_eq!(

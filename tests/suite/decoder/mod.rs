@@ -1,8 +1,10 @@
 //! `msamp::models`, on the tiny random models of `scripts/transformers_reference.py`.
 
 mod adapters;
+mod batches;
 mod caches;
 mod files;
+mod lean;
 mod peft;
 mod sampling;
 

@@ -4,7 +4,7 @@
 //! outlier whose partner is zero raises that error and not the output. So a line is summed again if
 //! its expected error is a larger share of its norm than per-tensor FP8 would leave.
 
-use super::{Beside, Rounded};
+use super::{Beside, Rounded, Tolerance};
 use crate::kernels::cast::Elements;
 use crate::kernels::gemm::few_rows::{self, FEW_ROWS};
 use crate::kernels::gemm::matrix::Matrix;
@@ -14,10 +14,6 @@ use crate::kernels::gemm::sums::{ROWS, multiply_strip};
 use crate::kernels::gemm::tile::Tile;
 use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::{Isa, LANES, Simd, each_vector, vectorised};
-
-/// How far single lines may exceed the tolerance, where the lines as a whole keep to it. On a real model, about
-/// one line in a hundred of an FP8 product is that far above its usual error.
-const OUTLIER: f32 = 1.7;
 
 /// Each operand's rounding is uniform over a step, which has a variance of a twelfth.
 const VARIANCE: f32 = 2.0 / 12.0;
@@ -54,7 +50,7 @@ impl<'a> Shares<'a> {
         s: S,
         other: &Self,
         energies: &mut PerLine,
-        tolerance: f32,
+        Tolerance { error: tolerance, slack }: Tolerance,
     ) -> Vec<(usize, f32)> {
         let (factor, zero) =
             (s.splat(other.total * VARIANCE / (tolerance * tolerance)), s.splat(0.0));
@@ -63,10 +59,10 @@ impl<'a> Shares<'a> {
         each_vector!(errors.len(), |at| {
             let error = s.load(self.each, at) * factor / s.load(errors, at);
             s.store(errors, at, error);
-            sum = sum + s.if_less(error, s.splat(OUTLIER * OUTLIER), error, zero);
+            sum = sum + s.if_less(error, s.splat(slack * slack), error, zero);
             largest = s.max(error, largest);
         });
-        let limit = if s.sum(sum) > errors.len() as f32 { 1.0 } else { OUTLIER * OUTLIER };
+        let limit = if s.sum(sum) > errors.len() as f32 { 1.0 } else { slack * slack };
         if s.less_mask(s.splat(limit), largest) == 0 {
             return Vec::new();
         }
@@ -92,7 +88,7 @@ impl<'a> Shares<'a> {
 /// A tile and its operands. Each array has the rows' entry, and then the columns'.
 struct Lines<'a, 'b> {
     isa: Isa,
-    tolerance: f32,
+    tolerance: Tolerance,
     tile: &'a mut Tile<'b>,
     operands: [Matrix<'a>; 2],
     shares: [Shares<'a>; 2],

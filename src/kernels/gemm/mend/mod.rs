@@ -24,6 +24,21 @@ pub(super) enum Beside {
     Row,
 }
 
+/// When the lines of an int8 product are summed again.
+#[derive(Clone, Copy)]
+pub(super) struct Tolerance {
+    /// The relative error of per-tensor FP8 on ordinary data.
+    error: f32,
+    /// How far single lines may exceed that, where the lines as a whole keep to it.
+    slack: f32,
+}
+
+impl Tolerance {
+    pub const FORWARD: Self = Self { error: 0.037, slack: 1.0 };
+    /// Gradients are in E5M2. On a real model, more than one line in a hundred of FP8's exceeds this slack.
+    pub const BACKWARD: Self = Self { error: 0.059, slack: 1.7 };
+}
+
 /// Mends `tile`, the product of `a` and `b`.
 pub(super) fn mend(gemm: Gemm, a: Rounded, b: Rounded, beside: Beside, tile: &mut Tile) {
     match gemm.kernel.rounding() {

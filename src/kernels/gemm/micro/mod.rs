@@ -13,17 +13,13 @@ mod portable;
 
 use super::int8_matrix::stored_codes;
 use super::matrix::Matrix;
-use super::mend::Beside;
+use super::mend::{Beside, Tolerance};
 use super::tile::Tile;
 use crate::kernels::parallel;
 use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::Isa;
 
 pub(super) const PANEL: usize = 16;
-
-/// The error of per-tensor FP8 on ordinary data: with two E4M3 operands, and with a gradient in E5M2.
-const FORWARD_ERROR: f32 = 0.037;
-const BACKWARD_ERROR: f32 = 0.059;
 
 /// The first operand of a product, or the second.
 #[derive(Clone, Copy, PartialEq)]
@@ -103,13 +99,12 @@ pub(crate) struct Gemm {
     pub(super) isa: Isa,
     pub(super) kernel: &'static dyn MicroKernel,
     pub(super) beside: Beside,
-    /// The relative error past which the lines of an int8 product are summed again.
-    pub(super) tolerance: f32,
+    pub(super) tolerance: Tolerance,
 }
 
 impl Gemm {
     fn new(isa: Isa, kernel: &'static dyn MicroKernel) -> Self {
-        Self { isa, kernel, beside: Beside::RowAndColumn, tolerance: FORWARD_ERROR }
+        Self { isa, kernel, beside: Beside::RowAndColumn, tolerance: Tolerance::FORWARD }
     }
 
     /// The one whose only error is that of summing in f32.
@@ -139,7 +134,7 @@ impl Gemm {
 
     /// For a product of backward, in which FP8 has a larger error too.
     pub fn for_gradient(self) -> Self {
-        Self { tolerance: BACKWARD_ERROR, ..self }
+        Self { tolerance: Tolerance::BACKWARD, ..self }
     }
 
     /// Whether its only error is that of summing in f32.
