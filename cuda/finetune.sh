@@ -25,12 +25,12 @@ compare 0.002 --f32
 # In FP8 a last-bit difference can change a code, so two runs drift apart as two seeds do. Sums cut to a
 # tensor core's precision have moved the result by 0.03 of the fall.
 drift=0.1
-compare $drift --dtype f32
-compare $drift --dtype bf16 --recompute --grad-accum 2
+compare $drift --dtype f32 --recipe per-tensor
+compare $drift --dtype bf16 --recompute --grad-accum 2 --recipe per-tensor
 compare $drift --dtype bf16 --recompute --recipe per-row
-compare 0.2 --dtype bf16 --lora-rank 4 --merge
+compare 0.2 --dtype bf16 --lora-rank 4 --merge --recipe per-tensor
 
-expected=$(losses --overwrite --steps 20 --dtype bf16)
+expected=$(losses --overwrite --steps 20 --dtype bf16 --recipe per-tensor)
 halfway=$(losses --overwrite --steps 10 --save-every 10 --device cuda)
 agree "resumed on the CPU" $drift "$expected" "$(losses --resume --steps 20 --device cpu)"
 grep -q '"dtype": *"bf16"' "$work/run/run.json" || { echo "error: the GPU's default, BF16, was not kept" >&2 && exit 1; }

@@ -109,7 +109,7 @@ impl Head<'_> {
         let Matrix { rows: classes, depth: width, .. } = self.weight;
         let product = |x: &[f32], bias: Option<&[f32]>| {
             let input = Matrix::new(Elements::F32(x), targets.len(), width);
-            gemm::multiply(self.gemm.by_row(), input, self.weight, bias)
+            gemm::multiply(self.gemm.for_logits(), input, self.weight, bias)
         };
         if !self.gemm.is_int8() {
             let mut logits = product(x, self.bias);

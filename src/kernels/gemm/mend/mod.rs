@@ -35,6 +35,8 @@ pub(super) struct Tolerance {
 
 impl Tolerance {
     pub const FORWARD: Self = Self { error: 0.037, slack: 1.0 };
+    /// A head checks its predictions itself.
+    pub const LOGITS: Self = Self { slack: 1.7, ..Self::FORWARD };
     /// Gradients are in E5M2. On a real model, more than one line in a hundred of FP8's exceeds this slack.
     pub const BACKWARD: Self = Self { error: 0.059, slack: 1.7 };
 }

@@ -132,6 +132,11 @@ impl Gemm {
         Self { beside: Beside::Row, ..self }
     }
 
+    /// For a head's logits, the likeliest of which are summed again in any case.
+    pub fn for_logits(self) -> Self {
+        Self { tolerance: Tolerance::LOGITS, ..self.by_row() }
+    }
+
     /// For a product of backward, in which FP8 has a larger error too.
     pub fn for_gradient(self) -> Self {
         Self { tolerance: Tolerance::BACKWARD, ..self }
