@@ -35,3 +35,7 @@ halfway=$(losses --overwrite --steps 10 --save-every 10 --device cuda)
 agree "resumed on the CPU" $drift "$expected" "$(losses --resume --steps 20 --device cpu)"
 grep -q '"dtype": *"bf16"' "$work/run/run.json" || { echo "error: the GPU's default, BF16, was not kept" >&2 && exit 1; }
 if agree "half the steps, which must differ" $drift "$expected" "$halfway"; then exit 1; fi
+
+# A run that chose int8 for the CPU goes on in FP8.
+losses --overwrite --steps 10 --save-every 10 --dtype bf16 > /dev/null
+agree "resumed on the GPU" $drift "$expected" "$(losses --resume --steps 20 --device cuda)"

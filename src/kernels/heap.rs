@@ -28,19 +28,26 @@ pub(crate) fn prepare(len: usize) {
     // SAFETY: growing the heap by nothing only reads where it ends.
     let end = unsafe { libc::sbrk(0) }.cast::<u8>();
     let before = ADVISED.swap(end.addr(), Ordering::Relaxed);
-    if before == 0 {
+    if before == 0 && !is_tuned_by_the_user() {
         // SAFETY: these only set limits, under the allocator's own lock.
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, OWN_MAPPING as libc::c_int);
             libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
             libc::mallopt(libc::M_TOP_PAD, GROWTH);
         }
-    } else if end.addr() > before {
+    } else if before != 0 && end.addr() > before {
         advise(
             end.with_addr(before / HUGE_PAGE * HUGE_PAGE),
             end.addr() - before / HUGE_PAGE * HUGE_PAGE,
         );
     }
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn is_tuned_by_the_user() -> bool {
+    let variables = ["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_"];
+    variables.into_iter().any(|name| std::env::var_os(name).is_some())
+        || std::env::var("GLIBC_TUNABLES").is_ok_and(|all| all.contains("glibc.malloc."))
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]

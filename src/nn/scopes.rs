@@ -135,7 +135,7 @@ pub(super) fn fetch_weight(
     let weight = fetch(vb.to_dtype(stored.unwrap_or(vb.dtype())))?;
     let stays_whole = role == Role::Table || modes::current().fp8_constants.is_none();
     if stays_whole && let Some(compact) = compacted(&weight)? {
-        Origin::note_replacement(weight.id(), compact.id());
+        Origin::note_compacted(weight.id(), compact.id());
         let slot = Slot::join_as(&compact, role, Some(vb.dtype()));
         return Ok((compact, Some(slot)));
     }

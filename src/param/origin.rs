@@ -27,6 +27,8 @@ pub(crate) struct Given {
     pub kind: Kind,
     /// That of the model, which a weight under `weights_in_f16` does not have.
     pub dtype: DType,
+    /// Whether it is held in 16 bits, which have exactly its values in `dtype`.
+    pub is_compact: bool,
     pub device: Device,
     /// Those of the layers that were built from it.
     pub slots: Vec<Weak<Slot>>,
@@ -52,11 +54,11 @@ impl Origin {
         attached::set(id, self);
     }
 
-    /// Notes that the tensor `new` takes the place of `old`, if that came from files.
-    pub fn note_replacement(old: TensorId, new: TensorId) {
+    /// Notes that the tensor `new` holds the values of `old` in fewer bits, if that came from files.
+    pub fn note_compacted(old: TensorId, new: TensorId) {
         let Some(origin) = attached::find::<Self>(old) else { return };
         let given = lock(&origin.given).remove(&old);
-        given.into_iter().for_each(|given| origin.note(new, given));
+        given.into_iter().for_each(|given| origin.note(new, Given { is_compact: true, ..given }));
     }
 
     /// Notes that `slot` stands for the tensor `id`, if that came from files.

@@ -98,7 +98,11 @@ impl Part {
             return Ok(self.stored_original_of(&variable)?.unwrap_or_else(|| variable.detach()));
         }
         let is_read = self.given.as_ref().is_none_or(|given| given.kind != Kind::Unread);
-        match (self.in_memory(), self.stored_constant(), &self.slot) {
+        let in_memory = match (self.in_memory(), &self.given) {
+            (Some(tensor), Some(given)) if given.is_compact => Some(tensor.to_dtype(given.dtype)?),
+            (tensor, _) => tensor,
+        };
+        match (in_memory, self.stored_constant(), &self.slot) {
             (Some(tensor), Some(stored), _)
                 if is_read && holds(tensor.dtype(), stored.dtype()?) =>
             {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use clap::ArgMatches;
+use msamp::Recipe;
 use serde_json::{Value, json};
 
 use super::args::{Decay, Settings, is_given};
@@ -39,11 +40,15 @@ impl Run {
         let (now, mut merged) =
             (serde_json::to_value(settings)?, serde_json::to_value(&self.settings)?);
         merged["schedule"] = json!(self.settings.decay());
+        let must_leave_int8 = self.chosen.recipe
+            && self.settings.recipe()? == Recipe::Int8
+            && settings.device != "cpu";
+        let is_free = |field: &str| FREE.contains(&field) || (field == "recipe" && must_leave_int8);
         for (field, value) in now.as_object().into_iter().flatten() {
             if is_given(given, field) && *value != merged[field] {
                 let flag = field.replace('_', "-");
                 match &merged[field] {
-                    _ if FREE.contains(&field.as_str()) => merged[field] = value.clone(),
+                    _ if is_free(field) => merged[field] = value.clone(),
                     Value::Null => bail!("the run to resume was begun without --{flag}"),
                     saved => bail!("the run to resume has --{flag} {saved}, not {value}"),
                 }

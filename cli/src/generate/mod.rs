@@ -20,6 +20,9 @@ use super::vocabulary::Vocabulary;
 
 const MAX_TOKENS: usize = 512;
 
+/// Between the seeds of two prompts of a file. It is so large that runs with nearby seeds share no draws.
+const SEED_STRIDE: u64 = 0x9E37_79B9_7F4A_7C15;
+
 /// Answers a prompt or a file of prompts, or chats, with one turn on each line of the input
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -215,7 +218,7 @@ impl Args {
         for (index, prompt) in (0..).zip(&mut prompts) {
             let request =
                 request(prompt).with_context(|| format!("{}:{}", path.display(), prompt.line))?;
-            requests.push(request.seed(seed.wrapping_add(index)));
+            requests.push(request.seed(seed.wrapping_add(SEED_STRIDE.wrapping_mul(index))));
         }
         Ok((prompts, requests))
     }

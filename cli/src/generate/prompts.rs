@@ -33,17 +33,18 @@ impl Prompt {
         let find =
             |name| entries(record).find(|(key, value)| is_key(key, name) && is_filled(value));
         let find = |name| find(name).map(|(_, value)| value);
-        let mut prompt = match (find("prompt"), find("messages")) {
-            (Some(text), _) if text.as_str().is_some() || text.is_integer() => {
-                Self::of_text(line, &text.to_string())
-            }
-            (Some(messages), _) if messages.kind() == ValueKind::Seq => {
-                Self::of_messages(line, messages)?
-            }
-            (Some(_), _) => bail!("`prompt` must be a string, or a list of messages"),
-            (None, Some(messages)) => Self::of_messages(line, messages)?,
-            (None, None) => bail!("a record needs a `prompt` or `messages` that are not empty"),
-        };
+        // Where a record has both, `finetune` learns its messages.
+        let given = find("messages").or_else(|| find("prompt"));
+        let mut prompt =
+            match given.context("a record needs a `prompt` or `messages` that are not empty")? {
+                messages if messages.kind() == ValueKind::Seq || find("messages").is_some() => {
+                    Self::of_messages(line, messages)?
+                }
+                text if text.as_str().is_some() || text.is_integer() => {
+                    Self::of_text(line, &text.to_string())
+                }
+                _ => bail!("`prompt` must be a string, or a list of messages"),
+            };
         if let Some(system) = find("system") {
             let system = system.as_str().context("`system` must be a string")?;
             ensure!(!prompt.has_system(), "the record has both `system` and a system message");
@@ -121,8 +122,10 @@ pub fn read(path: &Path) -> Result<Vec<Prompt>> {
         Contents::Records { records, .. } => {
             let prompt = |record: Result<input::Record>| {
                 let record = record?;
-                let prompt =
-                    record.fields().and_then(|fields| Prompt::of_record(record.line, &fields));
+                let prompt = record.value().and_then(|value| match value.as_str() {
+                    Some(text) if !text.trim().is_empty() => Ok(Prompt::of_text(record.line, text)),
+                    _ => Prompt::of_record(record.line, &value),
+                });
                 prompt.context(record.line)
             };
             records.map(prompt).collect::<Result<_>>().map_err(in_file)?

@@ -60,13 +60,17 @@ impl Record {
         Self { line, bytes: 0, body: Body::Bad(cause.into()) }
     }
 
+    pub fn value(&self) -> Result<Value> {
+        match &self.body {
+            Body::Json(source) => parse_json(source),
+            Body::Fields(fields) => Ok(fields.clone()),
+            Body::Bad(cause) => bail!("{cause}"),
+        }
+    }
+
     /// A map, which keeps the order of its keys.
     pub fn fields(&self) -> Result<Value> {
-        let fields = match &self.body {
-            Body::Json(source) => parse_json(source)?,
-            Body::Fields(fields) => fields.clone(),
-            Body::Bad(cause) => bail!("{cause}"),
-        };
+        let fields = self.value()?;
         ensure!(fields.kind() == ValueKind::Map, "a record must be a JSON object");
         Ok(fields)
     }

@@ -54,7 +54,8 @@ fn each_prompt_draws_by_a_seed_of_its_own_at_any_batch_size() {
     let found = answers(&place, "--prompts a.txt --seed 5");
     assert!(found[0] != found[1] && found[1] != found[2]);
     assert_eq!(found, answers(&place, "--prompts a.txt --seed 5 --batch-size 2"));
-    assert_eq!(shown(&found[2]), printed(&place, "--seed 7", Some("Hi")));
+    assert_eq!(shown(&found[0]), printed(&place, "--seed 5", Some("Hi")));
+    assert!(answers(&place, "--prompts a.txt --seed 6").iter().all(|own| !found.contains(own)));
 }
 
 #[test]
@@ -62,10 +63,11 @@ fn every_form_of_the_file_gives_the_same_answers() {
     let place = Place::new();
     place.write("a.txt", PROMPTS.join("\n"));
     let expected = answers(&place, "--prompts a.txt");
-    let chat = |prompt| json!({ "messages": [turn("user", prompt), turn("assistant", "The expected answer")] });
+    let chat = |prompt| json!({ "prompt": "Other", "messages": [turn("user", prompt), turn("assistant", "The expected answer")] });
     for (name, contents) in [
         ("b.txt", format!("\u{FEFF}{}\r\n\r\n", PROMPTS.join("\r\n \r\n"))),
         ("c.jsonl", lines(PROMPTS.map(|prompt| json!({ "id": 1, "prompt": prompt })))),
+        ("strings.json", json!(PROMPTS).to_string()),
         ("d.jsonl", lines(PROMPTS.map(chat))),
         (
             "e.json",

@@ -131,7 +131,6 @@ impl Vector<LANES> for Avx2 {
         fn bits(self, x: Floats) -> Words { Words(_mm256_castps_si256(x.0)) }
         fn with_bits(self, x: Words) -> Floats { Floats(_mm256_castsi256_ps(x.0)) }
         fn int_to_float(self, x: Words) -> Floats { Floats(_mm256_cvtepi32_ps(x.0)) }
-        fn round_to_int(self, x: Floats) -> Words { Words(_mm256_cvtps_epi32(x.0)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
             Floats(_mm256_fmadd_ps(a.0, b.0, c.0))
         }

@@ -127,7 +127,6 @@ impl Vector<N> for Avx512 {
         fn bits(self, x: Floats) -> Words { Words(_mm512_castps_si512(x.0)) }
         fn with_bits(self, x: Words) -> Floats { Floats(_mm512_castsi512_ps(x.0)) }
         fn int_to_float(self, x: Words) -> Floats { Floats(_mm512_cvtepi32_ps(x.0)) }
-        fn round_to_int(self, x: Floats) -> Words { Words(_mm512_cvtps_epi32(x.0)) }
         fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
             Floats(_mm512_fmadd_ps(a.0, b.0, c.0))
         }

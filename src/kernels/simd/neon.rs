@@ -157,7 +157,6 @@ impl Vector<LANES> for Neon {
     }
 
     intrinsics! {
-        fn round_to_int(self, x: Floats) -> Words { Words(halves!(x => cast(vcvtnq_s32_f32(x)))) }
         fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
             // Interleaving row `i` with row `i + 4` rotates the bits of each value's position by one,
             // so three rounds swap its row and column.

@@ -78,10 +78,6 @@ impl Vector<LANES> for Portable {
         x.0
     }
     #[inline(always)]
-    fn round_to_int(self, x: Self::F) -> Self::U {
-        Lanes(x.0.map(|x| x.round_ties_even() as i32 as u32))
-    }
-    #[inline(always)]
     fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [[u8; LANES]; 4] {
         from_fn(|v| from_fn(|i| x[v].0[i] as u8 | u8::from(signs[v].0[i].is_sign_negative()) << 7))
     }

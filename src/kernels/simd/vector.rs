@@ -51,8 +51,6 @@ pub(crate) trait Vector<const N: usize>: Copy {
 
     fn to_floats(self, x: Self::F) -> [f32; N];
     fn to_words(self, x: Self::U) -> [u32; N];
-    /// To the nearest `i32`, ties to even. Lanes must be in its range.
-    fn round_to_int(self, x: Self::F) -> Self::U;
     /// Four vectors of values below 2^7 as bytes, each with the sign bit of its lane of `signs`.
     fn to_signed_bytes(self, x: [Self::U; 4], signs: [Self::F; 4]) -> [[u8; N]; 4];
 

@@ -169,7 +169,7 @@ impl Frame {
     fn input_norm(
         &self,
         backend: &dyn Backend,
-        x: &Tensor,
+        [x, weight]: [&Tensor; 2],
         dtype: DType,
         operands: &mut Operands,
     ) -> Result<(LazyMatrix, NormBackward, [Option<Place>; 2])> {
@@ -182,7 +182,7 @@ impl Frame {
             };
             return Ok((x.clone().into(), Box::new(backward), [None, None]));
         }
-        let (weight, bias) = (&self.norm.gain()?, self.norm.bias());
+        let bias = self.norm.bias();
         let bias = bias.as_ref();
         let places = [operands.add(weight), bias.and_then(|own| operands.add(own))];
         let call = NormCall {
@@ -208,8 +208,10 @@ impl Frame {
     ) -> candle_core::Result<Tensor> {
         let (mut operands, reuse) = (Operands::default(), Reuse::begin());
         let (place, [rows, _]) = (operands.add(x), matrix_dims(x));
-        let mut run =
-            |x: &Tensor| self.run_rows(x, place.is_some(), gains, &mut core, &mut operands);
+        let norm_gain = self.norm.gain()?;
+        let mut run = |x: &Tensor| {
+            self.run_rows([x, &norm_gain], place.is_some(), gains, &mut core, &mut operands)
+        };
         let (y, backward) = if self.is_by_rows && rows > CHUNK_ROWS && self.is_lean() {
             in_chunks(x, run)?
         } else {
@@ -217,8 +219,7 @@ impl Frame {
         };
         let y = operands.attach(name, (y, x.dims()), move |dy, gradients| {
             let _ = &reuse;
-            backward(dy, gradients)?.into_iter().for_each(|dx| gradients.set(place, dx));
-            Ok(())
+            backward(dy, gradients)?.map_or(Ok(()), |dx| gradients.add(place, dx))
         })?;
         let y = self.layers().try_fold(y, |y, layer| layer.sources.guard("Linear", y))?;
         if self.output_norm.is_none() { Ok(y) } else { self.joined(x, y) }
@@ -227,7 +228,7 @@ impl Frame {
     /// The node's value for the rows of `x`. All other tensors that need a gradient join `operands`.
     fn run_rows(
         &self,
-        x: &Tensor,
+        [x, norm_gain]: [&Tensor; 2],
         tracks_input: bool,
         gains: &[Tensor],
         core: &mut impl Core,
@@ -235,7 +236,7 @@ impl Frame {
     ) -> Result<(Storage, RowsBackward)> {
         let (backend, (inputs, output), dtype) =
             (backend::of(x.device())?, self.parts(), self.inner_dtype());
-        let (normed, norm, places) = self.input_norm(backend, x, dtype, operands)?;
+        let (normed, norm, places) = self.input_norm(backend, [x, norm_gain], dtype, operands)?;
         let gains: Vec<_> = gains.iter().filter_map(|gain| operands.add(gain)).collect();
 
         let is_tracked = tracks_input || places.iter().any(Option::is_some);
@@ -262,7 +263,7 @@ impl Frame {
             let mut d_inputs = core(&d_mixed)?;
             drop(d_mixed);
             for (&place, gradient) in gains.iter().zip(d_inputs.split_off(input_count)) {
-                gradients.set(Some(place), gradient.values()?);
+                gradients.add(Some(place), gradient.values()?)?;
             }
             let Some(d_normed) = first.backward(d_inputs, DType::F32, gradients)? else {
                 return Ok(None);
@@ -271,7 +272,7 @@ impl Frame {
                 norm(&d_normed, (adds_input && tracks_input).then_some(dy))?.into_iter();
             let dx = of_norm.next().flatten().filter(|_| tracks_input);
             for (place, gradient) in places.into_iter().zip(of_norm) {
-                gradient.into_iter().for_each(|gradient| gradients.set(place, gradient));
+                gradient.map_or(Ok(()), |gradient| gradients.add(place, gradient))?;
             }
             Ok(dx)
         };

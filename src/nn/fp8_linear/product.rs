@@ -75,7 +75,7 @@ impl Product {
             let mut dy = Shared::new(dy.clone(), Operand::OutputGradient);
             if let Some(Term { a, b, .. }) = self.backward(&mut dy, gradients)? {
                 let dx = self.backend.multiply(&a, &b, self.output(dtype))?;
-                gradients.set(input, untracked(dx, &input_dims));
+                gradients.add(input, untracked(dx, &input_dims))?;
             }
             Ok(())
         })
@@ -135,7 +135,7 @@ impl Product {
             self.weight_gradient(dy_t, saved, gradients)?;
         }
         if let Some((place, dtype)) = self.bias {
-            gradients.set(Some(place), self.backend.column_sums(&dy.matrix.values()?, dtype)?);
+            gradients.add(Some(place), self.backend.column_sums(&dy.matrix.values()?, dtype)?)?;
         }
         let (Some(a), Some(saved)) = (plain, &self.for_input) else { return Ok(None) };
         Ok(Some(Term { a, b: self.transposed_weight(saved)?, arithmetic: self.arithmetic() }))
@@ -200,7 +200,7 @@ impl Product {
     ) -> Result<()> {
         if let Some((weight, place)) = &saved.dense {
             let dense = self.backend.multiply(dy_t, &saved.input_t, self.output(weight.dtype()))?;
-            gradients.set(Some(*place), untracked(dense, weight.dims()));
+            gradients.add(Some(*place), untracked(dense, weight.dims()))?;
             return Ok(());
         }
         gradients.of_weights.push(WeightProduct {

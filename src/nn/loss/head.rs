@@ -19,7 +19,8 @@ use crate::param::{Fp8Mode, Piece, Route, Slot, carrier};
 /// No operand is cast to FP8, on any device. After `initialize`, a head of a million weights or more
 /// multiplies in BF16 on a GPU, with F32 logits. On the CPU it multiplies in int8 where that is faster,
 /// as any head does under [`Recipe::Int8`](crate::Recipe::Int8), and the logits of the target and the
-/// likely classes are then summed again in f32.
+/// likely classes are then summed again in f32. Its backward then takes an unbiased sample of the tiny
+/// probabilities, unless the predictions are flat.
 ///
 /// A head from [`weights_in_f16`](crate::nn::weights_in_f16), or under `step_in_backward`, never has a
 /// whole low-bit gradient in f32: chunks of rows are summed in block-scaled F16.

@@ -40,9 +40,10 @@ impl Builder {
 
     fn noted(&self, name: &str, kind: Kind, tensor: Tensor) -> Tensor {
         let (name, dtype, device) = (name.to_owned(), self.model_dtype, tensor.device().clone());
-        self.source
-            .origin
-            .note(tensor.id(), Given { name, kind, dtype, device, slots: Vec::new() });
+        self.source.origin.note(
+            tensor.id(),
+            Given { name, kind, dtype, is_compact: false, device, slots: Vec::new() },
+        );
         tensor
     }
 }

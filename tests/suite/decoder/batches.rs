@@ -163,3 +163,18 @@ fn constants_that_16_bits_hold_exactly_give_the_same_model() -> Result<()> {
     assert_close(&compact?, &whole?, 1e-4);
     Ok(())
 }
+
+#[test]
+fn such_constants_are_exported_from_memory() -> Result<()> {
+    let [halves, folder, out] = [(); 3].map(|()| tempfile::tempdir().unwrap());
+    constant("llama")?.export(&halves, ExportFormat::Bf16)?;
+    Decoder::load(&halves, Some(&VarMap::new()), DType::F32, CPU)?
+        .export(&folder, ExportFormat::F32)?;
+    let (model, file) =
+        (Decoder::load(&folder, None, DType::F32, CPU)?, folder.path().join("model.safetensors"));
+    let expected = fs::read(&file)?;
+    fs::write(&file, "overwritten")?;
+    model.export(&out, ExportFormat::F32)?;
+    assert!(fs::read(out.path().join("model.safetensors"))? == expected);
+    Ok(())
+}

@@ -86,3 +86,18 @@ fn a_base_that_is_frozen_as_int8_is_closer_to_f32_than_one_in_fp8_and_trains() -
     assert!(scalar(&loss(&model, 44)?) < 0.9 * before);
     Ok(())
 }
+
+#[test]
+fn the_gradient_of_a_16_bit_bias_is_summed_over_the_chunks_in_f32() -> Result<()> {
+    const ROWS: usize = 100 * 1024;
+    let varmap = VarMap::new();
+    let vb = nn::seeded_var_builder(&varmap, 0, DType::BF16, CPU);
+    let [up, down] = ["up", "down"].map(|name| nn::linear(16, 16, vb.pp(name)).unwrap());
+    let mlp = nn::Mlp::new(nn::rms_norm(16, 1e-5, vb.pp("norm"))?, up, down, nn::Activation::Relu)?;
+    let optimizer = initialize_with(&varmap, None, int8())?.1;
+    let y = mlp.forward(&normal(1, &[ROWS, 16]).to_dtype(DType::BF16)?)?;
+    // Each chunk gives 1,080, which a sum of 16 bits would round the same way many times.
+    let grads = msamp::backward(&(y.to_dtype(DType::F32)?.sum_all()? * (135.0 / 128.0))?)?;
+    assert_near(&optimizer.gradient("down.bias", &grads)?.unwrap(), &[108_000.0; 16], 0.004);
+    Ok(())
+}

@@ -204,7 +204,7 @@ fn store(out: &mut [f32; 4], sum: int32x4_t, factors: [f32; 4], row_factor: f32,
 
 /// Adds to `sum`, a square of two by two, the product of two rows of eight codes with two others.
 #[inline]
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 fn smmla(sum: &mut int32x4_t, a: int8x16_t, b: int8x16_t) {
     // SAFETY: it touches only these registers, and this function needs the extension.
     unsafe {
@@ -219,7 +219,7 @@ fn smmla(sum: &mut int32x4_t, a: int8x16_t, b: int8x16_t) {
 }
 
 /// Multiplies one half of the rows of `a` by one half of those of `b`.
-#[target_feature(enable = "i8mm")]
+#[target_feature(enable = "neon,i8mm")]
 fn matrix_rows(a: &[Line], b: &[Line], [top, left]: [usize; 2], corner: &mut Tile, add: bool) {
     let [a_codes, b_codes]: [&[[Quads; 2]]; 2] =
         [cast_slice(&a[rotated::HEADER..]), cast_slice(&b[rotated::HEADER..])];

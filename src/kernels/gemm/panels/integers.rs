@@ -15,7 +15,7 @@ use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
 use crate::kernels::memory::prefetch_ahead;
 use crate::kernels::round::decode_finite;
-use crate::kernels::simd::{Avx2, Vector, enabled};
+use crate::kernels::simd::{Avx2, SHIFTER, Vector, enabled};
 
 pub(crate) const SLAB: usize = 256;
 
@@ -158,8 +158,16 @@ fn to_integers<const N: usize, const SIDES: usize, S: Vector<N>>(
     let lines: &mut [[[u32; N]; SIDES]] = cast_slice_mut(lines);
     for ([even, odd], line) in pairs.iter().zip(lines) {
         for side in 0..SIDES {
-            let even = s.round_to_int(decode_finite(s, format, even[side]) * scales[side]);
-            let odd = s.round_to_int(decode_finite(s, format, odd[side]) * scales[side]);
+            let even = s.bits(s.mul_add(
+                decode_finite(s, format, even[side]),
+                scales[side],
+                s.splat(SHIFTER),
+            ));
+            let odd = s.bits(s.mul_add(
+                decode_finite(s, format, odd[side]),
+                scales[side],
+                s.splat(SHIFTER),
+            ));
             line[side] = s.to_words((even & s.splat_word(0xFFFF)) | (odd << 16));
         }
     }

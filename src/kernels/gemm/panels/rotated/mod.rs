@@ -38,7 +38,10 @@ type Sides = [[u32; LANES]; 2];
 
 /// What a word's four bytes hold.
 #[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 needs them all"))]
+#[cfg_attr(
+    not(any(test, target_arch = "x86_64")),
+    expect(dead_code, reason = "only x86 needs them all")
+)]
 pub(crate) enum Codes {
     /// Values within 127.
     Signed,
