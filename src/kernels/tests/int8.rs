@@ -153,9 +153,12 @@ fn beside_outliers_no_row_or_column_is_much_worse_than_in_fp8() {
             };
             let limits = errors(&in_fp8).map(|error| 1.25 * error);
             let (a, b) = (a.matrix(seed % 2 == 1), b.matrix(case % 2 == 1));
-            let turned = both_ways(fastest(), b, a)
-                .map(|own| (0..m * n).map(|at| own[at % n * m + at / n]).collect());
-            for found in both_ways(fastest(), a, b).into_iter().chain(turned) {
+            let products = |isa| {
+                let turned =
+                    |own: Vec<f32>| (0..m * n).map(|at| own[at % n * m + at / n]).collect();
+                both_ways(isa, a, b).into_iter().chain(both_ways(isa, b, a).map(turned))
+            };
+            for found in Isa::available().into_iter().flat_map(products) {
                 let found = errors(&found);
                 assert!(
                     found[0] <= limits[0] && found[1] <= limits[1],

@@ -50,8 +50,10 @@ impl<'a> Shares<'a> {
         s: S,
         other: &Self,
         energies: &mut PerLine,
-        Tolerance { error: tolerance, slack }: Tolerance,
+        Tolerance { error, slack }: Tolerance,
     ) -> Vec<(usize, f32)> {
+        // Noise that comes from one output does not average out, and may well be twice what is expected.
+        let tolerance = error * (1.0 - 0.4 / other.total.max(1.0));
         let (factor, zero) =
             (s.splat(other.total * VARIANCE / (tolerance * tolerance)), s.splat(0.0));
         // Each line's squared error, with the tolerance's as one.
