@@ -70,10 +70,10 @@ fn the_best_weights_are_kept_and_scoring_leaves_the_run_as_it_was() {
     let printed = place.train(&format!("{flags} --eval-every 4 --save-every 30"));
     assert!(place.bytes(MODEL) == plain);
     // Two held-out points are dots. More are a line, and so is their legend.
-    assert_eq!(
-        place.text("out/loss.svg").matches("<polyline").count(),
-        plot.matches("<polyline").count() + 2
-    );
+    let held_out_lines = |svg: &str| {
+        svg.lines().filter(|own| own.contains("<polyline") && own.contains("#D55E00")).count()
+    };
+    assert_eq!(held_out_lines(&place.text("out/loss.svg")), held_out_lines(&plot) + 2);
 
     let losses = place.metric(METRICS, "held_out_loss");
     let lowest = losses.iter().copied().min_by(f64::total_cmp).unwrap();
