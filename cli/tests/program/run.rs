@@ -64,7 +64,7 @@ fn the_best_weights_are_kept_and_scoring_leaves_the_run_as_it_was() {
     let place = place();
     place.write("other.txt", "The lamp was lit at dusk, and the keeper slept. ".repeat(20));
     let flags =
-        "--data a.jsonl --eval-data other.txt --steps 30 --lr 0.03 --warmup 0 --schedule constant";
+        "--data a.jsonl --eval-data other.txt --steps 30 --lr 0.01 --warmup 0 --schedule constant";
     place.train(flags);
     let (plain, plot) = (place.bytes(MODEL), place.text("out/loss.svg"));
     let printed = place.train(&format!("{flags} --eval-every 4 --save-every 30"));
