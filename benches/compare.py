@@ -82,9 +82,9 @@ class Sections:
     @cached_property
     def precisions(self) -> list[str]:
         """PyTorch's that could be its fastest. Without instructions for BF16, a step in that takes minutes."""
-        times = {kind: run([*self.peer, "linear", kind])["512x576x1536"] for kind in ("f32", "bf16")}
-        print(f"A Linear takes PyTorch {times['bf16'] / times['f32']:.1f} times as long in BF16 as in f32.\n")
-        return ["f32", "autocast"] if times["bf16"] < 3 * times["f32"] else ["f32"]
+        ratio = run([*OWN_PEER, "bf16_cost"])["ratio"]
+        print(f"A Linear takes PyTorch {ratio:.1f} times as long in BF16 as in f32.\n")
+        return ["f32", "autocast"] if ratio < 3 else ["f32"]
 
     def beside_pytorch(self, shape: str, ours: dict[str, str], model: str = MODEL, is_lora: bool = False) -> dict[str, Figures]:
         """Prints the steps of one shape, BATCHxTOKENS, against the faster of PyTorch's f32 and autocast."""

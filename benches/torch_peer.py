@@ -3,6 +3,7 @@
 
     torch_peer.py optimizer
     torch_peer.py linear [f32|bf16]
+    torch_peer.py bf16_cost
     torch_peer.py finetune [MODEL [f32|autocast|bf16[+lora] [BATCHxTOKENS]]]
     torch_peer.py generate MODEL
     torch_peer.py shorten MODEL BLOCKS FOLDER
@@ -34,6 +35,11 @@ def time_linear(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> flo
 def linear(precision: str = "f32") -> dict[str, float]:
     shapes = ["512x576x1536", "1024x2048x2048", "16x4096x4096"]
     return {shape: 1e3 * time_linear(*map(int, shape.split("x")), DTYPES[precision]) for shape in shapes}
+
+
+def bf16_cost() -> dict[str, float]:
+    """The time of one small layer in BF16, with that in f32 as one."""
+    return {"ratio": time_linear(512, 576, 1536, torch.bfloat16) / time_linear(512, 576, 1536, torch.float32)}
 
 
 def optimizer() -> dict[str, float]:
@@ -98,5 +104,5 @@ def shorten(name: str, blocks: str, folder: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Callable[..., dict[str, float]]] = {job.__name__: job for job in (linear, optimizer, finetune, generate, shorten)}
+    jobs: dict[str, Callable[..., dict[str, float]]] = {job.__name__: job for job in (linear, bf16_cost, optimizer, finetune, generate, shorten)}
     print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))
