@@ -200,13 +200,13 @@ class Sections:
         table(["`finetune`", "Peak MiB"], [[f"`{flags}`", f"{row['mib']:.0f}"] for flags, row in found.items()])
 
     def layer(self) -> None:
+        peers = {f"PyTorch {kind}": [*self.peer, "linear", kind.lower()] for kind in ["f32", "BF16"][:len(self.precisions)]}
         found = measure({"ours": self.speed("linear"), "int8": self.speed("linear --recipe int8"), "exact": self.speed("linear --exact"),
-                         "f32": [*self.peer, "linear", "f32"], "bf16": [*self.peer, "linear", "bf16"],
-                         "step": self.speed("optimizer"), "torch step": [*self.peer, "optimizer"]}, 2 * self.rounds - 1)
-        shapes, step, torch_step = [key for key in found["f32"] if key != "mib"], found.pop("step"), found.pop("torch step")
-        table(["Work", "Per tensor", "int8", "Exact GEMM", "PyTorch f32", "PyTorch BF16"], [
+                         **peers, "step": self.speed("optimizer"), "torch step": [*self.peer, "optimizer"]}, 2 * self.rounds - 1)
+        shapes, step, torch_step = [key for key in found["ours"] if key != "mib"], found.pop("step"), found.pop("torch step")
+        table(["Work", "Per tensor", "int8", "Exact GEMM", *peers], [
             *([f"Linear, {shape}, ms", *(f"{row[shape]:.1f}" for row in found.values())] for shape in shapes),
-            ["O2 step, ns a parameter", f"{step['ns_per_param']:.2f}", "", "", f"{torch_step['ns_per_param']:.2f}", ""]])
+            ["O2 step, ns a parameter", f"{step['ns_per_param']:.2f}", "", "", f"{torch_step['ns_per_param']:.2f}", *[""] * (len(peers) - 1)]])
 
     def pairs(self, job: str, header: list[str]) -> None:
         found = measure({job: self.speed(job)}, 2 * self.rounds - 1)[job]
