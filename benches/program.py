@@ -36,7 +36,7 @@ def packing(program: str, work: Path, rounds: int) -> None:
             "Chats of 20 to 350 tokens": f"--data {work}/chats.jsonl --chat-template chatml --seq-len 352"}
 
     def speed(flags: str) -> float:
-        command = [program, "finetune", "--output", str(work / "out"), "--overwrite", "--steps", "12", "--sample-tokens", "0", *flags.split()]
+        command = [program, "finetune", "--output", str(work / "out"), "--overwrite", "--steps", "12", "--sample-tokens", "0", "--recipe", "per-tensor", *flags.split()]
         held_out = ["--eval-data", str(work / "few.jsonl")]
         log = subprocess.run(command + held_out, capture_output=True, text=True, check=True).stderr
         return float(re.findall(r"(\d+) tokens/s", log)[-1])

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-for flags in "--f32" "--factored" "--factored --beta1 0" "--factored --beta1 0 --step-in-backward"; do
+for flags in "--f32" "--recipe per-tensor --factored"{""," --beta1 0"," --beta1 0 --step-in-backward"}; do
     for seed in 0 1; do
         # shellcheck disable=SC2086
         ${FINETUNE:-cargo run --quiet --release -- finetune} --model HuggingFaceTB/SmolLM2-135M --data "$text" \

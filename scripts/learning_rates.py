@@ -42,7 +42,7 @@ class Sweep:
             with tempfile.TemporaryDirectory() as work:
                 Path(work, "train.txt").write_text(self.text[:-8000])
                 Path(work, "test.txt").write_text(self.text[-8000:])
-                job = "finetune --data train.txt --eval-data test.txt --steps 24 --sample-tokens 0"
+                job = "finetune --data train.txt --eval-data test.txt --steps 24 --sample-tokens 0 --recipe per-tensor"
                 run = subprocess.run([self.program, *job.split(), *flags.split()], cwd=work, capture_output=True, text=True, check=True)
                 rate = json.loads(Path(work, "finetune-output/run.json").read_text())["settings"]["lr"]
             after, before = re.findall(r"loss after: (\S+) \(before: (\S+)\)", run.stdout)[0]
