@@ -46,14 +46,16 @@ impl Layers {
         self.0.into_iter().filter_map(named).collect()
     }
 
-    /// It fails on a recipe that this release does not know, or that a layer's device lacks.
+    /// It fails on a recipe that this release does not know, or that a layer would take and its device lacks.
     pub fn differences(self, recipes: &BTreeMap<String, String>) -> Result<Vec<Difference>> {
         let mut differences = Vec::new();
         for (name, slot) in self.0 {
             let saved = recipes.get(&name).map_or(Ok(Recipe::default()), |text| text.parse())?;
-            if slot.mode().is_some_and(|mode| mode.recipe != saved) {
-                let arithmetic = Fp8Mode::new(false, Some(saved)).arithmetic();
-                backend::of(&slot.device)?.gemm_name(&slot.device, arithmetic)?;
+            if let Some(mode) = slot.mode().filter(|mode| mode.recipe != saved) {
+                if mode.accepts(saved) {
+                    let arithmetic = Fp8Mode::new(false, Some(saved)).arithmetic();
+                    backend::of(&slot.device)?.gemm_name(&slot.device, arithmetic)?;
+                }
                 differences.push(Difference { name, slot, saved });
             }
         }

@@ -41,7 +41,7 @@ impl Fp8Mode {
     }
 
     /// Whether the user's choices leave room for `recipe`.
-    fn accepts(self, recipe: Recipe) -> bool {
+    pub fn accepts(self, recipe: Recipe) -> bool {
         !(self.is_chosen || self.exact && recipe == Recipe::Int8)
     }
 
