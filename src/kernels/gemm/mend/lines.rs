@@ -26,6 +26,8 @@ struct Shares<'a> {
     each: &'a mut [f32],
     largest: f32,
     total: f32,
+    /// The total as a multiple of its largest term.
+    draws: f32,
 }
 
 impl<'a> Shares<'a> {
@@ -39,7 +41,14 @@ impl<'a> Shares<'a> {
             s.store(each, at, share * share);
             total = total + share * share;
         });
-        Self { each, largest, total: s.sum(total) }
+        Self { each, largest, total: s.sum(total), draws: s.sum(total) }
+    }
+
+    /// Takes out the noise of `lines`.
+    fn remove(&mut self, lines: &[usize]) {
+        lines.iter().for_each(|&line| self.each[line] = 0.0);
+        self.total = self.each.iter().sum();
+        self.draws = self.total / self.each.iter().copied().fold(f32::MIN_POSITIVE, f32::max);
     }
 
     /// The lines whose `energies` are too small for their noise against `other`. Each comes with the most that
@@ -53,7 +62,7 @@ impl<'a> Shares<'a> {
         Tolerance { error, slack }: Tolerance,
     ) -> Vec<(usize, f32)> {
         // Noise that comes from one output does not average out, and may well be twice what is expected.
-        let tolerance = error * (1.0 - 0.4 / other.total.max(1.0));
+        let tolerance = error * (1.0 - 0.4 / other.draws.max(1.0));
         let (factor, zero) =
             (s.splat(other.total * VARIANCE / (tolerance * tolerance)), s.splat(0.0));
         // Each line's squared error, with the tolerance's as one.
@@ -107,14 +116,17 @@ pub(super) fn mend(gemm: Gemm, a: Rounded, b: Rounded, beside: Beside, tile: &mu
         return lines.sum_again(0, &indexes(&doubtful[0]));
     }
     // Summing a line again reads all of the other operand, so the lines of the larger come first. The
-    // noise in the other's lines mostly comes from a few of them.
+    // noise in the other's lines often comes from a few of them, which then cost less than those lines.
     let (first, second) = if a.matrix.rows >= b.matrix.rows { (0, 1) } else { (1, 0) };
     let mut chosen = indexes(&doubtful[first]);
     if let Some(allowance) = doubtful[second].iter().map(|own| own.1).reduce(f32::min) {
         // An energy may be mostly noise, hence the margin.
-        chosen.extend(lines.shares[first].noisiest(allowance / 2.0));
-        chosen.sort_unstable();
-        chosen.dedup();
+        let mut noisiest = lines.shares[first].noisiest(allowance / 2.0);
+        noisiest.retain(|line| chosen.binary_search(line).is_err());
+        if lines.cost(first, noisiest.len()) <= lines.cost(second, doubtful[second].len()) {
+            chosen.extend(noisiest);
+            chosen.sort_unstable();
+        }
     }
     lines.sum_again(first, &chosen);
     if !chosen.is_empty() {
@@ -133,6 +145,11 @@ impl Lines<'_, '_> {
         })
     }
 
+    /// The work of summing `count` lines of one `side` again, in dot products. Reading a row costs about six.
+    fn cost(&self, side: usize, count: usize) -> usize {
+        (count + 6) * (self.operands[1 - side].rows + 6)
+    }
+
     /// Sums the `chosen` rows again, or if `side` is 1 those columns.
     fn sum_again(&mut self, side: usize, chosen: &[usize]) {
         if chosen.is_empty() {
@@ -141,15 +158,13 @@ impl Lines<'_, '_> {
         let (own, other) = (self.operands[side], self.operands[1 - side]);
         let sums = exact_rows(self.isa, &own.gather(self.isa, chosen), other);
         let [apart, along] = if side == 0 { [self.tile.stride, 1] } else { [1, self.tile.stride] };
-        let shares = &mut self.shares[side];
         for (index, &line) in chosen.iter().enumerate() {
             let outputs = self.tile.values[line * apart..].iter_mut().step_by(along);
             outputs
                 .zip(&sums[index * other.rows..][..other.rows])
                 .for_each(|(out, &sum)| *out = sum * own.scale_of_row(line));
-            shares.each[line] = 0.0;
         }
-        shares.total = shares.each.iter().sum();
+        self.shares[side].remove(chosen);
     }
 }
 
