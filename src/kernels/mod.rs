@@ -22,6 +22,7 @@ pub(crate) mod parallel;
 pub(crate) mod pool;
 pub(crate) mod rope;
 mod round;
+mod runs;
 pub(crate) mod scatter;
 pub(crate) mod scratch;
 pub(crate) mod simd;

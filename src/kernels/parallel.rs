@@ -16,6 +16,7 @@ use rayon::prelude::*;
 
 use super::contention::Contention;
 use super::pool::Pool;
+use super::runs::Runs;
 use crate::sync::lock;
 
 /// Elements in a task of a simple elementwise kernel: enough to outweigh handing it out.
@@ -35,50 +36,51 @@ pub(crate) fn threads() -> usize {
 
 /// Runs `work` on every task, with one `scratch()` per thread. `work` must not start parallel work
 /// of its own, here or in candle, whose pool cannot nest, and must not lock a tensor.
-pub(crate) fn for_each_with<T, W>(
-    tasks: impl ExactSizeIterator<Item = T> + Send,
+pub(crate) fn for_each_with<T: Send, W>(
+    tasks: impl ExactSizeIterator<Item = T>,
     scratch: impl Fn() -> W + Sync,
     work: impl Fn(&mut W, T) + Sync,
 ) {
     let workers = tasks.len().min(threads());
-    let tasks = Mutex::new(tasks);
-    let next = || lock(&tasks).next();
-    let drain = || {
+    if workers <= 1 {
+        let mut own = None;
+        return tasks.for_each(|task| work(own.get_or_insert_with(&scratch), task));
+    }
+    let runs = Runs::new(tasks, workers);
+    let drain = |thread: usize| {
         let (mut own, mut longest) = (None, Duration::ZERO);
-        while let Some(task) = next() {
+        for task in runs.take_for(thread) {
             let began = Instant::now();
             work(own.get_or_insert_with(&scratch), task);
             longest = longest.max(began.elapsed());
         }
         longest
     };
-    if workers <= 1 {
-        drain();
-    } else if rayon::current_thread_index().is_some() {
-        Pool::Layers.run(|| (0..workers).into_par_iter().for_each(|_| _ = drain()));
+    if rayon::current_thread_index().is_some() {
+        Pool::Layers.run(|| (0..workers).into_par_iter().for_each(|thread| _ = drain(thread)));
     } else {
         share(&drain);
     }
 }
 
-/// Runs `drain`, which returns the time of its longest task, on this thread and on others.
-fn share(drain: &(dyn Fn() -> Duration + Sync)) {
+/// Runs `drain` on this thread and on others. It is given a thread's number, and returns the time of its longest task.
+fn share(drain: &(dyn Fn(usize) -> Duration + Sync)) {
     static CONTENTION: Mutex<Contention> = Mutex::new(Contention::NONE);
     let halvings = lock(&CONTENTION).halvings(Instant::now());
     let others = threads().checked_shr(halvings).unwrap_or(0).saturating_sub(1);
     if others == 0 {
-        drain();
+        drain(0);
         return;
     }
     let (caller, own) = (std::thread::current().id(), Mutex::new(None));
-    let timed = || {
-        let longest = drain();
+    let timed = |thread: usize| {
+        let longest = drain(thread);
         if std::thread::current().id() == caller {
             *lock(&own) = Some((Instant::now(), longest));
         }
     };
     if halvings == 0 {
-        barrier_pool().execute(|_| timed());
+        barrier_pool().execute(timed);
     } else {
         Pool::Layers.beside(others, timed);
     }
@@ -88,13 +90,13 @@ fn share(drain: &(dyn Fn() -> Duration + Sync)) {
     }
 }
 
-pub(crate) fn for_each<T>(tasks: impl ExactSizeIterator<Item = T> + Send, work: impl Fn(T) + Sync) {
+pub(crate) fn for_each<T: Send>(tasks: impl ExactSizeIterator<Item = T>, work: impl Fn(T) + Sync) {
     for_each_with(tasks, || (), |(), task| work(task));
 }
 
 /// The results of `work`, in the order of the tasks.
-pub(crate) fn map<T, R: Default + Send>(
-    tasks: impl ExactSizeIterator<Item = T> + Send,
+pub(crate) fn map<T: Send, R: Default + Send>(
+    tasks: impl ExactSizeIterator<Item = T>,
     work: impl Fn(T) -> R + Sync,
 ) -> Vec<R> {
     let mut results: Vec<R> = (0..tasks.len()).map(|_| R::default()).collect();

@@ -42,12 +42,12 @@ impl Pool {
         on_plain_thread(|| pool.install(work))
     }
 
-    /// Runs `work` on the caller, which is no rayon worker, and on up to `others` more threads.
-    pub fn beside(self, others: usize, work: impl Fn() + Sync) {
-        let Some(pool) = self.take() else { return work() };
+    /// Runs `work` on the caller, which is no rayon worker, and on up to `others` more threads. It is given each one's number.
+    pub fn beside(self, others: usize, work: impl Fn(usize) + Sync) {
+        let (Some(pool), work) = (self.take(), &work) else { return work(0) };
         pool.in_place_scope(|scope| {
-            (0..others).for_each(|_| scope.spawn(|_| work()));
-            work();
+            (1..=others).for_each(|thread| scope.spawn(move |_| work(thread)));
+            work(0);
         });
     }
 

@@ -16,9 +16,9 @@ use crate::kernels::simd::{LANES, Vector, vectorised};
 
 /// Computes `a b^T` for each of `strips`: an `a`, some of its rows, and their output. `sink` gets that
 /// output, and a tile of one block's width with its rows and columns.
-fn multiply_by_rows<'a, T>(
+fn multiply_by_rows<'a, T: Send>(
     gemm: Gemm,
-    strips: impl ExactSizeIterator<Item = (Matrix<'a>, Range<usize>, T)> + Send,
+    strips: impl ExactSizeIterator<Item = (Matrix<'a>, Range<usize>, T)>,
     b: Matrix,
     sink: impl Fn(&mut T, &Tile, Range<usize>, Range<usize>) + Sync,
 ) {
