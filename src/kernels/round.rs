@@ -170,5 +170,5 @@ pub(crate) fn bf16<S: Simd>(s: S, x: S::F, noise: Option<S::U>) -> [u16; LANES] 
 
 #[inline(always)]
 pub(crate) fn widen_bf16<const N: usize, S: Vector<N>>(s: S, bits: [u16; N]) -> S::F {
-    s.with_bits(s.widen_u16(bits) << 16)
+    s.with_bits(s.raise_u16(bits))
 }

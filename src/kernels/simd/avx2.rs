@@ -118,7 +118,12 @@ impl Vector<LANES> for Avx2 {
             }
             cast(columns)
         }
-        fn widen_u16(self, lanes: [u16; LANES]) -> Words { Words(_mm256_cvtepu16_epi32(cast(lanes))) }
+        // The broadcast is only a load, so this takes one vector instruction and not two.
+        fn raise_u16(self, lanes: [u16; LANES]) -> Words {
+            const PLACES: [u32; LANES] = [0x0100, 0x0302, 0x0504, 0x0706, 0x0908, 0x0B0A, 0x0D0C, 0x0F0E];
+            let order = _mm256_or_si256(_mm256_slli_epi32::<16>(cast(PLACES)), _mm256_set1_epi32(0xFFFF));
+            Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(cast(lanes)), order))
+        }
         fn widen_half(self, bits: [u16; LANES]) -> Floats { Floats(_mm256_cvtph_ps(cast(bits))) }
         fn widen_bytes_as_half(self, bytes: [u8; LANES], shift: i32, mask: u16) -> Floats {
             let extended = _mm_cvtepi8_epi16(_mm_cvtsi64_si128(i64::from_le_bytes(bytes)));

@@ -115,7 +115,7 @@ impl Vector<N> for Avx512 {
             }
             cast(rows)
         }
-        fn widen_u16(self, lanes: [u16; N]) -> Words { Words(_mm512_cvtepu16_epi32(cast(lanes))) }
+        fn raise_u16(self, lanes: [u16; N]) -> Words { Words(_mm512_cvtepu16_epi32(cast(lanes))) << 16 }
         fn widen_half(self, bits: [u16; N]) -> Floats { Floats(_mm512_cvtph_ps(cast(bits))) }
         fn widen_bytes_as_half(self, bytes: [u8; N], shift: i32, mask: u16) -> Floats {
             let shifted = _mm256_sll_epi16(_mm256_cvtepi8_epi16(cast(bytes)), _mm_cvtsi32_si128(shift));

@@ -170,8 +170,8 @@ impl Vector<LANES> for Neon {
             }
             cast(quads)
         }
-        fn widen_u16(self, lanes: [u16; LANES]) -> Words {
-            Words([vmovl_u16(vget_low_u16(cast(lanes))), vmovl_high_u16(cast(lanes))])
+        fn raise_u16(self, lanes: [u16; LANES]) -> Words {
+            Words([vmovl_u16(vget_low_u16(cast(lanes))), vmovl_high_u16(cast(lanes))]) << 16
         }
         fn widen_bytes_as_half(self, bytes: [u8; LANES], shift: i32, mask: u16) -> Floats {
             let shifted = vshlq_s16(vmovl_s8(cast(bytes)), vdupq_n_s16(shift as i16));

@@ -82,8 +82,8 @@ impl Vector<LANES> for Portable {
         from_fn(|v| from_fn(|i| x[v].0[i] as u8 | u8::from(signs[v].0[i].is_sign_negative()) << 7))
     }
     #[inline(always)]
-    fn widen_u16(self, lanes: [u16; LANES]) -> Self::U {
-        Lanes(lanes.map(u32::from))
+    fn raise_u16(self, lanes: [u16; LANES]) -> Self::U {
+        Lanes(lanes.map(|lane| u32::from(lane) << 16))
     }
     #[inline(always)]
     fn transpose_floats(self, square: [[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {

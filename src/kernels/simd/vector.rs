@@ -56,7 +56,8 @@ pub(crate) trait Vector<const N: usize>: Copy {
 
     fn transpose_floats(self, square: [[f32; N]; N]) -> [[f32; N]; N];
 
-    fn widen_u16(self, lanes: [u16; N]) -> Self::U;
+    /// Each in the upper half of a word.
+    fn raise_u16(self, lanes: [u16; N]) -> Self::U;
     fn widen_half(self, bits: [u16; N]) -> Self::F;
     /// Reads `(sign_extend(byte) << shift) & mask` as a half.
     fn widen_bytes_as_half(self, bytes: [u8; N], shift: i32, mask: u16) -> Self::F;
