@@ -217,15 +217,19 @@ impl Generation {
 
 /// The `count` likeliest tokens that have a finite logit, in their order. The earlier of two equal ones comes first.
 fn likeliest(logits: &[f64], count: usize) -> Vec<usize> {
+    const RUN: usize = 64;
     let likelier = |a: &usize, b: &usize| logits[*b].total_cmp(&logits[*a]).then(a.cmp(b));
     let (mut tokens, mut bar) = (Vec::new(), f64::NEG_INFINITY);
-    for (token, &logit) in logits.iter().enumerate() {
-        if logit > bar && logit.is_finite() {
-            tokens.push(token);
-            if tokens.len() / 2 >= count {
-                bar = logits[*tokens.select_nth_unstable_by(count - 1, likelier).1];
-                tokens.truncate(count);
-            }
+    for (first, run) in (0..).step_by(RUN).zip(logits.chunks(RUN)) {
+        // Most runs have no candidate, which this finds with no branch for each logit.
+        if !run.iter().fold(false, |any, &logit| any | (logit > bar)) {
+            continue;
+        }
+        let candidates = (first..).zip(run).filter(|(_, logit)| **logit > bar && logit.is_finite());
+        tokens.extend(candidates.map(|(token, _)| token));
+        if tokens.len() / 2 >= count {
+            bar = logits[*tokens.select_nth_unstable_by(count - 1, likelier).1];
+            tokens.truncate(count);
         }
     }
     tokens.sort_unstable_by(likelier);

@@ -124,7 +124,12 @@ pub(super) fn add_products(
         // One input waits only for the memory, which is fastest when it is read in a few long runs.
         return vectorised!(isa, |s| with_widener!(s, weight.elements, |values, widen| {
             let mut pass = Pass { x, block: weight, values, widen, ahead: None, passes: 1 };
-            pass.run::<1, 4, _>(s, 0..1, (out, weight.rows));
+            pass.run::<1, 4, _>(
+                s,
+                0..1,
+                #[inline(always)]
+                |_, col, lanes| out[col] += s.sum(lanes) * weight.scale_of_row(col),
+            );
         }));
     }
     for first in (0..weight.rows).step_by(BLOCK) {
@@ -132,16 +137,30 @@ pub(super) fn add_products(
         vectorised!(isa, |s| with_widener!(s, block.elements, |values, widen| {
             let ahead = Some(values.as_ptr().wrapping_add(BLOCK * block.stride).cast());
             let mut pass = Pass { x, block, values, widen, ahead, passes: rows.div_ceil(4) };
-            for row in (0..rows).step_by(4) {
-                let out = (&mut out[first..], weight.rows);
+            let mut all = [[s.splat(0.0); BLOCK]; 4];
+            for (row, out) in (0..).step_by(4).zip(out.chunks_mut(4 * weight.rows)) {
+                let keep = |row: usize, col: usize, lanes| all[row][col] = lanes;
                 if row + 1 == rows {
-                    pass.run::<1, 4, _>(s, row..rows, out);
+                    pass.run::<1, 4, _>(s, row..rows, keep);
                 } else {
-                    pass.run::<4, 3, _>(s, row..rows.min(row + 4), out);
+                    pass.run::<4, 3, _>(s, row..rows.min(row + 4), keep);
+                }
+                for (out, lanes) in out.chunks_mut(weight.rows).zip(&all) {
+                    add_totals(s, lanes, block.row_scales, &mut out[first..][..block.rows]);
                 }
             }
         }));
     }
+}
+
+/// Adds to each of `out` the sum of its `lanes`, times its scale if there are any.
+#[inline(always)]
+fn add_totals<S: Simd>(s: S, lanes: &[S::F; BLOCK], scales: &[f32], out: &mut [f32]) {
+    each_vector!(out.len(), |at| {
+        let totals = s.sums(lanes.as_chunks().0[at.start / LANES]);
+        let scaled = if scales.is_empty() { totals } else { totals * s.load(scales, at) };
+        s.store(out, at, s.load(out, at) + scaled);
+    });
 }
 
 /// [`add_products`] for a weight whose columns are stored one after another, which it takes four at a time.
@@ -189,13 +208,13 @@ struct Pass<'a, T, W> {
 
 impl<T: Pod + Default, W> Pass<'_, T, W> {
     /// Takes up to `ROWS` inputs against `COLS` rows of the block at a time, one from each part of it. Where
-    /// there are fewer of either, the last is repeated.
+    /// there are fewer of either, the last is repeated. `emit` gets each product's place and its eight lanes.
     #[inline(always)]
     fn run<const ROWS: usize, const COLS: usize, S: Simd>(
         &mut self,
         s: S,
         rows: Range<usize>,
-        (out, stride): (&mut [f32], usize),
+        mut emit: impl FnMut(usize, usize, S::F),
     ) where
         W: Fn([T; LANES]) -> S::F,
     {
@@ -238,23 +257,18 @@ impl<T: Pod + Default, W> Pass<'_, T, W> {
                 }
             }
             self.ahead = ahead;
-            let mut totals = [[0.0; COLS]; ROWS];
-            for (total, &sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
-                *total = s.sum(sum);
-            }
             let rest = At { start: depth - depth % LANES, len: depth % LANES };
             for (index, weights) in weights.into_iter().enumerate() {
                 let col = first + index * apart;
                 if col >= block.rows {
                     break;
                 }
-                let scale = block.scale_of_row(col);
-                for row in 0..ROWS.min(rows.len()) {
-                    let mut total = totals[row][index];
+                for (row, (sums, x)) in sums.iter().zip(x).enumerate() {
+                    let mut lanes = sums[index];
                     if rest.len > 0 {
-                        total += s.sum(s.load(x[row], rest) * (self.widen)(rest.read(weights)));
+                        lanes = lanes + s.load(x, rest) * (self.widen)(rest.read(weights));
                     }
-                    out[(rows.start + row) * stride + col] += total * scale;
+                    emit(row, col, lanes);
                 }
             }
         }
