@@ -1,6 +1,7 @@
 //! The one call: walk the VarMap, convert the layers, map the optimizer.
 
 mod config;
+mod constants;
 mod fp8_model;
 mod layer_sizes;
 mod models;

@@ -43,10 +43,10 @@ pub use backend::{SelfCheckReport, self_check};
 pub use check::{GradientReport, check_gradients};
 pub use error::{Error, Result};
 pub use file::write_atomically;
-pub use fp8::{OptLevel, Recipe};
+pub use fp8::{OptLevel, Recipe, WeightFormat};
 pub use initialize::{
     Config, Fp8Model, IntoLowBit, LeftReason, Model, Report, initialize, initialize_with,
 };
 pub use nn::scaled::{Fp8Format, ScaledTensor};
 pub use param::marker::backward;
-pub use weights::{Adapters, Base, LoadReport, Pretrained};
+pub use weights::{Adapters, Base, LoadReport, Pretrained, quantize_for};

@@ -10,6 +10,7 @@
 #include "loss.cu"
 #include "norm.cu"
 #include "product.cu"
+#include "quantized.cu"
 #include "rope.cu"
 #include "rows.cu"
 #include "softmax.cu"

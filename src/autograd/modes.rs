@@ -50,8 +50,9 @@ pub(crate) struct Modes {
     pub f16_weights: bool,
     /// New layers keep their F32 constants in 16 bits, where that changes no value.
     pub compact_constants: bool,
-    /// A model is generating, so even its plain layers multiply on the back end's kernels.
-    pub generating: bool,
+    /// A model is generating, so even its plain layers multiply on the back end's kernels. This is a checksum of
+    /// its weights.
+    pub generating: Option<u32>,
     /// A builder gives what its files hold, and makes no variable of it.
     pub peeking: bool,
 }

@@ -20,11 +20,6 @@ pub(crate) trait Products {
 
     fn cast(&self, matrix: &Tensor, request: Cast) -> Result<Casts>;
 
-    /// A constant weight at about a byte a value, for the products of `recipe`.
-    fn frozen(&self, weight: &Tensor, recipe: Recipe) -> Result<Factor> {
-        Ok(self.cast(weight, Cast::to(Format::E4M3, recipe))?.take_plain())
-    }
-
     /// The fastest recipe that trains as well as f32.
     fn fastest_recipe(&self) -> Recipe {
         Recipe::PerTensor
@@ -42,7 +37,7 @@ pub(crate) trait Products {
     /// The transpose of a factor, without the scales of its rows if it has those.
     fn transpose(&self, factor: &Factor) -> Result<Factor>;
 
-    /// The values of a frozen factor, or of one that a cast gave as `plain`.
+    /// The values of a factor that a cast gave as `plain`.
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor>;
 
     /// A copy of the codes of such a cast, as a U8 matrix.
@@ -282,19 +277,4 @@ pub(crate) struct Sum<'a> {
     pub bias: Option<&'a Tensor>,
     pub addend: Option<&'a Tensor>,
     pub dtype: DType,
-}
-
-/// A layer's weight.
-#[derive(Clone)]
-pub(crate) enum Weight {
-    Tensor(Tensor),
-    /// A frozen or sharded weight, of which the layer keeps nothing else.
-    Fp8(Fp8Weight),
-}
-
-#[derive(Clone)]
-pub(crate) struct Fp8Weight {
-    pub plain: Factor,
-    /// Only for a sharded weight whose recipe casts that apart, so that it trains as a whole one does.
-    pub transposed: Option<Factor>,
 }

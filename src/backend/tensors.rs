@@ -113,6 +113,17 @@ pub(crate) fn uploaded(tensor: &Tensor, device: &Device) -> Result<Tensor> {
     Ok(tensor.to_device(device)?)
 }
 
+/// The index for which candle looks up zeros: the largest of an integer `dtype`.
+pub(super) fn padding_index(dtype: DType) -> i64 {
+    match dtype {
+        DType::U8 => u8::MAX.into(),
+        DType::I16 => i16::MAX.into(),
+        DType::I32 => i32::MAX.into(),
+        DType::U32 => u32::MAX.into(),
+        _ => i64::MAX,
+    }
+}
+
 /// The rows of `table` at a vector of `indexes`. It has a graph only if `table` does.
 pub(crate) fn rows_at(table: &Tensor, indexes: &Tensor) -> Result<Tensor> {
     let is_served = super::serves(table.device())

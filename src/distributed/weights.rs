@@ -5,7 +5,7 @@ use candle_nn::VarMap;
 
 use super::team::{Team, buckets};
 use crate::backend::{self, Cast, Fp8Weight};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::fp8::Format;
 use crate::optim::{AnyAdam, Shard};
 use crate::param::{Fp8Mode, placeholder};
@@ -43,6 +43,13 @@ impl Team {
                 if let Some(slot) = variable.slot().cloned()
                     && let Some(mode) = slot.fp8().filter(|mode| !mode.is_unrounded)
                 {
+                    if slot.has_target() {
+                        return Err(Error::conflict(
+                            "sharding",
+                            "`quantize_for`",
+                            "no rank would have a whole weight to round",
+                        ));
+                    }
                     planned.push((self.plan_shard(variable.var(), mode)?, slot, variable));
                 }
             }

@@ -25,6 +25,14 @@ impl Error {
         Self::CorruptFile { path: path.to_owned(), reason: reason.to_string() }
     }
 
+    pub(crate) fn unreadable(path: &Path, what: impl Display, supported: impl Display) -> Self {
+        Self::UnsupportedFile {
+            path: path.to_owned(),
+            what: what.to_string(),
+            supported: supported.to_string(),
+        }
+    }
+
     pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |error| Self::Io { path: path.to_owned(), error }
     }

@@ -280,6 +280,9 @@ pub enum Error {
     #[error("{} is damaged: {reason}. Restore it, or use another copy", path.display())]
     CorruptFile { path: PathBuf, reason: String },
 
+    #[error("{} has {what}, which msamp cannot read. It reads {supported}", path.display())]
+    UnsupportedFile { path: PathBuf, what: String, supported: String },
+
     #[error("{} has checkpoint format {found}, which this release cannot read (its latest is {supported}): upgrade msamp", path.display())]
     NewerFormat { path: PathBuf, found: u64, supported: u64 },
 

@@ -1,14 +1,17 @@
-//! Safetensors files, read and written a piece at a time.
+//! Safetensors and GGUF files, read and written a piece at a time.
 
+pub(crate) mod gguf;
+mod open;
 mod read;
 mod replace;
 mod stored;
 mod write;
 
 use candle_core::{DType, Tensor};
+pub(crate) use open::OpenFile;
 pub(crate) use read::TensorFile;
 pub use replace::write_atomically;
-pub(crate) use stored::{Stored, most_precise};
+pub(crate) use stored::{Source, Stored, most_precise};
 pub(crate) use write::{Entry, NewFile, Sink};
 
 use crate::backend::range::{fits, vanishes_in_f16};

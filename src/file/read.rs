@@ -1,16 +1,14 @@
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufReader, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::time::SystemTime;
+use std::io::{BufReader, Read};
+use std::ops::Deref;
+use std::path::Path;
 
 use bytemuck::{Pod, cast_slice_mut};
 use candle_core::{DType, Tensor, WithDType};
 use half::{bf16, f16};
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{CHECKSUM, Layout, check_layout, check_range};
+use super::{CHECKSUM, Layout, OpenFile, check_layout, check_range};
 use crate::backend::HOST;
 use crate::backend::tensors::from_bytes;
 use crate::error::{Error, Result};
@@ -18,24 +16,20 @@ use crate::sync::lock;
 
 /// An open safetensors file whose header agrees with its length.
 pub(crate) struct TensorFile {
-    pub path: PathBuf,
-    file: Mutex<File>,
+    open: OpenFile,
     header: Metadata,
     data_start: u64,
-    modified: Option<SystemTime>,
     /// The keys of the header, by the other names that [`Self::rename`] has given them.
     renamed: HashMap<String, String>,
 }
 
 impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
-        let io = Error::io(path);
-        let mut file = File::open(path).map_err(&io)?;
-        let metadata = file.metadata().map_err(&io)?;
-        let (size, modified) = (metadata.len(), metadata.modified().ok());
+        let open = OpenFile::open(path)?;
+        let (mut file, size) = (lock(&open.file), open.size);
         let mut prefix = [0; 8];
         if size >= 8 {
-            file.read_exact(&mut prefix).map_err(&io)?;
+            file.read_exact(&mut prefix).map_err(Error::io(path))?;
         }
         let header_len = u64::from_le_bytes(prefix);
         if header_len == 0 || header_len > size.saturating_sub(8) {
@@ -43,7 +37,7 @@ impl TensorFile {
         }
         // The checkpoint of very many variables has a header beyond the 100 MB that other readers
         // take. Parsing it as it is read needs no limit, since a damaged one fails at once.
-        let text = BufReader::new((&file).take(header_len));
+        let text = BufReader::new((&*file).take(header_len));
         let header: Metadata = serde_json::from_reader(text).map_err(|error| {
             Error::corrupt(path, format_args!("its header is invalid ({error})"))
         })?;
@@ -55,14 +49,8 @@ impl TensorFile {
                 format_args!("it holds {found} bytes of data, not {listed}"),
             ));
         }
-        Ok(Self {
-            path: path.to_owned(),
-            file: Mutex::new(file),
-            header,
-            data_start,
-            modified,
-            renamed: HashMap::new(),
-        })
+        drop(file);
+        Ok(Self { open, header, data_start, renamed: HashMap::new() })
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
@@ -80,25 +68,9 @@ impl TensorFile {
         self.renamed.insert(name, key);
     }
 
-    /// Fails if something has written into the file since it was opened. Replacing it does no harm.
-    pub fn require_unchanged(&self) -> Result<()> {
-        let now = lock(&self.file).metadata().map_err(Error::io(&self.path))?;
-        if now.modified().ok() == self.modified {
-            return Ok(());
-        }
-        Err(Error::FileChanged { path: self.path.clone() })
-    }
-
     pub fn info(&self, name: &str) -> Result<&TensorInfo> {
         let missing = || Error::mismatch(name, format!("is not in {}", self.path.display()));
         self.header.info(self.renamed.get(name).map_or(name, String::as_str)).ok_or_else(missing)
-    }
-
-    fn read_at(&self, position: u64, out: &mut [u8]) -> Result<()> {
-        let mut file = lock(&self.file);
-        file.seek(SeekFrom::Start(position))
-            .and_then(|_| file.read_exact(out))
-            .map_err(Error::io(&self.path))
     }
 
     /// Fills `out` from the bytes of `name`, starting at `offset`.
@@ -207,6 +179,14 @@ impl TensorFile {
 
 fn quantized(name: &str, dtype: DType) -> Error {
     Error::mismatch(name, format!("is already quantized, as {}", dtype.as_str()))
+}
+
+impl Deref for TensorFile {
+    type Target = OpenFile;
+
+    fn deref(&self) -> &OpenFile {
+        &self.open
+    }
 }
 
 impl std::fmt::Debug for TensorFile {

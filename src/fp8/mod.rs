@@ -7,6 +7,7 @@ mod level;
 mod noise;
 mod recipe;
 mod scale;
+mod weight_format;
 
 pub(crate) use encoding::Encoding;
 pub(crate) use format::Format;
@@ -16,3 +17,4 @@ pub(crate) use noise::NoiseKey;
 pub use recipe::Recipe;
 pub(crate) use recipe::Scaling;
 pub(crate) use scale::Scale;
+pub use weight_format::WeightFormat;

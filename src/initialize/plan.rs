@@ -8,16 +8,14 @@ use candle_nn::VarMap;
 
 use super::config::{Config, Filter};
 use super::layer_sizes::LayerSizes;
-use super::{LeftReason, Report};
+use super::{LeftReason, Report, constants};
 use crate::autograd::frozen::{self, Freezer};
 use crate::autograd::modes;
 use crate::backend::{self, HOST, device, range};
 use crate::error::{Error, Result, list, warn};
-use crate::fp8::Recipe;
 use crate::optim::{AnyAdam, TrainedVar};
-use crate::param::{Role, Slot, Stream, placeholder};
+use crate::param::{Fp8Mode, Role, Slot, Stream, placeholder};
 use crate::sync::lock;
-use crate::weights::Base;
 
 struct Decision {
     name: String,
@@ -33,6 +31,7 @@ struct Decision {
 
 pub(super) struct Plan {
     decisions: Vec<Decision>,
+    constants: Vec<(Arc<Slot>, Fp8Mode)>,
     warnings: Vec<String>,
     /// The self-checks' own warnings, which they have already given.
     fallbacks: Vec<String>,
@@ -64,23 +63,6 @@ fn check_devices<'a>(variables: impl Iterator<Item = &'a Var>) -> Result<Vec<Str
     Ok(fallbacks)
 }
 
-/// A constant in FP8 was cast when its layer was built, so it cannot take `recipe` now.
-fn require_recipe_of_constants(varmap: &VarMap, recipe: Recipe) -> Result<()> {
-    let constants =
-        Base::from(varmap).constants.into_values().flatten().filter_map(|part| part.slot);
-    let adapted =
-        varmap.all_vars().into_iter().filter_map(|var| Slot::find(&var)?.adapts()?.base.upgrade());
-    if constants.chain(adapted).any(|slot| slot.is_constant_without(recipe)) {
-        let reason = "they are cast already, so build them in `frozen_as_fp8_with`";
-        return Err(Error::conflict(
-            format_args!("the {recipe} recipe"),
-            "layers from `frozen_as_fp8`",
-            reason,
-        ));
-    }
-    Ok(())
-}
-
 impl Plan {
     pub fn new(varmap: &VarMap, optimizer: &AnyAdam, config: &Config) -> Result<Self> {
         let owned: HashSet<_> =
@@ -94,7 +76,9 @@ impl Plan {
                 ));
             }
         }
-        config.recipe.map_or(Ok(()), |recipe| require_recipe_of_constants(varmap, recipe))?;
+        let constants = constants::of(varmap);
+        config.recipe.map_or(Ok(()), |recipe| constants::require_recipe(&constants, recipe))?;
+        let constants = constants::modes(constants, config)?;
         let f32_master = optimizer.options().f32_master;
         let fallbacks = check_devices(variables.values())?;
         let mut aliases: HashMap<TensorId, Vec<&str>> = HashMap::new();
@@ -144,7 +128,7 @@ impl Plan {
         let arithmetic = config.mode().forward_arithmetic();
         let gemm = backend::of(&device)?.gemm_name(&device, arithmetic)?;
         let gemm = if modes::second_order() { "candle's, for second derivatives" } else { gemm };
-        Ok(Self { decisions, warnings, fallbacks, gemm })
+        Ok(Self { decisions, constants, warnings, fallbacks, gemm })
     }
 
     pub fn carry_out(
@@ -157,6 +141,7 @@ impl Plan {
         optimizer
             .edit_variables(|trained| self.make_masters(varmap, trained, f32_master, config))?;
         self.freeze(optimizer);
+        self.constants.iter().for_each(|(slot, mode)| slot.convert_constant(*mode));
         let mode = config.mode();
         let sizes = LayerSizes::of(self.decisions.iter().filter_map(|own| own.slot.as_deref()));
         let mut report = Report {

@@ -2,8 +2,8 @@
 
 use half::{bf16, f16};
 
-use super::gemm::Int8Values;
 use super::parallel::{self, TASK_ELEMENTS};
+use super::quantized::QuantizedValues;
 use super::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 use super::{memory, round};
 use crate::fp8::Format;
@@ -17,7 +17,7 @@ pub(crate) enum Elements<'a> {
     /// Finite codes, and the factor that decodes them.
     Fp8(&'a [u8], Format, f32),
     /// Only products and [`Self::widen`] read these.
-    Int8(Int8Values<'a>),
+    Quantized(QuantizedValues<'a>),
 }
 
 /// Evaluates `$body` with the stored `$values` of `$elements`, and with `$widen` turning an array of them
@@ -58,7 +58,7 @@ macro_rules! with_widener {
                 );
                 $body
             }
-            Elements::Int8(_) => unreachable!("rotated codes are decoded before they are read"),
+            Elements::Quantized(_) => unreachable!("blocks are decoded before they are read"),
         }
     }};
 }
@@ -91,7 +91,7 @@ impl<'a> Elements<'a> {
             Self::F16(values) => values.len(),
             Self::BF16(values) => values.len(),
             Self::Fp8(codes, ..) => codes.len(),
-            Self::Int8(values) => values.len(),
+            Self::Quantized(values) => values.len(),
         }
     }
 
@@ -109,13 +109,13 @@ impl<'a> Elements<'a> {
             Self::F16(values) => Self::F16(&values[range]),
             Self::BF16(values) => Self::BF16(&values[range]),
             Self::Fp8(codes, format, decode) => Self::Fp8(&codes[range], format, decode),
-            Self::Int8(values) => Self::Int8(values.part(range)),
+            Self::Quantized(values) => Self::Quantized(values.part(range)),
         }
     }
 
     /// Widens the first `out.len()` elements.
     pub fn widen(self, isa: Isa, out: &mut [f32]) {
-        if let Self::Int8(values) = self {
+        if let Self::Quantized(values) = self {
             return values.decode(isa, out);
         }
         vectorised!(isa, |s| with_loader!(s, self, |load| each_vector!(out.len(), |at| {
@@ -140,7 +140,7 @@ impl<'a> Elements<'a> {
             Self::F16(values) => bytemuck::cast_slice(values),
             Self::BF16(values) => bytemuck::cast_slice(values),
             Self::Fp8(codes, ..) => codes,
-            Self::Int8(values) => &bytemuck::cast_slice(values.words())[..values.len() / 4 * 4],
+            Self::Quantized(values) => return values.prefetch_rows(0..1, values.len()),
         };
         memory::prefetch_ahead(bytes.as_ptr(), bytes.len());
     }
@@ -152,7 +152,7 @@ impl<'a> Elements<'a> {
             Self::F16(values) => values.as_ptr().addr(),
             Self::BF16(values) => values.as_ptr().addr(),
             Self::Fp8(codes, ..) => codes.as_ptr().addr(),
-            Self::Int8(values) => values.address(),
+            Self::Quantized(values) => values.address(),
         }
     }
 }

@@ -20,6 +20,7 @@ pub(crate) mod memory;
 pub(crate) mod norm;
 pub(crate) mod parallel;
 pub(crate) mod pool;
+pub(crate) mod quantized;
 pub(crate) mod rope;
 mod round;
 mod runs;

@@ -1,4 +1,4 @@
-//! Reading a folder as transformers saves it.
+//! Reading a folder as transformers saves it, or a GGUF file.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{DType, Device};
 
 use super::layout::TABLE;
-use super::{Decoder, DecoderConfig, fields};
+use super::{Decoder, DecoderConfig, GgufFile, fields};
 use crate::backend::tensors;
 use crate::error::list;
 use crate::nn::{self, VarMap};
@@ -14,20 +14,21 @@ use crate::weights::{HEAD_WEIGHT, Pretrained};
 use crate::{Error, Result};
 
 impl Decoder {
-    /// Reads the `config.json` of `folder`, and its weights through [`Pretrained`], one tensor at a time.
+    /// Reads the config of a folder or a GGUF file, and its weights through [`Pretrained`], one tensor at a time.
     ///
-    /// With a `varmap` the weights become its variables; without one they are constants. The map must not hold
+    /// With a `varmap` the weights become its variables. Without one they are constants, and those of a GGUF file
+    /// stay in the formats that it has. The map must not hold
     /// their names already, and a call that fails adds nothing to it.
     ///
     /// # Errors
-    /// Those of [`DecoderConfig::from_json`] and [`DecoderConfig::check_weights`].
+    /// Those of [`DecoderConfig::from_json`], [`GgufFile::config`] and [`DecoderConfig::check_weights`].
     pub fn load(
-        folder: impl AsRef<Path>,
+        path: impl AsRef<Path>,
         varmap: Option<&VarMap>,
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        let (config, files) = open(folder.as_ref(), varmap.unwrap_or(&VarMap::new()))?;
+        let (config, files) = open(path.as_ref(), varmap.unwrap_or(&VarMap::new()))?;
         let vb = if varmap.is_some() {
             files.variables(dtype, device)
         } else {
@@ -38,20 +39,26 @@ impl Decoder {
     }
 }
 
-/// The config and the weights of a folder, which fit each other.
-pub(super) fn open(folder: &Path, varmap: &VarMap) -> Result<(DecoderConfig, Pretrained)> {
-    let path = folder.join("config.json");
-    let config =
-        DecoderConfig::from_json(&std::fs::read_to_string(&path).map_err(Error::io(&path))?)?;
-    let files = config.open_weights(&[folder], varmap)?;
+/// The config and the weights of a folder or a GGUF file, which fit each other.
+pub(super) fn open(path: &Path, varmap: &VarMap) -> Result<(DecoderConfig, Pretrained)> {
+    let json = path.join("config.json");
+    let config = match GgufFile::is_at(path) {
+        true => GgufFile::open(path)?.config()?,
+        false => {
+            DecoderConfig::from_json(&std::fs::read_to_string(&json).map_err(Error::io(&json))?)?
+        }
+    };
+    let files = config.open_weights(&[path], varmap)?;
     config.check_weights(&files)?;
     Ok((config, files))
 }
 
 impl DecoderConfig {
-    /// [`Pretrained::open`] for this model. A tied table may be stored under the head's name alone.
+    /// [`Pretrained::open`] for this model. A tied table may be stored under the head's name alone. The tensors of
+    /// a GGUF file get the names that transformers has for them.
     pub fn open_weights(&self, paths: &[impl AsRef<Path>], varmap: &VarMap) -> Result<Pretrained> {
         Ok(Pretrained::open(paths, varmap)?.changed(|stored| {
+            self.adopt_gguf(stored);
             let table = format!("{TABLE}.weight");
             if self.tie_word_embeddings()
                 && !stored.contains_key(&table)
@@ -92,8 +99,13 @@ impl DecoderConfig {
                  `tie_word_embeddings` to false"
             ))),
             _ => Err(fields::refusal(format!(
-                "the weights include {}, for which config.json has no place",
-                list(&unused)
+                "the weights include {}, for which {} has no place",
+                list(&unused),
+                if files.stored(&unused[0])?.gguf().is_some() {
+                    "their architecture"
+                } else {
+                    "config.json"
+                }
             ))),
         }
     }

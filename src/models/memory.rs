@@ -1,14 +1,16 @@
 //! The memory that training will need, from the model's shape alone.
 
+use std::collections::BTreeMap;
+
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 
 use super::layout::{HEAD, Stored, TABLE};
-use super::{Decoder, DecoderConfig, Lora};
-use crate::backend::{HOST, Wanted};
+use super::{Decoder, DecoderConfig, GgufType, Lora};
+use crate::backend::{HOST, Quantized, Wanted};
 use crate::error::{Error, Result};
 use crate::fp8::OptLevel;
-use crate::fp8::{Encoding, Grid, Recipe};
+use crate::fp8::{Encoding, Grid, Recipe, WeightFormat};
 use crate::optim::{Layout, Options};
 use crate::param::Role;
 use crate::weights::HEAD_WEIGHT;
@@ -47,9 +49,13 @@ pub struct Training {
     pub recompute: bool,
     /// Whether a step has several micro-batches.
     pub accumulates: bool,
-    /// Adapters, over a base that is frozen as FP8 unless the level is O0. Without [`Lora::targets`], they
-    /// lie on the blocks' projections.
+    /// Adapters. Without [`Lora::targets`], they lie on the blocks' projections.
     pub lora: Option<Lora>,
+    /// How their base is held, as [`Pretrained::formats`](crate::Pretrained::formats) or
+    /// [`DecoderConfig::gguf_formats`] gives it. A Linear weight with no entry is frozen as FP8, unless the level is O0.
+    pub base_formats: BTreeMap<String, WeightFormat>,
+    /// See [`Decoder::quantize_for`].
+    pub quantize_for: Option<GgufType>,
     /// The processes that train together. 1 at first.
     pub ranks: usize,
     /// Whether they shard the weights and the optimizer's state.
@@ -70,6 +76,8 @@ impl Training {
             recompute: false,
             accumulates: false,
             lora: None,
+            base_formats: BTreeMap::new(),
+            quantize_for: None,
             ranks: 1,
             sharded: false,
         }
@@ -147,7 +155,11 @@ impl Training {
     }
 
     /// What a weight of the base adds, under adapters.
-    fn bytes_of_constant(&self, dims: &[usize], kind: Kind) -> Bytes {
+    fn bytes_of_constant(&self, Stored { name, dims, .. }: &Stored, kind: Kind) -> Bytes {
+        if let Some(&format) = self.base_formats.get(name) {
+            let held = size_in(format, dims).unwrap_or(self.width() * Grid::of(dims).len() as f64);
+            return Bytes { loaded: held, held, gradients: 0.0 };
+        }
         let width = match kind {
             Kind::Linear if self.is_low_bit() => 1.0,
             Kind::Vector => self.width(),
@@ -157,6 +169,15 @@ impl Training {
         let held = width * Grid::of(dims).len() as f64;
         Bytes { loaded: held, held, gradients: 0.0 }
     }
+}
+
+/// The bytes of a matrix in `format`, unless that cannot divide its rows.
+fn size_in(format: WeightFormat, dims: &[usize]) -> Option<f64> {
+    let Grid { rows, cols } = Grid::of(dims);
+    Some(match format.for_rows_of(cols)? {
+        format if format.is_quantized() => Quantized::size_of(format, [rows, cols]),
+        format => rows * cols * format.dtype().size_in_bytes(),
+    } as f64)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -189,7 +210,33 @@ impl DecoderConfig {
         let (kept, of_one_block) = self.activation_bytes(training);
         let [of_head, head_gradient] = self.head_bytes(training, adapters.as_ref());
         let in_backward = of_one_block + gradients.max(head_gradient);
-        Ok(loaded.max(held + kept + in_backward.max(of_head + head_gradient)) as u64)
+        let [rounded, of_merge] = self.rounding_bytes(training);
+        Ok(
+            loaded
+                .max(held + kept + rounded + (in_backward + of_merge).max(of_head + head_gradient))
+                as u64,
+        )
+    }
+
+    /// Under `quantize_for`: the rounded weights that the graph keeps, and what merging one adapter takes.
+    fn rounding_bytes(&self, training: &Training) -> [f64; 2] {
+        let Some(formats) = training.quantize_for.map(|matrices| self.gguf_formats(matrices))
+        else {
+            return [0.0; 2];
+        };
+        let blocks = if training.recompute { self.num_hidden_layers() as f64 } else { 1.0 };
+        let (mut rounded, mut largest) = (0.0, 0);
+        for Stored { name, dims, is_projection } in self.tensors() {
+            let size = formats.get(&name).and_then(|&format| size_in(format, &dims)).unwrap_or(0.0);
+            rounded += if is_projection { size / blocks } else { size };
+            largest = largest.max(if is_projection && training.lora.is_some() {
+                Grid::of(&dims).len()
+            } else {
+                0
+            });
+        }
+        // The weight, the adapter's change and their sum, in F32.
+        [rounded, 12.0 * largest as f64]
     }
 
     /// Checks, without the weights, that [`Adapters::attach`](crate::Adapters::attach) would accept `lora` for
@@ -214,10 +261,11 @@ impl DecoderConfig {
             path if path == HEAD || tensor.is_projection => Kind::Linear,
             _ => Kind::Vector,
         };
-        let of_base =
-            if training.lora.is_some() { Training::bytes_of_constant } else { Training::bytes_of };
-        let mut all: Vec<_> =
-            self.tensors().iter().map(|own| of_base(training, &own.dims, kind_of(own))).collect();
+        let bytes_of = |tensor: &Stored| match training.lora {
+            Some(_) => training.bytes_of_constant(tensor, kind_of(tensor)),
+            None => training.bytes_of(&tensor.dims, kind_of(tensor)),
+        };
+        let mut all: Vec<_> = self.tensors().iter().map(bytes_of).collect();
         if let Some(Plan { low_ranks, tokens, whole, .. }) = adapters {
             let halves =
                 low_ranks.iter().flat_map(|low_rank| low_rank.shapes().into_iter().take(2));

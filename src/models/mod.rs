@@ -1,4 +1,4 @@
-//! Language models from Hugging Face's files, built on [`nn`](crate::nn) and ready to train.
+//! Language models from Hugging Face's files or from GGUF, built on [`nn`](crate::nn) and ready to train.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
@@ -45,7 +45,7 @@ pub use config::DecoderConfig;
 pub use decoder::Decoder;
 pub use export::ExportFormat;
 pub use generate::Generation;
-pub use gguf::GgufType;
+pub use gguf::{GgufFile, GgufType};
 pub use memory::Training;
 pub use streamed::PackedBatch;
 pub use tokens::IGNORE_INDEX;

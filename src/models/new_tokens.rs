@@ -1,18 +1,18 @@
 //! The rows of tokens that a model has never learned: finding them, and making them.
 
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 
 use super::layout::TABLE;
 use super::tokens::in_vocabulary;
 use super::{DecoderConfig, DecoderWeights};
-use crate::backend::{HOST, tensors};
+use crate::backend::Weight;
 use crate::weights::{HEAD_WEIGHT, Pretrained};
 use crate::{Error, Result};
 
 /// A row is untrained if another lies this much closer to it than the median row does. In SmolLM2, the ratio is
 /// at most 0.024 for the chat tokens of the base model, and at least 0.12 after its tuning.
 const ALIKE: f32 = 0.06;
-const ROWS_AT_A_TIME: usize = 4096;
+const ROWS_AT_A_TIME: usize = 512;
 
 impl DecoderConfig {
     /// The names of the tensors that have a row for each token.
@@ -53,8 +53,8 @@ impl DecoderConfig {
         let mut grown = Vec::new();
         for name in self.tables() {
             let mut stored = files.stored(&name)?.clone();
-            let table = stored.read()?;
-            let rows = table.dims2()?.0;
+            let table = stored.weight()?;
+            let rows = table.dims()[0];
             if first_id > rows || stored.new_rows.is_some() {
                 let expected = format!("at most {rows}, in files that have no added tokens yet");
                 return Err(Error::invalid("the first new token's id", first_id, expected));
@@ -62,8 +62,7 @@ impl DecoderConfig {
             let mean = |ids: &Vec<u32>| {
                 ids.iter()
                     .try_for_each(|&id| in_vocabulary("a token id", id.into(), rows).map(drop))?;
-                let spelt = table.index_select(&Tensor::new(&ids[..], &HOST)?, 0)?;
-                Ok(spelt.to_dtype(DType::F32)?.mean(0)?)
+                Ok(table.rows(ids.iter().copied())?.mean(0)?)
             };
             let means = spellings.iter().map(mean).collect::<Result<Vec<_>>>()?;
             stored.dims[0] = rows.max(first_id + means.len());
@@ -82,7 +81,7 @@ impl DecoderWeights {
     pub fn untrained_tokens(&self, ids: &[u32]) -> Result<Vec<u32>> {
         let (merged, mut is_untrained) = (self.merged(), vec![false; ids.len()]);
         for name in merged.config.tables().filter(|_| !ids.is_empty()) {
-            let table = merged.tensor(&name)?.to_device(&HOST)?;
+            let table = merged.weight(&name)?;
             for (&id, is_untrained) in ids.iter().zip(&mut is_untrained) {
                 in_vocabulary("a token id", id.into(), merged.config.vocab_size())?;
                 *is_untrained |= has_a_twin(&table, id as usize)?;
@@ -92,9 +91,9 @@ impl DecoderWeights {
     }
 }
 
-fn has_a_twin(table: &Tensor, id: usize) -> Result<bool> {
-    let rows = |first, count| tensors::converted(&table.narrow(0, first, count)?, DType::F32);
-    let (row, count, mut distances) = (rows(id, 1)?, table.dim(0)?, Vec::new());
+fn has_a_twin(table: &Weight, id: usize) -> Result<bool> {
+    let rows = |first: usize, count: usize| table.rows(first as u32..(first + count) as u32);
+    let (row, count, mut distances) = (rows(id, 1)?, table.dims()[0], Vec::new());
     for first in (0..count).step_by(ROWS_AT_A_TIME) {
         let others = rows(first, ROWS_AT_A_TIME.min(count - first))?;
         distances.extend(others.broadcast_sub(&row)?.sqr()?.sum(1)?.sqrt()?.to_vec1::<f32>()?);

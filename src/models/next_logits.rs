@@ -10,7 +10,7 @@ use super::tokens::Tokens;
 use super::{Cache, Decoder};
 use crate::autograd::modes::{self, Modes};
 use crate::backend::{FEW_ROWS, Weight, tensors};
-use crate::nn::{Linear, Positions, adapter};
+use crate::nn::{Linear, Positions, Projection, adapter};
 use crate::{Error, Result};
 
 impl Decoder {
@@ -52,13 +52,16 @@ impl Decoder {
 
     /// Adds each of `new`, which are checked and not empty, to its sequence. Returns the logits after each.
     pub(super) fn extend(&self, sequences: &mut [&mut Sequence], new: &[&[u32]]) -> Result<Tensor> {
-        let layers: Vec<_> = self.block_layers().collect();
+        // A head's rounding for `quantize_for` is kept by the same version as the keys and values.
+        let head =
+            self.head.slot.has_target().then(|| Projection::from(self.head.clone()).layers());
+        let layers: Vec<_> = self.block_layers().chain(head.into_iter().flatten()).collect();
         let version = self.version(&layers)?;
         let is_sharded = layers.iter().chain([&self.head]).any(|layer| layer.slot.is_sharded());
         // Products of more rows would sum in another order. A sharded layer scales all its rows together.
         let group = if is_sharded { 1 } else { FEW_ROWS };
         let generating = |modes: &mut Modes| {
-            (modes.no_grad, modes.generating) = (true, true);
+            (modes.no_grad, modes.generating) = (true, Some(version));
             modes.full_precision |= !is_sharded;
         };
         let logits = modes::with(generating, || -> Result<_> {

@@ -52,13 +52,12 @@ impl DecoderWeights {
 }
 
 impl DecoderConfig {
-    /// An estimate of what [`DecoderWeights::losses`] reads at a time, beside a model that has the embeddings.
+    /// An estimate of what [`DecoderWeights::losses`] reads at a time, from files in 16 bits.
     pub fn streaming_bytes(&self) -> u64 {
-        let block: usize =
-            self.projections().iter().map(|shape| shape.inputs * shape.outputs).sum();
-        // As it is stored, and in F32.
-        let head =
-            if self.tie_word_embeddings() { 0 } else { 6 * self.vocab_size() * self.hidden_size() };
-        (4 * block + head) as u64
+        let sizes = self.projections().map(|shape| shape.inputs * shape.outputs);
+        let tables = if self.tie_word_embeddings() { 1 } else { 2 };
+        // A block in F32, and the two terms of its largest sum of a weight and an adapter.
+        let block = 4 * sizes.iter().sum::<usize>() + 8 * sizes.into_iter().max().unwrap_or(0);
+        (block + 2 * tables * self.vocab_size() * self.hidden_size()) as u64
     }
 }

@@ -10,16 +10,16 @@ use candle_nn::{Init, VarBuilder, VarMap};
 
 use super::layout::{FINAL_NORM, TABLE};
 use super::{Decoder, DecoderConfig, load};
-use crate::backend::{HOST, tensors};
-use crate::param::{Kind, Role};
+use crate::backend::{HOST, Weight, tensors};
+use crate::param::{Kind, Role, fetch};
 use crate::sync::lock;
 use crate::weights::{Base, HEAD_WEIGHT, Part, Pretrained, Site};
 use crate::{Error, Result};
 
 /// The exact weights of a [`Decoder`], to export or to score.
 ///
-/// Each is made when it is needed, with any adapter merged in. A frozen weight is read from its file, so no FP8
-/// rounding is in it. [`Decoder::weights`] gives those of a model in memory, and [`Self::load`] those of one that
+/// Each is made when it is needed, with any adapter merged in. A frozen weight is read from its file, so the rounding
+/// of its copy in memory is not in it. [`Decoder::weights`] gives those of a model in memory, and [`Self::load`] those of one that
 /// stays on the disk, which takes [`Adapters`](crate::Adapters) all the same.
 ///
 /// ```
@@ -101,9 +101,9 @@ impl From<&DecoderWeights> for Base {
 }
 
 impl DecoderWeights {
-    /// Those in a folder, which is checked as by [`Decoder::load`].
-    pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
-        let (config, files) = load::open(folder.as_ref(), &VarMap::new())?;
+    /// Those in a folder or a GGUF file, which is checked as by [`Decoder::load`].
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let (config, files) = load::open(path.as_ref(), &VarMap::new())?;
         Self::new(&config, &files)
     }
 
@@ -112,7 +112,8 @@ impl DecoderWeights {
         Ok(Self { model: Decoder::new(config, files.builder(Kind::Unread, DType::F32, &HOST))? })
     }
 
-    /// A model in memory, with these weights as constants and no adapter left to apply.
+    /// A model in memory, with these weights as constants and no adapter left to apply. A quantized weight that
+    /// has no adapter stays quantized.
     pub fn to_decoder(&self, dtype: DType, device: &Device) -> Result<Decoder> {
         let merged = self.merged();
         crate::nn::compact_constants(|| {
@@ -136,15 +137,18 @@ pub(super) struct Merged {
 }
 
 impl Merged {
-    pub fn tensor(&self, name: &str) -> Result<Tensor> {
-        let site =
-            self.sites.get(name).ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })?;
-        site.part().value(site.role)
+    pub fn site(&self, name: &str) -> Result<&Site> {
+        self.sites.get(name).ok_or_else(|| Error::UnknownVariable { name: name.to_owned() })
+    }
+
+    pub fn weight(&self, name: &str) -> Result<Weight> {
+        let site = self.site(name)?;
+        site.part().weight(site.role)
     }
 
     /// The tensor `name`, unless it has a value that no use of a model survives.
     pub fn finite(&self, name: &str) -> Result<Tensor> {
-        let tensor = self.tensor(name)?;
+        let tensor = self.weight(name)?.exact_values()?;
         for chunk in tensors::chunks(&tensor)? {
             let values = tensors::converted(&chunk?, DType::F32)?.to_vec1::<f32>()?;
             if !values.iter().all(|value| value.is_finite()) {
@@ -182,13 +186,26 @@ impl SimpleBackend for Merged {
         dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        let tensor = tensors::converted(&self.tensor(name)?, dtype)?.to_device(device)?;
-        let site = &self.sites[name];
-        if site.part().variable().is_some() || site.part().trained_copy(site.role).is_some() {
-            return Ok(tensors::own_copy(&tensor)?);
+        let (weight, site) = (self.weight(name)?, self.site(name)?);
+        if let Some(blocks) = weight.quantized().filter(|_| fetch::is_for_a_layer()) {
+            let (tensor, slot) = fetch::serve(blocks.to_device(device)?.into(), |_| ())?;
+            slot.follow_initialize();
+            return Ok(tensor);
         }
-        // A view shares a constant's memory, but not its slot, with its recipe and its adapters.
-        tensor.reshape(tensor.shape())
+        let exact = weight.exact_values()?;
+        // A layer widens 16 bits as it multiplies, so a large table never exists in F32.
+        let is_narrow =
+            fetch::is_for_a_layer() && dtype == DType::F32 && exact.dtype().size_in_bytes() == 2;
+        let tensor = tensors::converted(&exact, if is_narrow { exact.dtype() } else { dtype })?
+            .to_device(device)?;
+        let tensor =
+            if site.part().variable().is_some() || site.part().trained_copy(site.role).is_some() {
+                tensors::own_copy(&tensor)?
+            } else {
+                // A view shares a constant's memory, but not its slot, with its recipe and its adapters.
+                tensor.reshape(tensor.shape())?
+            };
+        Ok(if is_narrow { fetch::serve(Weight::Tensor(tensor), |_| ())?.0 } else { tensor })
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

@@ -8,10 +8,10 @@ use candle_nn::VarBuilder;
 use super::adapter::{self, Adapter, Change};
 use super::derived::Sources;
 use super::precision::{in_f32, is_16_bit};
-use super::{ops_for, scopes};
+use super::{ops_for, rounded, scopes};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
-use crate::backend::{SparseRows, Weight, tensors};
+use crate::backend::{Constant, Quantized, SparseRows, Weight, tensors};
 use crate::fp8::Grid;
 use crate::param::{Piece, Role, Route, Slot};
 
@@ -37,6 +37,8 @@ impl Embedding {
     }
 
     /// The table, without any [adapter](crate::Adapters). A gradient through it adds to the lookups'.
+    ///
+    /// That of a [quantized](crate::WeightFormat) table has no values. It serves to tie a `Linear`, and any op on it fails.
     pub fn embeddings(&self) -> &Tensor {
         self.table.embeddings()
     }
@@ -52,18 +54,13 @@ impl Module for Embedding {
         self.sources.run("Embedding", indexes, |indexes| {
             adapter::require_original(&self.slot, Role::Table)?;
             let layer = self.in_use();
-            let rows = layer.look_up(indexes)?;
-            let Some(adapter) = layer.adapter().filter(|_| indexes.elem_count() > 0) else {
+            let rows = layer.adapted(indexes, layer.look_up(indexes)?)?;
+            if layer.slot.target_in_use(Role::Table).is_none() {
                 return Ok(rows);
-            };
-            let (ids, flat) =
-                (indexes.flatten_all()?.contiguous()?, rows.reshape(((), self.hidden_size()))?);
-            let adapted = match &adapter.change {
-                Change::LowRank(low_rank) => low_rank.look_up(&layer.slot, &ids, &flat)?,
-                Change::Tokens(tokens) => tokens.look_up(&ids, &flat)?,
-                Change::Whole(_) => flat,
-            };
-            adapted.reshape(rows.shape()).map(graph::finish)
+            }
+            let table = rounded::weight_in_use(&layer.slot, Role::Table)?;
+            let blocks = table.quantized().expect("a weight with a target is rounded");
+            Ok(graph::finish(rounded::straight_through(layer.decoded(blocks, indexes)?, &rows)?))
         })
     }
 }
@@ -87,6 +84,26 @@ impl Embedding {
         Adapter::in_use(&self.slot, Role::Table)
     }
 
+    /// `rows`, which `indexes` have in the table, with any adapter.
+    fn adapted(&self, indexes: &Tensor, rows: Tensor) -> Result<Tensor> {
+        let Some(adapter) = self.adapter().filter(|_| indexes.elem_count() > 0) else {
+            return Ok(rows);
+        };
+        let (ids, flat) =
+            (indexes.flatten_all()?.contiguous()?, rows.reshape(((), self.hidden_size()))?);
+        let adapted = match &adapter.change {
+            Change::LowRank(low_rank) => low_rank.look_up(&self.slot, &ids, &flat)?,
+            Change::Tokens(tokens) => tokens.look_up(&ids, &flat)?,
+            Change::Whole(_) => flat,
+        };
+        adapted.reshape(rows.shape()).map(graph::finish)
+    }
+
+    fn decoded(&self, table: &Quantized, indexes: &Tensor) -> Result<Tensor> {
+        let rows = table.rows_at(&indexes.flatten_all()?, self.slot.dtype)?;
+        rows.reshape([indexes.dims(), &[self.hidden_size()]].concat())
+    }
+
     fn rows_of(&self, table: &Tensor, indexes: &Tensor) -> Result<Tensor> {
         let rows = tensors::rows_at(table, &indexes.flatten_all()?)?;
         rows.reshape([indexes.dims(), &[self.hidden_size()]].concat())
@@ -96,6 +113,7 @@ impl Embedding {
         let route = self.slot.route(|wants| wants.rows)?;
         let table = match self.slot.weight() {
             Weight::Tensor(table) if !matches!(route, Route::Dense(_)) => table.detach(),
+            Weight::Constant(Constant::Quantized(table)) => return self.decoded(&table, indexes),
             _ if is_16_bit(self.embeddings()) || is_plain(self.embeddings()) => {
                 return self.look_up_summing_in_f32(indexes);
             }

@@ -9,7 +9,7 @@ use candle_nn::{Init, VarBuilder};
 use super::adapter::{self, Adapter, Change};
 use super::derived::Sources;
 use super::precision::add_bias;
-use super::{fp8_linear, scopes};
+use super::{fp8_linear, rounded, scopes};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
 use crate::backend::device::{apart, product_apart, require_indexable};
@@ -32,16 +32,19 @@ impl Linear {
     /// A weight that is computed from variables cannot follow them, so build such a layer in each
     /// forward. Backward through one from before a step is [`Error::DerivedWeight`](crate::Error).
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        let is_table = || Slot::find(&weight).is_some_and(|slot| slot.has(Role::Table));
-        let freezing = modes::current().fp8_constants.filter(|_| !weight.track_op() && !is_table());
-        let frozen = freezing
+        let known = Slot::find(&weight);
+        let keeps_its_weight = known.is_some_and(|slot| {
+            slot.has(Role::Table)
+                || slot.follows_initialize()
+                || slot.weight().quantized().is_some()
+        });
+        let freezing = modes::current().fp8_constants.filter(|_| !weight.track_op());
+        let frozen = (freezing.filter(|_| !keeps_its_weight))
             .map(|how| fp8_linear::frozen_slot(&weight, how.chosen).map_err(scopes::fail_freezing));
         let slot =
             frozen.and_then(|slot| slot.ok()).unwrap_or_else(|| Slot::join(&weight, Role::Linear));
-        if let Some(how) =
-            modes::current().fp8_constants.filter(|_| !weight.track_op() && is_table())
-        {
-            slot.speed_up_tied_head(Fp8Mode::new(false, how.chosen));
+        if let Some(how) = freezing.filter(|_| keeps_its_weight) {
+            slot.convert_constant(Fp8Mode::new(false, how.chosen));
         }
         Self { slot, sources: Sources::of([&weight].into_iter().chain(&bias)), bias }
     }
@@ -71,12 +74,24 @@ impl Linear {
     pub fn try_weight(&self) -> crate::Result<Tensor> {
         let layer = self.in_use();
         let weight = fp8_linear::weight(&layer.slot)?;
-        match layer.adapter() {
-            Some(adapter) => Ok(graph::finish(
-                adapter.merged(&weight, Self::try_weight)?.to_dtype(weight.dtype())?,
-            )),
-            None => Ok(weight),
+        let weight = match layer.adapter() {
+            Some(adapter) => {
+                graph::finish(adapter.merged(&weight, Self::try_weight)?.to_dtype(weight.dtype())?)
+            }
+            None => weight,
+        };
+        if !layer.has_target() {
+            return Ok(weight);
         }
+        rounded::straight_through(
+            rounded::weight_in_use(&layer.slot, Role::Linear)?.values(weight.dtype())?,
+            &weight,
+        )
+    }
+
+    /// Whether a forward that starts now rounds the weight, with the adapter in it, for [`crate::quantize_for`].
+    pub(super) fn has_target(&self) -> bool {
+        self.slot.target_in_use(Role::Linear).is_some()
     }
 
     /// This layer with the weight and the bias that a forward uses now. They differ from its own only in
@@ -123,11 +138,17 @@ impl Linear {
     pub(super) fn forward_along(&self, route: Route, x: &Tensor) -> Result<Tensor> {
         self.sources.run_with("Linear", x, self.rounds_operands(), |x| {
             let y = self.apply(route, x, self.bias())?;
-            match self.adapter().as_deref().map(|adapter| &adapter.change) {
-                Some(Change::LowRank(low_rank)) => Ok(low_rank.forward(self, x, y)?),
-                Some(Change::Tokens(tokens)) => Ok(tokens.forward(self, x, &y)?),
-                _ => Ok(y),
-            }
+            let Some(adapter) = self.adapter() else { return Ok(y) };
+            let adapted = |x: &Tensor, y: Tensor| match &adapter.change {
+                Change::LowRank(low_rank) => low_rank.forward(self, x, y),
+                Change::Tokens(tokens) => tokens.forward(self, x, &y),
+                Change::Whole(_) => Ok(y),
+            };
+            Ok(match self.has_target() {
+                false => adapted(x, y)?,
+                true if modes::current().no_grad => y,
+                true => rounded::straight_through(y.clone(), &adapted(&x.detach(), y.detach())?)?,
+            })
         })
     }
 
@@ -141,15 +162,18 @@ impl Linear {
     fn is_left_to_candle(&self) -> bool {
         let is_served =
             || backend::of(&self.slot.device).is_ok_and(|backend| backend.multiplies_unrounded());
-        let generates = modes::current().generating && self.slot.dtype != DType::F64 && is_served();
-        !generates && !self.slot.is_narrowed()
+        let generates =
+            modes::current().generating.is_some() && self.slot.dtype != DType::F64 && is_served();
+        !generates && !self.slot.is_narrowed() && !self.has_target()
     }
 
     fn apply(&self, route: Route, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
         match (route, self.slot.weight(), self.slot.fp8()) {
-            (Route::Dense(weight), ..) => add_bias(product(x, &weight)?, bias),
+            (Route::Dense(weight), ..) if !self.has_target() => {
+                add_bias(product(x, &weight)?, bias)
+            }
             (Route::Nowhere, Weight::Tensor(weight), None) if self.is_left_to_candle() => {
-                add_bias(product_with_constant(x, weight.detach())?, bias)
+                add_bias(product_with_constant(x, move || Ok(weight.detach()))?, bias)
             }
             (route, ..) if bias.is_some_and(|bias| bias.dims() != &self.slot.shape.dims()[..1]) => {
                 add_bias(fp8_linear::forward(&self.slot, route, x, None)?, bias)
@@ -182,14 +206,18 @@ pub(super) fn product(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
     if x.rank() == 2 { Ok(y) } else { y.reshape([leading, &[outputs]].concat()) }
 }
 
-/// candle would compute the gradient of a constant weight, and then hold it in the store.
-pub(super) fn product_with_constant(x: &Tensor, weight: Tensor) -> Result<Tensor> {
+/// candle would compute the gradient of a constant weight, and then hold it in the store. Backward asks for the
+/// `weight` again, so that the graph holds no decoded copy of it.
+pub(super) fn product_with_constant(
+    x: &Tensor,
+    weight: impl Fn() -> crate::Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
     if !graph::tracks(x) || modes::second_order() {
-        return product(x, &weight);
+        return product(x, &weight()?);
     }
-    let y = product(&x.detach(), &weight)?;
+    let y = product(&x.detach(), &weight()?)?;
     let backward = move |Backward { dy, .. }: Backward| {
-        Ok(vec![Some(product(&dy.contiguous()?, &weight.t()?)?)])
+        Ok(vec![Some(product(&dy.contiguous()?, &weight()?.t()?)?)])
     };
     Ok(graph::attach("linear", &[Some(x)], (tensors::copied_storage(&y)?, y.dims()), backward)?)
 }

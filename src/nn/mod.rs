@@ -27,6 +27,7 @@ mod precision;
 mod recompute;
 pub mod rnn;
 pub mod rotary_emb;
+pub(crate) mod rounded;
 pub(crate) mod scaled;
 mod scopes;
 mod twin;

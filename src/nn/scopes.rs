@@ -8,7 +8,7 @@ use crate::autograd::modes::{self, Fp8Constants, GENERATOR, Generator, Modes};
 use crate::backend::{self, HOST};
 use crate::error::Error;
 use crate::fp8::Recipe;
-use crate::param::{Origin, Role, Slot};
+use crate::param::{self, Origin, Role, Slot};
 
 thread_local! {
     /// The first failure inside `frozen_as_fp8`, which `Linear::new` has no way to return.
@@ -39,7 +39,7 @@ pub fn no_grad<R>(work: impl FnOnce() -> R) -> R {
 /// operand rounded to FP8. The results are those of the model exported in F32.
 ///
 /// It does not stop gradients, so evaluate inside [`no_grad`] as well. A layer from
-/// [`frozen_as_fp8`] has no master, and uses its FP8 weight. A sharded one fails with
+/// [`frozen_as_fp8`] has no master, and uses its FP8 weight, as a quantized one uses its own. A sharded one fails with
 /// [`Error::ShardedInFullPrecision`].
 ///
 /// ```
@@ -132,7 +132,13 @@ pub(super) fn fetch_weight(
         (_, DType::F32 | DType::BF16) => Some(DType::F16),
         _ => None,
     };
-    let weight = fetch(vb.to_dtype(stored.unwrap_or(vb.dtype())))?;
+    let (weight, served) = param::fetch::of_layer(role, vb.dtype(), || {
+        fetch(vb.to_dtype(stored.unwrap_or(vb.dtype())))
+    });
+    let weight = weight?;
+    if served.is_some() {
+        return Ok((weight, served));
+    }
     let stays_whole = role == Role::Table || modes::current().fp8_constants.is_none();
     if stays_whole && let Some(compact) = compacted(&weight)? {
         Origin::note_compacted(weight.id(), compact.id());
@@ -150,6 +156,9 @@ pub(super) fn fetch_weight(
 /// precision. A head that is tied to an existing embedding keeps its weight as it is. These layers always
 /// use the fastest GEMM and one scale for each tensor. For another [`Recipe`], use [`frozen_as_fp8_with`].
 ///
+/// [`Pretrained::hold_as`](crate::Pretrained::hold_as) has formats that are more accurate, or smaller. A weight that it
+/// holds keeps its format here.
+///
 /// # Errors
 /// Those of `build`, and that of the first weight that could not be cast.
 pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Result<R> {
@@ -157,9 +166,6 @@ pub fn frozen_as_fp8<R>(build: impl FnOnce() -> crate::Result<R>) -> crate::Resu
 }
 
 /// [`frozen_as_fp8`] for layers that multiply by `recipe`.
-///
-/// Under [`Recipe::Int8`], a weight whose inputs are a multiple of 64 is kept as the codes that its kernel
-/// multiplies. They take about as much room as FP8, and have about half its error.
 pub fn frozen_as_fp8_with<R>(
     recipe: Recipe,
     build: impl FnOnce() -> crate::Result<R>,

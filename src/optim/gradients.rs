@@ -42,7 +42,7 @@ impl TrainedVar {
     pub(super) fn require_current(&self, contribution: &Contribution) -> Result<()> {
         let is_current = match contribution.slot.weight() {
             Weight::Tensor(master) => master.id() == self.var.id(),
-            Weight::Fp8(_) => self.shard.is_some(),
+            _ => self.shard.is_some(),
         };
         is_current
             .then_some(())

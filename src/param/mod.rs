@@ -5,6 +5,7 @@ pub(crate) mod carrier;
 mod contribution;
 pub(crate) mod early;
 pub(crate) mod exported;
+pub(crate) mod fetch;
 mod health;
 pub(crate) mod marker;
 mod mirror;

@@ -135,7 +135,9 @@ impl Export<'_> {
         move |site| {
             let part = site.part();
             Ok(self.asked(match (part.variable(), part.stored_constant()) {
-                _ if part.is_adapted(site.role) => part.precise_dtype(),
+                _ if part.is_adapted(site.role) || part.has_target(site.role) => {
+                    part.precise_dtype()
+                }
                 (Some(variable), _) => lossless(built(site, &variable)),
                 (None, Some(stored)) => stored.dtype()?,
                 (None, None) => part.dtype,
@@ -147,6 +149,9 @@ impl Export<'_> {
 /// The name of the variable, if there is one, that has the values of `site` with nothing to merge into them.
 fn source_of(site: &Site) -> Option<String> {
     let part = site.part();
+    if part.has_target(site.role) {
+        return None;
+    }
     if part.trained_copy(site.role).is_some() {
         return Some(peft::key(&site.name));
     }

@@ -5,12 +5,14 @@ mod base;
 pub(crate) mod export;
 mod part;
 mod pretrained;
+mod quantize_for;
 
 pub use adapters::{Adapters, Lora};
 pub use base::Base;
 pub(crate) use base::{HEAD_WEIGHT, Site, variables_of};
 pub(crate) use part::Part;
 pub use pretrained::{LoadReport, Pretrained};
+pub use quantize_for::quantize_for;
 
 use std::path::Path;
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor, TensorId};
 
 use crate::autograd::attached;
-use crate::backend::{Weight, tensors};
+use crate::backend::{Constant, HOST, Quantized, Weight, tensors};
 use crate::error::{Error, Result};
 use crate::file::Stored;
-use crate::nn::Linear;
 use crate::nn::adapter::{Adapter, Change, Substitute};
+use crate::nn::{Linear, rounded};
 use crate::param::{Given, Kind, Origin, Role, Slot};
 
 #[derive(Clone)]
@@ -73,13 +73,18 @@ impl Part {
     fn in_memory(&self) -> Option<Tensor> {
         match self.slot.as_ref().map(|slot| slot.weight()) {
             Some(Weight::Tensor(weight)) => Some(weight),
-            Some(Weight::Fp8(_)) => None,
+            Some(_) => None,
             None => self.tensor.clone(),
         }
     }
 
     pub fn variable(&self) -> Option<Tensor> {
         self.in_memory().filter(Tensor::is_variable)
+    }
+
+    /// What it was loaded from.
+    pub fn stored(&self) -> Option<&Stored> {
+        self.stored.as_ref()
     }
 
     /// Where a constant's values are stored, unless it has been given others.
@@ -97,7 +102,7 @@ impl Part {
         if let Some(variable) = self.variable() {
             return Ok(self.stored_original_of(&variable)?.unwrap_or_else(|| variable.detach()));
         }
-        let is_read = self.given.as_ref().is_none_or(|given| given.kind != Kind::Unread);
+        let is_read = self.is_read();
         let in_memory = match (self.in_memory(), &self.given) {
             (Some(tensor), Some(given)) if given.is_compact => Some(tensor.to_dtype(given.dtype)?),
             (tensor, _) => tensor,
@@ -115,6 +120,44 @@ impl Part {
         }
     }
 
+    /// [`Self::base_value`], which stays quantized if its file has it so.
+    pub fn base_weight(&self) -> Result<Weight> {
+        let quantized =
+            |stored: &&Stored| stored.gguf().is_some_and(|tensor| tensor.format.is_quantized());
+        let Some(stored) = self.stored_constant().filter(quantized) else {
+            return self.base_value().map(Weight::Tensor);
+        };
+        match &self.slot {
+            Some(slot)
+                if self.is_read()
+                    && self.device.same_device(&HOST)
+                    && self.is_held_exactly()?
+                    && stored.new_rows.is_none() =>
+            {
+                Ok(slot.weight())
+            }
+            _ => stored.weight(),
+        }
+    }
+
+    fn is_read(&self) -> bool {
+        self.given.as_ref().is_none_or(|given| given.kind != Kind::Unread)
+    }
+
+    /// Whether its layer multiplies by the values that an export starts from.
+    pub fn is_held_exactly(&self) -> Result<bool> {
+        let Some(weight) = self.slot.as_ref().filter(|_| self.is_read()).map(|slot| slot.weight())
+        else {
+            return Ok(true);
+        };
+        let is_compact = self.given.as_ref().is_some_and(|given| given.is_compact);
+        Ok(match (self.stored_constant(), weight.quantized(), weight.tensor()) {
+            (Some(stored), Some(blocks), _) => blocks.format() == stored.format()?,
+            (Some(stored), _, Some(tensor)) => is_compact || holds(tensor.dtype(), stored.dtype()?),
+            _ => weight.cast().is_none(),
+        })
+    }
+
     /// The stored values, if `variable` is still just their rounding.
     fn stored_original_of(&self, variable: &Tensor) -> Result<Option<Tensor>> {
         let is_trained =
@@ -122,7 +165,7 @@ impl Part {
         let stored = self
             .stored
             .as_ref()
-            .filter(|stored| !is_trained && stored.file.require_unchanged().is_ok());
+            .filter(|stored| !is_trained && stored.file().require_unchanged().is_ok());
         let Some(stored) = stored.filter(|_| variable.dtype().is_float()) else { return Ok(None) };
         if holds(variable.dtype(), stored.dtype()?) {
             return Ok(None);
@@ -158,20 +201,51 @@ impl Part {
         self.adapter(role).is_some() || self.trained_copy(role).is_some()
     }
 
-    /// What every export writes for its use as `role`: the exact values, with any adapter merged in.
-    pub fn value(&self, role: Option<Role>) -> Result<Tensor> {
-        if let Some(copy) = self.trained_copy(role) {
-            return copy.base_value();
+    /// Whether its use as `role` trains through a rounding.
+    pub fn has_target(&self, role: Option<Role>) -> bool {
+        self.slot.as_ref().zip(role).is_some_and(|(slot, role)| slot.target(role).is_some())
+    }
+
+    /// That rounding, as the next forward will make it.
+    fn rounded(&self, role: Option<Role>) -> Result<Option<Quantized>> {
+        let part = self.trained_copy(role).unwrap_or_else(|| self.clone());
+        let Some((slot, format)) =
+            part.slot.as_ref().zip(role).and_then(|(slot, role)| Some((slot, slot.target(role)?)))
+        else {
+            return Ok(None);
+        };
+        let base = if part.is_read() { slot.values()? } else { part.base_value()? };
+        rounded::round(&base, part.adapter(role), format).map(Some)
+    }
+
+    /// [`Self::value`], which stays quantized if it is.
+    pub fn weight(&self, role: Option<Role>) -> Result<Weight> {
+        if let Some(rounded) = self.rounded(role)? {
+            return Ok(rounded.into());
         }
-        let values = self.base_value()?;
-        let is_exact = self.in_memory().is_some() || self.stored_constant().is_some();
+        if let Some(copy) = self.trained_copy(role) {
+            return copy.base_value().map(Weight::Tensor);
+        }
+        let is_exact = self.stored_constant().is_some()
+            || self
+                .slot
+                .as_ref()
+                .is_none_or(|slot| !matches!(slot.weight(), Weight::Constant(Constant::Fp8(_))));
         if let Some(slot) = self.slot.as_ref().filter(|_| !is_exact) {
             return Err(Error::OnlyInFp8 { name: slot.label() });
         }
         match self.adapter(role) {
-            Some(adapter) => Ok(adapter.merged(&values, Linear::master)?.detach()),
-            None => Ok(values),
+            Some(adapter) => {
+                Ok(Weight::Tensor(adapter.merged(&self.base_value()?, Linear::master)?.detach()))
+            }
+            None => self.base_weight(),
         }
+    }
+
+    /// What every export writes for its use as `role`: the exact values, with any adapter merged in, and then
+    /// rounded if it was trained so.
+    pub fn value(&self, role: Option<Role>) -> Result<Tensor> {
+        self.weight(role)?.exact_values()
     }
 
     /// The dtype in which no small change of a fine-tune is lost.

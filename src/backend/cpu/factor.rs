@@ -8,7 +8,8 @@ use crate::backend::tensors::matrix_dims;
 use crate::error::{Error, Result};
 use crate::fp8::Scaling;
 use crate::kernels::fp8_matrix::Fp8Matrix;
-use crate::kernels::gemm::{Int8Matrix, Matrix};
+use crate::kernels::gemm::Matrix;
+use crate::kernels::quantized::QuantizedMatrix;
 
 /// A row-major matrix or its transpose, which the kernels read as it lies.
 #[derive(Clone)]
@@ -21,7 +22,7 @@ pub(in crate::backend) struct HostFactor {
 #[derive(Clone)]
 enum Values {
     Fp8(Arc<Fp8Matrix>),
-    Int8(Arc<Int8Matrix>),
+    Quantized(Arc<QuantizedMatrix>),
     Unrounded(Tensor),
 }
 
@@ -30,8 +31,8 @@ impl HostFactor {
         Self { stored_dims: cast.dims, values: Values::Fp8(cast), transposed: false }
     }
 
-    pub fn int8(codes: Int8Matrix) -> Self {
-        Self { stored_dims: codes.dims, values: Values::Int8(Arc::new(codes)), transposed: false }
+    pub fn quantized(blocks: Arc<QuantizedMatrix>) -> Self {
+        Self { stored_dims: blocks.dims, values: Values::Quantized(blocks), transposed: false }
     }
 
     pub fn unrounded(matrix: &Tensor) -> Result<Self> {
@@ -49,10 +50,10 @@ impl HostFactor {
         if self.transposed { [cols, rows] } else { [rows, cols] }
     }
 
-    /// The bytes of a value.
+    /// About the bytes of a value.
     pub fn width(&self) -> usize {
         match &self.values {
-            Values::Fp8(_) | Values::Int8(_) => 1,
+            Values::Fp8(_) | Values::Quantized(_) => 1,
             Values::Unrounded(tensor) => tensor.dtype().size_in_bytes(),
         }
     }
@@ -94,8 +95,8 @@ impl HostFactor {
                 hasher.update(bytemuck::cast_slice(&cast.scales));
                 Ok(())
             }
-            Values::Int8(codes) => {
-                codes.bytes().into_iter().for_each(|bytes| hasher.update(bytes));
+            Values::Quantized(blocks) => {
+                hasher.update(bytemuck::cast_slice(blocks.words()));
                 Ok(())
             }
             Values::Unrounded(tensor) => slices::with_bytes(tensor, |bytes| hasher.update(bytes)),
@@ -123,7 +124,7 @@ impl HostFactor {
                 Ok(read(cast.unscaled()))
             }
             Values::Fp8(cast) => Ok(read(cast.matrix())),
-            Values::Int8(codes) => Ok(read(codes.matrix())),
+            Values::Quantized(blocks) => Ok(read(blocks.matrix())),
             Values::Unrounded(tensor) => {
                 slices::with_elements(tensor, |elements| read(Matrix::new(elements, rows, cols)))
             }

@@ -11,7 +11,7 @@ use crate::backend::ops::offer;
 use crate::backend::tensors::untracked;
 use crate::backend::{
     Arithmetic, Array, Backward, HeadCall, HeadGradients, HeadLoss, Held, LARGE_HEAD, Offer,
-    Targets, Weight, WeightGradient,
+    Quantized, Targets, WeightGradient,
 };
 use crate::error::Result;
 use crate::kernels::gemm::Gemm;
@@ -52,10 +52,13 @@ fn head_gemm(isa: Isa, arithmetic: Arithmetic, [classes, width]: [usize; 2]) -> 
 /// The gradients are computed now, and backward only scales them.
 pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
     let (hidden, bias) = (call.hidden.detach(), call.bias.map(Tensor::detach));
-    let (weight, master) = match call.weight {
-        Weight::Fp8(codes) => (codes.plain.0.cpu()?.clone(), None),
-        Weight::Tensor(master) => (HostFactor::unrounded(&master)?, Some(master.detach())),
+    let factor =
+        call.weight.quantized().and_then(Quantized::factor).or(call.weight.cast().cloned());
+    let weight = match factor {
+        Some(factor) => factor.0.cpu()?.clone(),
+        None => HostFactor::unrounded(&call.weight.exact_values()?)?,
     };
+    let dtype = call.weight.tensor().map_or(DType::F32, Tensor::dtype);
     let leading = &hidden.dims()[..hidden.rank() - 1];
     let targets = Targets::read(call.target, leading, weight.dims()[0], call.ignored)?;
     let shifts = call.bias.map(to_f32).transpose()?;
@@ -79,11 +82,11 @@ pub(super) fn head_loss(isa: Isa, call: HeadCall) -> Result<HeadLoss> {
         };
         let weight = match &packed {
             Some(packed) => Some(WeightGradient::Packed(scaled_array(packed, factor)?)),
-            None => match dense.as_ref().zip(master.as_ref()) {
-                Some((dense, master)) => {
+            None => match &dense {
+                Some(dense) => {
                     let scaled =
                         if factor == 1.0 { dense.clone() } else { (dense * f64::from(factor))? };
-                    Some(WeightGradient::Dense(scaled.to_dtype(master.dtype())?))
+                    Some(WeightGradient::Dense(scaled.to_dtype(dtype)?))
                 }
                 None => None,
             },

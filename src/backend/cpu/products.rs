@@ -13,7 +13,7 @@ use crate::fp8::{Encoding, Format, Grid, NoiseKey, Recipe, Scaling};
 use crate::kernels::blocks::Blocks;
 use crate::kernels::cast::{self, Elements};
 use crate::kernels::fp8_matrix::{self, Fp8Matrix};
-use crate::kernels::gemm::{self, Gemm, Int8Matrix, Matrix};
+use crate::kernels::gemm::{self, Gemm, Matrix};
 use crate::sync::lock;
 
 impl From<HostFactor> for Factor {
@@ -105,16 +105,6 @@ impl Products for Cpu {
         })
     }
 
-    fn frozen(&self, weight: &Tensor, recipe: Recipe) -> Result<Factor> {
-        let round = |values: Elements| Int8Matrix::new(self.isa, values, matrix_dims(weight));
-        if recipe == Recipe::Int8
-            && let Some(codes) = slices::with_elements(weight, round)?
-        {
-            return Ok(HostFactor::int8(codes).into());
-        }
-        Ok(self.cast(weight, Cast::to(Format::E4M3, recipe))?.take_plain())
-    }
-
     fn fastest_recipe(&self) -> Recipe {
         if Gemm::int8_pays(self.isa) { Recipe::Int8 } else { Recipe::PerTensor }
     }
@@ -132,14 +122,7 @@ impl Products for Cpu {
     }
 
     fn dequantize(&self, factor: &Factor, dtype: DType) -> Result<Tensor> {
-        let own = factor.0.cpu()?;
-        let values = if own.is_fp8() {
-            own.plain_codes()?.dequantize(self.isa)
-        } else {
-            let mut values = vec![0.0; own.dims().iter().product()];
-            own.with_matrix(|matrix| matrix.elements.widen(self.isa, &mut values))?;
-            values
-        };
+        let values = factor.0.cpu()?.plain_codes()?.dequantize(self.isa);
         Ok(untracked(slices::storage(values, dtype), &factor.dims()))
     }
 

@@ -10,7 +10,7 @@ use super::matmul::{Write, matmul};
 use super::norm::column_sums;
 use super::products::refuse_int8;
 use super::{DeviceBlocks, Floats, Path, Paths, THREADS, jobs, launch, output, padded};
-use crate::backend::tensors::{self, uploaded};
+use crate::backend::tensors::uploaded;
 use crate::backend::{
     Arithmetic, HOST, HeadCall, HeadGradients, HeadLoss, LARGE_HEAD, Targets, Wanted, Weight,
     WeightGradient,
@@ -123,17 +123,15 @@ struct Head {
 impl Head {
     /// BF16 serves operands that have no more bits, and a large head after `initialize`.
     fn of(call: &HeadCall) -> Result<Self> {
-        let ([classes, width], is_bf16) = match &call.weight {
-            Weight::Tensor(master) => (tensors::matrix_dims(master), master.dtype() == DType::BF16),
-            Weight::Fp8(codes) => (codes.plain.dims(), false),
-        };
+        let [classes, width] = call.weight.dims();
+        let is_bf16 = call.weight.tensor().is_some_and(|master| master.dtype() == DType::BF16);
         let is_narrow = (is_bf16 && call.hidden.dtype() == DType::BF16)
             || (call.arithmetic != Arithmetic::Exact && classes * width >= LARGE_HEAD);
         let has_bf16 = Paths::of(call.hidden.device())?.has(Path::Bf16Products);
         let dtype = if is_narrow && has_bf16 { DType::BF16 } else { DType::F32 };
         let weight = match &call.weight {
             Weight::Tensor(master) => Floats::new(master)?.to(dtype, None)?,
-            Weight::Fp8(codes) => codes.plain.0.cuda()?.dequantize(dtype)?,
+            other => other.values(dtype)?,
         };
         Ok(Self { weight, bias: call.bias.map(|bias| Floats::of_len(bias, classes)).transpose()? })
     }
@@ -206,7 +204,7 @@ impl Waiting {
             }
             (Some(encoding), _) => Self::Unpacked(Floats::new(sum)?, encoding),
             (None, Weight::Tensor(master)) => Self::Dense(Floats::new(sum)?, master.dtype()),
-            (None, Weight::Fp8(_)) => Self::Dense(Floats::new(sum)?, DType::F32),
+            (None, _) => Self::Dense(Floats::new(sum)?, DType::F32),
         })
     }
 

@@ -27,6 +27,7 @@ mod norm;
 mod ops;
 mod paths;
 mod products;
+mod quantized;
 mod rope;
 mod self_check;
 mod softmax;
@@ -50,6 +51,7 @@ pub(crate) use nccl::Communicator;
 #[cfg(not(feature = "cuda"))]
 use no_driver as driver;
 use paths::{Path, Paths};
+pub(super) use quantized::DeviceQuantized;
 pub(super) use sparse::DeviceRows;
 
 use super::{Backend, SelfCheckReport};

@@ -5,6 +5,7 @@ use super::norm::DeviceNorm;
 use super::swiglu::SwiGlu;
 use super::{Cuda, Floats, attention, driver, dropout, head, rope, softmax};
 use crate::backend::ops::offer;
+use crate::backend::tensors::padding_index;
 use crate::backend::tensors::untracked;
 use crate::backend::{AttentionCall, Backward, HeadCall, HeadLoss, NormCall, Offer, Ops, Rope};
 use crate::error::Result;
@@ -59,13 +60,10 @@ impl Ops for Cuda {
     }
 
     fn rows_at(&self, table: &Tensor, indexes: &Tensor) -> Offer<Tensor> {
-        let padding = match indexes.dtype() {
-            DType::U8 => u8::MAX.into(),
-            DType::U32 => u32::MAX.into(),
-            DType::I64 => i64::MAX,
-            _ => return Ok(None),
-        };
-        Floats::new(table)?.rows_at(indexes, padding).map(Some)
+        if !matches!(indexes.dtype(), DType::U8 | DType::U32 | DType::I64) {
+            return Ok(None);
+        }
+        Floats::new(table)?.rows_at(indexes, padding_index(indexes.dtype())).map(Some)
     }
 
     fn cross_entropy(

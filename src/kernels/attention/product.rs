@@ -2,7 +2,7 @@
 
 use super::pairs::Operand;
 #[cfg(target_arch = "x86_64")]
-use crate::kernels::simd::{Avx2, enabled};
+use crate::kernels::simd::{Avx2, Simd, enabled};
 use crate::kernels::simd::{Isa, Vector, vectorised};
 
 /// Both dimensions of a result are multiples of this.

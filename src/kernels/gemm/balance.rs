@@ -22,7 +22,7 @@ impl Balance {
     /// Whether `term` is an int8 product of forward that is large enough to repay one.
     pub fn suits(Term { gemm, a, b }: &Term) -> bool {
         let is_large = a.rows >= SAMPLED && b.rows >= SAMPLED;
-        gemm.is_int8() && is_large && !a.transposed && !b.transposed && !b.is_stored_codes()
+        gemm.is_int8() && is_large && !a.transposed && !b.transposed
     }
 
     /// `None` if no feature of `input` stands out, or some are not finite.

@@ -1,6 +1,7 @@
 //! Exact products of a few rows, as in generation and beside an adapter. They read the other operand once, where it lies.
 //!
-//! Each output is one dot product over eight lanes, so its bits depend on no other row.
+//! Each output is one dot product over eight lanes, so its bits depend on no other row. A quantized weight has
+//! [a kernel of its own](crate::kernels::quantized::Inputs), for which the same holds.
 
 use std::ops::Range;
 
@@ -13,6 +14,7 @@ use crate::kernels::cast::{Elements, with_widener};
 use crate::kernels::floats::Unwritten;
 use crate::kernels::memory::prefetch_line;
 use crate::kernels::parallel::{self, rows_per_task};
+use crate::kernels::quantized;
 use crate::kernels::scratch::Buffer;
 use crate::kernels::simd::{At, Isa, LANES, Simd, Vector, each_vector, vectorised};
 
@@ -70,12 +72,21 @@ pub(super) fn write_thin(sums: &[Sum], outputs: &[Unwritten]) {
     });
 }
 
-fn widened_input<'a>((&Term { gemm, a, .. }, buffer): (&Term, &'a mut Buffer)) -> &'a [f32] {
+/// The rows of a term's `a`, as its kernel reads them.
+enum Input<'a> {
+    Floats(&'a [f32]),
+    ForBlocks(quantized::Inputs),
+}
+
+fn input<'a>((&Term { gemm, a, b }, buffer): (&Term, &'a mut Buffer)) -> Input<'a> {
     let values = buffer.take(a.rows * a.depth);
     for (row, out) in values.chunks_mut(a.depth.max(1)).enumerate() {
         a.elements.exact(row * a.stride, a.depth).widen(gemm.isa, out);
     }
-    values
+    if b.is_quantized() && a.rows > 0 {
+        return Input::ForBlocks(quantized::Inputs::new(gemm.isa, values, a.depth));
+    }
+    Input::Floats(values)
 }
 
 pub(super) fn write(sums: &[Sum], outputs: &[Unwritten]) {
@@ -83,7 +94,7 @@ pub(super) fn write(sums: &[Sum], outputs: &[Unwritten]) {
     let mut buffers: Vec<Vec<Buffer>> =
         sums.iter().map(|sum| sum.terms.iter().map(|_| Buffer::default()).collect()).collect();
     let inputs: Vec<Vec<_>> = (sums.iter().zip(&mut buffers))
-        .map(|(sum, buffers)| sum.terms.iter().zip(buffers).map(widened_input).collect())
+        .map(|(sum, buffers)| sum.terms.iter().zip(buffers).map(input).collect())
         .collect();
     let share = sums.iter().map(Sum::cols).sum::<usize>().div_ceil(4 * parallel::threads());
     let mut strips = Vec::new();
@@ -96,7 +107,14 @@ pub(super) fn write(sums: &[Sum], outputs: &[Unwritten]) {
         let (sum, rows) = (&sums[index], sums[index].terms[0].a.rows);
         let mut values = vec![0.0; rows * cols.len()];
         for (term, x) in sum.terms.iter().zip(&inputs[index]) {
-            add_products(term.gemm.isa, x, term.b.rows(cols.clone()), space, &mut values);
+            let (isa, weight) = (term.gemm.isa, term.b.rows(cols.clone()));
+            match (x, weight.elements) {
+                (Input::Floats(x), _) => add_products(isa, x, weight, space, &mut values),
+                (Input::ForBlocks(x), Elements::Quantized(blocks)) => {
+                    blocks.add_products(isa, x, &mut values)
+                }
+                (Input::ForBlocks(_), _) => unreachable!("it was made for this weight"),
+            }
         }
         let tile = Tile { values: &mut values, stride: cols.len() };
         // SAFETY: each task takes only its own columns.
@@ -120,7 +138,7 @@ pub(super) fn add_products(
     if weight.transposed {
         return add_across(isa, x, weight.decoded(isa, space), out);
     }
-    if rows == 1 && !weight.is_stored_codes() {
+    if rows == 1 && !weight.is_quantized() {
         // One input waits only for the memory, which is fastest when it is read in a few long runs.
         return vectorised!(isa, |s| with_widener!(s, weight.elements, |values, widen| {
             let mut pass = Pass { x, block: weight, values, widen, ahead: None, passes: 1 };

@@ -72,8 +72,8 @@ impl<'a> Matrix<'a> {
         view(self) == view(other)
     }
 
-    pub fn is_stored_codes(self) -> bool {
-        matches!(self.elements, Elements::Int8(_))
+    pub fn is_quantized(self) -> bool {
+        matches!(self.elements, Elements::Quantized(_))
     }
 
     pub fn scale_of_row(self, row: usize) -> f32 {
@@ -105,16 +105,22 @@ impl<'a> Matrix<'a> {
             Elements::Fp8(codes, format, decode) => {
                 widened(Elements::Fp8(&of(codes, self, chosen), format, decode))
             }
-            Elements::Int8(_) => self.decoded(isa, &mut Buffer::default()).gather(isa, chosen),
+            Elements::Quantized(_) if self.transposed => {
+                self.decoded(isa, &mut Buffer::default()).gather(isa, chosen)
+            }
+            Elements::Quantized(_) => chosen
+                .iter()
+                .flat_map(|row| widened(self.elements.exact(row * self.stride, self.depth)))
+                .collect(),
         }
     }
 
-    /// The same matrix in a format that is read value by value. Rotated codes are decoded into `space`.
+    /// The same matrix in a format that is read value by value. Blocks are decoded into `space`.
     pub fn decoded<'b>(self, isa: Isa, space: &'b mut Buffer) -> Matrix<'b>
     where
         'a: 'b,
     {
-        let Elements::Int8(codes) = self.elements else { return self };
+        let Elements::Quantized(codes) = self.elements else { return self };
         let (values, stride) = codes.decode_rows(isa, self.stored_dims(), space);
         Matrix { elements: Elements::F32(values), stride, ..self }
     }
@@ -123,7 +129,11 @@ impl<'a> Matrix<'a> {
     #[inline]
     pub fn prefetch(self, part: usize, parts: usize) {
         let [count, len] = self.stored_dims();
-        for index in count * part / parts..count * (part + 1) / parts {
+        let lines = count * part / parts..count * (part + 1) / parts;
+        if let Elements::Quantized(values) = self.elements {
+            return values.prefetch_rows(lines, len);
+        }
+        for index in lines {
             self.elements.exact(index * self.stride, len).prefetch();
         }
     }

@@ -1,4 +1,4 @@
-//! Matrix products of FP8, 16-bit or f32 operands.
+//! Matrix products of quantized, FP8, 16-bit or f32 operands.
 //!
 //! One operand is packed whole and shared. The other, the weight wherever there is one, is packed
 //! a strip at a time by the task that uses it. Every sum runs over the same slabs in the same
@@ -6,7 +6,6 @@
 
 mod balance;
 mod few_rows;
-mod int8_matrix;
 mod matrix;
 mod mend;
 mod micro;
@@ -20,7 +19,6 @@ mod tests;
 mod tile;
 
 pub(crate) use few_rows::{FEW_COLUMNS, FEW_ROWS};
-pub(crate) use int8_matrix::{Int8Matrix, Int8Values};
 pub(crate) use matrix::Matrix;
 pub(crate) use micro::Gemm;
 pub(crate) use sums::{Sum, Term, multiply, multiply_sums};

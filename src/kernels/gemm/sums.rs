@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use super::balance::Balance;
-use super::int8_matrix::input_for_codes;
 use super::mend::{Beside, Rounded, mend};
 use super::micro::{Gemm, PANEL, Side};
 use super::packed::Packed;
@@ -83,20 +82,16 @@ pub(crate) fn multiply(gemm: Gemm, a: Matrix, b: Matrix, bias: Option<&[f32]>) -
 /// Each of `sums`, row-major. They have one number of rows. An `a` that several terms share is
 /// packed once.
 pub(crate) fn multiply_sums(sums: &[Sum]) -> Vec<Floats> {
-    let terms = || sums.iter().flat_map(|sum| &sum.terms);
-    let inputs: Vec<_> = terms().map(input_for_codes).collect();
     let mut balances: Vec<(Matrix, Option<Balance>)> = Vec::new();
-    for term in terms().filter(|term| Balance::suits(term)) {
+    for term in sums.iter().flat_map(|sum| &sum.terms).filter(|term| Balance::suits(term)) {
         if !balances.iter().any(|(a, _)| a.is(term.a)) {
             balances.push((term.a, Balance::of(term.gemm.isa, term.a)));
         }
     }
     let mut sums = sums.to_vec();
-    for (term, input) in sums.iter_mut().flat_map(|sum| &mut sum.terms).zip(&inputs) {
+    for term in sums.iter_mut().flat_map(|sum| &mut sum.terms) {
         let balance = balances.iter().find(|(a, _)| a.is(term.a) && Balance::suits(term));
-        if let Some((a, b)) = input {
-            (term.a, term.b) = (Matrix::new(Elements::F32(a), term.a.rows, term.a.depth), *b);
-        } else if let Some((_, Some(Balance([of_a, of_b])))) = balance {
+        if let Some((_, Some(Balance([of_a, of_b])))) = balance {
             (term.a.balance, term.b.balance) = (of_a, of_b);
         }
     }

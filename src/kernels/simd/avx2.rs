@@ -167,6 +167,10 @@ impl Simd for Avx2 {
         fn to_half_nearest(self, x: Floats) -> [u16; LANES] {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
         }
+        fn dot_pairs(self, a: Words, b: Words) -> Words { Words(_mm256_madd_epi16(a.0, b.0)) }
+        fn widen_i8(self, bytes: [u8; LANES]) -> Words {
+            Words(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))))
+        }
         fn less_mask(self, a: Floats, b: Floats) -> u8 {
             _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_LT_OQ>(a.0, b.0)) as u8
         }
@@ -175,8 +179,6 @@ impl Simd for Avx2 {
 
 impl Avx2 {
     intrinsics! {
-        /// Each word holds two int16. It becomes the sum of their products with those of the other.
-        pub fn dot_pairs(self, a: Words, b: Words) -> Words { Words(_mm256_madd_epi16(a.0, b.0)) }
         /// Adds to each int16 of `sums`, wrapping, the products of its two bytes, whose sum saturates.
         pub fn add_byte_products(self, sums: Words, unsigned: Words, signed: Words) -> Words {
             Words(_mm256_add_epi16(sums.0, _mm256_maddubs_epi16(unsigned.0, signed.0)))

@@ -211,6 +211,17 @@ impl Simd for Neon {
 
     intrinsics! {
         fn to_u8(self, x: Words) -> [u8; LANES] { cast(vmovn_u16(self.narrowed(x))) }
+        fn dot_pairs(self, a: Words, b: Words) -> Words {
+            Words(halves!(a, b => {
+                let (a, b) = (vreinterpretq_s16_u32(a), vreinterpretq_s16_u32(b));
+                let low = vmull_s16(vget_low_s16(a), vget_low_s16(b));
+                vreinterpretq_u32_s32(vpaddq_s32(low, vmull_high_s16(a, b)))
+            }))
+        }
+        fn widen_i8(self, bytes: [u8; LANES]) -> Words {
+            let halves = vmovl_s8(cast(bytes));
+            Words(cast([vmovl_s16(vget_low_s16(halves)), vmovl_high_s16(halves)]))
+        }
         fn less_mask(self, a: Floats, b: Floats) -> u8 {
             let less = self.narrowed(Words(halves!(a, b => vcltq_f32(a, b))));
             vaddvq_u16(vandq_u16(less, cast([1u16, 2, 4, 8, 16, 32, 64, 128]))) as u8

@@ -165,6 +165,17 @@ impl Simd for Portable {
         x.0.map(|x| f16::from_f32(x).to_bits())
     }
     #[inline(always)]
+    fn dot_pairs(self, a: Self::U, b: Self::U) -> Self::U {
+        let product = |a: u32, b: u32| (i32::from(a as i16) * i32::from(b as i16)) as u32;
+        Lanes(from_fn(|i| {
+            product(a.0[i], b.0[i]).wrapping_add(product(a.0[i] >> 16, b.0[i] >> 16))
+        }))
+    }
+    #[inline(always)]
+    fn widen_i8(self, bytes: [u8; LANES]) -> Self::U {
+        Lanes(bytes.map(|byte| byte as i8 as u32))
+    }
+    #[inline(always)]
     fn less_mask(self, a: Self::F, b: Self::F) -> u8 {
         (0..LANES).map(|i| u8::from(a.0[i] < b.0[i]) << i).sum()
     }

@@ -148,6 +148,11 @@ pub(crate) trait Simd: Vector<8> {
     /// One bit for each lane in which `a < b`, the first lane's lowest.
     fn less_mask(self, a: Self::F, b: Self::F) -> u8;
 
+    /// Each word holds two int16. It becomes the sum of their products with those of the other.
+    fn dot_pairs(self, a: Self::U, b: Self::U) -> Self::U;
+    /// Reads each byte as signed.
+    fn widen_i8(self, bytes: [u8; LANES]) -> Self::U;
+
     /// `a * b + c`, rounded twice where rounding once would be slow.
     #[inline(always)]
     fn quick_mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {

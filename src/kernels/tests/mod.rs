@@ -3,12 +3,12 @@
 mod adam;
 mod attention;
 mod cast;
+pub(super) mod few_rows;
 mod gemm;
 mod int8;
 mod processors;
 mod recipes;
 mod rows;
-mod stored;
 
 use super::cast::Elements;
 use super::fp8_matrix::Fp8Matrix;

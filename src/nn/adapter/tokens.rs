@@ -8,11 +8,11 @@ use crate::nn::{Embedding, Linear};
 
 #[derive(Clone)]
 pub(crate) struct Tokens {
-    ids: Tensor,
+    pub ids: Tensor,
     /// The trained rows, which replace those of the weight.
     table: Embedding,
     /// The same rows as a tied head, which never rounds them to FP8.
-    pub(super) head: Linear,
+    pub head: Linear,
     /// For each row of the weight, its place among the trained ones, or else 0.
     places: Tensor,
     /// For each row of the weight, whether it trains, as U8 of shape `[rows, 1]`.
@@ -42,8 +42,13 @@ impl Tokens {
     ) -> Result<Tensor> {
         let trained = widened(&read(&self.head)?)?;
         let weight = weight.to_device(trained.device())?.to_dtype(trained.dtype())?;
-        let stays = self.is_trained.eq(0u8)?.to_dtype(weight.dtype())?;
-        Ok(weight.broadcast_mul(&stays)?.index_add(&self.ids, &trained, 0)?)
+        let stays =
+            self.is_trained.to_device(weight.device())?.eq(0u8)?.to_dtype(weight.dtype())?;
+        Ok(weight.broadcast_mul(&stays)?.index_add(
+            &self.ids.to_device(weight.device())?,
+            &trained,
+            0,
+        )?)
     }
 
     /// The `rows` that `ids` have in the table, with the trained ones in their places.

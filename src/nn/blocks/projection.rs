@@ -137,14 +137,20 @@ impl Group {
         let adapters: Vec<_> = layers.iter().map(Linear::adapter).collect();
         let low_ranks: Vec<_> =
             adapters.iter().map(|adapter| adapter.as_deref().and_then(plain_low_rank)).collect();
-        for adapted in low_ranks.iter().flatten() {
+        // A weight that is rounded for `quantize_for` has its adapter in it, which then needs only its own gradients.
+        for (layer, adapted) in
+            layers.iter().zip(&low_ranks).filter_map(|(layer, adapted)| Some((layer, (*adapted)?)))
+        {
             let drop = |drop_p| {
                 Step::of(backend.dropout(&x.values()?, drop_p, modes::draw()), &input_dims)
             };
             let (kept, dropout) = adapted.dropout().map(drop).transpose()?.unzip();
             let mut own = kept.map(|kept| Shared::transient_input(kept.into()));
-            let (down, term) =
-                apply(&adapted.down, own.as_mut().unwrap_or(&mut shared), is_tracked)?;
+            let (down, term) = apply(
+                &adapted.down,
+                own.as_mut().unwrap_or(&mut shared),
+                is_tracked && !layer.has_target(),
+            )?;
             downs.push((dropout, down, term.b.dims()[0]));
             reductions.push(plain_sum(vec![term], DType::F32));
         }
@@ -160,7 +166,7 @@ impl Group {
                 let low_rank = (untracked(values, &[input_dims[0], rank]) * scale)?;
                 let (up, term) =
                     apply(up, &mut Shared::new(low_rank, Operand::Input), down.is_tracked())?;
-                terms.push(term);
+                terms.extend(Some(term).filter(|_| !layer.has_target()));
                 adapter = Some(AdapterProducts { dropout, down, up, scale });
             }
             members.push(Member { base, adapter });

@@ -10,13 +10,13 @@ use candle_core::{DType, Module, Tensor, Var};
 
 use super::precision::add_bias;
 use super::working_dtype;
-use super::{Linear, linear, require_float};
+use super::{Linear, linear, require_float, rounded};
 use crate::autograd::graph::{self, Backward};
 use crate::autograd::modes;
-use crate::backend::{self, Array, Fp8Weight, Weight, device, tensors};
+use crate::backend::{self, Array, Cast, Weight, device, tensors};
 use crate::error::{Error, Result};
-use crate::fp8::Recipe;
-use crate::param::{Fp8Mode, Piece, Route, Slot, carrier};
+use crate::fp8::{Format, Recipe};
+use crate::param::{Fp8Mode, Piece, Role, Route, Slot, carrier};
 pub(super) use casts::Shared;
 pub(super) use product::Product;
 pub(super) use weight_gradients::WeightGradients;
@@ -69,15 +69,8 @@ pub(super) fn frozen_slot(weight: &Tensor, chosen: Option<Recipe>) -> Result<Arc
     let backend = backend::named("a weight to freeze as FP8", weight.device())?;
     let mode = Fp8Mode::new(false, chosen);
     backend.gemm_name(weight.device(), mode.arithmetic())?;
-    let plain = backend.frozen(weight, mode.recipe)?;
-    Ok(Slot::in_fp8(weight, Fp8Weight { plain, transposed: None }, mode))
-}
-
-fn current_value(slot: &Slot, dtype: DType) -> Result<Tensor> {
-    match slot.weight() {
-        Weight::Tensor(master) => tensors::converted(&master, dtype),
-        Weight::Fp8(codes) => backend::of(&slot.device)?.dequantize(&codes.plain, dtype),
-    }
+    let codes = backend.cast(weight, Cast::to(Format::E4M3, mode.recipe))?.take_plain();
+    Ok(Slot::in_fp8(weight, codes, mode))
 }
 
 /// Behind a queue, an old copy of a weight cannot be refused without making the host wait. Its
@@ -92,7 +85,7 @@ fn nan_where_stale(dy: &Tensor, used: &Tensor, current: &Tensor) -> Result<Tenso
 
 /// The weight as a tensor, whose gradient is packed if the optimizer wants that.
 fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor> {
-    let value = current_value(slot, dtype)?;
+    let value = slot.weight().values(dtype)?;
     let Route::Carried(carrier) = route else {
         // In the master's own dtype it is no copy, and backward may read it after an update.
         let must_copy = slot.is_updated_early()
@@ -102,7 +95,7 @@ fn packing_weight(slot: &Arc<Slot>, route: Route, dtype: DType) -> Result<Tensor
     let (encoding, slot, operands) = (carrier::encoding(slot), slot.clone(), carrier.operands());
     let backward = move |Backward { output, dy }: Backward| {
         // candle's `weight()` follows the variable, so a caller may have kept this copy over a step.
-        let current = current_value(&slot, dtype)?;
+        let current = slot.weight().values(dtype)?;
         if !tensors::same_values(output, &current)? {
             return Err(Error::StaleVariable { name: slot.label() });
         }
@@ -162,15 +155,23 @@ fn through_candle(
     } else {
         (slot.dtype, x.dtype())
     };
-    let weight = match route {
-        Route::Dense(weight) => weight,
-        route => packing_weight(slot, route, weight_dtype)?,
-    };
-    let (input, weight) = (x.to_dtype(dtype)?, weight.to_dtype(dtype)?);
-    let y = if weight.track_op() {
-        linear::product(&input, &weight)?
+    let (input, in_use) = (x.to_dtype(dtype)?, rounded::weight_in_use(slot, Role::Linear)?);
+    let y = if !route.trains() && in_use.tensor().is_none() {
+        linear::product_with_constant(&input, move || {
+            Ok(in_use.values(weight_dtype)?.to_dtype(dtype)?)
+        })?
     } else {
-        linear::product_with_constant(&input, weight)?
+        let mut weight = match route {
+            Route::Dense(weight) => weight,
+            route => packing_weight(slot, route, weight_dtype)?,
+        };
+        if slot.target_in_use(Role::Linear).is_some() {
+            weight = rounded::straight_through(in_use.values(weight.dtype())?, &weight)?;
+        }
+        match weight.to_dtype(dtype)? {
+            weight if weight.track_op() => linear::product(&input, &weight)?,
+            weight => linear::product_with_constant(&input, move || Ok(weight.clone()))?,
+        }
     };
     let bias = bias.map(|bias| bias.to_dtype(dtype)).transpose()?;
     Ok(add_bias(y, bias.as_ref())?.to_dtype(x.dtype())?)

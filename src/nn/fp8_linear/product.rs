@@ -8,11 +8,14 @@ use super::casts::{Needs, Shared};
 use super::weight_gradients::WeightProduct;
 use crate::autograd::modes;
 use crate::backend::tensors::{converted, untracked};
-use crate::backend::{self, Arithmetic, Backend, Factor, Output, Term, Weight};
+use crate::backend::{
+    self, Arithmetic, Backend, Constant, Factor, Fp8Weight, Output, Quantized, Term, Weight,
+};
 use crate::error::Result;
 use crate::fp8::{Encoding, Recipe};
 use crate::nn::node::{Collected, Operands, Place};
-use crate::param::{Fp8Mode, Operand, Route, Slot, carrier};
+use crate::nn::rounded;
+use crate::param::{Fp8Mode, Operand, Role, Route, Slot, carrier};
 
 const GIVEN: &str = "a back end leaves out only the transpose of a weight";
 
@@ -96,9 +99,13 @@ impl Product {
         if needs.transposed && self.arithmetic() == Arithmetic::Int8 {
             input_t = input.narrow_transpose(self.backend)?.or(input_t);
         }
-        let weight = self.slot.weight();
+        let weight = rounded::weight_in_use(&self.slot, Role::Linear)?;
         let [b, weight_t] = match &weight {
-            Weight::Fp8(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
+            Weight::Sharded(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
+            Weight::Constant(Constant::Fp8(codes)) => [Some(codes.clone()), None],
+            Weight::Constant(Constant::Quantized(blocks)) => {
+                [Some(self.factor_of(blocks, false)?), None]
+            }
             Weight::Tensor(master) => {
                 // The graph's casts would take the room that updating in backward saves.
                 let keeps_cast = modes::current().replaying || !self.slot.is_updated_early();
@@ -155,10 +162,24 @@ impl Product {
         Output { dtype, bias: None, arithmetic: self.arithmetic() }
     }
 
-    /// An int8 product rounds its factors itself.
+    /// The recipe of the casts to FP8, if there are any. An int8 product rounds its factors itself.
+    fn casting(&self) -> Option<Recipe> {
+        self.mode.map(|mode| mode.recipe).filter(|&recipe| recipe != Recipe::Int8)
+    }
+
     fn factors(&self, matrix: &mut Shared, needs: Needs) -> Result<[Option<Factor>; 2]> {
-        let recipe = self.mode.map(|mode| mode.recipe).filter(|&recipe| recipe != Recipe::Int8);
-        matrix.factors(self.backend, &self.slot, recipe, needs)
+        matrix.factors(self.backend, &self.slot, self.casting(), needs)
+    }
+
+    /// The blocks themselves, or for an FP8 recipe a cast that lasts only as long as its product.
+    fn factor_of(&self, blocks: &Quantized, transposed: bool) -> Result<Factor> {
+        if let Some(factor) = blocks.factor().filter(|_| self.casting().is_none()) {
+            return if transposed { self.backend.transpose(&factor) } else { Ok(factor) };
+        }
+        let needs = Needs { plain: !transposed, transposed };
+        let [plain, turned] =
+            self.factors(&mut self.weight_operand(&blocks.values(DType::BF16)?), needs)?;
+        Ok(plain.or(turned).expect("only a transpose that is to be kept is left out"))
     }
 
     /// A frozen weight has scales only for its rows, across which the input's gradient sums. So they
@@ -166,11 +187,10 @@ impl Product {
     fn output_gradient_factors(&self, dy: &mut Shared) -> Result<[Option<Factor>; 2]> {
         let needs =
             Needs { plain: self.for_input.is_some(), transposed: self.for_weight.is_some() };
-        let scales = match &self.for_input {
-            Some(ForInput { weight: Weight::Fp8(codes), weight_t: None })
-                if codes.plain.has_row_scales() && dy.matrix.elem_count() > 0 =>
-            {
-                self.backend.scales(&codes.plain)?
+        let only_cast = self.for_input.as_ref().filter(|saved| saved.weight_t.is_none());
+        let scales = match only_cast.and_then(|saved| saved.weight.cast()) {
+            Some(codes) if codes.has_row_scales() && dy.matrix.elem_count() > 0 => {
+                self.backend.scales(codes)?
             }
             _ => return self.factors(dy, needs),
         };
@@ -183,7 +203,11 @@ impl Product {
         match (&saved.weight_t, &saved.weight) {
             (Some(kept), _) => Ok(kept.clone()),
             // Keeping its transpose might have doubled a weight that exists only in FP8.
-            (None, Weight::Fp8(codes)) => self.backend.transpose(&codes.plain),
+            (
+                None,
+                Weight::Constant(Constant::Fp8(plain)) | Weight::Sharded(Fp8Weight { plain, .. }),
+            ) => self.backend.transpose(plain),
+            (None, Weight::Constant(Constant::Quantized(blocks))) => self.factor_of(blocks, true),
             (None, Weight::Tensor(master)) => {
                 let needs = Needs { plain: false, transposed: true };
                 let [_, weight_t] = self.factors(&mut self.weight_operand(master), needs)?;

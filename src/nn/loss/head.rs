@@ -6,8 +6,8 @@ use super::cross_entropy::of_logits;
 use crate::autograd::graph::{self, Backward};
 use crate::backend::{Arithmetic, HeadCall, HeadLoss, Targets, Wanted, WeightGradient};
 use crate::error::{Error, Result};
-use crate::nn::{Linear, ops_for, working_dtype};
-use crate::param::{Fp8Mode, Piece, Route, Slot, carrier};
+use crate::nn::{Linear, ops_for, rounded, working_dtype};
+use crate::param::{Fp8Mode, Piece, Role, Route, Slot, carrier};
 
 /// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits, unless the
 /// head has an [adapter](crate::Adapters).
@@ -55,7 +55,7 @@ pub fn linear_cross_entropy(
             sums_in_f16: head.slot.is_built_narrow || head.slot.is_wanted(|wants| wants.early),
             bias: bias.is_some_and(graph::tracks),
         };
-        let weight = head.slot.weight();
+        let weight = rounded::weight_in_use(&head.slot, Role::Linear)?;
         let arithmetic = head.slot.rounding().map_or(Arithmetic::Exact, Fp8Mode::arithmetic);
         let call =
             HeadCall { hidden, weight, bias, target, ignored: ignore_index, wanted, arithmetic };
@@ -80,6 +80,9 @@ fn attach_loss(
     let backward = move |Backward { dy, .. }: Backward| {
         let gradients = (loss.backward)(dy)?;
         let weight = match (gradients.weight, &route) {
+            (Some(WeightGradient::Dense(gradient)), Route::Dense(weight)) => {
+                vec![Some(gradient.to_dtype(weight.dtype())?)]
+            }
             (Some(WeightGradient::Dense(gradient)), _) => vec![Some(gradient)],
             (Some(WeightGradient::Packed(array)), Route::Carried(carrier)) => {
                 carrier.send(&slot, Piece::Packed(array))?

@@ -23,7 +23,7 @@ use super::trained_var::Shard;
 use super::{AnyAdam, Options, ParamsFusedAdam};
 use crate::autograd::modes::Generator;
 use crate::error::{Error, Result};
-use crate::file::{Entry, Stored, TensorFile};
+use crate::file::{Entry, Source, Stored, TensorFile};
 use crate::fp8::Encoding;
 use crate::param::{Slot, Stream, placeholder};
 use crate::sync::lock;
@@ -157,7 +157,11 @@ pub(crate) fn weights_in(mut file: TensorFile, varmap: &VarMap) -> Result<Vec<(S
         let dims = file.info(&key)?.shape.clone();
         weights.push((
             name.to_owned(),
-            Stored { file: file.clone(), key, master, dims, new_rows: None },
+            Stored {
+                source: Source::Safetensors { file: file.clone(), key, master },
+                dims,
+                new_rows: None,
+            },
         ));
     }
     Ok(weights)

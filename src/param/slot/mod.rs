@@ -4,6 +4,7 @@
 mod claims;
 mod keys;
 mod mode;
+mod rounding;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -12,6 +13,7 @@ use candle_core::{DType, Device, Shape, Tensor, TensorId};
 pub(crate) use claims::{Claim, Wants};
 use keys::Replaced;
 pub(crate) use mode::Fp8Mode;
+use rounding::Target;
 
 use super::carrier::Carrier;
 use super::mirror::Mirror;
@@ -19,7 +21,7 @@ use super::{Measured, Operand, Origin, early};
 use crate::autograd::frozen::Frozen;
 use crate::autograd::modes;
 use crate::autograd::{attached, graph};
-use crate::backend::{self, Fp8Weight, KeptCasts, Reading, Weight};
+use crate::backend::{Fp8Weight, KeptCasts, Reading, Weight};
 use crate::error::{Error, Result};
 use crate::fp8::Grid;
 use crate::sync::lock;
@@ -49,8 +51,10 @@ struct State {
     adapts: Option<Adapts>,
     /// What `nn` has attached to its uses, by [`Role`].
     adapters: [Option<Arc<dyn Any + Send + Sync>>; 3],
-    /// Trained although it is FP8: the ranks hold its master between them.
-    sharded: bool,
+    /// What its uses are trained for, by [`Role`].
+    targets: [Option<Target>; 3],
+    /// Whether it is a constant that `initialize` converts.
+    follows_initialize: bool,
     /// The latest cast of each [`Operand`].
     health: [Option<Measured>; 3],
     live_gradients: usize,
@@ -116,7 +120,8 @@ impl Slot {
             tied_head: None,
             adapts: None,
             adapters: Default::default(),
-            sharded: false,
+            targets: Default::default(),
+            follows_initialize: false,
             health: Default::default(),
             live_gradients: 0,
             roles: [false; 3],
@@ -184,10 +189,14 @@ impl Slot {
     /// The weight's values outside the graph, as exact as the slot has them.
     pub fn values(&self) -> Result<Tensor> {
         match self.weight() {
-            Weight::Tensor(tensor) => Ok(tensor.detach()),
-            Weight::Fp8(_) if self.is_sharded() => Err(Error::Sharded { name: self.label() }),
-            Weight::Fp8(codes) => backend::of(&self.device)?.dequantize(&codes.plain, DType::F32),
+            Weight::Sharded(_) => Err(Error::Sharded { name: self.label() }),
+            weight => weight.exact_values(),
         }
+    }
+
+    /// Gives a new slot the weight that its tensor stands for.
+    pub(super) fn start_with(&self, weight: Weight) {
+        self.state().weight = weight;
     }
 
     /// Gives a constant weight other values, which are on its device.
@@ -245,13 +254,12 @@ impl Slot {
     }
 
     pub fn is_sharded(&self) -> bool {
-        self.state().sharded
+        matches!(self.state().weight, Weight::Sharded(_))
     }
 
     /// Replaces the weight by the FP8 copy of a master that the ranks hold between them.
     pub fn set_gathered(&self, codes: Fp8Weight) {
-        let mut state = self.state();
-        (state.weight, state.sharded) = (Weight::Fp8(codes), true);
+        self.state().weight = Weight::Sharded(codes);
     }
 
     /// The packed gradients that stores now hold for it.
@@ -294,9 +302,7 @@ impl Slot {
                     Route::Dense(tensor)
                 }
             }
-            Weight::Fp8(_) if trains && self.is_sharded() && !modes::current().no_grad => {
-                carried()?
-            }
+            Weight::Sharded(_) if trains && !modes::current().no_grad => carried()?,
             _ => {
                 if self.is_updated_early() {
                     early::note_constant_read(self.id);

@@ -6,7 +6,7 @@ use candle_core::Tensor;
 
 use super::{Role, Slot};
 use crate::autograd::modes;
-use crate::backend::{self, Arithmetic, Fp8Weight, Weight};
+use crate::backend::{self, Arithmetic, Constant, Factor, Weight};
 use crate::fp8::Recipe;
 use crate::param::Origin;
 
@@ -64,9 +64,9 @@ impl Fp8Mode {
 
 impl Slot {
     /// A private slot that keeps only `codes` of `tensor`.
-    pub fn in_fp8(tensor: &Tensor, codes: Fp8Weight, mode: Fp8Mode) -> Arc<Self> {
+    pub fn in_fp8(tensor: &Tensor, codes: Factor, mode: Fp8Mode) -> Arc<Self> {
         let slot = Self::private(tensor);
-        slot.state().weight = Weight::Fp8(codes);
+        slot.start_with(Weight::Constant(Constant::Fp8(codes)));
         slot.state().roles[Role::Linear as usize] = true;
         slot.convert(mode);
         Origin::note_slot(tensor.id(), &slot);
@@ -75,6 +75,24 @@ impl Slot {
 
     pub fn convert(&self, mode: Fp8Mode) {
         self.state().fp8 = Some(mode);
+    }
+
+    /// Marks a constant that is held in a [format](crate::WeightFormat), and so suits any recipe.
+    pub fn follow_initialize(&self) {
+        self.state().follows_initialize = true;
+    }
+
+    pub fn follows_initialize(&self) -> bool {
+        self.state().follows_initialize
+    }
+
+    /// Has such a constant multiply by `mode`, as a layer or as a tied head.
+    pub fn convert_constant(&self, mode: Fp8Mode) {
+        match (self.has(Role::Linear), self.has(Role::Table)) {
+            (true, false) => self.convert(mode),
+            (true, true) => self.speed_up_tied_head(mode),
+            (false, _) => {}
+        }
     }
 
     /// Gives the head that is tied to this table a mode, without converting its weight. It casts
@@ -108,7 +126,7 @@ impl Slot {
 
     /// Whether it is a constant from `frozen_as_fp8` that has another recipe by default, and not by choice.
     pub fn is_constant_without(&self, recipe: Recipe) -> bool {
-        let is_constant = matches!(self.weight(), Weight::Fp8(_)) && !self.is_sharded();
+        let is_constant = matches!(self.weight(), Weight::Constant(Constant::Fp8(_)));
         is_constant && self.fp8().is_some_and(|mode| !mode.is_chosen && mode.recipe != recipe)
     }
 }

@@ -118,10 +118,7 @@ impl<'a> Built<'a> {
 
     fn add_tokens(&mut self, TokensPlan { sites, ids }: &'a TokensPlan) -> Result<()> {
         let part = sites[0].part();
-        let start = || {
-            let table = part.base_value()?;
-            Ok(table.index_select(&Tensor::new(&ids[..], table.device())?, 0)?)
-        };
+        let start = || part.base_weight()?.rows(ids.iter().copied());
         let trained = self.variable(peft::tokens_key(&sites[0]), part, part.dtype, start)?;
         let tokens = Tokens::new(ids, &trained, part.dims[0])?;
         mark(&Slot::join(&trained, Role::Table), &sites[0], format!("the tokens {ids:?}"));

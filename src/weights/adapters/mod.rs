@@ -19,7 +19,7 @@ use plan::Plan;
 use super::{Base, Site};
 use crate::autograd::frozen;
 use crate::backend::tensors;
-use crate::error::{Result, warn};
+use crate::error::{Error, Result, warn};
 use crate::param::Slot;
 use crate::sync::lock;
 
@@ -27,8 +27,8 @@ use crate::sync::lock;
 ///
 /// The adapters' variables join the model's VarMap under PEFT's names. Its other variables are frozen until
 /// [`Self::merge`] or [`Self::remove`], under any optimizer of [`optim`](crate::optim), and
-/// [`initialize`](crate::initialize) has those layers multiply in FP8. Constants do so only if they were built
-/// in [`frozen_as_fp8`](crate::nn::frozen_as_fp8).
+/// [`initialize`](crate::initialize) has those layers multiply in FP8. Constants do so only if they are
+/// [held in a format](crate::Pretrained::hold_as), or were built in [`frozen_as_fp8`](crate::nn::frozen_as_fp8).
 /// [`without_adapters`](crate::nn::without_adapters) gives the original model. Dropping this handle leaves the
 /// adapters in place.
 ///
@@ -68,8 +68,8 @@ impl Adapters {
     /// Adapts each Linear layer whose weight's full name passes `filter`, and is among any [`Lora::targets`].
     /// The model starts out unchanged. Call it before the optimizer is built.
     ///
-    /// The weights may be variables or constants, which [`frozen_as_fp8`](crate::nn::frozen_as_fp8) keeps at one
-    /// byte each.
+    /// The weights may be variables or constants, which [`Pretrained::hold_as`](crate::Pretrained::hold_as) keeps in
+    /// eight bits each or fewer.
     ///
     /// # Errors
     /// A filter or a name that matches nothing, a model that has adapters already, and a new variable beside
@@ -80,6 +80,13 @@ impl Adapters {
         filter: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let base = base.into();
+        if base.sites().iter().flat_map(Site::slots).any(|slot| slot.has_target()) {
+            return Err(Error::conflict(
+                "new adapters",
+                "`quantize_for`",
+                "attach them first, so that they are rounded too",
+            ));
+        }
         let plan = Plan::new(&base, &lora, filter)?;
         let mut built = Built::new(&lora, &plan)?;
         if plan.whole.iter().flatten().any(|site| frozen::has_optimizer(site.part().id)) {

@@ -8,7 +8,7 @@ use super::Pretrained;
 use crate::autograd::modes;
 use crate::error::Error;
 use crate::nn::seeded_var_builder;
-use crate::param::{Given, Kind, Slot};
+use crate::param::{Given, Kind, Slot, fetch};
 use crate::sync::lock;
 
 pub(super) struct Builder {
@@ -94,6 +94,16 @@ impl SimpleBackend for Builder {
             return Ok(tensor);
         }
         let kind = if self.may_be_new(name) { Kind::Variable } else { self.kind };
+        if kind == Kind::Constant
+            && fetch::is_for_a_layer()
+            && let Some(format) = self.source.format_of(name)?
+        {
+            let weight = self.source.stored(name)?.held_as(format, device)?;
+            let (tensor, slot) =
+                fetch::serve(weight, |tensor| drop(self.noted(name, kind, tensor.clone())))?;
+            slot.follow_initialize();
+            return Ok(tensor);
+        }
         let tensor = match kind {
             Kind::Constant => self.read(name, dtype, device)?,
             Kind::Unread => {

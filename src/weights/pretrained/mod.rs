@@ -18,12 +18,15 @@ use super::export::Export;
 use super::variables_of;
 use crate::autograd::attached;
 use crate::error::{Error, Result};
+use crate::file::gguf::{self, Gguf};
 use crate::file::{Stored, TensorFile};
+use crate::fp8::WeightFormat;
 use crate::optim::weights_in;
 use crate::param::{Kind, Origin, assign};
 use crate::sync::lock;
 
 type Filter = Arc<dyn Fn(&str) -> bool + Send + Sync>;
+type Formats = Arc<dyn Fn(&str, WeightFormat) -> WeightFormat + Send + Sync>;
 
 /// Weight files to build a model from, perhaps under a new head.
 ///
@@ -48,6 +51,7 @@ pub struct Pretrained {
     pub(crate) origin: Arc<Origin>,
     may_be_new: Vec<Filter>,
     seed: u64,
+    formats: Option<Formats>,
 }
 
 impl Pretrained {
@@ -56,19 +60,30 @@ impl Pretrained {
     /// - a safetensors file, or one shard of a model;
     /// - an index of shards, such as `model.safetensors.index.json`;
     /// - a folder with `model.safetensors` or that index;
-    /// - a checkpoint, of which only the weights are read.
+    /// - a checkpoint, of which only the weights are read;
+    /// - a GGUF file, or any part of a split one. Its tensors have llama.cpp's names, which
+    ///   [`DecoderConfig::open_weights`](crate::models::DecoderConfig::open_weights) changes to those of transformers.
     ///
     /// The files stay open for as long as the model lives, because an export reads frozen weights again.
     pub fn open(paths: &[impl AsRef<Path>], varmap: &VarMap) -> Result<Self> {
         if paths.is_empty() {
             return Err(Error::invalid("the number of weight files", 0, "at least 1"));
         }
-        let mut all: BTreeMap<String, Stored> = BTreeMap::new();
+        let (mut all, mut parts): (BTreeMap<String, Stored>, _) = (BTreeMap::new(), Vec::new());
         for path in paths {
             for file in paths::files_at(path.as_ref())? {
-                for (name, stored) in weights_in(TensorFile::open(&file)?, varmap)? {
+                let weights = match gguf::is_gguf(&file) {
+                    true if parts.contains(&file) => continue,
+                    true => {
+                        let Gguf { paths, tensors, .. } = Gguf::open(&file)?;
+                        parts.extend(paths);
+                        tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect()
+                    }
+                    false => weights_in(TensorFile::open(&file)?, varmap)?,
+                };
+                for (name, stored) in weights {
                     if let Some(other) = all.insert(name.clone(), stored) {
-                        let (first, second) = (other.file.path.display(), file.display());
+                        let (first, second) = (other.file().path.display(), file.display());
                         return Err(Error::mismatch(
                             name,
                             format_args!("is in both {first} and {second}"),
@@ -78,13 +93,18 @@ impl Pretrained {
             }
         }
         // A model that is built from such a checkpoint would be the base, without its training.
-        let of_checkpoints = all.iter().filter(|(name, stored)| stored.key != **name);
+        let of_checkpoints = all.iter().filter(|(name, stored)| stored.key() != **name);
         let names = of_checkpoints.map(|(name, _)| name);
         require_attached(
             names.filter(|name| peft::is_adapter_variable(name) && peft::is_low_rank(name)),
             varmap,
         )?;
-        Ok(Self { origin: Origin::new(all, varmap), may_be_new: Vec::new(), seed: 0 })
+        Ok(Self {
+            origin: Origin::new(all, varmap),
+            may_be_new: Vec::new(),
+            seed: 0,
+            formats: None,
+        })
     }
 
     /// The files that an index of shards lists, sorted, whether they are beside it yet or not.
@@ -104,13 +124,57 @@ impl Pretrained {
         Self { seed, ..self }
     }
 
+    /// Has [`Self::constants`] hold each Linear weight and embedding table in a format. `choose` is given its name and
+    /// the format of its file. Without this call, those of a GGUF file are held as they are stored.
+    ///
+    /// Rows that are no multiple of 256 long take Q5_0 in place of Q4_K, and Q8_0 in place of another K-quant.
+    /// Rows that are no multiple of 32 long stay as they are stored.
+    ///
+    /// Such layers multiply in f32 until [`initialize`](crate::initialize) converts them. Unless that is given a
+    /// recipe, they get [the device's fastest](crate::Recipe::fastest_on).
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device};
+    /// # use msamp::{Pretrained, WeightFormat, nn};
+    /// # let (folder, old, varmap) = (tempfile::tempdir().unwrap(), nn::VarMap::new(), nn::VarMap::new());
+    /// # let path = folder.path().join("model.safetensors");
+    /// # nn::linear(256, 4, nn::VarBuilder::from_varmap(&old, DType::F32, &Device::Cpu))?;
+    /// # old.save(&path)?;
+    /// let weights = Pretrained::open(&[path], &varmap)?.hold_as(|_, _| WeightFormat::Q4K);
+    /// let layer = nn::linear(256, 4, weights.constants(DType::F32, &Device::Cpu))?;
+    /// # Ok::<(), msamp::Error>(())
+    /// ```
+    pub fn hold_as(
+        self,
+        choose: impl Fn(&str, WeightFormat) -> WeightFormat + Send + Sync + 'static,
+    ) -> Self {
+        Self { formats: Some(Arc::new(choose)), ..self }
+    }
+
+    /// The format in which [`Self::constants`] holds each matrix that has one, by name.
+    pub fn formats(&self) -> Result<BTreeMap<String, WeightFormat>> {
+        let named = |name: &String| {
+            Some(self.format_of(name).transpose()?.map(|format| (name.clone(), format)))
+        };
+        self.origin.stored.keys().filter_map(named).collect()
+    }
+
+    fn format_of(&self, name: &str) -> Result<Option<WeightFormat>> {
+        let stored = self.stored(name)?;
+        if stored.dims.len() != 2 || self.formats.is_none() && stored.gguf().is_none() {
+            return Ok(None);
+        }
+        let own = stored.format()?;
+        stored.format_for(self.formats.as_ref().map_or(own, |choose| choose(name, own))).map(Some)
+    }
+
     /// A builder that makes every tensor a variable. It reads each when a layer asks for it.
     pub fn variables(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
         self.builder(Kind::Variable, dtype, device)
     }
 
-    /// A builder that makes variables only of what [`Self::allow_new`] matches. Inside
-    /// [`frozen_as_fp8`](crate::nn::frozen_as_fp8), the other Linear weights take one byte each.
+    /// A builder that makes variables only of what [`Self::allow_new`] matches. With
+    /// [`Self::hold_as`], the other matrices take a byte a weight or less.
     pub fn constants(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
         self.builder(Kind::Constant, dtype, device)
     }

@@ -19,13 +19,14 @@ use crate::error::{Error, Result};
 const SKIP: &str = "MSAMP_CUDA_SKIP";
 
 /// Between them, they launch every kernel that no fast path owns.
-const PLAIN: [Case; 9] = [
+const PLAIN: [Case; 10] = [
     ("casts", products::casts),
     ("products widened to F16", products::widened),
     ("norms", ops::norms),
     ("SwiGLU", ops::swiglu),
     ("softmax and cross-entropy", ops::softmax_and_cross_entropy),
     ("rotary embedding, dropout and lookups", ops::rope_dropout_and_lookups),
+    ("quantized weights", ops::quantized_weights),
     ("attention in blocks", ops::attention_in_f32),
     ("the head", ops::head_in_f32),
     ("the optimizer", steps::optimizer),

@@ -5,11 +5,11 @@ use candle_core::{DType, Tensor};
 use super::trial::{IN_BF16, IN_F32, Trial};
 use crate::backend::tensors::{rows_at, untracked};
 use crate::backend::{
-    Arithmetic, AttentionCall, HOST, HeadCall, Heads, NormCall, Reach, Rope, Wanted, Weight,
-    WeightGradient,
+    Arithmetic, AttentionCall, Fit, HOST, HeadCall, Heads, NormCall, Quantized, Reach, Rope,
+    Wanted, Weight, WeightGradient,
 };
 use crate::error::Result;
-use crate::fp8::{Encoding, NoiseKey};
+use crate::fp8::{Encoding, NoiseKey, WeightFormat};
 
 const DTYPES: [(DType, f64); 2] = [(DType::F32, IN_F32), (DType::BF16, IN_BF16)];
 
@@ -196,4 +196,19 @@ pub(super) fn head_in_f32(trial: &mut Trial) -> Result<()> {
 
 pub(super) fn head_in_bf16(trial: &mut Trial) -> Result<()> {
     head(trial, DType::BF16, IN_BF16)
+}
+
+pub(super) fn quantized_weights(trial: &mut Trial) -> Result<()> {
+    use WeightFormat::{Q4_0, Q4K, Q5_0, Q5K, Q6K, Q8_0};
+    for (format, width) in
+        [(Q8_0, 96), (Q5_0, 288), (Q4_0, 288), (Q6K, 512), (Q5K, 256), (Q4K, 512)]
+    {
+        let blocks =
+            Quantized::encode(&trial.normal(&[5, width], DType::F32)?, format, Fit::Searched)?;
+        let (blocks, indexes) =
+            (blocks.to_device(&trial.device)?, Tensor::new(&[4, u32::MAX, 1], &trial.device)?);
+        trial.keep("the values", &blocks.values(DType::F32)?, 0.0)?;
+        trial.keep("some rows", &blocks.rows_at(&indexes, DType::BF16)?, 0.0)?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::panels::rotated::{self, Codes};
 use crate::kernels::gemm::panels::{Line, each_pair, floats, integers};
 use crate::kernels::gemm::tile::Tile;
-use crate::kernels::simd::{Avx2, LANES, Vector, enabled};
+use crate::kernels::simd::{Avx2, LANES, Simd, Vector, enabled};
 
 pub(super) fn kernels(s: Avx2) -> Kernels {
     Kernels {

@@ -11,7 +11,6 @@ mod avx512;
 mod neon;
 mod portable;
 
-use super::int8_matrix::stored_codes;
 use super::matrix::Matrix;
 use super::mend::{Beside, Tolerance};
 use super::tile::Tile;
@@ -177,11 +176,8 @@ impl Gemm {
         self.kernel.name()
     }
 
-    /// Packs one slab. Stored codes are decoded first, unless the micro-kernel can take them as they are.
+    /// Packs one slab. Blocks are decoded first, so no more of a weight is ever in floats.
     pub(super) fn pack(self, slab: Matrix, side: Side, panels: &mut [f32]) {
-        if self.is_int8() && side == Side::B && stored_codes(slab).is_some() {
-            return self.kernel.pack(slab, side, panels);
-        }
         self.kernel.pack(slab.decoded(self.isa, &mut Buffer::default()), side, panels);
     }
 

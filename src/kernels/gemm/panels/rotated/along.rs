@@ -1,12 +1,11 @@
 //! Packing an operand whose rows are stored one after another. A vector holds eight depths of one row, so
 //! only the finished words are transposed.
 
-use bytemuck::{Pod, cast, cast_ref, cast_slice};
+use bytemuck::{Pod, cast, cast_ref};
 
 use super::rounding::{Eight, Sizes, groups_of_run, rotate, words};
-use super::{FACTORS, GROUP, HEADER, RUN, SLAB, SPREADS, Sides, Target};
+use super::{GROUP, HEADER, RUN, SLAB, Sides, Target};
 use crate::kernels::cast::with_widener;
-use crate::kernels::gemm::int8_matrix::{Int8Values, STORED_OFFSET};
 use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
 use crate::kernels::memory::prefetch_ahead;
@@ -123,44 +122,4 @@ fn store_turned(
     for (line, words) in lines.iter_mut().zip(s.transpose_floats(cast(rows))) {
         line[side] = cast(words);
     }
-}
-
-/// [`pack`] for `stored` codes, which need only their places and the target's offset.
-pub(super) fn interleave(
-    s: impl Simd,
-    slab: Matrix,
-    stored: Int8Values,
-    target: Target,
-    panels: &mut [Sides],
-) {
-    let (codes, shift) = (stored.words(), (target.offset - STORED_OFFSET) * 0x0101_0101);
-    // The root of the norm that such codes usually have.
-    let spread = (20.0 * (slab.depth as f32).sqrt()).sqrt();
-    enabled!(
-        s,
-        for first in (0..slab.rows.next_multiple_of(PANEL)).step_by(LANES) {
-            let panel = &mut panels[first / PANEL * target.lines..][..target.lines];
-            let ((header, lines), side) = (panel.split_at_mut(HEADER), first / LANES % 2);
-            let mut rows: [&[[u32; LANES]]; LANES] = [&[]; LANES];
-            for (lane, words) in rows.iter_mut().enumerate() {
-                // A row past the last repeats that, and is worth nothing.
-                let start = (first + lane).min(slab.rows - 1) * slab.stride;
-                let factor = if first + lane < slab.rows { stored.factor_at(start) } else { 0.0 };
-                header[FACTORS][side][lane] = factor.to_bits();
-                header[SPREADS][side][lane] = (factor * spread).to_bits();
-                *words = cast_slice(&codes[start / 4..][..slab.depth / 4]);
-                prefetch_ahead(
-                    words.as_ptr().cast::<u8>().wrapping_add(2 * PANEL * slab.stride),
-                    slab.depth,
-                );
-            }
-            for (index, lines) in lines.as_chunks_mut().0.iter_mut().enumerate() {
-                let mut square = [[0; LANES]; LANES];
-                for (words, row) in square.iter_mut().zip(rows) {
-                    *words = s.to_words(s.words(row[index]) + s.splat_word(shift));
-                }
-                store_turned(s, square, lines, side);
-            }
-        }
-    );
 }

@@ -9,11 +9,10 @@
 
 mod across;
 mod along;
-pub(in crate::kernels::gemm) mod rounding;
+mod rounding;
 
 use bytemuck::cast_slice_mut;
 
-use crate::kernels::gemm::int8_matrix::stored_codes;
 use crate::kernels::gemm::matrix::Matrix;
 use crate::kernels::gemm::micro::PANEL;
 use crate::kernels::simd::{LANES, Simd, enabled};
@@ -66,23 +65,13 @@ pub(crate) fn panel_len(depth: usize) -> usize {
 }
 
 pub(crate) fn pack(s: impl Simd, slab: Matrix, codes: Codes, panels: &mut [f32]) {
-    pack_under(s, slab, rounding::Limits::of(codes), codes, panels);
-}
-
-pub(in crate::kernels::gemm) fn pack_under(
-    s: impl Simd,
-    slab: Matrix,
-    limits: rounding::Limits,
-    codes: Codes,
-    panels: &mut [f32],
-) {
     let (panels, lines): (&mut [Sides], _) =
         (cast_slice_mut(panels), panel_len(slab.depth) / PANEL);
-    let target = Target { limits, offset: codes.offset(), lines };
-    match stored_codes(slab) {
-        Some(stored) => along::interleave(s, slab, stored, target, panels),
-        None if slab.transposed => across::pack(s, slab, target, panels),
-        None => along::pack(s, slab, target, panels),
+    let target = Target { limits: rounding::Limits::of(codes), offset: codes.offset(), lines };
+    if slab.transposed {
+        across::pack(s, slab, target, panels);
+    } else {
+        along::pack(s, slab, target, panels);
     }
     if matches!(codes, Codes::Signed | Codes::BoundedSigned) {
         panels.chunks_mut(lines).for_each(|panel| make_signed(s, codes, panel));

@@ -3,10 +3,10 @@
 use super::{Codes, FACTORS, GROUP, RUN, SLAB, SPREADS, Sides};
 use crate::kernels::simd::{LANES, SHIFTER, Simd, Vector};
 
-pub(crate) type Eight<S> = [<S as Vector<LANES>>::F; LANES];
+pub(super) type Eight<S> = [<S as Vector<LANES>>::F; LANES];
 
 /// The transform multiplies norms by this.
-pub(crate) const GAIN: f32 = 2.0 * std::f32::consts::SQRT_2;
+const GAIN: f32 = 2.0 * std::f32::consts::SQRT_2;
 
 /// Rounding 64 values adds at most 4 to their norm, and 181 squared fits an int16.
 const BOUNDED_NORM: f32 = 176.9;
@@ -31,19 +31,13 @@ fn with_signs<S: Simd>(s: S, mut x: Eight<S>) -> Eight<S> {
 }
 
 #[inline(always)]
-pub(crate) fn rotate<S: Simd>(s: S, x: Eight<S>) -> Eight<S> {
+pub(super) fn rotate<S: Simd>(s: S, x: Eight<S>) -> Eight<S> {
     butterflies::<S>(with_signs(s, x))
-}
-
-/// Undoes [`rotate`], but for a factor of 8.
-#[inline(always)]
-pub(crate) fn rotate_back<S: Simd>(s: S, x: Eight<S>) -> Eight<S> {
-    with_signs(s, butterflies::<S>(x))
 }
 
 /// What a row's scale must respect.
 #[derive(Clone, Copy)]
-pub(crate) struct Limits {
+pub(super) struct Limits {
     largest_code: f32,
     is_bounded: bool,
     /// Whether the step is up to an eighth larger, by a hash of the row's largest value. A weight that
@@ -52,13 +46,10 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// Those of codes that are stored, and that every micro-kernel can take.
-    pub const STORED: Self = Self { largest_code: 64.0, is_bounded: true, shifts: false };
-
     pub fn of(codes: Codes) -> Self {
         match codes {
-            Codes::BoundedUnsigned => Self { shifts: true, ..Self::STORED },
-            Codes::BoundedSigned => Self { largest_code: 127.0, ..Self::STORED },
+            Codes::BoundedUnsigned => Self { largest_code: 64.0, is_bounded: true, shifts: true },
+            Codes::BoundedSigned => Self { largest_code: 127.0, is_bounded: true, shifts: false },
             _ => Self { largest_code: 127.0, is_bounded: false, shifts: false },
         }
     }

@@ -1,0 +1,148 @@
+//! Writing a model as one file for llama.cpp.
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use candle_core::Tensor;
+use candle_core::quantized::ggml_file::qtensor_from_ggml;
+use candle_core::quantized::gguf_file::{self, Value};
+use candle_core::quantized::{GgmlDType, QTensor};
+
+use super::GgufType;
+use super::architecture::{Architecture, Metadata, ROPE_DIVISORS, renamed, rope_divisors};
+use crate::backend::{Fit, HOST, Quantized};
+use crate::file::gguf::GgufTensor;
+use crate::file::write_atomically;
+use crate::fp8::NoiseKey;
+use crate::models::DecoderWeights;
+use crate::{Error, Result, WeightFormat};
+
+/// Rounds `values` to nearest, unless they are still so near to the codes that they once had that this would undo
+/// their training. `original` is the tensor that they started from, if that had this format.
+fn quantized(
+    name: &str,
+    values: &Tensor,
+    format: WeightFormat,
+    original: Option<&GgufTensor>,
+) -> Result<Quantized> {
+    /// Rounding to nearest loses about twice this share of a change. New scales fit any values to a nearness of up
+    /// to 0.15, and old ones do not.
+    const NEAR_OLD_SCALES: f64 = 0.02;
+    const NEAR_NEW_SCALES: f64 = 0.25;
+    let key = NoiseKey::new(0).named(name);
+    if let Some(original) = original.map(GgufTensor::as_in_file).transpose()?
+        && let Some(blocks) = original.quantized()
+        && blocks.nearness(values)? > NEAR_OLD_SCALES
+    {
+        return blocks.redrawn(values, key);
+    }
+    let blocks = Quantized::encode(values, format, Fit::Repeatable)?;
+    if blocks.nearness(values)? > NEAR_NEW_SCALES {
+        return blocks.redrawn(values, key);
+    }
+    if format == WeightFormat::Q6K {
+        Quantized::encode(values, format, Fit::Searched)
+    } else {
+        Ok(blocks)
+    }
+}
+
+fn stored(
+    name: &str,
+    values: &Tensor,
+    format: WeightFormat,
+    original: Option<&GgufTensor>,
+) -> Result<QTensor> {
+    let too_large =
+        || Error::mismatch(name, format_args!("has values too large for {format} in GGUF"));
+    let dtype = match format {
+        WeightFormat::Q8_0 => GgmlDType::Q8_0,
+        WeightFormat::Q6K => GgmlDType::Q6K,
+        WeightFormat::Q5K => GgmlDType::Q5K,
+        WeightFormat::Q5_0 => GgmlDType::Q5_0,
+        WeightFormat::Q4K => GgmlDType::Q4K,
+        WeightFormat::Q4_0 => GgmlDType::Q4_0,
+        _ => {
+            let [low, high] =
+                [values.min_all()?, values.max_all()?].map(|end| end.to_scalar::<f32>());
+            return if high?.max(-low?) > 65504.0 {
+                Err(too_large())
+            } else {
+                Ok(QTensor::quantize(values, GgmlDType::F16)?)
+            };
+        }
+    };
+    let original =
+        original.filter(|tensor| tensor.format == format && tensor.dims == values.dims());
+    let blocks = quantized(name, values, format, original)?;
+    if !blocks.is_finite()? {
+        return Err(too_large());
+    }
+    Ok(qtensor_from_ggml(dtype, &blocks.to_bytes()?, values.dims().to_vec(), &HOST)?)
+}
+
+pub(super) fn in_f32(tensor: &Tensor) -> Result<QTensor> {
+    Ok(QTensor::quantize(tensor, GgmlDType::F32)?)
+}
+
+pub(super) fn write(path: &Path, metadata: &Metadata, tensors: &[(String, QTensor)]) -> Result<()> {
+    let metadata: Vec<_> = metadata.iter().map(|(key, value)| (key.as_str(), value)).collect();
+    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    write_atomically(path, |file| {
+        let mut out = BufWriter::new(file);
+        gguf_file::write(&mut out, &metadata, &tensors).map_err(std::io::Error::other)?;
+        out.flush()
+    })
+}
+
+impl DecoderWeights {
+    /// Writes one file for llama.cpp, atomically. It is put together in memory.
+    ///
+    /// `metadata` is what the weights do not tell, above all llama.cpp's `tokenizer.*` keys.
+    ///
+    /// Values are rounded as `llama-quantize` rounds them. But a weight that was trained from a quantized one, and
+    /// is stored in that format again, is rounded stochastically: its nearest codes are its old ones.
+    ///
+    /// # Errors
+    /// Those of [`DecoderConfig::check_gguf`](crate::models::DecoderConfig::check_gguf), and a value that the type
+    /// cannot hold.
+    pub fn export_gguf(
+        &self,
+        path: impl AsRef<Path>,
+        matrices: GgufType,
+        metadata: Vec<(String, Value)>,
+    ) -> Result<()> {
+        let (merged, mut tensors) = (self.merged(), Vec::new());
+        let (config, architecture) = (&merged.config, Architecture::holding(&merged.config)?);
+        config.check_blocks(matrices)?;
+        let formats = config.gguf_formats(matrices);
+        for ours in config.tensors().into_iter().map(|tensor| tensor.name) {
+            let (name, site) = (renamed(config, &ours)?, merged.site(&ours)?);
+            let values = architecture.arranged(config, &name, merged.finite_in_f32(&ours)?)?;
+            // A weight that was trained through its rounding has scales of its own.
+            let original = site.part().stored().filter(|_| !site.part().has_target(site.role));
+            let tensor = match formats.get(&ours) {
+                Some(&format) => {
+                    stored(&ours, &values, format, original.and_then(|stored| stored.gguf()))?
+                }
+                // Vectors stay in F32, as llama.cpp needs.
+                None => in_f32(&values)?,
+            };
+            tensors.push((name, tensor));
+        }
+        if let Some(divisors) = rope_divisors(config) {
+            tensors.push((ROPE_DIVISORS.to_owned(), in_f32(&Tensor::new(divisors, &HOST)?)?));
+        }
+        let general = [
+            ("general.architecture", Value::String(architecture.name().to_owned())),
+            ("general.file_type", Value::U32(matrices.id())),
+            ("general.quantization_version", Value::U32(2)),
+        ];
+        let general = general.into_iter().map(|(key, value)| (key.to_owned(), value));
+        write(
+            path.as_ref(),
+            &general.chain(architecture.metadata(config)).chain(metadata).collect(),
+            &tensors,
+        )
+    }
+}
