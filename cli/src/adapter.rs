@@ -7,6 +7,7 @@ use msamp::Adapters;
 use msamp::models::Lora;
 use serde_json::{Value, json};
 
+use crate::flags::Target;
 use crate::folder::{self, ADAPTER, ADAPTER_CONFIG};
 use crate::hub::ModelFiles;
 
@@ -14,8 +15,13 @@ pub struct Adapter {
     pub files: ModelFiles,
     pub weights: PathBuf,
     pub lora: Lora,
+    /// What it was trained for. Its model is then the rounding of the merged weights.
+    pub target: Option<Target>,
     json: Value,
 }
+
+/// The field of the config that has its target.
+const TARGET: &str = "quantize_for";
 
 impl Adapter {
     pub fn open(files: ModelFiles) -> Result<Self> {
@@ -24,7 +30,9 @@ impl Adapter {
         files.fetch_text_files()?;
         let weights = files.get(ADAPTER)?;
         let lora = Lora::open(weights.with_file_name("")).with_context(|| files.name.clone())?;
-        Ok(Self { files, weights, lora, json })
+        let target = serde_json::from_value(json[TARGET].clone())
+            .with_context(|| format!("{} has an unknown `{TARGET}`", files.name))?;
+        Ok(Self { files, weights, lora, target, json })
     }
 
     pub fn alpha(&self) -> f64 {
@@ -36,15 +44,23 @@ impl Adapter {
         let name = self.json["base_model_name_or_path"].as_str();
         let name =
             name.with_context(|| format!("the adapter {} names no base model", self.files.name))?;
-        Ok((name, self.json["revision"].as_str().filter(|_| !Path::new(name).is_dir())))
+        Ok((name, self.json["revision"].as_str().filter(|_| !Path::new(name).exists())))
     }
 }
 
 /// Saves `adapters`, naming the very commit of their `base`.
-pub fn save(adapters: &Adapters, base: &ModelFiles, folder: &Path) -> Result<()> {
+pub fn save(
+    adapters: &Adapters,
+    base: &ModelFiles,
+    target: Option<Target>,
+    folder: &Path,
+) -> Result<()> {
     adapters.save(folder, Some(&base.name))?;
     let path = folder.join(ADAPTER_CONFIG);
     let mut config: Value = folder::read_json(&path)?.unwrap_or_default();
     config["revision"] = json!(base.commit());
+    if let Some(target) = target {
+        config[TARGET] = json!(target);
+    }
     folder::write_json(&path, &config)
 }

@@ -5,6 +5,22 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
+use msamp::models::{GgufFile, GgufType};
+use serde::{Deserialize, Serialize};
+
+/// A type of GGUF file that a model can be trained for.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Target {
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl From<Target> for GgufType {
+    fn from(Target::Q4_0: Target) -> Self {
+        Self::Q4_0
+    }
+}
 
 pub const LARGEST_COUNT: usize = 1 << 24;
 
@@ -51,9 +67,14 @@ pub fn positive(text: &str) -> Result<f64> {
 
 /// Makes a name that is a path independent of the current folder. A Hub id stays as it is.
 pub fn settle_name(name: &mut String) -> Result<()> {
-    if Path::new(name).exists() {
-        *name = std::fs::canonicalize(&name)?.to_string_lossy().into_owned();
-    }
+    let path = Path::new(name);
+    // A GGUF file may be a link, as in the Hub's cache, and its parts are found by its own name.
+    let settled = match path.file_name().filter(|_| GgufFile::is_at(path) && path.exists()) {
+        Some(file) => std::path::absolute(path)?.with_file_name("").canonicalize()?.join(file),
+        None if path.exists() => path.canonicalize()?,
+        None => return Ok(()),
+    };
+    *name = settled.to_string_lossy().into_owned();
     Ok(())
 }
 

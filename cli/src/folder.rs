@@ -76,10 +76,15 @@ fn is_shard(name: &str) -> bool {
     numbers.is_some_and(|(one, all)| one.parse::<u32>().and(all.parse::<u32>()).is_ok())
 }
 
+/// Those of its entries that are text. A folder that cannot be read has none.
+pub fn names_in(folder: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
 /// The names of the shards of a model in `folder`.
 pub fn shards(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|name| is_shard(name))
+    names_in(folder).filter(|name| is_shard(name))
 }
 
 /// Whether `path` names a file of weights, without which no reader loads a folder.

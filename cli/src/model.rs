@@ -1,17 +1,19 @@
 //! A model on disk, with any adapter over it, all checked before a weight is read.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
 use msamp::models::{Decoder, DecoderConfig, DecoderWeights};
 use msamp::nn::VarMap;
-use msamp::{Adapters, Pretrained};
+use msamp::{Adapters, Pretrained, WeightFormat};
 use serde_json::{Value, json};
 
 use super::adapter::Adapter;
 use super::chat::{ChatTemplate, Sources};
 use super::finetune::Run;
+use super::flags::Target;
 use super::folder::{
     self, ADAPTER_CONFIG, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TEXT_FILES, TOKENIZER,
     TOKENIZER_CONFIG, TOOL_TEMPLATE,
@@ -23,14 +25,14 @@ use super::vocabulary::{Vocabulary, token_ids};
 
 #[derive(clap::Args)]
 pub struct ModelFlags {
-    /// A model or an adapter: a folder, such as finetune's output, or a Hugging Face Hub id
+    /// A model or an adapter: a folder, such as finetune's output, a GGUF file, or a Hugging Face Hub id
     #[arg(value_name = "MODEL")]
     pub name: String,
     /// A branch, a tag or a commit of a Hub id
     #[arg(long)]
     revision: Option<String>,
     /// An adapter's base model, in place of the one that it names
-    #[arg(long, value_name = "ID_OR_DIR")]
+    #[arg(long, value_name = "MODEL")]
     base: Option<String>,
 }
 
@@ -61,8 +63,7 @@ impl ModelFlags {
 /// As in transformers, an adapter in a folder comes before a model. The Hub is not asked about
 /// an id that has a config.
 fn is_adapter(files: &ModelFiles) -> Result<bool> {
-    Ok((files.commit().is_none() || files.find(CONFIG)?.is_none())
-        && files.find(ADAPTER_CONFIG)?.is_some())
+    Ok((files.commit().is_none() || !files.has(CONFIG)?) && files.has(ADAPTER_CONFIG)?)
 }
 
 /// The run that saved a folder, if its record is there and can be read.
@@ -75,6 +76,8 @@ pub struct Model {
     /// With room for any new tokens.
     pub config: DecoderConfig,
     stored_config: DecoderConfig,
+    /// Those of the matrices of a GGUF file.
+    pub stored_formats: Option<BTreeMap<String, WeightFormat>>,
     new_tokens: NewTokens,
     pub adapter: Option<Adapter>,
     /// The adapter's, if it has a tokenizer, or else the base's.
@@ -83,7 +86,7 @@ pub struct Model {
 
 impl Model {
     pub fn new(base: ModelFiles, adapter: Option<Adapter>) -> Result<Self> {
-        if base.find(CONFIG)?.is_none() && is_adapter(&base)? {
+        if !base.has(CONFIG)? && is_adapter(&base)? {
             bail!(
                 "{} is an adapter, and not a base model: finetune goes on from it with --adapter",
                 base.name
@@ -91,13 +94,24 @@ impl Model {
         }
         let config = DecoderConfig::from_json(&base.json(CONFIG)?.to_string())?;
         let text_files = match &adapter {
-            Some(adapter) if adapter.files.find(TOKENIZER)?.is_some() => adapter.files.clone(),
+            Some(adapter) if adapter.files.has(TOKENIZER)? => adapter.files.clone(),
             _ => base.clone(),
         };
         // Fetched now, so that saving cannot fail for want of a network.
         text_files.fetch_text_files()?;
         let (stored_config, new_tokens) = (config.clone(), NewTokens::default());
-        let mut model = Self { base, config, stored_config, new_tokens, adapter, text_files };
+        let mut model = Self {
+            base,
+            config,
+            stored_config,
+            stored_formats: None,
+            new_tokens,
+            adapter,
+            text_files,
+        };
+        if model.base.is_gguf() {
+            model.stored_formats = Some(model.stored(&VarMap::new())?.formats()?);
+        }
         model.fit_adapter()?;
         Ok(model)
     }
@@ -106,7 +120,7 @@ impl Model {
     fn fit_adapter(&mut self) -> Result<()> {
         let Some(Adapter { lora, files, .. }) = &self.adapter else { return Ok(()) };
         let (lora, name) = (lora.clone(), files.name.clone());
-        if self.config.check_lora(&lora).is_err() && self.base.find(TOKENIZER)?.is_some() {
+        if self.config.check_lora(&lora).is_err() && self.base.has(TOKENIZER)? {
             let before = Vocabulary::new(&self.base, self.config.json(), Format::today())?;
             self.grow(NewTokens::between(&before, &self.vocabulary()?, self.config.vocab_size())?)?;
         }
@@ -140,6 +154,18 @@ impl Model {
             adapter.files.name
         );
         Ok(())
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.stored_formats.iter().flat_map(BTreeMap::values).any(|format| format.is_quantized())
+    }
+
+    /// What `--quantize-for` has trained it for.
+    pub fn target(&self) -> Option<Target> {
+        match &self.adapter {
+            Some(adapter) => adapter.target,
+            None => run_of(&self.base)?.settings.quantize_for,
+        }
     }
 
     /// The files that are read, which no output may replace.
@@ -213,14 +239,18 @@ impl Model {
         let weights = DecoderWeights::new(&self.config, &self.pretrained(&VarMap::new())?)?;
         if let Some(adapter) = &self.adapter {
             Adapters::attach(&weights, adapter.lora.clone(), |_| true)?;
+            adapter.target.map_or(Ok(()), |target| weights.quantize_for(target.into()))?;
         }
         Ok(weights)
     }
 
     /// As constants, with the adapter.
     pub fn load(&self, dtype: DType, device: &Device) -> Result<Decoder> {
-        // A merged adapter costs no time, but 16 bits would round its change away.
-        let Some(adapter) = self.adapter.as_ref().filter(|_| dtype != DType::F32) else {
+        // A merged adapter costs no time, but 16 bits would round its change away, and a quantized base would grow.
+        let stays_apart = |adapter: &&Adapter| {
+            adapter.target.is_none() && (dtype != DType::F32 || self.is_quantized())
+        };
+        let Some(adapter) = self.adapter.as_ref().filter(stays_apart) else {
             return Ok(self.weights()?.to_decoder(dtype, device)?);
         };
         let model =
@@ -232,7 +262,7 @@ impl Model {
     /// The model's generation config, or else what its config says of generation.
     pub fn generation_config(&self) -> Result<Value> {
         for files in [&self.text_files, &self.base] {
-            if files.find(GENERATION_CONFIG)?.is_some() {
+            if files.has(GENERATION_CONFIG)? {
                 return files.settings(GENERATION_CONFIG);
             }
         }
@@ -272,8 +302,8 @@ impl Model {
         let is_replaced =
             |name: &str| template.is_some() && [CHAT_TEMPLATE, TOOL_TEMPLATE].contains(&name);
         for name in TEXT_FILES.into_iter().filter(|name| !is_replaced(name)) {
-            if let Some(source) = self.text_files.find(name)? {
-                folder::write(&folder.join(name), std::fs::read(source)?)?;
+            if self.text_files.has(name)? {
+                folder::write(&folder.join(name), self.text_files.bytes(name)?)?;
             }
         }
         if vocabulary.is_changed {

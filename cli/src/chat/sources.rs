@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use msamp::models::GgufFile;
 use serde_json::{Value, json};
 
 use crate::folder::{self, CHAT_TEMPLATE, TOKENIZER_CONFIG, TOOL_TEMPLATE};
@@ -42,7 +43,7 @@ pub struct Sources {
 impl Sources {
     /// As in transformers, files of their own come before the tokenizer's config.
     pub fn find(files: &ModelFiles) -> Result<Option<Self>> {
-        let read = |name: &str| files.find(name)?.map(|path| text::read(&path)).transpose();
+        let read = |name: &str| files.has(name)?.then(|| files.text(name)).transpose();
         if let Some(default) = read(CHAT_TEMPLATE)? {
             return Ok(Some(Self { default, tool_use: read(TOOL_TEMPLATE)? }));
         }
@@ -77,7 +78,9 @@ impl Sources {
             "chatml" => format!("{start}{CHATML}"),
             NO_TEMPLATE => format!("{start}{BARE}"),
             "plain" => format!("{start}{PLAIN}"),
-            path if Path::new(path).is_file() || path.ends_with(".jinja") => {
+            path if (Path::new(path).is_file() || path.ends_with(".jinja"))
+                && !GgufFile::is_at(path) =>
+            {
                 text::read(path.as_ref())?
             }
             model => {

@@ -13,10 +13,10 @@ use clap::ValueEnum;
 use msamp::models::{ExportFormat, GgufType};
 
 use super::answering::Rules;
-use super::chat::ChatTemplate;
+use super::chat::{ChatTemplate, Sources};
 use super::console::{quoted, say};
 use super::destination::{self, Contents, Folder, NewFile};
-use super::folder::{BEST_SCORE, MODEL, NEXT_RUN, RUN};
+use super::folder::{BEST_SCORE, CHAT_TEMPLATE, MODEL, NEXT_RUN, RUN};
 use super::model::{Model, ModelFlags};
 use super::vocabulary::Vocabulary;
 
@@ -30,6 +30,8 @@ enum Format {
     Fp8,
     /// One file, for llama.cpp
     Gguf,
+    /// An adapter alone, for llama.cpp's --lora
+    GgufLora,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -37,6 +39,21 @@ enum Matrices {
     F16,
     #[value(name = "q8_0")]
     Q8_0,
+    #[value(name = "q4_k_m")]
+    Q4KM,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl From<Matrices> for GgufType {
+    fn from(matrices: Matrices) -> Self {
+        match matrices {
+            Matrices::F16 => Self::F16,
+            Matrices::Q8_0 => Self::Q8_0,
+            Matrices::Q4KM => Self::Q4KM,
+            Matrices::Q4_0 => Self::Q4_0,
+        }
+    }
 }
 
 /// Writes a model, or an adapter merged into its base, for transformers, vLLM or llama.cpp
@@ -47,10 +64,10 @@ pub struct Args {
     /// What to write
     #[arg(long, ignore_case = true)]
     format: Format,
-    /// The new folder, or the file for gguf
+    /// The new folder, or the file for gguf and gguf-lora
     #[arg(long, value_name = "PATH")]
     output: PathBuf,
-    /// How a GGUF file stores the matrices [default: f16]
+    /// How a GGUF file stores the matrices [default: f16, or the type of --quantize-for]
     #[arg(long, value_name = "TYPE", ignore_case = true)]
     gguf_type: Option<Matrices>,
     /// Replace the model at --output
@@ -74,6 +91,7 @@ impl Args {
             Format::Bf16 => ExportFormat::Bf16,
             Format::Fp8 => ExportFormat::Fp8,
             Format::Gguf => return self.write_gguf(&model, &vocabulary, template.as_ref()),
+            Format::GgufLora => return self.write_gguf_lora(&model),
         };
         let stop_tokens = model.stop_tokens(&vocabulary, template.as_ref())?;
         let output = destination::resolve(&self.output)?;
@@ -108,14 +126,53 @@ impl Args {
         vocabulary: &Vocabulary,
         template: Option<&ChatTemplate>,
     ) -> Result<()> {
-        let matrices =
-            if self.gguf_type == Some(Matrices::Q8_0) { GgufType::Q8_0 } else { GgufType::F16 };
+        let target = model.target().map(GgufType::from);
+        let matrices = self.gguf_type.map(GgufType::from).or(target).unwrap_or_default();
+        ensure!(
+            target.is_none() || matrices != GgufType::Q4KM,
+            "{} was trained for Q4_0, and Q4_K_M would round it a second time: leave out --gguf-type",
+            self.model.name
+        );
         model.config.check_gguf(matrices)?;
         let rules = Rules::of(model, vocabulary, template)?;
         let turn_end = template.and_then(|template| template.turn_end(vocabulary).ok().flatten());
         let mut metadata = vocabulary::metadata(model, vocabulary, turn_end, &rules.stop_tokens)?;
         // llama.cpp changes how it reads a file by words in this name, so it is not the user's.
         metadata.push(("general.name".to_owned(), Value::String("Fine-tuned model".to_owned())));
+        let file = self.claim_gguf(model)?;
+        file.publish(|path| Ok(model.weights()?.export_gguf(path, matrices, metadata)?))?;
+        report(&file.path, &file.path, "llama-cli -m")?;
+        ollama::write_modelfile(&file.path, model, vocabulary, template, &rules, self.overwrite)
+    }
+
+    fn write_gguf_lora(&self, model: &Model) -> Result<()> {
+        ensure!(
+            model.adapter.is_some(),
+            "--format gguf-lora is for an adapter, and {} is a whole model",
+            self.model.name
+        );
+        model.config.check_gguf(GgufType::F16)?;
+        let file = self.claim_gguf(model)?;
+        file.publish(|path| Ok(model.weights()?.export_gguf_lora(path)?))?;
+        let base = if model.base.is_gguf() {
+            quoted(&model.base.weights()?[0])
+        } else {
+            "BASE.gguf".to_owned()
+        };
+        // An adapter's file has no template, so llama.cpp would ask the model in another way than it was taught.
+        let [taught, own] = [model.text_files(), &model.base]
+            .map(|files| Sources::find(files).map(|found| Some(found?.default)));
+        let template = match model.text_files().find(CHAT_TEMPLATE)? {
+            Some(path) if taught? != own? => {
+                format!(" --jinja --chat-template-file {}", quoted(&path))
+            }
+            _ => String::new(),
+        };
+        report(&file.path, &file.path, &format!("llama-cli -m {base}{template} --lora"))
+    }
+
+    /// The output file, once the weights have been checked.
+    fn claim_gguf(&self, model: &Model) -> Result<NewFile> {
         let file = NewFile::claim(&self.output, self.overwrite, &model.inputs())?;
         let is_other =
             file.path.is_file() && file.path.metadata()?.len() > 0 && !is_gguf(&file.path);
@@ -124,10 +181,7 @@ impl Args {
             "--output {} exists, and is not a GGUF file: choose another",
             file.path.display()
         );
-        model.check_weights()?;
-        file.publish(|path| Ok(model.weights()?.export_gguf(path, matrices, metadata)?))?;
-        report(&file.path, &file.path, "llama-cli -m")?;
-        ollama::write_modelfile(&file.path, model, vocabulary, template, &rules, self.overwrite)
+        model.check_weights().map(|()| file)
     }
 }
 

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::quantized::gguf_file::Value;
+use msamp::models::GgufFile;
 use serde_json::{Value as Json, json};
 
 use crate::chat::{Sources, without_generation_tags};
@@ -13,9 +14,6 @@ use crate::model::Model;
 use crate::vocabulary::{Vocabulary, steps};
 
 pub type Metadata = Vec<(String, Value)>;
-
-const LLAMA3: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// llama.cpp stops at the token under each of these, as it does at the end of a text.
 const STOP_KEYS: [&str; 5] =
@@ -38,32 +36,10 @@ fn splitting(tokenizer: &Json) -> Result<&'static str> {
     if let Some(step) = steps(&tokenizer["normalizer"]).iter().find(|own| own["type"] != "NFC") {
         bail!("GGUF cannot hold the tokenizer's normalizer, {}", step["type"]);
     }
-    let is_bytes = |step: &Json, splits: bool| {
-        step["type"] == "ByteLevel"
-            && step["add_prefix_space"] == false
-            && step["use_regex"] == splits
-    };
-    let takes_whole_words = tokenizer["model"]["ignore_merges"] == true;
-    let name = match steps(&tokenizer["pre_tokenizer"])[..] {
-        [bytes] if is_bytes(bytes, true) && !takes_whole_words => Some("gpt-2"),
-        [digits, bytes]
-            if digits["individual_digits"] == true
-                && is_bytes(bytes, true)
-                && !takes_whole_words =>
-        {
-            Some("smollm")
-        }
-        [split, bytes] if split["behavior"] == "Isolated" && is_bytes(bytes, false) => {
-            match (split["pattern"]["Regex"].as_str().unwrap_or_default(), takes_whole_words) {
-                (LLAMA3, true) => Some("llama-bpe"),
-                (LLAMA3, false) => Some("smaug-bpe"),
-                (TEKKEN, true) => Some("tekken"),
-                (pattern, false) if pattern == LLAMA3.replace("{1,3}", "") => Some("qwen2"),
-                _ => None,
-            }
-        }
-        _ => None,
-    };
+    let name = GgufFile::name_of_splitting(
+        &steps(&tokenizer["pre_tokenizer"]),
+        tokenizer["model"]["ignore_merges"] == true,
+    );
     name.context("GGUF cannot hold the tokenizer's `pre_tokenizer`: llama.cpp has none like it")
 }
 

@@ -12,7 +12,7 @@ use super::lora_flags::LoraFlags;
 use crate::data::{DataFlags, paths};
 use crate::device::{SM_80, capability};
 use crate::flags::{
-    count, device, dtype, fraction, non_negative, positive, settle_name, settle_paths,
+    Target, count, device, dtype, fraction, non_negative, positive, settle_name, settle_paths,
 };
 use crate::model::Model;
 use crate::new_tokens;
@@ -61,8 +61,8 @@ pub enum Decay {
 /// schedule are `None` only until `defaults.rs` has chosen them.
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 pub struct Settings {
-    /// A Hugging Face Hub id, or a folder
-    #[arg(long, value_name = "ID_OR_DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    /// A Hugging Face Hub id, a folder, or a GGUF file
+    #[arg(long, value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     pub model: String,
     /// A branch, a tag or a commit of a Hub id
     #[arg(long)]
@@ -131,6 +131,9 @@ pub struct Settings {
     #[serde(flatten)]
     pub adapters: LoraFlags,
 
+    /// Train through the rounding of a GGUF file of this type, so that exporting to it loses nothing more
+    #[arg(long, value_name = "TYPE", ignore_case = true, conflicts_with_all = ["shard", "dora"], help_heading = MACHINE)]
+    pub quantize_for: Option<Target>,
     /// O1 or O2
     #[arg(long, value_name = "LEVEL", default_value = "O2", value_parser = level, help_heading = MACHINE)]
     pub opt_level: String,
@@ -296,6 +299,11 @@ impl Settings {
             bail!(
                 "an adapter on {table} cannot hold the rows of --add-tokens: leave it out of \
                  --lora-targets, or name it in --modules-to-save"
+            );
+        }
+        if self.quantize_for.is_some() && (self.shard || self.adapters.lora_dropout > Some(0.0)) {
+            bail!(
+                "--quantize-for rounds whole weights with their adapters merged in, so it cannot go with --shard or --lora-dropout"
             );
         }
         if self.second_moment_8bit && self.opt_level != "O2" {

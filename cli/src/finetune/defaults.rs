@@ -2,9 +2,10 @@
 //!
 //! `scripts/learning_rates.py` has the experiment behind the rates, and `docs/performance.md` its results.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use msamp::Recipe;
+use msamp::models::GgufType;
 use msamp::nn::VarMap;
 use rand::SeedableRng;
 use rand::seq::IndexedRandom;
@@ -16,6 +17,7 @@ use super::ranks::Ranks;
 use super::run::Run;
 use crate::console::{counted, percent, say};
 use crate::data::Order;
+use crate::flags::Target;
 use crate::model::Model;
 
 /// A small file is repeated until it gives this many steps, but at most three times.
@@ -145,6 +147,20 @@ pub fn choose_recipe(run: &mut Run, ranks: &Ranks) -> Result<()> {
         announce(format!("--recipe {recipe}"), reason);
     }
     Ok(())
+}
+
+/// An adapter that was trained through a rounding goes on so. The model must be one that such a file can hold.
+pub fn choose_target(settings: &mut Settings, model: &Model, is_new: bool) -> Result<()> {
+    let inherited = model.adapter.as_ref().and_then(|adapter| adapter.target);
+    if let Some(target) = inherited.filter(|_| is_new && settings.quantize_for.is_none()) {
+        settings.quantize_for = inherited;
+        announce(
+            format!("--quantize-for {}", GgufType::from(target)).to_lowercase(),
+            "the adapter was trained so",
+        );
+    }
+    let check = |target: Target| model.config.check_gguf(target.into());
+    settings.quantize_for.map_or(Ok(()), check).context("--quantize-for does not suit this model")
 }
 
 /// The median size of the weights of the blocks, from a few of their matrices.

@@ -9,7 +9,7 @@ use clap::ArgMatches;
 use super::args::{Args, is_given};
 use super::ranks::Ranks;
 use super::run::{Data, Run};
-use super::{defaults, memory, output, token_rows};
+use super::{base, defaults, memory, output, token_rows};
 use crate::adapter::Adapter;
 use crate::chat::{ChatTemplate, NO_TEMPLATE, Sources};
 use crate::console::{note, say};
@@ -92,6 +92,8 @@ impl Inputs {
     pub fn read(request: Request, args: &Args, matches: &ArgMatches) -> Result<Self> {
         let Request { folder, mut run, saved } = request;
         let source = open_model(&mut run, saved.is_some() || is_given(matches, "model"))?;
+        defaults::choose_target(&mut run.settings, &source, saved.is_none())?;
+        base::choose_format(&mut run.settings, &source)?;
         let mut files = [
             source.inputs(),
             run.settings.reading.template_files(),

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use msamp::models::Lora;
 use serde::{Deserialize, Serialize};
 
+use super::base::BaseFormat;
 use crate::flags::{count, fraction, positive};
 use crate::model::Model;
 
@@ -13,9 +14,12 @@ use crate::model::Model;
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "LoRA")]
 pub struct LoraFlags {
-    /// Train adapters of this rank over a frozen FP8 base, and save them for PEFT
+    /// Train adapters of this rank over a frozen base, and save them for PEFT
     #[arg(long, value_name = "N", value_parser = count)]
     pub lora_rank: Option<usize>,
+    /// How the frozen base is held [default: q8_0, or as a GGUF file has it]
+    #[arg(long, value_name = "FORMAT", ignore_case = true)]
+    pub base_format: Option<BaseFormat>,
     /// Scales the adapters by ALPHA over the rank [default: twice the rank]
     #[arg(long, value_name = "ALPHA", value_parser = positive)]
     pub lora_alpha: Option<f64>,
@@ -78,6 +82,7 @@ impl LoraFlags {
     pub fn first_given(&self) -> Option<&'static str> {
         let flags = [
             ("merge", self.merge),
+            ("base-format", self.base_format.is_some()),
             ("lora-alpha", self.lora_alpha.is_some()),
             ("lora-dropout", self.lora_dropout.is_some()),
             ("lora-targets", !self.lora_targets.is_empty()),
@@ -95,6 +100,15 @@ impl LoraFlags {
         // PEFT's name for those projections.
         self.adapter.is_some()
             || !self.lora_targets.is_empty() && self.lora_targets != ["all-linear"]
+    }
+
+    /// Whether new adapters are plain LoRA on the blocks' projections, and nothing else trains.
+    pub fn is_plain(&self) -> bool {
+        let trains_more = !(self.modules_to_save.is_empty()
+            && self.trainable_tokens.is_empty()
+            && self.token_rows.is_empty());
+        self.adapter.is_none()
+            && !(trains_more || self.dora || self.adapts("embed_tokens") || self.adapts("lm_head"))
     }
 
     pub fn adapts(&self, layer: &str) -> bool {

@@ -9,6 +9,7 @@ use msamp::OptLevel;
 use msamp::models::Training;
 
 use super::args::{Args, Settings, is_given};
+use super::base::{self, BaseFormat};
 use super::defaults::announce;
 use super::inputs::Inputs;
 use super::ranks::Ranks;
@@ -23,7 +24,7 @@ const EXAMPLES_ESTIMATED: usize = 200_000;
 type Saving = fn(&mut Settings) -> String;
 
 /// From the least lossy to the most. The first two change at most the rounding.
-const SAVINGS: [Saving; 9] = [
+const SAVINGS: [Saving; 10] = [
     |own| switch(&mut own.recompute, "--recompute"),
     |own| {
         own.grad_accum = own.grad_accum.saturating_mul(std::mem::replace(&mut own.batch_size, 1));
@@ -56,6 +57,10 @@ const SAVINGS: [Saving; 9] = [
         "--batch-size 1 --grad-accum 1".to_owned()
     },
     |own| format!("--lora-rank {}", own.adapters.lora_rank.insert(8)),
+    |own| {
+        own.adapters.base_format = Some(BaseFormat::Q4KM);
+        "--base-format q4_k_m".to_owned()
+    },
 ];
 
 fn switch(setting: &mut bool, flag: &str) -> String {
@@ -151,12 +156,14 @@ impl<'a> Estimator<'a> {
             settings.grad_accum > 1
         };
         training.lora = settings.lora(source);
+        training.base_formats = base::formats(settings, source);
+        training.quantize_for = settings.quantize_for.map(Into::into);
         (training.ranks, training.sharded) = (self.ranks, settings.shard);
         let in_training = config.training_bytes(&training)? as f64;
 
-        // Scoring adapters reads the base again, as it is stored, a block at a time.
+        // Scoring adapters reads a rounded base again, as it is stored, a block at a time.
         let mut in_scoring = 0.0;
-        if settings.is_lora() && !settings.f32 {
+        if settings.is_lora() && BaseFormat::of(settings, source) != BaseFormat::Original {
             (training.tokens, training.recompute) = (0, true);
             in_scoring = (config.training_bytes(&training)? + config.streaming_bytes()) as f64;
         }
@@ -176,6 +183,7 @@ impl<'a> Estimator<'a> {
             let savings = SAVINGS.iter().enumerate().filter(|(bit, _)| chosen >> bit & 1 == 1);
             let flags: Vec<_> = savings.map(|(_, save)| save(&mut settings)).collect();
             settings.validate(self.ranks).ok()?;
+            base::check(&settings, &self.inputs.source).ok()?;
             Some((flags.join(" "), self.bytes(&settings).ok()?))
         });
         let mut least = f64::INFINITY;

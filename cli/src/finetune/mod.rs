@@ -1,6 +1,7 @@
 //! `msamp finetune`. `docs/finetune.md` is the manual.
 
 mod args;
+mod base;
 mod config_file;
 mod defaults;
 mod inputs;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::args::Settings;
+use super::base::BaseFormat;
 use crate::chat::Defaults;
 use crate::console::say;
 use crate::data::{Commits, Dataset, Encoder, Order};
@@ -109,6 +110,10 @@ impl Run {
         ensure!(is_whole, "{} is damaged", path.display());
         if [MODEL, ADAPTER].iter().any(|name| folder.join(name).exists()) {
             run.finished_steps.get_or_insert(run.settings.steps());
+        }
+        if run.settings.is_lora() && !run.settings.f32 {
+            // A run that names none had no choice.
+            run.settings.adapters.base_format.get_or_insert(BaseFormat::Fp8);
         }
         run.first_held_out.get_or_insert(run.settings.eval_data.clone());
         Ok(Some(run))

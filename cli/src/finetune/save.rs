@@ -29,7 +29,7 @@ pub fn weights(trainer: &Trainer, inputs: &Inputs, folder: &Path) -> Result<()> 
             &stop_tokens,
         )?;
         match adapters {
-            Some(adapters) => adapter::save(adapters, &source.base, folder)?,
+            Some(adapters) => adapter::save(adapters, &source.base, settings.quantize_for, folder)?,
             None if settings.shard => source.config.save(folder, ExportFormat::F32)?,
             None => model.export(folder, ExportFormat::F32)?,
         }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Tensor};
 
 use super::args::Settings;
+use super::base::{self, BaseFormat};
 use super::metrics::Metrics;
 use super::ranks::Ranks;
 use super::run::Run;
@@ -43,9 +44,7 @@ fn load(
             None,
         ));
     };
-    let build = || Decoder::new(&source.config, files.constants(dtype, device));
-    let model =
-        if settings.f32 { build()? } else { nn::frozen_as_fp8_with(settings.recipe()?, build)? };
+    let model = base::load(settings, source, files, device)?;
     let adapters = Adapters::attach(&model, lora, |name| {
         name != "lm_head.weight" || settings.adapters.names_its_layers()
     })?;
@@ -57,6 +56,7 @@ impl Trainer {
         let varmap = nn::VarMap::new();
         let (model, adapters) = load(source, &settings, &varmap, device)?;
         let model = model.with_recompute(settings.recompute);
+        settings.quantize_for.map_or(Ok(()), |target| model.quantize_for(target.into()))?;
 
         let params = ParamsAdamW {
             lr: settings.lr(),
@@ -177,8 +177,10 @@ impl Trainer {
         let all = || data.batches(self.settings.batch_size);
         let own = all().skip(self.ranks.rank()).step_by(self.ranks.count());
         let score = match &self.adapters {
-            // The base in memory is FP8 alone, so this reads it from its files.
-            Some(_) if !self.settings.f32 => Score::of(&self.model.weights(), &self.device, own)?,
+            // The base in memory is rounded, so this reads it from its files.
+            Some(_) if BaseFormat::of(&self.settings, source) != BaseFormat::Original => {
+                Score::of(&self.model.weights(), &self.device, own)?
+            }
             _ if self.settings.shard && self.steps_done() == 0 => {
                 Score::of(&source.weights()?, &self.device, own)?
             }

@@ -72,13 +72,22 @@ pub fn show_uses(inputs: &Inputs, best: Option<Best>) {
             output.join(BEST)
         }
     };
-    let (word, file) = (quoted(&weights), quoted(&output.join("model.gguf")));
-    let reader = if is_adapter {
-        "PEFT's AutoPeftModelForCausalLM loads the adapter"
-    } else {
-        "transformers loads the model"
-    };
-    say!("{reader} as it is. With the msamp program:");
+    let word = quoted(&weights);
+    let is_trained = best.is_none_or(|best| best.step > 0);
+    let is_of_gguf = inputs.source.base.is_gguf() && (is_adapter || !is_trained);
+    let is_rounded = settings.quantize_for.is_some() && is_trained;
+    match (is_of_gguf || is_adapter && is_rounded, is_adapter) {
+        (true, _) => say!("With the msamp program:"),
+        (_, true) => say!(
+            "PEFT's AutoPeftModelForCausalLM loads the adapter as it is. With the msamp program:"
+        ),
+        _ => say!("transformers loads the model as it is. With the msamp program:"),
+    }
     say!("  msamp generate {word}{}", if inputs.data.has_chats { "" } else { " --raw" });
-    say!("  msamp export {word} --format gguf --output {file}");
+    let (format, file) =
+        match is_of_gguf && is_adapter && !is_rounded && settings.adapters.is_plain() {
+            true => ("gguf-lora", "adapter.gguf"),
+            false => ("gguf", "model.gguf"),
+        };
+    say!("  msamp export {word} --format {format} --output {}", quoted(&output.join(file)));
 }

@@ -104,7 +104,7 @@ impl Client {
         self.url(self.repository.split('/').chain(["resolve", revision]).chain(file.split('/')))
     }
 
-    /// What the Hub's API says of a data set: its commit, its files and its card.
+    /// What the Hub's API says of the repository: its commit, its files and its card.
     pub fn describe(&self, revision: &str) -> Result<serde_json::Value> {
         let request = Request {
             method: "GET",
@@ -113,8 +113,13 @@ impl Client {
             start: 0,
             attempts: ATTEMPTS,
         };
+        let kind = (!self.repository.starts_with("datasets/")).then_some("models");
         let url = self.url(
-            ["api"].into_iter().chain(self.repository.split('/')).chain(["revision", revision]),
+            ["api"]
+                .into_iter()
+                .chain(kind)
+                .chain(self.repository.split('/'))
+                .chain(["revision", revision]),
         );
         let response = self.follow(url, request)?.pop().filter(|response| response.status() == 200);
         let response = response

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use glob::{MatchOptions, Pattern};
 use serde_json::Value;
 
-use super::download::{Kind, Repository};
+use super::download::{Repository, listed_in};
 use super::is_plain_path;
 use crate::input::names::{self, Split};
 
@@ -55,15 +55,13 @@ pub fn is_id(path: &Path) -> bool {
 impl DataSet {
     pub fn open(id: &str, revision: Option<&str>) -> Result<Self> {
         let open = || {
-            let repository = Repository::open(Kind::DataSet, id, revision)?;
+            let repository = Repository::open_data_set(id, revision)?;
             Ok::<_, anyhow::Error>((repository.description()?, repository))
         };
         let (description, repository) = open().with_context(|| {
             format!("`{id}` is not a file, so it is taken as a data set on the Hub")
         })?;
-        let siblings = description["siblings"].as_array().into_iter().flatten();
-        let mut files: Vec<_> =
-            siblings.filter_map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect();
+        let mut files: Vec<_> = listed_in(&description).map(str::to_owned).collect();
         files.retain(|name| name.split('/').all(|part| !part.is_empty() && !part.starts_with('.')));
         files.retain(|name| !name.contains('\\') && !names::describes_data(Path::new(name)));
         files.sort();

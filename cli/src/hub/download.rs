@@ -10,18 +10,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::Digest;
 
 use super::client::{ATTEMPTS, Client, Listing, Unreachable, is_hex};
-use super::{environment, is_plain_path};
+use super::{environment, gguf, is_plain_path};
 use crate::console::{note, printable};
 use crate::folder::{self, ADAPTER, ADAPTER_CONFIG, CONFIG, MODEL, SHARD_INDEX};
 use crate::lock;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
+enum Kind {
     Model,
     DataSet,
 }
@@ -38,8 +38,23 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// A branch or a tag means the commit that the cache has for it, or else the latest.
-    pub fn open(kind: Kind, id: &str, revision: Option<&str>) -> Result<Self> {
+    pub fn open_data_set(id: &str, revision: Option<&str>) -> Result<Self> {
+        Self::open(Kind::DataSet, id, revision, &[])
+    }
+
+    /// `gguf` is the file that is wanted of it, if one is named.
+    pub fn open_model(id: &str, revision: Option<&str>, gguf: Option<&str>) -> Result<Self> {
+        Self::open(
+            Kind::Model,
+            id,
+            revision,
+            &gguf.map_or(vec![CONFIG, ADAPTER_CONFIG], |file| vec![file]),
+        )
+    }
+
+    /// A branch or a tag means the commit that the cache has for it, or else the latest. A model has one of `expected`,
+    /// or else a GGUF file.
+    fn open(kind: Kind, id: &str, revision: Option<&str>, expected: &[&str]) -> Result<Self> {
         let revision = revision.unwrap_or("main");
         ensure!(is_plain_path(revision), "`{revision}` is not a branch, a tag or a commit");
         let (in_cache, in_url) = match kind {
@@ -55,12 +70,12 @@ impl Repository {
             absent: Mutex::default(),
         };
         if !is_hex(revision, 40) {
-            repository.commit = repository.resolve(kind, revision)?;
+            repository.commit = repository.resolve(kind, revision, expected)?;
         }
         Ok(repository)
     }
 
-    fn resolve(&self, kind: Kind, revision: &str) -> Result<String> {
+    fn resolve(&self, kind: Kind, revision: &str, expected: &[&str]) -> Result<String> {
         let reference = self.cache.join("refs").join(revision);
         let cached = fs::read_to_string(&reference).unwrap_or_default();
         if is_hex(cached.trim(), 40) {
@@ -68,7 +83,7 @@ impl Repository {
         }
         self.require_online(revision)?;
         let commit = match kind {
-            Kind::Model => self.commit_of_model(revision)?,
+            Kind::Model => self.commit_of_model(revision, expected)?,
             Kind::DataSet => self.client.describe(revision)?["sha"].as_str().map(str::to_owned),
         };
         let commit =
@@ -77,14 +92,21 @@ impl Repository {
         Ok(commit)
     }
 
-    fn commit_of_model(&self, revision: &str) -> Result<Option<String>> {
-        for file in [CONFIG, ADAPTER_CONFIG] {
+    fn commit_of_model(&self, revision: &str, expected: &[&str]) -> Result<Option<String>> {
+        for file in expected {
             let listing = self.client.look_up(revision, file, ATTEMPTS)?;
             if listing.exists {
                 return Ok(listing.commit);
             }
         }
-        bail!("the Hub has no model {} at {revision} with a config.json", self.id)
+        let description = self.client.describe(revision).unwrap_or_default();
+        ensure!(
+            listed_in(&description).any(gguf::has_extension),
+            "the Hub has no model {} at {revision} with a {}",
+            self.id,
+            expected[0]
+        );
+        Ok(description["sha"].as_str().map(str::to_owned))
     }
 
     fn require_online(&self, revision: &str) -> Result<()> {
@@ -96,7 +118,18 @@ impl Repository {
         Ok(())
     }
 
-    /// A data set's files and card. It is kept, since a commit never changes.
+    /// Its files. Offline, a model that was never listed has those that are in the cache.
+    pub fn files(&self) -> Result<Vec<String>> {
+        match self.description() {
+            Err(_) if self.is_offline() => Ok(folder::names_in(&self.snapshot()).collect()),
+            description => Ok(listed_in(&description?)
+                .filter(|file| is_plain_path(file))
+                .map(str::to_owned)
+                .collect()),
+        }
+    }
+
+    /// Its files and its card. It is kept, since a commit never changes.
     pub fn description(&self) -> Result<serde_json::Value> {
         let path = self.path(".descriptions", "description.json");
         if let Some(kept) = folder::read_json(&path)? {
@@ -239,6 +272,15 @@ impl Repository {
         }
         Ok(())
     }
+}
+
+/// The files in a repository's description.
+pub fn listed_in(description: &serde_json::Value) -> impl Iterator<Item = &str> {
+    description["siblings"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry["rfilename"].as_str())
 }
 
 fn hash<D: Digest>(prefix: &str, path: &Path) -> Result<String> {

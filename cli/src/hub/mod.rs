@@ -1,9 +1,10 @@
-//! Finding a model's files, in a folder or on the Hugging Face Hub, and those of a data set there.
+//! Finding a model's files, on the disk or on the Hugging Face Hub, and those of a data set there.
 
 mod client;
 mod data_set;
 mod download;
 mod environment;
+mod gguf;
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -11,20 +12,24 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 pub(crate) use data_set::{Choice, DataSet, is_id as is_data_set};
-use download::{Kind, Repository};
+use download::Repository;
+use gguf::Embedded;
 use msamp::Pretrained;
+use msamp::models::GgufFile;
 use msamp::nn::VarMap;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::folder::{MODEL, SHARD_INDEX, TOKENIZER, TOOL_TEMPLATE};
+use super::folder::{ADAPTER_CONFIG, CONFIG, MODEL, SHARD_INDEX, TOKENIZER, TOOL_TEMPLATE};
 use super::text;
 
 #[derive(Clone)]
 pub struct ModelFiles {
     pub name: String,
-    /// `None` for a folder.
+    /// `None` for one on the disk.
     repo: Option<Arc<Repository>>,
+    /// For a GGUF file, which has all the others in it.
+    gguf: Option<Arc<Embedded>>,
 }
 
 /// Whether `name` is parts between slashes, none of which leads out of a folder.
@@ -45,40 +50,134 @@ pub(super) fn read_through(path: &Path, mut take: impl FnMut(&[u8])) -> std::io:
     Ok(())
 }
 
+/// `owner/model`, perhaps with `/file.gguf` or `:Q4_K_M` after it.
+struct HubName<'a> {
+    id: &'a str,
+    file: Option<&'a str>,
+    tag: Option<&'a str>,
+}
+
+impl<'a> HubName<'a> {
+    fn parse(name: &'a str) -> Result<Self> {
+        let (path, tag) =
+            name.split_once(':').map_or((name, None), |(path, tag)| (path, Some(tag)));
+        let (id, file) = path
+            .match_indices('/')
+            .nth(1)
+            .map_or((path, None), |(at, _)| (&path[..at], Some(&path[at + 1..])));
+        let is_plain =
+            is_plain_path(path) && tag.is_none_or(|tag| is_plain_path(tag) && file.is_none());
+        if gguf::has_extension(path) {
+            let owner = id.split('/').next().unwrap_or_default();
+            ensure!(
+                is_plain && file.is_some() && !Path::new(owner).is_dir(),
+                "there is no file {name}"
+            );
+        }
+        ensure!(
+            is_plain && file.is_none_or(gguf::has_extension) && !Path::new(name).exists(),
+            "the model `{name}` is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, nor a GGUF file"
+        );
+        Ok(Self { id, file, tag })
+    }
+}
+
 impl ModelFiles {
     pub fn open(name: &str) -> Result<Self> {
         Self::open_at(name, None)
     }
 
     pub(super) fn open_at(name: &str, revision: Option<&str>) -> Result<Self> {
-        if Path::new(name).is_dir() {
-            ensure!(revision.is_none(), "--revision is for a Hub id, and {name} is a folder");
-            return Ok(Self { name: name.to_owned(), repo: None });
+        let mut files = Self { name: name.to_owned(), repo: None, gguf: None };
+        let path = Path::new(name);
+        if path.is_dir() || path.exists() && GgufFile::is_at(path) {
+            let kind = if path.is_dir() { "a folder" } else { "a file" };
+            ensure!(revision.is_none(), "--revision is for a Hub id, and {name} is {kind}");
+            let file = if path.is_dir() {
+                files.only_gguf()?.map(|file| path.join(file))
+            } else {
+                Some(path.to_owned())
+            };
+            files.gguf = file.map(|file| Embedded::read(&file)).transpose()?.map(Arc::new);
+            return Ok(files);
         }
-        ensure!(
-            name.split('/').count() <= 2 && is_plain_path(name) && !Path::new(name).exists(),
-            "the model `{name}` is neither a folder nor a Hub id such as HuggingFaceTB/SmolLM2-135M-Instruct"
-        );
-        let repo = Repository::open(Kind::Model, name, revision)
+        let HubName { id, file, tag } = HubName::parse(name)?;
+        let repo = Repository::open_model(id, revision, file)
             .with_context(|| format!("`{name}` is not a folder, so it is taken as a Hub id"))?;
-        Ok(Self { name: name.to_owned(), repo: Some(Arc::new(repo)) })
+        let repo = files.repo.insert(Arc::new(repo)).clone();
+        let file = match (file, tag) {
+            (Some(file), _) => Some(file.to_owned()),
+            (_, Some(_)) => Some(
+                gguf::choose(id, repo.files()?, tag)?
+                    .with_context(|| format!("{id} has no GGUF file"))?,
+            ),
+            _ => files.only_gguf()?,
+        };
+        if let Some(file) = file {
+            let parts = GgufFile::parts_of(file)
+                .into_iter()
+                .map(|part| repo.require(&part.to_string_lossy()));
+            files.gguf = Some(Arc::new(Embedded::read(&parts.collect::<Result<Vec<_>>>()?[0])?));
+        }
+        Ok(files)
     }
 
-    /// `None` for a folder.
+    /// The GGUF file of a folder or a repository that has no other model.
+    fn only_gguf(&self) -> Result<Option<String>> {
+        if self.has(CONFIG)? || self.has(ADAPTER_CONFIG)? {
+            return Ok(None);
+        }
+        let files = match &self.repo {
+            Some(repo) => repo.files().unwrap_or_default(),
+            None => super::folder::names_in(Path::new(&self.name)).collect(),
+        };
+        gguf::choose(self.name.trim_end_matches('/'), files, None)
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
+    /// `None` for one on the disk.
     pub(super) fn commit(&self) -> Option<&str> {
         self.repo.as_ref().map(|repo| repo.commit.as_str())
     }
 
-    /// `None` if the model has no such file.
+    /// `None` if the model has no such file of its own.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
         match &self.repo {
+            _ if self.is_gguf() => Ok(None),
             Some(repo) => repo.get(file),
             None => Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file())),
         }
     }
 
+    fn embedded(&self, file: &str) -> Option<&String> {
+        self.gguf.as_ref()?.texts.get(file)
+    }
+
+    pub fn has(&self, file: &str) -> Result<bool> {
+        Ok(self.embedded(file).is_some() || self.find(file)?.is_some())
+    }
+
+    pub fn text(&self, file: &str) -> Result<String> {
+        self.embedded(file).map_or_else(|| text::read(&self.get(file)?), |text| Ok(text.clone()))
+    }
+
+    /// A file as it is, to copy.
+    pub(super) fn bytes(&self, file: &str) -> Result<Vec<u8>> {
+        self.embedded(file)
+            .map_or_else(|| Ok(std::fs::read(self.get(file)?)?), |text| Ok(text.clone().into()))
+    }
+
+    /// What a message calls a file.
+    fn shown(&self, file: &str) -> String {
+        let path = self.find(file).ok().flatten();
+        path.map_or(format!("the {file} in {}", self.name), |path| path.display().to_string())
+    }
+
     pub fn get(&self, file: &str) -> Result<PathBuf> {
-        match &self.repo {
+        match self.repo.as_ref().filter(|_| !self.is_gguf()) {
             Some(repo) => repo.require(file),
             None => {
                 self.find(file)?.with_context(|| format!("the model {} has no {file}", self.name))
@@ -88,6 +187,9 @@ impl ModelFiles {
 
     /// Its files on the disk so far, which no output may replace.
     pub(super) fn on_disk(&self) -> Vec<PathBuf> {
+        if let Some(gguf) = &self.gguf {
+            return gguf.paths.clone();
+        }
         let folder = self.repo.as_ref().map_or(self.name.clone().into(), |repo| repo.snapshot());
         let entries = folder.read_dir().into_iter().flatten().flatten();
         let is_of_model = |name: &str| {
@@ -100,8 +202,7 @@ impl ModelFiles {
 
     /// An empty object if the model has no such file.
     pub(super) fn settings(&self, file: &str) -> Result<Value> {
-        let json =
-            if self.find(file)?.is_some() { self.json(file)? } else { serde_json::json!({}) };
+        let json = if self.has(file)? { self.json(file)? } else { serde_json::json!({}) };
         ensure!(json.is_object(), "the {file} of {} is not a JSON object", self.name);
         Ok(json)
     }
@@ -112,13 +213,15 @@ impl ModelFiles {
     }
 
     pub fn json(&self, file: &str) -> Result<Value> {
-        let path = self.get(file)?;
-        serde_json::from_str(&text::read(&path)?)
-            .with_context(|| format!("{} is not valid JSON", path.display()))
+        serde_json::from_str(&self.text(file)?)
+            .with_context(|| format!("{} is not valid JSON", self.shown(file)))
     }
 
-    /// One safetensors file, or the shards that the index lists.
+    /// One safetensors file, the shards that the index lists, or the parts of a GGUF file.
     pub fn weights(&self) -> Result<Vec<PathBuf>> {
+        if let Some(gguf) = &self.gguf {
+            return Ok(gguf.paths.clone());
+        }
         if self.find(MODEL)?.is_some() || self.find(SHARD_INDEX)?.is_none() {
             return Ok(vec![self.get(MODEL)?]);
         }
@@ -136,9 +239,8 @@ impl ModelFiles {
 
     /// The tokenizer, without the padding and truncation that its file may ask for.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let path = self.get(TOKENIZER)?;
-        let mut tokenizer = Tokenizer::from_bytes(text::read(&path)?)
-            .map_err(|error| anyhow!("{}: {error}", path.display()))?;
+        let mut tokenizer = Tokenizer::from_bytes(self.text(TOKENIZER)?)
+            .map_err(|error| anyhow!("{}: {error}", self.shown(TOKENIZER)))?;
         tokenizer.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         Ok(tokenizer)
     }
