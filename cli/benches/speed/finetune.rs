@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use msamp::models::{Decoder, DecoderConfig, Lora};
 use msamp::nn::{self, Optimizer};
 use msamp::optim::{AdamW, AnyAdam, ParamsAdamW};
-use msamp::{Adapters, Config, Fp8Model, OptLevel, Recipe};
+use msamp::{Adapters, Config, Fp8Model, OptLevel, Recipe, WeightFormat};
 use serde_json::{Value, json};
 
 use crate::median_seconds;
@@ -34,7 +34,7 @@ pub struct Args {
     /// In each sequence
     #[arg(long, default_value_t = 128)]
     tokens: usize,
-    /// Train adapters of this rank, over a base that is frozen in eight bits
+    /// Train adapters of this rank, over a base that is held in Q8_0, or as a GGUF file has it
     #[arg(long, conflicts_with = "layers")]
     lora_rank: Option<usize>,
     /// Use random weights, this many blocks, and a vocabulary in proportion
@@ -64,7 +64,13 @@ pub fn run(args: &Args) -> Result<Value> {
     let mut config = DecoderConfig::from_json(&description.to_string())?;
     let vb = match args.layers {
         None if args.lora_rank.is_some() => {
-            files.pretrained(&varmap)?.constants(DType::F32, &device)
+            let held = |_: &str, stored: WeightFormat| {
+                if stored.is_quantized() { stored } else { WeightFormat::Q8_0 }
+            };
+            config
+                .open_weights(&files.weights()?, &varmap)?
+                .hold_as(held)
+                .constants(DType::F32, &device)
         }
         None => files.pretrained(&varmap)?.variables(DType::F32, &device),
         Some(layers) => {
@@ -106,7 +112,7 @@ pub fn run(args: &Args) -> Result<Value> {
         let (model, adapters) = match args.lora_rank {
             None => (Decoder::new(&config, vb)?, None),
             Some(rank) => {
-                let model = nn::frozen_as_fp8_with(recipe, || Decoder::new(&config, vb))?;
+                let model = Decoder::new(&config, vb)?;
                 let adapters =
                     Adapters::attach(&model, Lora::new(rank, 2.0 * rank as f64), |_| true)?;
                 (model, Some(adapters))

@@ -10,6 +10,7 @@ mod peak;
 mod plain_llama;
 mod probe;
 mod recipes;
+mod stream;
 
 use std::time::Instant;
 
@@ -32,6 +33,8 @@ enum Job {
     Finetune(finetune::Args),
     /// Tokens a second of generation, and its share of the memory's bandwidth
     Generate(generate::Args),
+    /// Tokens a second of one stream, from a folder or a GGUF file
+    Stream(stream::Args),
     /// The time of a step under each option that saves memory, over O2's
     Lean(lean::Args),
     /// The time of a step in each loop that a program may write, over `backward_step`'s
@@ -81,6 +84,7 @@ fn main() -> Result<()> {
     {
         Job::Finetune(args) => finetune::run(&args),
         Job::Generate(args) => generate::run(&args),
+        Job::Stream(args) => stream::run(&args),
         Job::Lean(args) => lean::run(&args),
         Job::Loops(args) => loops::run(&args),
         Job::Probe => probe::run(),

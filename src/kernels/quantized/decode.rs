@@ -6,6 +6,7 @@ use bytemuck::cast_slice_mut;
 
 use super::span::{Factors, GROUP, SPAN, eight, with_layout};
 use super::{Layout, QuantizedMatrix};
+use crate::fp8::WeightFormat;
 use crate::kernels::memory::{self, prefetch_ahead};
 use crate::kernels::parallel::rows_per_task;
 use crate::kernels::scratch::Buffer;
@@ -100,7 +101,7 @@ impl QuantizedMatrix {
     /// Fills `out` with the same `groups` of each row from `first` on.
     fn decode_groups(&self, isa: Isa, first: usize, groups: Range<usize>, out: &mut [f32]) {
         let rows = (first..).zip(cast_slice_mut::<_, Group>(out).chunks_mut(groups.len()));
-        vectorised!(isa, |s| with_layout!(self.format, |layout| for (row, out) in rows {
+        with_layout!(isa, self.format, |s, layout| for (row, out) in rows {
             let (row, mut out) = (self.row(row), out.iter_mut());
             for index in groups.start / LANES..groups.end.div_ceil(LANES) {
                 let span = &row[index * layout.span_words()..];
@@ -112,7 +113,7 @@ impl QuantizedMatrix {
                     }
                 }
             }
-        }));
+        });
     }
 
     /// The values of the rows that `row_of` names for `0..count`. `None` gives zeros.

@@ -4,12 +4,9 @@
 //! a group of codes is an exact integer. An output's bits depend on no other input.
 
 use super::span::{GROUP, SPAN, with_layout};
-use super::{Layout, QuantizedValues};
-use crate::kernels::memory::prefetch_line;
+use super::{Layout, QuantizedValues, spans_of};
+use crate::fp8::WeightFormat;
 use crate::kernels::simd::{Isa, LANES, SHIFTER, Simd, vectorised};
-
-/// How far ahead of its use the weight is fetched, in words.
-const AHEAD: usize = 512;
 
 /// One span of an input.
 #[derive(Clone, Copy, Default)]
@@ -19,7 +16,7 @@ struct Span {
     words: [[[u32; LANES]; 2]; LANES],
     steps: [f32; LANES],
     /// Of the rounded values of the groups' first halves, of their second ones, and of both.
-    sums: [[f32; LANES]; 3],
+    negated_sums: [[f32; LANES]; 3],
 }
 
 /// Rounded inputs, one after another.
@@ -60,123 +57,117 @@ impl Span {
                 sums[half][group] = (low - shifter) + (high - shifter);
             }
         }
-        let (first, second, steps) = (s.sums(sums[0]), s.sums(sums[1]), s.floats(self.steps));
-        self.sums = [
+        let (first, second) = (s.sums(sums[0]), s.sums(sums[1]));
+        let steps = s.splat(0.0) - s.floats(self.steps);
+        self.negated_sums = [
             s.to_floats(first * steps),
             s.to_floats(second * steps),
             s.to_floats((first + second) * steps),
         ];
+    }
+
+    /// `sum`, plus the product of one of its groups with `codes`.
+    #[inline(always)]
+    fn add_group<S: Simd>(
+        &self,
+        s: S,
+        layout: Layout,
+        (codes, group): (S::U, usize),
+        steps: &[[f32; LANES]; 2],
+        sum: S::F,
+    ) -> S::F {
+        let ([first, second], bytes) = (self.words[group], s.splat_word(0x00FF_00FF));
+        let first = s.dot_pairs(codes & bytes, s.words(first));
+        let second = s.dot_pairs((codes >> 8) & bytes, s.words(second));
+        if !layout.is_fine {
+            return s.quick_mul_add(s.int_to_float(first + second), s.splat(steps[0][group]), sum);
+        }
+        let sum = s.quick_mul_add(s.int_to_float(first), s.splat(steps[0][group]), sum);
+        s.quick_mul_add(s.int_to_float(second), s.splat(steps[1][group]), sum)
     }
 }
 
 impl QuantizedValues<'_> {
     /// Adds to `out`, which has a row for each of `inputs`, its products with the whole rows from the first value on.
     pub fn add_products(self, isa: Isa, inputs: &Inputs, out: &mut [f32]) {
-        /// The rows of the weight that stay in the cache while all inputs pass.
-        const BLOCK: usize = 8;
         let (matrix, depth) = (self.matrix, inputs.depth);
         assert!(depth == matrix.dims[1] && self.start.is_multiple_of(depth));
-        let per_row = depth.div_ceil(SPAN);
-        let (count, first_row) = (inputs.spans.len() / per_row, self.start / depth);
+        let (spans, first) = (depth.div_ceil(SPAN), self.start / depth);
+        let count = inputs.spans.len() / spans;
         let width = out.len() / count;
-        let input = |index: usize| &inputs.spans[index.min(count - 1) * per_row..][..per_row];
-        vectorised!(isa, |s| with_layout!(matrix.format, |layout| {
-            for first in (0..width).step_by(BLOCK) {
-                for row in (0..count).step_by(4) {
-                    for col in first..width.min(first + BLOCK) {
-                        let weights = matrix.row(first_row + col);
-                        if row + 1 == count {
-                            out[row * width + col] +=
-                                dot(s, layout, weights, [input(row)], depth)[0];
-                            continue;
-                        }
-                        let x = [input(row), input(row + 1), input(row + 2), input(row + 3)];
-                        for (row, sum) in (row..count).zip(dot(s, layout, weights, x, depth)) {
-                            out[row * width + col] += sum;
-                        }
+        // Where there are too few of either, the last is repeated.
+        let input = |index: usize| &inputs.spans[index.min(count - 1) * spans..][..spans];
+        let weight = |index: usize| matrix.row(first + index.min(width - 1));
+        if count == 1 {
+            // The memory is fastest when it is read in a few long runs.
+            let apart = width.div_ceil(4);
+            return with_layout!(isa, matrix.format, |s, layout| for col in 0..apart {
+                let rows = [
+                    weight(col),
+                    weight(col + apart),
+                    weight(col + 2 * apart),
+                    weight(col + 3 * apart),
+                ];
+                let [sums] = products(s, layout, [input(0)], rows, depth);
+                out[col..]
+                    .iter_mut()
+                    .step_by(apart)
+                    .zip(sums)
+                    .for_each(|(out, sum)| *out += s.sum(sum));
+            });
+        }
+        with_layout!(isa, matrix.format, |s, layout| for col in (0..width).step_by(2) {
+            for row in (0..count).step_by(4) {
+                let x = [input(row), input(row + 1), input(row + 2), input(row + 3)];
+                let sums = products(s, layout, x, [weight(col), weight(col + 1)], depth);
+                for (out, sums) in out[row * width..].chunks_mut(width).zip(sums) {
+                    for (out, sum) in out[col..].iter_mut().zip(sums) {
+                        *out += s.sum(sum);
                     }
                 }
             }
-        }));
+        });
     }
 }
 
+/// The eight lanes of each input's product with each row of `weights`.
 #[inline(always)]
-fn dot<const ROWS: usize, S: Simd>(
+fn products<const ROWS: usize, const COLS: usize, S: Simd>(
     s: S,
     layout: Layout,
-    weights: &[u32],
-    x: [&[Span]; ROWS],
+    inputs: [&[Span]; ROWS],
+    weights: [&[u32]; COLS],
     depth: usize,
-) -> [f32; ROWS] {
-    // Taking two sums in turn halves the wait for each.
-    let (mut sums, mut totals) = ([[s.splat(0.0); 2]; ROWS], [0.0; ROWS]);
-    for (index, span) in weights.chunks_exact(layout.span_words()).take(depth / SPAN).enumerate() {
-        add_span(s, layout, span, (&x, index), LANES, &mut sums);
-    }
-    if !depth.is_multiple_of(SPAN) {
-        let span = &weights[depth / SPAN * layout.span_words()..];
-        add_span(s, layout, span, (&x, depth / SPAN), depth % SPAN / GROUP, &mut sums);
-    }
-    for (total, [even, odd]) in totals.iter_mut().zip(sums) {
-        *total = s.sum(even + odd);
-    }
-    totals
-}
-
-/// Adds the products of the first `groups` of a span, which is the one of `index` in each input.
-#[inline(always)]
-fn add_span<const ROWS: usize, S: Simd>(
-    s: S,
-    layout: Layout,
-    span: &[u32],
-    (inputs, index): (&[&[Span]; ROWS], usize),
-    groups: usize,
-    sums: &mut [[S::F; 2]; ROWS],
-) {
-    for line in 0..layout.span_words().div_ceil(16) {
-        prefetch_line::<true>(span.as_ptr().wrapping_add(AHEAD + 16 * line).cast());
-    }
-    let (factors, mut steps, mut x) =
-        (layout.factors(s, span), [[[0.0; LANES]; 2]; ROWS], [&inputs[0][index]; ROWS]);
-    for row in 0..ROWS {
-        x[row] = &inputs[row][index];
-        for half in 0..layout.halves() {
-            steps[row][half] = s.to_floats(factors.steps[half] * s.floats(x[row].steps));
-            let of_input = s.floats(x[row].sums[if layout.is_fine { half } else { 2 }]);
-            sums[row][half] = sums[row][half] - factors.floors[half] * of_input;
-        }
-    }
-    // From memory a broadcast is only a load, and from a register it would be a slow shuffle.
-    let steps = std::hint::black_box(&steps);
-    each_group(
-        groups,
-        #[inline(always)]
-        |group: usize| {
-            let (codes, bytes) = (layout.codes(s, span, group), s.splat_word(0x00FF_00FF));
-            let halves = [codes & bytes, (codes >> 8) & bytes];
-            for ((sums, x), steps) in sums.iter_mut().zip(x).zip(steps) {
-                let first = s.dot_pairs(halves[0], s.words(x.words[group][0]));
-                let second = s.dot_pairs(halves[1], s.words(x.words[group][1]));
-                if layout.is_fine {
-                    sums[0] =
-                        s.quick_mul_add(s.int_to_float(first), s.splat(steps[0][group]), sums[0]);
-                    sums[1] =
-                        s.quick_mul_add(s.int_to_float(second), s.splat(steps[1][group]), sums[1]);
-                } else {
-                    let both = s.int_to_float(first + second);
-                    *sums = [sums[1], s.quick_mul_add(both, s.splat(steps[0][group]), sums[0])];
+) -> [[S::F; COLS]; ROWS] {
+    // The steps of each pair, multiplied, for each half of each group.
+    let (mut sums, mut steps) = ([[s.splat(0.0); COLS]; ROWS], [[[[0.0; LANES]; 2]; COLS]; ROWS]);
+    for (index, (_, len)) in spans_of(depth).enumerate() {
+        let (mut x, mut spans) = ([&inputs[0][index]; ROWS], weights);
+        x.iter_mut().zip(inputs).for_each(|(x, spans)| *x = &spans[index]);
+        for (col, span) in spans.iter_mut().enumerate() {
+            *span = &span[index * layout.span_words()..][..layout.words_of(len / GROUP)];
+            let factors = layout.factors(s, span);
+            for ((x, sums), steps) in x.iter().zip(&mut sums).zip(&mut steps) {
+                for (half, steps) in steps[col].iter_mut().enumerate().take(layout.halves()) {
+                    *steps = s.to_floats(factors.steps[half] * s.floats(x.steps));
+                    let of_input = s.floats(x.negated_sums[if layout.is_fine { half } else { 2 }]);
+                    sums[col] = s.quick_mul_add(factors.floors[half], of_input, sums[col]);
                 }
             }
-        },
-    );
-}
-
-/// Written out, so that each group's shifts are constants.
-#[inline(always)]
-fn each_group(count: usize, mut work: impl FnMut(usize)) {
-    macro_rules! each {
-        ($($group:literal)+) => {$(if $group < count { work($group) })+};
+        }
+        // A vector of the low plane at a time, so that its shifts are constants. An input has zeros past its end.
+        let per_vector = 8 / layout.low_bits;
+        for vector in 0..(len / GROUP).div_ceil(per_vector) {
+            for within in 0..per_vector {
+                let group = (vector * per_vector + within) % LANES;
+                for (col, span) in spans.into_iter().enumerate() {
+                    let codes = layout.codes(s, span, group);
+                    for ((x, sums), steps) in x.iter().zip(&mut sums).zip(&steps) {
+                        sums[col] = x.add_group(s, layout, (codes, group), &steps[col], sums[col]);
+                    }
+                }
+            }
+        }
     }
-    each!(0 1 2 3 4 5 6 7);
+    sums
 }

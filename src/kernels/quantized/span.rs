@@ -236,17 +236,17 @@ pub(super) fn eight<S: Simd>(s: S, codes: S::U, index: usize) -> S::U {
     (codes >> SHIFTS[index]) & s.splat_word(0xFF)
 }
 
-/// Evaluates `$body` with `$layout` as a constant, once for each format.
+/// [`vectorised!`](crate::kernels::simd::vectorised) with `$layout` as a constant, in a function for each format.
 macro_rules! with_layout {
-    ($format:expr, |$layout:ident| $body:expr) => {
-        with_layout!(@among [Q8_0 Q6K Q5_1 Q5K Q5_0 Q4_1 Q4K Q4_0 Q3K Q2K] $format, $layout, $body)
+    ($isa:expr, $format:expr, |$s:ident, $layout:ident| $body:expr) => {
+        with_layout!(@among [Q8_0 Q6K Q5_1 Q5K Q5_0 Q4_1 Q4K Q4_0 Q3K Q2K] $isa, $format, $s, $layout, $body)
     };
-    (@among [$($name:ident)+] $format:expr, $layout:ident, $body:expr) => {
+    (@among [$($name:ident)+] $isa:expr, $format:expr, $s:ident, $layout:ident, $body:expr) => {
         match $format {
-            $($crate::fp8::WeightFormat::$name => {
-                let $layout = const { $crate::kernels::quantized::Layout::of($crate::fp8::WeightFormat::$name) };
+            $(WeightFormat::$name => vectorised!($isa, |$s| {
+                let $layout = const { Layout::of(WeightFormat::$name) };
                 $body
-            })+
+            }),)+
             _ => unreachable!("floats have no blocks"),
         }
     };
