@@ -212,9 +212,12 @@ fn frozen_layers_cost_no_gradient_and_stream_in_at_one_byte_a_weight() -> Result
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("base");
     stack(8, 512)?.1.save(&path)?;
-    for kind in ["variable", "constant", "constant in FP8"] {
+    for kind in ["variable", "constant", "constant in FP8", "constant in Q4_K"] {
         let varmap = VarMap::new();
-        let files = msamp::Pretrained::open(&[&path], &varmap)?;
+        let mut files = msamp::Pretrained::open(&[&path], &varmap)?;
+        if kind == "constant in Q4_K" {
+            files = files.hold_as(|_, _| msamp::WeightFormat::Q4K);
+        }
         let read = || match kind {
             "variable" => files.variables(DType::F32, CPU),
             _ => files.constants(DType::F32, CPU),
@@ -227,6 +230,7 @@ fn frozen_layers_cost_no_gradient_and_stream_in_at_one_byte_a_weight() -> Result
             kind != "constant in FP8" || (live < 8.1 * LAYER && peak < 13.0 * LAYER),
             "{live} and {peak} bytes"
         );
+        assert!(kind != "constant in Q4_K" || live < 4.8 * LAYER, "{live} bytes");
         msamp::Adapters::attach(&varmap, msamp::models::Lora::new(4, 4.0), |_| true)?;
         let optimizer = initialize(&varmap, None, OptLevel::O2)?.1;
         let loss = loss(&model, 512)?;

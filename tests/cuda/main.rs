@@ -9,6 +9,7 @@ mod head;
 mod layer;
 mod low_level;
 mod ops;
+mod quantized;
 mod self_check;
 #[allow(dead_code, unused_imports, reason = "it is shared with the main suite")]
 mod support;

@@ -7,6 +7,7 @@ mod export;
 mod files;
 mod folders;
 mod generate;
+mod gguf;
 mod hub;
 mod limits;
 mod memory;

@@ -160,7 +160,7 @@ fn redrawing_keeps_a_change_that_rounding_to_nearest_erases() {
 #[test]
 fn every_product_reads_the_decoded_values() {
     for (format, dtype) in FORMATS {
-        let shapes = [(1, 32), (17, 96), (110, 576), (35, 768), (9, 4352)];
+        let shapes = [(5, 32), (17, 96), (110, 576), (35, 768), (9, 4352)];
         for (outputs, inputs) in
             shapes.into_iter().filter(|(_, inputs)| inputs % format.block_len() == 0)
         {

@@ -14,8 +14,9 @@ use crate::backend::{Fit, HOST, Quantized};
 use crate::file::gguf::GgufTensor;
 use crate::file::write_atomically;
 use crate::fp8::NoiseKey;
+use crate::fp8::WeightFormat;
 use crate::models::DecoderWeights;
-use crate::{Error, Result, WeightFormat};
+use crate::{Error, Result};
 
 /// Rounds `values` to nearest, unless they are still so near to the codes that they once had that this would undo
 /// their training. `original` is the tensor that they started from, if that had this format.

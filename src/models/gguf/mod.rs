@@ -27,7 +27,7 @@ use crate::{Error, Result};
 /// let tokenizer = tokenizers::Tokenizer::from_bytes(file.tokenizer_json()?)?;
 /// let model = Decoder::load("model-Q4_K_M.gguf", None, DType::F32, &Device::Cpu)?;
 /// let prompt = tokenizer.encode("Once upon a time", true)?;
-/// let tokens = model.generate(prompt.get_ids(), &Generation::new(50).stop_tokens(&file.stop_tokens()))?;
+/// let tokens = model.generate(prompt.get_ids(), &Generation::new(50).stop_tokens(file.stop_tokens()))?;
 /// # Ok::<(), Box<dyn std::error::Error + Send + Sync>>(())
 /// ```
 pub struct GgufFile(Gguf);

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use super::architecture::Architecture;
+use crate::fp8::WeightFormat;
 use crate::models::layout::{TABLE, block_path};
 use crate::models::{Decoder, DecoderConfig, DecoderWeights};
 use crate::weights::HEAD_WEIGHT;
-use crate::{Error, Result, WeightFormat};
+use crate::{Error, Result};
 
 /// How [`DecoderWeights::export_gguf`] stores the matrices. Each gets the format that `llama-quantize` gives it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -127,6 +128,6 @@ impl DecoderWeights {
         let mut formats = config.gguf_formats(matrices);
         let of_table = formats[&format!("{TABLE}.weight")];
         formats.entry(HEAD_WEIGHT.to_owned()).or_insert(of_table);
-        crate::quantize_for(self, |name| formats.get(name).copied())
+        crate::weights::quantize_for(self, |name| formats.get(name).copied())
     }
 }

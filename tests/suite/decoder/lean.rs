@@ -1,5 +1,7 @@
 //! Int8 blocks, which keep eight bits for backward and run a long input in chunks.
 
+use msamp::WeightFormat;
+
 use super::*;
 
 /// Wide enough for a frozen weight to be stored as codes.
@@ -61,20 +63,20 @@ fn chunks_give_the_same_step_in_backward_as_after_it() -> Result<()> {
 }
 
 #[test]
-fn a_base_that_is_frozen_as_int8_is_closer_to_f32_than_one_in_fp8_and_trains() -> Result<()> {
+fn a_base_in_q8_0_is_closer_to_f32_than_one_in_fp8_and_trains() -> Result<()> {
     let (folder, ids) = (tempfile::tempdir()?, text(20)?);
     // Its head is not tied, so that is frozen too.
     let exact = model("llama3", &VarMap::new())?;
     exact.export(&folder, ExportFormat::F32)?;
-    let [fp8, int8] = [Recipe::PerTensor, Recipe::Int8].map(|recipe| {
-        nn::frozen_as_fp8_with(recipe, || Decoder::load(&folder, None, DType::F32, CPU))
-    });
-    let (fp8, model) = (fp8?, int8?);
+    let fp8 = nn::frozen_as_fp8(|| Decoder::load(&folder, None, DType::F32, CPU))?;
+    let files = exact.config().open_weights(&[&folder], &VarMap::new())?;
+    let files = files.hold_as(|_, _| WeightFormat::Q8_0);
+    let model = Decoder::new(exact.config(), files.constants(DType::F32, CPU))?;
     let error = |model: &Decoder| -> Result<f64> {
         let logits = model.next_logits(&ids, &mut Cache::new())?;
         Ok(distance(&values(&logits), &values(&exact.logits(&ids)?.get_on_dim(1, 19)?)))
     };
-    assert!((1e-3..0.75 * error(&fp8)?).contains(&error(&model)?));
+    assert!((1e-3..0.5 * error(&fp8)?).contains(&error(&model)?));
 
     let varmap = adapt(&model, Lora::new(4, 8.0))?;
     let adamw = nn::AdamW::new_lr(varmap.all_vars(), 0.01)?;

@@ -4,8 +4,10 @@ mod adapters;
 mod batches;
 mod caches;
 mod files;
+mod gguf;
 mod lean;
 mod peft;
+mod quantize_for;
 mod sampling;
 
 use std::collections::HashMap;
