@@ -3,12 +3,14 @@
 
 Each job is a process of its own. The jobs of a section take turns, and every figure is the median
 of the rounds. Run it on an idle Linux machine, with a Python that has torch, transformers, peft
-and matplotlib. If llama.cpp is on the path, generation is timed beside it too.
+and matplotlib. If llama.cpp is on the path, generation is timed beside it too. The sections of four
+bits need it, and bitsandbytes, accelerate and gguf.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,15 +35,16 @@ def build(targets: list[str]) -> dict[str, str]:
 
 
 def run(command: list[str]) -> Figures:
-    """The JSON that the job prints last, if any, and its peak resident memory."""
+    """The JSON that the job prints last, if any, the program's estimate of its memory, and its peak resident memory."""
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True)
-        last = process.stdout.read().splitlines()[-1:] if process.stdout else []
+        printed = process.stdout.read() if process.stdout else ""
         _, status, usage = os.wait4(process.pid, 0)
         if status != 0:
             errors.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-    return (json.loads(last[0]) if last and last[0].startswith("{") else {}) | {"mib": usage.ru_maxrss / 1024}
+    figures = json.loads(last) if (last := printed.strip().rpartition("\n")[2]).startswith("{") else {}
+    return figures | {"estimate": float(gib) for gib in re.findall(r"^memory: about (\S+)", printed, re.M)} | {"mib": usage.ru_maxrss / 1024}
 
 
 def measure(jobs: Jobs, rounds: int) -> dict[str, Figures]:
@@ -144,6 +147,49 @@ class Sections:
         labels = {"read_gb_per_second": "A plain read, GB a second", "share_of_bandwidth": "One stream's reading of its weights, a plain read = 1",
                   "many_over_one": "Tokens a second of 16 streams, one stream = 1", "late_over_start": "A token's time after 2,048 tokens, at the start = 1"}
         table(["msamp", "Median"], [[label, f"{found['msamp, f32'][key]:.2f}"] for key, label in labels.items()])
+
+    def gguf(self, model: str, kind: str, folder: str) -> str:
+        run([self.programs["msamp"], "export", model, "--format", "gguf", "--gguf-type", kind, "--output", path := f"{folder}/{kind}.gguf"])
+        return path
+
+    def qlora(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            jobs = {f"PEFT on NF4, {kind}": [*OWN_PEER, "qlora", MODEL, kind, "4x128"] for kind in ["f32", "bf16"][:len(self.precisions)]}
+            ours = {f"msamp on {kind.upper()}": self.speed(f"finetune o2 --lora-rank 8 --model {self.gguf(MODEL, kind, folder)}") for kind in ("q4_k_m", "q4_0")}
+            found = measure(jobs | ours, self.rounds)
+        peer = min(found[name]["seconds_per_step"] for name in jobs)
+        table(["LoRA, 4 x 128 tokens", "Seconds", "Speed, PEFT = 1", "Peak MiB"], [
+            [name, f"{row['seconds_per_step']:.2f}", f"{peer / row['seconds_per_step']:.2f}", f"{row['mib']:.0f}"] for name, row in found.items()])
+
+    def gguf_generation(self) -> None:
+        def llama_bench(path: str, tokens: int) -> float:
+            printed = subprocess.check_output(f"llama-bench -m {path} -t {os.cpu_count()} -p 0 -n {tokens} -r 2 -o json".split(), stderr=subprocess.DEVNULL)
+            return float(json.loads(printed)[0]["avg_ts"])
+
+        rows = []
+        for model, tokens in [(MODEL, 64), (WIDE_MODEL, 8)]:
+            for kind in ("q8_0", "q4_k_m", "q4_0"):
+                with tempfile.TemporaryDirectory() as folder:
+                    path = self.gguf(model, kind, folder)
+                    rounds = [(run(self.speed(f"stream {path} --tokens {tokens} --runs 2"))["tokens_per_second"], llama_bench(path, tokens)) for _ in range(self.rounds)]
+                ours, theirs = map(median, zip(*rounds))
+                rows.append([f"{model.split('/')[1]}, {kind.upper()}", f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"])
+        table(["One stream, tokens a second", "msamp", "llama.cpp", "Ratio"], rows)
+
+    def gguf_memory(self) -> None:
+        """Whole runs of the program, with its own estimate."""
+        rows = []
+        with tempfile.TemporaryDirectory() as folder:
+            wide, large = self.gguf(WIDE_MODEL, "q4_k_m", folder), f"{folder}/large.gguf"
+            run([sys.executable, str(ROOT / "benches/random_gguf.py"), wide, large])
+            text = ROOT / "cli/src/data/lighthouse.txt"
+            Path(folder, "held-out.txt").write_text(text.read_text()[:3000])
+            flags = f"--lora-rank 8 --recompute --batch-size 1 --seq-len 512 --steps 2 --sample-tokens 2 --lr 1e-5 --output {folder}/run --overwrite"
+            data = ["--data", str(text), "--eval-data", f"{folder}/held-out.txt"]
+            for name, path in [("SmolLM3-3B", wide), ("Llama-3.1-8B's shapes", large)]:
+                found = run([self.programs["msamp"], "finetune", "--model", path, *flags.split(), *data])
+                rows.append([name, *(f"{size:.2f}" for size in (os.path.getsize(path) / 2**30, found["mib"] / 1024, found["estimate"]))])
+        table(["LoRA on Q4_K_M, 1 x 512 tokens, `--recompute`", "The file, GiB", "Peak, GiB", "Estimate, GiB"], rows)
 
     def lean(self) -> None:
         heap = run([self.programs["memory"]])
@@ -252,7 +298,7 @@ class Sections:
 
 
 def main() -> None:
-    names = ["step", "variants", "long", "wide", "context", "generation", "lean", "loops", "probe", "avx2", "busy", "example", "layer",
+    names = ["step", "variants", "long", "wide", "context", "generation", "qlora", "gguf_generation", "gguf_memory", "lean", "loops", "probe", "avx2", "busy", "example", "layer",
              "ops", "stand_ins", "check", "scaling", "heap"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")

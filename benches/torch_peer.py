@@ -5,6 +5,7 @@
     torch_peer.py linear [f32|bf16]
     torch_peer.py bf16_cost
     torch_peer.py finetune [MODEL [f32|autocast|bf16[+lora] [BATCHxTOKENS]]]
+    torch_peer.py qlora MODEL f32|bf16 BATCHxTOKENS
     torch_peer.py generate MODEL
     torch_peer.py shorten MODEL BLOCKS FOLDER
 """
@@ -14,6 +15,7 @@ import sys
 import timeit
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -48,11 +50,11 @@ def optimizer() -> dict[str, float]:
     return {"ns_per_param": 1e9 * seconds(torch.optim.AdamW([values], fused=True).step, 7) / 2**25}
 
 
-def finetune(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", mode: str = "f32", shape: str = "4x128") -> dict[str, float]:
+def finetune(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", mode: str = "f32", shape: str = "4x128", **loading: Any) -> dict[str, float]:
     import transformers
 
     precision = mode.removesuffix("+lora")
-    llama = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], use_cache=False)
+    llama = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=DTYPES[precision], use_cache=False, **loading)
     tokens = torch.randint(llama.config.vocab_size, [int(size) for size in shape.split("x")])
     if mode != precision:
         from peft import LoraConfig, get_peft_model
@@ -68,6 +70,14 @@ def finetune(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", mode: str = "f32
         llama.zero_grad()
 
     return {"seconds_per_step": seconds(train_once, 3)}
+
+
+def qlora(name: str, precision: str, shape: str) -> dict[str, float]:
+    """LoRA on bitsandbytes' NF4, with products in that precision."""
+    import transformers
+
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[precision])
+    return finetune(name, f"{precision}+lora", shape, quantization_config=nf4, device_map="cpu")
 
 
 def generate(name: str) -> dict[str, float]:
@@ -104,5 +114,5 @@ def shorten(name: str, blocks: str, folder: str) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    jobs: dict[str, Callable[..., dict[str, float]]] = {job.__name__: job for job in (linear, bf16_cost, optimizer, finetune, generate, shorten)}
+    jobs: dict[str, Callable[..., dict[str, float]]] = {job.__name__: job for job in (linear, bf16_cost, optimizer, finetune, qlora, generate, shorten)}
     print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))

@@ -4,8 +4,8 @@
     check_exports.py model ID_OR_DIR TEXT_FILE   a model or an adapter, on text that it was not trained on
     check_exports.py families                    a small random model of each family, and each kind of tokenizer
 
-It needs torch, transformers, peft, compressed-tensors and sentencepiece, and on the PATH msamp, llama-tokenize
-and llama-perplexity. It fails if token ids differ, or a loss or a perplexity is off by more than 1%.
+It also has msamp read what llama.cpp's tools write. It needs torch, transformers, peft, compressed-tensors, sentencepiece
+and gguf, and on the PATH msamp and llama.cpp. It fails if token ids differ, or a loss or a perplexity is off by more than 1%.
 """
 
 import json
@@ -17,6 +17,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import gguf
 import sentencepiece
 import tokenizers
 import torch
@@ -28,7 +29,7 @@ TEXT = Path(__file__).parent.parent / "cli/src/data/lighthouse.txt"
 AWKWARD = "In 1887, 12345 ships  paid $3.50 at the café.\n\n\tIt's 灯台, isn't it? 🦀 WE'LL see:\n  def f(x): return x**2\nEnd"
 CONTEXT, CHUNKS = 256, 4
 WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-SIZES: dict[str, Any] = {"vocab_size": 640, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 6, "num_attention_heads": 4,
+SIZES: dict[str, Any] = {"vocab_size": 640, "hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 6, "num_attention_heads": 4,
                          "num_key_value_heads": 2, "max_position_embeddings": 512, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
 
 
@@ -49,6 +50,11 @@ def loss(folder: Path, ids: list[int], start: list[int]) -> float:
         return float(sum(model(row[None], labels=own[None]).loss for row, own in zip(rows, labels)) / CHUNKS)
 
 
+def perplexity(model: Path, file: Path, *flags: object) -> float:
+    printed = run("llama-perplexity", "-m", model, "-f", file, "-c", CONTEXT, "--chunks", CHUNKS, "--no-escape", *flags)
+    return float((re.search(rf"\[{CHUNKS}\]([\d.]+)", printed) or sys.exit(f"llama-perplexity gave no result:\n{printed[-2000:]}"))[1])
+
+
 def agrees(label: str, found: float, expected: float) -> bool:
     print(f"  {label}: {found:.4f} against {expected:.4f} in f32 ({found / expected - 1:+.2%})", flush=True)
     return abs(found / expected - 1) <= 0.01
@@ -59,7 +65,7 @@ def check(model: str, text: str, work: Path) -> bool:
         run("msamp", "export", model, "--format", kind, "--output", work / kind, "--overwrite")
     tokenizer = tokenizers.Tokenizer.from_file(str(work / "f32/tokenizer.json"))
     # llama.cpp drops a file's last line end.
-    text, file, gguf = AWKWARD + text[:20_000].rstrip(), work / "text.txt", work / "model.gguf"
+    text, file, f16 = AWKWARD + text[:20_000].rstrip(), work / "text.txt", work / "f16.gguf"
     file.write_text(text)
     ids, start = tokenizer.encode(text).ids, tokenizer.encode("").ids
     exact = loss(work / "f32", ids, start)
@@ -67,13 +73,50 @@ def check(model: str, text: str, work: Path) -> bool:
     if (Path(model) / "adapter_config.json").exists():
         results.append(agrees("PEFT's loss, not merged", loss(Path(model), ids, start), exact))
     for kind in ("f16", "q8_0"):
-        run("msamp", "export", model, "--format", "gguf", "--gguf-type", kind, "--output", gguf, "--overwrite")
-        printed = run("llama-perplexity", "-m", gguf, "-f", file, "-c", CONTEXT, "--chunks", CHUNKS, "--no-escape")
-        perplexity = re.search(rf"\[{CHUNKS}\]([\d.]+)", printed) or sys.exit(f"llama-perplexity gave no result:\n{printed[-2000:]}")
-        results.append(agrees(f"llama.cpp's perplexity, {kind}", float(perplexity[1]), math.exp(exact)))
-    theirs = json.loads(re.findall(r"^\[[\d, ]+\]$", run("llama-tokenize", "-m", gguf, "-f", file, "--ids", "--no-escape"), re.M)[0])
-    print(f"  llama.cpp's {len(theirs)} token ids {'equal' if theirs == ids else 'DIFFER from'} the tokenizer's")
-    return all(results) and theirs == ids
+        run("msamp", "export", model, "--format", "gguf", "--gguf-type", kind, "--output", work / f"{kind}.gguf", "--overwrite")
+        results.append(agrees(f"llama.cpp's perplexity, {kind}", perplexity(work / f"{kind}.gguf", file), math.exp(exact)))
+    theirs = json.loads(re.findall(r"^\[[\d, ]+\]$", run("llama-tokenize", "-m", f16, "-f", file, "--ids", "--no-escape"), re.M)[0])
+    run("msamp", "export", f16, "--format", "f32", "--output", work / "read", "--overwrite")
+    is_same = theirs == ids == tokenizers.Tokenizer.from_file(str(work / "read/tokenizer.json")).encode(text).ids
+    print(f"  llama.cpp's {len(theirs)} token ids {'equal' if is_same else 'DIFFER from'} the tokenizer's, and those that msamp reads")
+    return all([*results, is_same, *(rounds_as_llama_cpp(f16, kind) for kind in ("q4_0", "q4_k_m")), reads_as_llama_cpp(f16, file, ids, start)])
+
+
+def rounds_as_llama_cpp(f16: Path, kind: str) -> bool:
+    paths = [f16.with_name(f"{maker}.gguf") for maker in ("ours", "theirs")]
+    run("msamp", "export", f16, "--format", "gguf", "--gguf-type", kind, "--output", paths[0], "--overwrite")
+    run("llama-quantize", f16, paths[1], kind)
+    ours, theirs = ({tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors} for path in paths)
+    has_types = all(tensor.tensor_type == theirs[name].tensor_type for name, tensor in ours.items())
+    differing = has_types and sum(int((gguf.dequantize(tensor.data, tensor.tensor_type) != gguf.dequantize(theirs[name].data, tensor.tensor_type)).sum())
+                                  for name, tensor in ours.items())
+    print(f"  {kind}: " + (f"llama-quantize's types, and {differing} other values" if has_types else "OTHER types than llama-quantize's"))
+    return has_types and differing <= 1e-3 * sum(tensor.n_elements for tensor in ours.values())
+
+
+def reads_as_llama_cpp(f16: Path, file: Path, ids: list[int], start: list[int]) -> bool:
+    """transformers scores what msamp has read from a split file, alone and under an adapter that was trained on it."""
+    work, results = f16.parent, []
+
+    def in_f32(model: Path) -> float:
+        run("msamp", "export", model, "--format", "f32", "--output", work / "read", "--overwrite")
+        return math.exp(loss(work / "read", ids, start))
+
+    for kind in ("q3_k_m", "q5_k_m"):
+        run("llama-quantize", f16, work / "whole.gguf", kind)
+        run("llama-gguf-split", "--split-max-tensors", 40, work / "whole.gguf", work / f"part-{kind}")
+        parts = sorted(work.glob(f"part-{kind}-*.gguf"))
+        results.append(agrees(f"llama.cpp's perplexity, its own {kind} in {len(parts)} parts", perplexity(parts[0], file), in_f32(parts[0])))
+        if kind == "q5_k_m":
+            is_tied = json.loads((work / "read/config.json").read_text())["tie_word_embeddings"]
+            targets = "q_proj,k_proj,down_proj" + ("" if is_tied else ",embed_tokens,lm_head")
+            run("msamp", "finetune", "--model", parts[0], "--data", file, "--lora-rank", 4, "--lora-targets", targets, "--steps", 10, "--lr", 3e-3,
+                "--output", work / "run", "--overwrite")
+            run("msamp", "export", work / "run", "--format", "gguf-lora", "--output", work / "lora.gguf", "--overwrite")
+            results.append(agrees("llama.cpp's perplexity, with --lora", perplexity(parts[0], file, "--lora", work / "lora.gguf"), in_f32(work / "run")))
+        for part in parts:
+            part.unlink()
+    return all(results)
 
 
 def byte_level(digits: str | None, whole_words: bool = False) -> tokenizers.Tokenizer:
@@ -118,8 +161,8 @@ def check_families(work: Path) -> bool:
         torch.manual_seed(0)
         model, folder = transformers.AutoModelForCausalLM.from_config(config), work / config.model_type
         # An untrained model scores about the same with its weights in any order.
-        ids, optimizer = torch.tensor(tokenizer.encode(AWKWARD + TEXT.read_text()).ids), torch.optim.AdamW(model.parameters(), lr=3e-3)
-        for _ in range(120):
+        ids, optimizer = torch.tensor(tokenizer.encode(AWKWARD + TEXT.read_text()).ids), torch.optim.AdamW(model.parameters(), lr=1e-3)
+        for _ in range(60):
             row = ids[int(torch.randint(CHUNKS * CONTEXT, ())):][:CONTEXT][None]
             model(row, labels=row).loss.backward()
             optimizer.step()
