@@ -36,6 +36,8 @@ const STEP_TOKENS: f64 = 512.0;
 /// The best rates there, as shares of the size of a weight.
 const RATE_OF_ALL: f64 = 4.5e-4;
 const RATE_OF_LORA: f64 = 9e-3;
+/// A rounded weight changes only when it crosses to another code, so training through a rounding goes faster.
+const RATE_THROUGH_ROUNDING: f64 = 1.4;
 /// The alpha of the adapters that were measured.
 const ALPHA: f64 = 16.0;
 
@@ -189,13 +191,29 @@ fn rate(
 ) -> f64 {
     let of_model = match alpha {
         Some(alpha) => RATE_OF_LORA * (ALPHA / alpha).sqrt().min(2.0),
-        None => RATE_OF_ALL * (WIDTH / width as f64).sqrt(),
+        None => {
+            let of_rounding = settings.quantize_for.map_or(1.0, |_| RATE_THROUGH_ROUNDING);
+            RATE_OF_ALL * (WIDTH / width as f64).sqrt() * of_rounding
+        }
     };
     // The usual square root is too steep for a short run, which must go as far with any batch.
     let of_batch = (step_tokens / STEP_TOKENS).powf(0.25).min(2.0);
     // Without momentum, a step that overshoots is not carried into the next ones. The other options need no change.
     let of_optimizer = 1.5 - 0.5 * (settings.beta1 / 0.9).min(1.0);
     weight_size * of_model * of_batch * of_optimizer
+}
+
+/// The ends of the names whose rate is another multiple of `--lr`, with that multiple. The head keeps more bits, so it
+/// has little to make up for, while the small `v_proj` layers suffer over a third of a rounding's damage.
+pub fn rate_ratios(settings: &Settings, model: &Model) -> Vec<(&'static str, f64)> {
+    if settings.quantize_for.is_none() || settings.is_lora() {
+        return Vec::new();
+    }
+    let is_tied = model.config.tie_word_embeddings();
+    vec![
+        (if is_tied { "embed_tokens.weight" } else { "lm_head.weight" }, 0.2),
+        ("v_proj.weight", 2.0),
+    ]
 }
 
 /// It reads the weights.

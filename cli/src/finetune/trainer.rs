@@ -7,6 +7,7 @@ use candle_core::{DType, Device, Tensor};
 
 use super::args::Settings;
 use super::base::{self, BaseFormat};
+use super::defaults::rate_ratios;
 use super::metrics::Metrics;
 use super::ranks::Ranks;
 use super::run::Run;
@@ -67,6 +68,9 @@ impl Trainer {
         let mut adamw = AdamW::from_varmap(&varmap, params)?;
         if varmap.all_vars().iter().any(|var| var.rank() < 2) {
             adamw.set_group(ParamGroup::no_decay_on_norms_and_biases())?;
+        }
+        for (end, ratio) in rate_ratios(&settings, source) {
+            adamw.set_group(ParamGroup::matching(|name| name.ends_with(end)).lr_ratio(ratio))?;
         }
         let transport = ranks.transport(device)?;
         let replicated = |optimizer: AnyAdam| match transport.clone() {
