@@ -44,7 +44,9 @@ def run(command: list[str]) -> Figures:
             errors.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
     figures = json.loads(last) if (last := printed.strip().rpartition("\n")[2]).startswith("{") else {}
-    return figures | {"estimate": float(gib) for gib in re.findall(r"^memory: about (\S+)", printed, re.M)} | {"mib": usage.ru_maxrss / 1024}
+    if estimate := re.search(r"^memory: about (\S+) GiB", printed, re.MULTILINE):
+        figures["estimate"] = float(estimate[1])
+    return figures | {"mib": usage.ru_maxrss / 1024}
 
 
 def measure(jobs: Jobs, rounds: int) -> dict[str, Figures]:

@@ -88,8 +88,8 @@ def rounds_as_llama_cpp(f16: Path, kind: str) -> bool:
     run("llama-quantize", f16, paths[1], kind)
     ours, theirs = ({tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors} for path in paths)
     has_types = all(tensor.tensor_type == theirs[name].tensor_type for name, tensor in ours.items())
-    differing = has_types and sum(int((gguf.dequantize(tensor.data, tensor.tensor_type) != gguf.dequantize(theirs[name].data, tensor.tensor_type)).sum())
-                                  for name, tensor in ours.items())
+    pairs = ([gguf.dequantize(own.data, own.tensor_type) for own in (tensor, theirs[name])] for name, tensor in ours.items())
+    differing = sum(int((first != second).sum()) for first, second in pairs)
     print(f"  {kind}: " + (f"llama-quantize's types, and {differing} other values" if has_types else "OTHER types than llama-quantize's"))
     return has_types and differing <= 1e-3 * sum(tensor.n_elements for tensor in ours.values())
 
@@ -110,7 +110,7 @@ def reads_as_llama_cpp(f16: Path, file: Path, ids: list[int], start: list[int]) 
         if kind == "q5_k_m":
             is_tied = json.loads((work / "read/config.json").read_text())["tie_word_embeddings"]
             targets = "q_proj,k_proj,down_proj" + ("" if is_tied else ",embed_tokens,lm_head")
-            run("msamp", "finetune", "--model", parts[0], "--data", file, "--lora-rank", 4, "--lora-targets", targets, "--steps", 10, "--lr", 3e-3,
+            run("msamp", "finetune", "--model", parts[0], "--data", file, "--lora-rank", 4, "--lora-targets", targets, "--steps", 10, "--lr", 2e-2,
                 "--output", work / "run", "--overwrite")
             run("msamp", "export", work / "run", "--format", "gguf-lora", "--output", work / "lora.gguf", "--overwrite")
             results.append(agrees("llama.cpp's perplexity, with --lora", perplexity(parts[0], file, "--lora", work / "lora.gguf"), in_f32(work / "run")))
@@ -162,9 +162,11 @@ def check_families(work: Path) -> bool:
         model, folder = transformers.AutoModelForCausalLM.from_config(config), work / config.model_type
         # An untrained model scores about the same with its weights in any order.
         ids, optimizer = torch.tensor(tokenizer.encode(AWKWARD + TEXT.read_text()).ids), torch.optim.AdamW(model.parameters(), lr=1e-3)
-        for _ in range(60):
+        for _ in range(400):
             row = ids[int(torch.randint(CHUNKS * CONTEXT, ())):][:CONTEXT][None]
-            model(row, labels=row).loss.backward()
+            if (own := model(row, labels=row).loss) < 2:
+                break
+            own.backward()
             optimizer.step()
             optimizer.zero_grad()
         model.save_pretrained(folder)

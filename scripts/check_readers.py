@@ -5,7 +5,8 @@
     check_readers.py tokenizer FOLDER         AutoTokenizer must give the ids of the saved tokenizer.json
     check_readers.py templates MODEL          with each template of TRL's, every answer must follow transformers' prompt
     check_readers.py prompts FOLDER           llama.cpp and Ollama must ask the model's GGUF export as transformers asks it
-    check_readers.py answers GGUF RECORDS     counts llama.cpp's answers to each `prompt` that are JSON, and stop
+    check_readers.py answers GGUF RECORDS     counts llama.cpp's answers to each `prompt` that are JSON, and stop. Flags
+                                              for llama.cpp may follow, such as --lora FILE
 
 It needs tensorboard, transformers and trl, and on the PATH msamp, llama-server and ollama.
 """
@@ -140,9 +141,9 @@ def serving(words: list[str], probe: str, environment: dict[str, str] | None = N
 
 
 @contextlib.contextmanager
-def llama_cpp(gguf: Path) -> Iterator[str]:
+def llama_cpp(gguf: Path, *flags: str) -> Iterator[str]:
     port = free_port()
-    with serving(["llama-server", "-m", str(gguf), "--port", str(port), "-c", "2048"], f"http://127.0.0.1:{port}/health"):
+    with serving(["llama-server", "-m", str(gguf), *flags, "--port", str(port), "-c", "2048"], f"http://127.0.0.1:{port}/health"):
         yield f"http://127.0.0.1:{port}"
 
 
@@ -166,10 +167,10 @@ def check_prompts(folder: Path, work: Path) -> bool:
     return all(results)
 
 
-def check_answers(gguf: Path, file: Path) -> bool:
+def check_answers(gguf: Path, file: Path, flags: list[str]) -> bool:
     """With llama.cpp's own sampling, as a user would ask."""
     asked, valid, exact = [json.loads(line) for line in file.read_text().splitlines()], 0, 0
-    with llama_cpp(gguf) as url:
+    with llama_cpp(gguf, *flags) as url:
         for seed, record in enumerate(asked):
             request = {"messages": [{"role": "user", "content": record["prompt"]}], "max_tokens": 256, "seed": seed}
             [choice] = post(f"{url}/v1/chat/completions", request)["choices"]
@@ -193,8 +194,8 @@ def main() -> None:
                 passed = check_templates(model, Path(work))
             case ["prompts", folder]:
                 passed = check_prompts(Path(folder), Path(work))
-            case ["answers", gguf, file]:
-                passed = check_answers(Path(gguf), Path(file))
+            case ["answers", gguf, file, *flags]:
+                passed = check_answers(Path(gguf), Path(file), flags)
             case _:
                 sys.exit(__doc__)
     sys.exit(0 if passed else "a reader disagrees")

@@ -28,7 +28,7 @@ RUNS = {
 
 def run(command: str, threads: int | None = None) -> str:
     variables = os.environ | ({"RAYON_NUM_THREADS": str(threads)} if threads else {})
-    done = subprocess.run(command.split(), env=variables, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command.split(), env=variables, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode != 0:
         sys.exit(f"{command} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr
