@@ -169,7 +169,7 @@ class Sections:
             return float(json.loads(printed)[0]["avg_ts"])
 
         rows = []
-        for model, tokens in [(MODEL, 64), (WIDE_MODEL, 8)]:
+        for model, tokens in [(MODEL, 64), (WIDE_MODEL, 16)]:
             for kind in ("q8_0", "q4_k_m", "q4_0"):
                 with tempfile.TemporaryDirectory() as folder:
                     path = self.gguf(model, kind, folder)

@@ -27,6 +27,9 @@ pub(crate) const FEW_COLUMNS: usize = 16;
 /// The rows of the weight that stay in the cache while all inputs pass, and the next are fetched.
 const BLOCK: usize = 24;
 
+/// Each task starts its runs through the memory anew, so a thread gets several only if they have this many products.
+const TASK_PRODUCTS: usize = 512 << 10;
+
 fn is_plain(Term { gemm, a, .. }: &Term) -> bool {
     // A token in FP8 has the same bits in a batch of any size, so it keeps to the packed kernels.
     let is_unrounded = !matches!(a.elements, Elements::Fp8(..)) && a.row_scales.is_empty();
@@ -96,7 +99,11 @@ pub(super) fn write(sums: &[Sum], outputs: &[Unwritten]) {
     let inputs: Vec<Vec<_>> = (sums.iter().zip(&mut buffers))
         .map(|(sum, buffers)| sum.terms.iter().zip(buffers).map(input).collect())
         .collect();
-    let share = sums.iter().map(Sum::cols).sum::<usize>().div_ceil(4 * parallel::threads());
+    let products: usize =
+        sums.iter().map(|sum| sum.terms[0].a.rows * sum.cols() * sum.depth()).sum();
+    let threads = parallel::threads();
+    let tasks = threads * (products / (threads * TASK_PRODUCTS)).clamp(1, 4);
+    let share = sums.iter().map(Sum::cols).sum::<usize>().div_ceil(tasks);
     let mut strips = Vec::new();
     for (index, sum) in sums.iter().enumerate() {
         let width = share.min(1024).max(rows_per_task(sum.depth())).next_multiple_of(BLOCK);

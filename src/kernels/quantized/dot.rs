@@ -4,7 +4,7 @@
 //! a group of codes is an exact integer. An output's bits depend on no other input.
 
 use super::span::{GROUP, SPAN, with_layout};
-use super::{Layout, QuantizedValues, spans_of};
+use super::{Layout, QuantizedValues};
 use crate::fp8::WeightFormat;
 use crate::kernels::simd::{Isa, LANES, SHIFTER, Simd, vectorised};
 
@@ -72,13 +72,12 @@ impl Span {
         &self,
         s: S,
         layout: Layout,
-        (codes, group): (S::U, usize),
+        (codes, group): ([S::U; 2], usize),
         steps: &[[f32; LANES]; 2],
         sum: S::F,
     ) -> S::F {
-        let ([first, second], bytes) = (self.words[group], s.splat_word(0x00FF_00FF));
-        let first = s.dot_pairs(codes & bytes, s.words(first));
-        let second = s.dot_pairs((codes >> 8) & bytes, s.words(second));
+        let first = s.dot_pairs(codes[0], s.words(self.words[group][0]));
+        let second = s.dot_pairs(codes[1], s.words(self.words[group][1]));
         if !layout.is_fine {
             return s.quick_mul_add(s.int_to_float(first + second), s.splat(steps[0][group]), sum);
         }
@@ -139,35 +138,54 @@ fn products<const ROWS: usize, const COLS: usize, S: Simd>(
     weights: [&[u32]; COLS],
     depth: usize,
 ) -> [[S::F; COLS]; ROWS] {
+    let mut sums = [[s.splat(0.0); COLS]; ROWS];
+    // Whole spans have code of their own, with no bounds to check and constant shifts.
+    for index in 0..depth / SPAN {
+        add_span(s, layout, inputs, weights, (index, LANES), &mut sums);
+    }
+    if !depth.is_multiple_of(SPAN) {
+        add_span(s, layout, inputs, weights, (depth / SPAN, depth % SPAN / GROUP), &mut sums);
+    }
+    sums
+}
+
+/// Adds the products of the spans at `index`, which have `groups`.
+#[inline(always)]
+fn add_span<const ROWS: usize, const COLS: usize, S: Simd>(
+    s: S,
+    layout: Layout,
+    inputs: [&[Span]; ROWS],
+    mut spans: [&[u32]; COLS],
+    (index, groups): (usize, usize),
+    sums: &mut [[S::F; COLS]; ROWS],
+) {
+    let mut x = [&inputs[0][index]; ROWS];
+    x.iter_mut().zip(inputs).for_each(|(x, spans)| *x = &spans[index]);
+    let unlifted = s.floats(std::array::from_fn(|group| 1.0 / (1 << layout.lift(group)) as f32));
     // The steps of each pair, multiplied, for each half of each group.
-    let (mut sums, mut steps) = ([[s.splat(0.0); COLS]; ROWS], [[[[0.0; LANES]; 2]; COLS]; ROWS]);
-    for (index, (_, len)) in spans_of(depth).enumerate() {
-        let (mut x, mut spans) = ([&inputs[0][index]; ROWS], weights);
-        x.iter_mut().zip(inputs).for_each(|(x, spans)| *x = &spans[index]);
-        for (col, span) in spans.iter_mut().enumerate() {
-            *span = &span[index * layout.span_words()..][..layout.words_of(len / GROUP)];
-            let factors = layout.factors(s, span);
-            for ((x, sums), steps) in x.iter().zip(&mut sums).zip(&mut steps) {
-                for (half, steps) in steps[col].iter_mut().enumerate().take(layout.halves()) {
-                    *steps = s.to_floats(factors.steps[half] * s.floats(x.steps));
-                    let of_input = s.floats(x.negated_sums[if layout.is_fine { half } else { 2 }]);
-                    sums[col] = s.quick_mul_add(factors.floors[half], of_input, sums[col]);
-                }
+    let mut steps = [[[[0.0; LANES]; 2]; COLS]; ROWS];
+    for (col, span) in spans.iter_mut().enumerate() {
+        *span = &span[index * layout.span_words()..][..layout.words_of(groups)];
+        let factors = layout.factors(s, span);
+        for ((x, sums), steps) in x.iter().zip(&mut *sums).zip(&mut steps) {
+            for (half, steps) in steps[col].iter_mut().enumerate().take(layout.halves()) {
+                *steps = s.to_floats(factors.steps[half] * (s.floats(x.steps) * unlifted));
+                let of_input = s.floats(x.negated_sums[if layout.is_fine { half } else { 2 }]);
+                sums[col] = s.quick_mul_add(factors.floors[half], of_input, sums[col]);
             }
         }
-        // A vector of the low plane at a time, so that its shifts are constants. An input has zeros past its end.
-        let per_vector = 8 / layout.low_bits;
-        for vector in 0..(len / GROUP).div_ceil(per_vector) {
-            for within in 0..per_vector {
-                let group = (vector * per_vector + within) % LANES;
-                for (col, span) in spans.into_iter().enumerate() {
-                    let codes = layout.codes(s, span, group);
-                    for ((x, sums), steps) in x.iter().zip(&mut sums).zip(&steps) {
-                        sums[col] = x.add_group(s, layout, (codes, group), &steps[col], sums[col]);
-                    }
+    }
+    // A vector of the low plane at a time, so that its masks are constants. An input has zeros past its end.
+    let per_vector = 8 / layout.low_bits;
+    for vector in 0..groups.div_ceil(per_vector) {
+        for within in 0..per_vector {
+            let group = (vector * per_vector + within) % LANES;
+            for (col, span) in spans.into_iter().enumerate() {
+                let codes = layout.lifted_codes(s, span, group);
+                for ((x, sums), steps) in x.iter().zip(&mut *sums).zip(&steps) {
+                    sums[col] = x.add_group(s, layout, (codes, group), &steps[col], sums[col]);
                 }
             }
         }
     }
-    sums
 }

@@ -193,6 +193,25 @@ impl Layout {
         }
     }
 
+    /// The codes of each half of a group as int16, shifted left by [`Self::lift`].
+    #[inline(always)]
+    pub(super) fn lifted_codes<S: Simd>(self, s: S, span: &[u32], group: usize) -> [S::U; 2] {
+        if self.high_bits > 0 {
+            let codes = self.codes(s, span, group);
+            return [codes & s.splat_word(0x00FF_00FF), s.high_bytes(codes)];
+        }
+        let [(bits, start, _), _] = self.places(group);
+        let own = s.splat_word((mask(bits) & 0x00FF_00FF) << self.lift(group));
+        let words = vector(s, span, start);
+        [words & own, s.high_bytes(words) & own]
+    }
+
+    /// Codes that lie in one plane stay where they are in their byte, which saves a shift.
+    #[inline(always)]
+    pub(super) fn lift(self, group: usize) -> usize {
+        if self.high_bits > 0 { 0 } else { group * self.low_bits % 8 }
+    }
+
     /// Writes the codes of a group, eight at a time in their order.
     #[inline(always)]
     pub(super) fn store_codes<S: Simd>(
@@ -227,7 +246,12 @@ fn mask(bits: usize) -> u32 {
 
 #[inline(always)]
 fn plane<S: Simd>(s: S, span: &[u32], (bits, start, shift): (usize, usize, i32)) -> S::U {
-    (s.words(*span[start..].first_chunk().expect(HAS_GROUP)) >> shift) & s.splat_word(mask(bits))
+    (vector(s, span, start) >> shift) & s.splat_word(mask(bits))
+}
+
+#[inline(always)]
+fn vector<S: Simd>(s: S, span: &[u32], start: usize) -> S::U {
+    s.words(*span[start..].first_chunk().expect(HAS_GROUP))
 }
 
 /// One eight of a group's `codes`, in their order.

@@ -168,6 +168,7 @@ impl Simd for Avx2 {
             cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0))
         }
         fn dot_pairs(self, a: Words, b: Words) -> Words { Words(_mm256_madd_epi16(a.0, b.0)) }
+        fn high_bytes(self, x: Words) -> Words { Words(_mm256_srli_epi16::<8>(x.0)) }
         fn widen_i8(self, bytes: [u8; LANES]) -> Words {
             Words(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))))
         }

@@ -153,6 +153,12 @@ pub(crate) trait Simd: Vector<8> {
     /// Reads each byte as signed.
     fn widen_i8(self, bytes: [u8; LANES]) -> Self::U;
 
+    /// Each word holds two int16. Each becomes its own upper byte.
+    #[inline(always)]
+    fn high_bytes(self, x: Self::U) -> Self::U {
+        (x >> 8) & self.splat_word(0x00FF_00FF)
+    }
+
     /// `a * b + c`, rounded twice where rounding once would be slow.
     #[inline(always)]
     fn quick_mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F {
