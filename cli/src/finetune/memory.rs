@@ -161,16 +161,14 @@ impl<'a> Estimator<'a> {
         (training.ranks, training.sharded) = (self.ranks, settings.shard);
         let in_training = config.training_bytes(&training)? as f64;
 
-        // Scoring adapters reads a rounded base again, as it is stored, a block at a time.
-        let mut in_scoring = 0.0;
-        if settings.is_lora() && BaseFormat::of(settings, source) != BaseFormat::Original {
-            (training.tokens, training.recompute) = (0, true);
-            in_scoring = (config.training_bytes(&training)? + config.streaming_bytes()) as f64;
-        }
+        // Scoring adapters reads a rounded base again, a block at a time, while the heap keeps what the steps used.
+        let reads_again =
+            settings.is_lora() && BaseFormat::of(settings, source) != BaseFormat::Original;
+        let of_scoring = if reads_again { config.streaming_bytes() as f64 } else { 0.0 };
         // The program, the kernels' scratch space and the tokenizer.
         let fixed =
             if settings.device == "cpu" { 50e6 + 800.0 * config.vocab_size() as f64 } else { 0.0 };
-        Ok(fixed + in_training.max(in_scoring))
+        Ok(fixed + in_training + of_scoring)
     }
 
     /// What to do about a run that needs more than `limit`. No set of flags is named while one

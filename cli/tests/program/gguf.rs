@@ -150,6 +150,22 @@ fn a_run_for_four_bits_reports_the_loss_of_its_file() {
 }
 
 #[test]
+fn through_a_rounding_the_head_learns_slower_and_the_values_faster() {
+    let place = place();
+    for (flags, rates) in [("--quantize-for q4_0", [0.2, 2.0, 1.0]), ("", [1.0; 3])] {
+        // Adam's first step moves a weight by its rate, which here dwarfs the weight.
+        place.run(&format!("finetune --model model {DATA} --steps 1 --lr 10 {flags}"));
+        let weights = place.tensors("out/model.safetensors");
+        let names = ["lm_head", "model.layers.0.self_attn.v_proj", "model.layers.0.mlp.up_proj"];
+        for (name, rate) in names.into_iter().zip(rates) {
+            let sizes = weights[&format!("{name}.weight")].to_dtype(DType::F32).unwrap().abs();
+            let largest: f32 = sizes.unwrap().max_all().unwrap().to_scalar().unwrap();
+            assert!((largest / (10.0 * rate) - 1.0).abs() < 0.3, "{flags}: {name} has {largest}");
+        }
+    }
+}
+
+#[test]
 fn a_file_on_the_hub_is_named_by_its_path_or_its_tag_or_is_the_only_one() {
     let mut place = place();
     let bytes = place.bytes("base.gguf");
