@@ -3,7 +3,7 @@
 use candle_core::Device;
 
 use crate::error::{Error, Result};
-pub(crate) use crate::kernels::heap::prepare as prepare_heap;
+pub(crate) use crate::kernels::heap::{OWN_MAPPING, prepare as prepare_heap};
 pub(crate) use crate::kernels::memory::can_map;
 use crate::kernels::pool::{self, Pool};
 

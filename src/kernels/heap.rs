@@ -7,8 +7,7 @@
 const HUGE_PAGE: usize = 2 << 20;
 
 /// From this size on, a buffer has a mapping to itself. glibc allows no higher limit.
-#[cfg(target_os = "linux")]
-const OWN_MAPPING: usize = 32 << 20;
+pub(crate) const OWN_MAPPING: usize = 32 << 20;
 
 /// Is called before a buffer of `len` bytes is allocated.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -5,6 +5,7 @@ use candle_core::{DType, Device, Tensor};
 use super::block::Block;
 use super::tokens::Tokens;
 use super::{Decoder, DecoderConfig, DecoderWeights};
+use crate::backend::device::OWN_MAPPING;
 use crate::{Result, nn};
 
 /// Sequences that lie side by side: the arguments of [`Decoder::packed_loss`].
@@ -52,12 +53,15 @@ impl DecoderWeights {
 }
 
 impl DecoderConfig {
-    /// An estimate of what [`DecoderWeights::losses`] reads at a time, from files in 16 bits.
+    /// An estimate of what [`DecoderWeights::losses`] adds to the memory of a training run, from files in 16 bits.
+    /// Its small buffers fit in the heap that the steps have left, and do not count.
     pub fn streaming_bytes(&self) -> u64 {
-        let sizes = self.projections().map(|shape| shape.inputs * shape.outputs);
-        let tables = if self.tie_word_embeddings() { 1 } else { 2 };
-        // A block in F32, and the two terms of its largest sum of a weight and an adapter.
-        let block = 4 * sizes.iter().sum::<usize>() + 8 * sizes.into_iter().max().unwrap_or(0);
-        (block + 2 * tables * self.vocab_size() * self.hidden_size()) as u64
+        let in_f32 = self.projections().map(|shape| 4 * shape.inputs * shape.outputs);
+        let largest = in_f32.into_iter().max().unwrap_or(0);
+        let table = 2 * self.vocab_size() * self.hidden_size();
+        let tables = [table, if self.tie_word_embeddings() { 0 } else { table }];
+        // A block, and the two terms of its largest sum of a weight and an adapter.
+        let buffers = in_f32.into_iter().chain([largest; 2]).chain(tables);
+        buffers.filter(|&bytes| bytes >= OWN_MAPPING).sum::<usize>() as u64
     }
 }

@@ -161,7 +161,7 @@ impl<'a> Estimator<'a> {
         (training.ranks, training.sharded) = (self.ranks, settings.shard);
         let in_training = config.training_bytes(&training)? as f64;
 
-        // Scoring adapters reads a rounded base again, a block at a time, while the heap keeps what the steps used.
+        // Scoring adapters reads a rounded base again, as it is stored, a block at a time.
         let reads_again =
             settings.is_lora() && BaseFormat::of(settings, source) != BaseFormat::Original;
         let of_scoring = if reads_again { config.streaming_bytes() as f64 } else { 0.0 };
