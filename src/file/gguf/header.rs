@@ -32,6 +32,7 @@ pub(super) struct Header {
     pub metadata: HashMap<String, Value>,
     pub tensors: Vec<Listed>,
     pub data_start: u64,
+    pub alignment: u64,
 }
 
 struct Reader<'a, R> {
@@ -78,6 +79,7 @@ impl Header {
             metadata,
             tensors,
             data_start: reader.position.next_multiple_of(alignment.into()),
+            alignment: alignment.into(),
         })
     }
 }

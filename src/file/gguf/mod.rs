@@ -95,8 +95,18 @@ impl Gguf {
                     format_args!("it is not part {} of {count}", index + 1),
                 ));
             }
+            // A file has no checksum, but a wrong offset, shape or type shows as a gap or an overlap.
+            let mut next = header.data_start;
             for entry in header.tensors {
                 let tensor = GgufTensor::new(&file, header.data_start, entry)?;
+                if tensor.bytes.start != next {
+                    let reason = format_args!(
+                        "`{}` starts at byte {}, and what is before it ends at {next}",
+                        tensor.name, tensor.bytes.start
+                    );
+                    return Err(Error::corrupt(&file.path, reason));
+                }
+                next = tensor.bytes.end.next_multiple_of(header.alignment);
                 if let Some(twice) = tensors.insert(tensor.name.clone(), tensor) {
                     return Err(Error::corrupt(
                         &file.path,

@@ -1,5 +1,6 @@
 //! One tensor of a GGUF file.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Tensor};
@@ -42,7 +43,7 @@ pub(crate) struct GgufTensor {
     pub name: String,
     pub format: WeightFormat,
     pub dims: Vec<usize>,
-    start: u64,
+    pub(super) bytes: Range<u64>,
     /// The width of its heads, if the file has each head's two halves interleaved.
     pub interleaved_heads: Option<usize>,
     /// Whether the file has each value plus one.
@@ -93,7 +94,7 @@ impl GgufTensor {
             name,
             format,
             dims,
-            start,
+            bytes: start..end,
             interleaved_heads: None,
             is_plus_one: false,
         })
@@ -111,12 +112,13 @@ impl GgufTensor {
         if !self.format.is_quantized() {
             device::prepare_heap(len * block_bytes(self.format));
             let mut bytes = vec![0u8; len * block_bytes(self.format)];
-            self.file.read_at(self.start, &mut bytes)?;
+            self.file.read_at(self.bytes.start, &mut bytes)?;
             let bytes = Tensor::new(bytes, &HOST)?;
             return from_bytes(&bytes, self.dtype(), &self.dims).map(Weight::Tensor);
         }
-        let read =
-            |offset: usize, out: &mut [u8]| self.file.read_at(self.start + offset as u64, out);
+        let read = |offset: usize, out: &mut [u8]| {
+            self.file.read_at(self.bytes.start + offset as u64, out)
+        };
         let blocks = Quantized::read(self.format, [len / cols, cols], read)?;
         if self.dims.len() == 2 {
             return Ok(blocks.into());

@@ -74,7 +74,9 @@ impl GgufFile {
         if let Some(scaling) = self.linear_scaling(name)? {
             json["rope_scaling"] = scaling;
         }
-        let config = DecoderConfig::from_json(&json.to_string())?;
+        let config = DecoderConfig::from_json(&json.to_string()).map_err(|error| {
+            self.refusal(format_args!("has settings that would be refused in a {error}"))
+        })?;
         if architecture == Architecture::Llama && has(ROPE_DIVISORS) {
             self.with_rope_divisors(config)
         } else {

@@ -87,7 +87,9 @@ impl GgufFile {
 
     fn number(&self, key: &str) -> Result<Option<f64>> {
         // Through its shortest decimal, so that a config gets 1e-5, and not that number's rounding.
-        self.entry(key, "a number", |value| value.to_f32().ok()?.to_string().parse().ok())
+        self.entry(key, "a finite number", |value| {
+            value.to_f32().ok().filter(|number| number.is_finite())?.to_string().parse().ok()
+        })
     }
 
     fn flag(&self, key: &str) -> Result<Option<bool>> {
