@@ -1,11 +1,13 @@
 //! The rows of tokens that a model has never learned: finding them, and making them.
 
+use std::f32::consts::SQRT_2;
+
 use candle_core::Tensor;
 
 use super::layout::TABLE;
 use super::tokens::in_vocabulary;
 use super::{DecoderConfig, DecoderWeights};
-use crate::backend::Weight;
+use crate::backend::{Weight, block_bytes};
 use crate::weights::{HEAD_WEIGHT, Pretrained};
 use crate::{Error, Result};
 
@@ -100,5 +102,16 @@ fn has_a_twin(table: &Weight, id: usize) -> Result<bool> {
     }
     distances.swap_remove(id);
     distances.sort_by(f32::total_cmp);
-    Ok(distances.first().is_some_and(|&nearest| nearest <= ALIKE * distances[distances.len() / 2]))
+    // Rounding moves twins apart, each by its own error.
+    let error = relative_error(table) * row.sqr()?.sum_all()?.sqrt()?.to_scalar::<f32>()?;
+    let limit = |median: f32| (ALIKE * median).hypot(SQRT_2 * error);
+    Ok(distances.first().is_some_and(|&nearest| nearest <= limit(distances[distances.len() / 2])))
+}
+
+/// About the share of a row's length by which its format has moved it: 0.09 for Q4_0, and half for each further bit.
+fn relative_error(table: &Weight) -> f32 {
+    table.quantized().map(|blocks| blocks.format()).map_or(0.0, |format| {
+        let bits = 8.0 * block_bytes(format) as f32 / format.block_len() as f32;
+        (1.0 - bits).exp2()
+    })
 }

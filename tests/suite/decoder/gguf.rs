@@ -380,6 +380,10 @@ fn a_damaged_file_is_an_error_that_names_the_cause_and_never_a_panic() -> Result
         bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len() + 4 + 16;
     let changed = |at: usize, byte: u8| with(&[&bytes[..at], &[byte], &bytes[at + 1..]].concat());
     assert_fails!(changed(type_at, 23), Error::UnsupportedFile { what, .. } if what == "`blk.0.ffn_up.weight` in IQ4_XS");
+    // Another type that msamp reads, and another offset.
+    for (at, byte) in [(type_at, 3), (type_at + 4, bytes[type_at + 4] ^ 32)] {
+        assert_fails!(changed(at, byte), Error::CorruptFile { .. });
+    }
     assert_fails!(changed(4, 1), Error::UnsupportedFile { what, .. } if what.contains("version 1"));
     let refused = (0..header).filter(|&at| changed(at, [0, 0xFF, 1][at % 3]).is_err()).count();
     assert!(refused > header / 2);
@@ -393,6 +397,8 @@ fn a_damaged_file_is_an_error_that_names_the_cause_and_never_a_panic() -> Result
         ("llama.rope.dimension_count", Entry::U32(8), "dimension_count"),
         ("llama.rope.scaling.type", text("longrope"), "longrope"),
         ("llama.attention.head_count", Entry::Array(vec![usual]), "head_count"),
+        ("llama.attention.head_count_kv", Entry::U32(0), "Q4_0.gguf has settings"),
+        ("llama.attention.layer_norm_rms_epsilon", Entry::F32(f32::NAN), "finite"),
         ("llama.block_count", Entry::U32(2), "model.layers.1"),
     ] {
         let old = file.metadata.insert(key.to_owned(), value);
@@ -401,6 +407,26 @@ fn a_damaged_file_is_an_error_that_names_the_cause_and_never_a_panic() -> Result
         assert!(error.contains(cause), "{error}");
         file.metadata.remove(key);
         file.metadata.extend(old.map(|old| (key.to_owned(), old)));
+    }
+    Ok(())
+}
+
+#[test]
+fn untrained_tokens_are_found_through_a_table_s_rounding() -> Result<()> {
+    let folder = wide("llama", json!({ "tie_word_embeddings": false }))?;
+    let path = folder.path().join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&path, CPU)?;
+    let table = tensors.get_mut("model.embed_tokens.weight").unwrap();
+    let row = |id: usize| table.narrow(0, id, 1)?.to_dtype(DType::F32);
+    // Token 0 is almost token 2, and token 1 has moved well away from token 3.
+    let near =
+        |id: usize, share: f64| (row(id)? + (row(id + 5)? * share)?)?.to_dtype(table.dtype());
+    let rest = table.narrow(0, 2, table.dim(0)? - 2)?;
+    *table = Tensor::cat(&[near(2, 0.04)?, near(3, 0.2)?, rest], 0)?;
+    candle_core::safetensors::save(&tensors, &path)?;
+    for matrices in [GgufType::F16, GgufType::Q4KM, GgufType::Q4_0] {
+        let weights = DecoderWeights::load(converted(&folder, matrices)?)?;
+        assert_eq!(weights.untrained_tokens(&[0, 1, 4])?, [0], "{matrices}");
     }
     Ok(())
 }
