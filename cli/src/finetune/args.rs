@@ -11,9 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::lora_flags::LoraFlags;
 use crate::data::{DataFlags, paths};
 use crate::device::{SM_80, capability};
-use crate::flags::{
-    Target, count, device, dtype, fraction, non_negative, positive, settle_name, settle_paths,
-};
+use crate::flags::{Target, count, device, dtype, fraction, non_negative, positive, settle_paths};
 use crate::model::Model;
 use crate::new_tokens;
 use msamp::models::Lora;
@@ -216,7 +214,7 @@ impl Settings {
         [&mut self.model]
             .into_iter()
             .chain(&mut self.adapters.adapter)
-            .try_for_each(settle_name)?;
+            .try_for_each(crate::hub::ModelFiles::settle)?;
         self.reading.settle()?;
         settle_paths(&mut self.eval_data)?;
         Ok(self)

@@ -74,7 +74,7 @@ fn open_model(run: &mut Run, is_model_named: bool) -> Result<Model> {
         let (name, revision) = adapter.base()?;
         settings.model = name.to_owned();
         settings.revision = settings.revision.take().or(revision.map(str::to_owned));
-        crate::flags::settle_name(&mut settings.model)?;
+        ModelFiles::settle(&mut settings.model)?;
     }
     let base = run.open_base()?;
     run.commit = base.commit().map(str::to_owned);

@@ -52,13 +52,16 @@ pub fn has_extension(name: &str) -> bool {
 
 /// The one model among the `files` of the folder or repository `place`, or the one whose name ends in a `tag` such as
 /// Q4_K_M. `None` if no file is a model.
-pub fn choose(place: &str, mut files: Vec<String>, tag: Option<&str>) -> Result<Option<String>> {
+pub fn choose(place: &str, files: Vec<String>, tag: Option<&str>) -> Result<Option<String>> {
     // A vision tower, or an importance matrix, may lie beside them.
     let is_model = |name: &str| {
         has_extension(name) && !["mmproj", "imatrix"].iter().any(|word| name.contains(word))
     };
-    files.retain(|name| is_model(name) && GgufFile::parts_of(name)[0] == Path::new(name));
+    let first_part = |name: String| GgufFile::parts_of(name)[0].to_string_lossy().into_owned();
+    let mut files: Vec<_> =
+        files.into_iter().filter(|name| is_model(name)).map(first_part).collect();
     files.sort();
+    files.dedup();
     let has_tag = |name: &&String| {
         let stem = name.to_lowercase();
         let stem = stem.split("-00001-of-").next().unwrap_or_default().trim_end_matches(".gguf");

@@ -122,6 +122,16 @@ impl ModelFiles {
         Ok(files)
     }
 
+    /// Makes a model's name say the same from any folder, and after more files have joined its GGUF file.
+    pub fn settle(name: &mut String) -> Result<()> {
+        if Path::new(name).is_dir()
+            && let Some(file) = (Self { name: name.clone(), repo: None, gguf: None }).only_gguf()?
+        {
+            *name = Path::new(name).join(file).to_string_lossy().into_owned();
+        }
+        crate::flags::settle_name(name)
+    }
+
     /// The GGUF file of a folder or a repository that has no other model.
     fn only_gguf(&self) -> Result<Option<String>> {
         if self.has(CONFIG)? || self.has(ADAPTER_CONFIG)? {

@@ -117,6 +117,17 @@ fn each_base_format_trains_and_is_scored_on_the_original_weights() {
 }
 
 #[test]
+fn a_run_keeps_the_file_that_it_found_in_a_folder() {
+    let place = place();
+    place.write("out/base.gguf", place.bytes("base.gguf"));
+    let printed = place.run(&format!("finetune --model out {DATA} --lora-rank 2 --steps 1"));
+    place.run("export out --format gguf-lora --output out/adapter.gguf");
+    assert!((loss(&place, "out") - figure(&printed, "loss after:")).abs() < 1e-3);
+    place.write("parts/a-00002-of-00002.gguf", "");
+    place.refuses("generate parts --prompt a", "a-00001-of-00002.gguf");
+}
+
+#[test]
 fn a_run_for_four_bits_reports_the_loss_of_its_file() {
     let place = place();
     for flags in ["", "--lora-rank 4", "--lora-rank 4 --merge"] {
@@ -153,14 +164,17 @@ fn a_run_for_four_bits_reports_the_loss_of_its_file() {
 fn through_a_rounding_the_head_learns_slower_and_the_values_faster() {
     let place = place();
     for (flags, rates) in [("--quantize-for q4_0", [0.2, 2.0, 1.0]), ("", [1.0; 3])] {
-        // Adam's first step moves a weight by its rate, which here dwarfs the weight.
-        place.run(&format!("finetune --model model {DATA} --steps 1 --lr 10 {flags}"));
-        let weights = place.tensors("out/model.safetensors");
+        // Adam's first step moves each weight by its rate.
+        place.run(&format!("finetune --model model {DATA} --steps 1 --lr 0.02 {flags}"));
+        let [before, after] =
+            ["model", "out"].map(|folder| place.tensors(&format!("{folder}/model.safetensors")));
         let names = ["lm_head", "model.layers.0.self_attn.v_proj", "model.layers.0.mlp.up_proj"];
         for (name, rate) in names.into_iter().zip(rates) {
-            let sizes = weights[&format!("{name}.weight")].to_dtype(DType::F32).unwrap().abs();
-            let largest: f32 = sizes.unwrap().max_all().unwrap().to_scalar().unwrap();
-            assert!((largest / (10.0 * rate) - 1.0).abs() < 0.3, "{flags}: {name} has {largest}");
+            let [before, after] = [&before, &after]
+                .map(|all| all[&format!("{name}.weight")].to_dtype(DType::F32).unwrap());
+            let changes = (after - before).unwrap().abs().unwrap();
+            let mean: f32 = changes.mean_all().unwrap().to_scalar().unwrap();
+            assert!((mean / (0.02 * rate) - 1.0).abs() < 0.25, "{flags}: {name} moved by {mean}");
         }
     }
 }
