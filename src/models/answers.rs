@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use candle_core::DType;
+use candle_core::{DType, Tensor};
 
 use super::cache::Sequence;
 use super::tokens::in_vocabulary;
@@ -48,8 +48,9 @@ impl<'a> Answer<'a> {
         self.prompt_length + self.generation.most_tokens().min(LONGEST_RESERVED)
     }
 
-    /// The next token, unless that stops it.
-    fn choose(&mut self, logits: Vec<f64>) -> Result<Option<u32>> {
+    /// The next token, unless that stops it. `logits` are a vector.
+    fn choose(&mut self, logits: &Tensor) -> Result<Option<u32>> {
+        let logits = logits.to_vec1::<f32>()?.into_iter().map(f64::from).collect();
         let new = self.tokens.len() - self.prompt_length;
         let token = self.generation.choose(logits, &self.tokens, new, self.seed)?;
         let stops = self.generation.stops_at(token);
@@ -93,7 +94,7 @@ impl Decoder {
     /// [`Self::generate`] for each of `prompts`, which may differ in length and in their settings.
     ///
     /// It reads the weights once for a token of up to 16 prompts, so it is several times as fast as one prompt
-    /// after another. On the CPU, each answer is exactly that of its prompt alone.
+    /// after another. Equal prompts that follow each other are read once. On the CPU, each answer is exactly that of its prompt alone.
     pub fn generate_batch<'a>(
         &'a self,
         prompts: impl IntoIterator<Item = (&'a [u32], &'a Generation)>,
@@ -123,6 +124,7 @@ impl Decoder {
             rows: USUAL_ROWS,
             waiting,
             running: Vec::new(),
+            repeated: None,
             ready: VecDeque::new(),
         })
     }
@@ -133,13 +135,21 @@ impl Decoder {
         let unseen =
             answers.iter().zip(&sequences).map(|(answer, seen)| &answer.tokens[seen.len()..]);
         let unseen: Vec<_> = unseen.collect();
-        let logits =
-            self.extend(&mut sequences, &unseen)?.to_device(&HOST)?.to_dtype(DType::F32)?;
-        let choose = |(row, answer): (usize, &mut Answer)| {
-            answer.choose(logits.get(row)?.to_vec1::<f32>()?.into_iter().map(f64::from).collect())
-        };
+        let logits = self.host_logits(&mut sequences, &unseen)?;
+        let choose = |(row, answer): (usize, &mut Answer)| answer.choose(&logits.get(row)?);
         answers.into_iter().enumerate().map(choose).collect()
     }
+
+    fn host_logits(&self, sequences: &mut [&mut Sequence], new: &[&[u32]]) -> Result<Tensor> {
+        Ok(self.extend(sequences, new)?.to_device(&HOST)?.to_dtype(DType::F32)?)
+    }
+}
+
+/// A prompt that has been read, for the next ones that equal it.
+struct Repeated {
+    prompt: Vec<u32>,
+    sequence: Sequence,
+    logits: Tensor,
 }
 
 /// The tokens of several answers as they come, from [`Decoder::stream_batch`].
@@ -151,10 +161,11 @@ pub struct BatchStream<'a> {
     rows: usize,
     waiting: VecDeque<(usize, Answer<'a>)>,
     running: Vec<(usize, Answer<'a>, Sequence)>,
+    repeated: Option<Repeated>,
     ready: VecDeque<(usize, Option<u32>)>,
 }
 
-impl BatchStream<'_> {
+impl<'a> BatchStream<'a> {
     /// Works on `rows` prompts at a time, in place of 16. Each has a cache. It changes only the speed and the memory.
     pub fn with_rows(self, rows: usize) -> Result<Self> {
         if rows == 0 {
@@ -170,16 +181,39 @@ impl BatchStream<'_> {
         self.ready.retain(|(known, _)| *known != index);
     }
 
+    /// Gives `answer` a row. If its prompt is repeated, it gets its first token at once.
+    fn admit(&mut self, index: usize, mut answer: Answer<'a>) -> Result<()> {
+        let mut sequence = Sequence::with_capacity(answer.capacity());
+        let comes_again =
+            self.waiting.front().is_some_and(|(_, next)| next.tokens == answer.tokens);
+        let mut read = self.repeated.take().filter(|read| read.prompt == answer.tokens);
+        if read.is_none() && comes_again {
+            let (prompt, mut sequence) = (answer.tokens.clone(), Sequence::with_capacity(0));
+            let logits = self.model.host_logits(&mut [&mut sequence], &[&prompt])?.get(0)?;
+            read = Some(Repeated { prompt, sequence, logits });
+        }
+        if let Some(read) = &read {
+            sequence = read.sequence.clone();
+            sequence.capacity = answer.capacity();
+            let token = answer.choose(&read.logits)?;
+            self.ready.extend(events(index, token, &answer));
+        }
+        self.repeated = read.filter(|_| comes_again);
+        if !answer.has_ended {
+            self.running.push((index, answer, sequence));
+        }
+        Ok(())
+    }
+
     fn advance(&mut self) -> Result<()> {
         while self.running.len() < self.rows
             && let Some((index, answer)) = self.waiting.pop_front()
         {
             if answer.has_ended {
                 self.ready.push_back((index, None));
-                continue;
+            } else {
+                self.admit(index, answer)?;
             }
-            let sequence = Sequence::with_capacity(answer.capacity());
-            self.running.push((index, answer, sequence));
         }
         if self.running.is_empty() {
             return Ok(());
@@ -188,12 +222,23 @@ impl BatchStream<'_> {
         for (token, (index, answer, _)) in
             self.model.step(rows.collect())?.into_iter().zip(&self.running)
         {
-            self.ready.extend(token.map(|token| (*index, Some(token))));
-            self.ready.extend(answer.has_ended.then_some((*index, None)));
+            self.ready.extend(events(*index, token, answer));
         }
         self.running.retain(|(_, answer, _)| !answer.has_ended);
         Ok(())
     }
+}
+
+/// What a stream says of an answer that has just chosen `token`.
+fn events(
+    index: usize,
+    token: Option<u32>,
+    answer: &Answer,
+) -> impl Iterator<Item = (usize, Option<u32>)> {
+    token
+        .map(|token| (index, Some(token)))
+        .into_iter()
+        .chain(answer.has_ended.then_some((index, None)))
 }
 
 impl Iterator for BatchStream<'_> {

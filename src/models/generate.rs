@@ -188,13 +188,19 @@ impl Generation {
         for token in self.forbidden(sequence, new) {
             logits[token as usize] = f64::NEG_INFINITY;
         }
-        let tokens = likeliest(&logits, if self.temperature == 0.0 { 1 } else { self.top_k });
+        let draw = NoiseKey::new(seed).named("sample").child(sequence.len() as u64).uniform();
+        let needs_order = self.temperature == 0.0 || self.top_k < logits.len() || self.top_p < 1.0;
+        let count = if self.temperature > 0.0 && needs_order { self.top_k } else { 1 };
+        let tokens = likeliest(&logits, count);
         if tokens.is_empty() {
             return Err(Error::invalid(
                 "the number of tokens that the bans leave",
                 0,
                 "at least 1",
             ));
+        }
+        if !needs_order {
+            return Ok(self.draw_from_all(logits, tokens[0], draw));
         }
         if tokens.len() == 1 {
             return Ok(tokens[0] as u32);
@@ -210,8 +216,19 @@ impl Generation {
         let reaching = |share: f64| sums.partition_point(|&sum| sum < share);
         let likely = tokens.partition_point(|&token| odds(token) >= self.min_p);
         let nucleus = sums[reaching(self.top_p * total).min(likely - 1)];
-        let draw = NoiseKey::new(seed).named("sample").child(sequence.len() as u64).uniform();
         Ok(tokens[reaching(draw * nucleus)] as u32)
+    }
+
+    /// Walks the tokens in the vocabulary's order, since sorting them would take longer than the model does.
+    fn draw_from_all(&self, mut logits: Vec<f64>, likeliest: usize, draw: f64) -> u32 {
+        let (largest, mut total) = (logits[likeliest], 0.0);
+        for logit in &mut logits {
+            let odds = f64::from((((*logit - largest) / self.temperature) as f32).exp());
+            total += if odds >= self.min_p { odds } else { 0.0 };
+            *logit = total;
+        }
+        let drawn = logits.partition_point(|&sum| sum <= draw * total);
+        (if drawn < logits.len() { drawn } else { likeliest }) as u32
     }
 }
 
