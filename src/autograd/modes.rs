@@ -36,6 +36,8 @@ pub(crate) struct Modes {
     pub no_grad: bool,
     /// Layers multiply by their masters, and round no operand.
     pub full_precision: bool,
+    /// Layers multiply by their masters in forward, and keep to their recipe in backward.
+    pub precise_forward: bool,
     /// Layers leave their adapters out.
     pub without_adapters: bool,
     /// A gradient check is running, in which nothing is rounded to FP8.
@@ -55,6 +57,13 @@ pub(crate) struct Modes {
     pub generating: Option<u32>,
     /// A builder gives what its files hold, and makes no variable of it.
     pub peeking: bool,
+}
+
+impl Modes {
+    /// Whether a forward needs the master weights themselves, and not their casts.
+    pub fn reads_masters(self) -> bool {
+        self.full_precision || self.precise_forward
+    }
 }
 
 thread_local! {

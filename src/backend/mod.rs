@@ -29,6 +29,7 @@ use candle_core::Device;
 #[cfg(feature = "nccl")]
 pub(crate) use cuda::Communicator;
 pub(crate) use gradient_sum::GradientSum;
+pub use ops::Divergence;
 pub(crate) use ops::*;
 pub(crate) use products::*;
 pub(crate) use quantized::{Fit, Quantized, block_bytes};

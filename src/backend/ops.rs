@@ -10,7 +10,7 @@ use crate::error::Result;
 use crate::fp8::NoiseKey;
 pub(crate) use crate::kernels::activation::{Curve, GELU_CUBE, GELU_GAIN, LINEAR_FROM};
 pub(crate) use crate::kernels::attention::{Heads, Reach};
-pub(crate) use crate::kernels::head::Wanted;
+pub(crate) use crate::kernels::head::{Wanted, most_rows};
 pub(crate) use crate::kernels::image::{Resampling, Taps};
 pub(crate) use crate::kernels::rope::Rope;
 
@@ -110,6 +110,22 @@ pub(crate) trait Ops {
     fn head_loss(&self, call: HeadCall) -> Offer<HeadLoss> {
         Ok(None)
     }
+
+    /// The log-probability of each row's target, or zero. Unless the call is exact, its logits are
+    /// [precise](Arithmetic::Precise).
+    fn head_log_probs(&self, call: HeadCall) -> Offer<HeadLoss> {
+        Ok(None)
+    }
+
+    /// The mean divergence between two such heads, which have the same targets. The teacher wants no gradient.
+    fn head_divergence(
+        &self,
+        student: HeadCall,
+        teacher: HeadCall,
+        how: Divergence,
+    ) -> Offer<HeadLoss> {
+        Ok(None)
+    }
 }
 
 /// Declines every op.
@@ -199,7 +215,23 @@ pub(crate) struct HeadCall<'a> {
     pub arithmetic: Arithmetic,
 }
 
-/// An F32 loss, and the gradients that follow from its own.
+/// Which KL divergence [`linear_kl_divergence`](crate::nn::loss::linear_kl_divergence) takes. The default is
+/// KL(teacher ‖ student) at temperature 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Divergence {
+    /// The logits of both models are divided by it. As in TRL, the loss is not multiplied by its square.
+    pub temperature: f64,
+    /// KL(student ‖ teacher), which lets a small student leave out some of the teacher's answers.
+    pub reverse: bool,
+}
+
+impl Default for Divergence {
+    fn default() -> Self {
+        Self { temperature: 1.0, reverse: false }
+    }
+}
+
+/// An F32 result, and the gradients that follow from its own.
 pub(crate) struct HeadLoss {
     pub value: Storage,
     pub backward: HeadBackwardFn,

@@ -244,6 +244,8 @@ pub(crate) struct Output<'a> {
 pub(crate) enum Arithmetic {
     /// In true f32.
     Exact,
+    /// On the fastest path that keeps about four digits of unrounded factors, and the rows apart.
+    Precise,
     /// On the fastest path whose error is small beside FP8's.
     Fastest,
     /// The same, with whole sums left in FP8 tensor cores.

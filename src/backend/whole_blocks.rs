@@ -15,7 +15,7 @@ pub(crate) trait WholeBlocks {
     /// As [`Ops::silu_mul`](super::Ops::silu_mul), of two matrices.
     fn block_silu_mul(&self, gate: &Tensor, up: &Tensor) -> Result<(LazyMatrix, CoreBackward)>;
 
-    /// `curve(gate) * up` of two BF16 matrices, which its backward keeps in eight bits.
+    /// `curve(gate) * up` of two BF16 or F32 matrices, which its backward keeps in eight bits.
     fn block_gate_in_8_bits(
         &self,
         _: Curve,

@@ -159,8 +159,8 @@ pub enum Error {
     Sharded { name: String },
 
     #[error(
-        "`{name}` is sharded, so no rank has its whole master for `full_precision`: evaluate in FP8, \
-         or load what `export_gathered` writes"
+        "`{name}` is sharded, so no rank has its whole master for `full_precision` or for precise \
+         log-probabilities: compute in FP8, replicate the weights, or load what `export_gathered` writes"
     )]
     ShardedInFullPrecision { name: String },
 

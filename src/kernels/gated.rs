@@ -28,14 +28,15 @@ macro_rules! with_curve {
 }
 
 impl Gated {
-    /// The result is that of the operands as they are, in BF16. No dimension is zero.
+    /// The result is that of the operands as they are, in their own width. No dimension is zero.
     pub fn forward(
         isa: Isa,
         curve: Curve,
         operands: [Elements; 2],
         dims: [usize; 2],
     ) -> (Floats, Self) {
-        let [y] = map_rows(isa, operands, 1, Width::Bf16, |_, [gate, up], [y]| {
+        let width = if let Elements::F32(_) = operands[0] { Width::F32 } else { Width::Bf16 };
+        let [y] = map_rows(isa, operands, 1, width, |_, [gate, up], [y]| {
             vectorised!(isa, |s| with_curve!(
                 curve,
                 each_vector!(y.len(), |at| {

@@ -2,7 +2,7 @@
 
 use super::memory;
 use super::parallel::{self, rows_per_task};
-use super::simd::{Isa, Simd, Vector, each_vector, vectorised};
+use super::simd::{At, Isa, Simd, Vector, each_vector, vectorised};
 
 #[inline(always)]
 pub(super) fn row_max<S: Simd>(s: S, row: &[f32]) -> f32 {
@@ -23,6 +23,36 @@ pub(super) fn exponentiate<S: Simd>(s: S, row: &mut [f32], shift: f32) -> f32 {
         sum = sum + power;
     });
     s.sum(sum)
+}
+
+/// The values that [`long_sum`] adds in f32.
+const RUN: usize = 512;
+
+/// The sum of `term` over `len` values. One f32 sum over a vocabulary would lose the tiny terms that follow a large one.
+#[inline(always)]
+pub(super) fn long_sum<S: Simd>(s: S, len: usize, mut term: impl FnMut(At) -> S::F) -> f64 {
+    let mut total = 0.0;
+    for first in (0..len).step_by(RUN) {
+        let mut sum = s.splat(0.0);
+        each_vector!(RUN.min(len - first), |at| {
+            sum = sum + term(At { start: first + at.start, ..at });
+        });
+        total += f64::from(s.sum(sum));
+    }
+    total
+}
+
+/// The logarithm of the sum of `e^(x * factor)`, for a positive factor.
+#[inline(always)]
+pub(super) fn log_sum_exp<S: Simd>(s: S, row: &[f32], factor: f32) -> f64 {
+    let max = row_max(s, row);
+    let sum = long_sum(
+        s,
+        row.len(),
+        #[inline(always)]
+        |at| s.exp((s.floats(at.read_or(row, f32::NEG_INFINITY)) - s.splat(max)) * s.splat(factor)),
+    );
+    sum.ln() + f64::from(max) * f64::from(factor)
 }
 
 #[inline(always)]

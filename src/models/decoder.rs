@@ -93,10 +93,29 @@ impl Decoder {
     }
 
     /// The logits of the token after each position, as `[batch, tokens, vocab_size]`, with their
-    /// graph. For cross-entropy, [`Self::loss`] needs much less memory.
+    /// graph. [`Self::loss`] and [`Self::token_log_probs`] need much less memory.
     pub fn logits(&self, ids: &Tensor) -> Result<Tensor> {
-        let tokens = Tokens::read(ids, self.config.vocab_size())?;
-        Ok(self.head.forward(&self.norm.forward(&self.hidden(&tokens)?)?)?)
+        Ok(self.head.forward(&self.hidden_states(ids)?)?)
+    }
+
+    /// What the head reads, as `[batch, tokens, hidden_size]` with its graph: transformers' `last_hidden_state`.
+    ///
+    /// A classifier or a reward head can go on top. If its loss compares two sequences, call this in
+    /// [`nn::precise_forward`].
+    pub fn hidden_states(&self, ids: &Tensor) -> Result<Tensor> {
+        self.states_of(&Tokens::read(ids, self.config.vocab_size())?)
+    }
+
+    /// [`Self::hidden_states`] of sequences that lie side by side, as in [`Self::packed_loss`].
+    pub fn packed_hidden_states(&self, ids: &Tensor, lengths: &[usize]) -> Result<Tensor> {
+        let mut tokens = Tokens::read(ids, self.config.vocab_size())?;
+        tokens.divide(lengths)?;
+        self.states_of(&tokens)
+    }
+
+    /// The layer that turns [`Self::hidden_states`] into logits, for the losses of [`nn::loss`].
+    pub fn head(&self) -> &nn::Linear {
+        &self.head
     }
 
     /// The mean cross-entropy over the targets that are not [`IGNORE_INDEX`], or zero if all are.
@@ -117,7 +136,8 @@ impl Decoder {
     }
 
     fn loss_of(&self, ids: &Tensor, targets: &Tensor, lengths: Option<&[usize]>) -> Result<Tensor> {
-        self.head_loss(&self.hidden(&self.tokens_to_score(ids, targets, lengths)?)?, targets)
+        let states = self.states_of(&self.tokens_to_score(ids, targets, lengths)?)?;
+        Ok(nn::loss::linear_cross_entropy(&self.head, &states, targets, Some(IGNORE_INDEX))?)
     }
 
     /// The checked `ids` of a loss.
@@ -138,21 +158,20 @@ impl Decoder {
         Ok(tokens)
     }
 
-    /// `hidden` is the last block's output.
-    pub(super) fn head_loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let (hidden, targets) = (self.norm.forward(hidden)?, targets.reshape(&hidden.dims()[..2])?);
-        Ok(nn::loss::linear_cross_entropy(&self.head, &hidden, &targets, Some(IGNORE_INDEX))?)
+    /// The final states, in the shape of the ids, from the last block's output.
+    pub(super) fn normed(&self, hidden: &Tensor, tokens: &Tokens) -> Result<Tensor> {
+        let [batch, length] = tokens.given_dims;
+        Ok(self.norm.forward(hidden)?.reshape((batch, length, self.config.hidden_size()))?)
     }
 
-    /// The last block's output.
-    fn hidden(&self, tokens: &Tokens) -> Result<Tensor> {
+    pub(super) fn states_of(&self, tokens: &Tokens) -> Result<Tensor> {
         let mut x = self.embedded(tokens)?;
         for block in &self.blocks {
             let (block, positions) = (block.clone(), self.positions(block, tokens)?);
             let run = move |x: &Tensor| block.forward(x, &positions);
             x = if self.recompute { nn::recompute(&x, run)? } else { run(&x)? };
         }
-        Ok(x)
+        self.normed(&x, tokens)
     }
 
     pub(super) fn embedded(&self, tokens: &Tokens) -> Result<Tensor> {

@@ -47,6 +47,8 @@ pub struct Training {
     pub weights_in_f16: bool,
     /// See [`Decoder::with_recompute`].
     pub recompute: bool,
+    /// Whether the forward is [precise](crate::nn::precise_forward), as that of [`Decoder::token_log_probs`] is.
+    pub precise_forward: bool,
     /// Whether a step has several micro-batches.
     pub accumulates: bool,
     /// Adapters. Without [`Lora::targets`], they lie on the blocks' projections.
@@ -74,6 +76,7 @@ impl Training {
             beta1: 0.9,
             weights_in_f16: false,
             recompute: false,
+            precise_forward: false,
             accumulates: false,
             lora: None,
             base_formats: BTreeMap::new(),
@@ -112,7 +115,7 @@ impl Training {
 
     /// Whether the graph holds an FP8 copy of each trained weight.
     fn keeps_casts(&self) -> bool {
-        self.is_low_bit() && self.recipe == Recipe::PerTensor
+        self.is_low_bit() && self.recipe == Recipe::PerTensor && !self.precise_forward
     }
 
     /// What one variable of `dims` adds.
@@ -295,7 +298,9 @@ impl DecoderConfig {
         // The bytes of a layer's input, of a query, and of a gate.
         let (input, inner, gated) = match training.recipe {
             _ if !training.is_low_bit() => (4.0, 4.0, 4.0),
+            Recipe::Int8 if training.precise_forward => (1.0, 4.0, 1.0),
             Recipe::Int8 => (1.0, 2.0, 1.0),
+            _ if training.precise_forward => (1.0, 4.0, 4.0),
             _ => (1.0, 2.0, 2.0),
         };
         let projections @ [query, key, value, output, gate, up, down] = self.projections();

@@ -34,6 +34,7 @@ mod load;
 mod memory;
 mod new_tokens;
 mod next_logits;
+mod predictions;
 mod rope;
 mod streamed;
 mod tokens;

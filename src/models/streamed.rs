@@ -1,10 +1,9 @@
-//! A model's loss with one of its blocks in memory at a time.
+//! A model's hidden states and its loss, with one of its blocks in memory at a time.
 
 use candle_core::{DType, Device, Tensor};
 
 use super::block::Block;
-use super::tokens::Tokens;
-use super::{Decoder, DecoderConfig, DecoderWeights};
+use super::{Decoder, DecoderConfig, DecoderWeights, IGNORE_INDEX};
 use crate::backend::device::OWN_MAPPING;
 use crate::{Result, nn};
 
@@ -20,15 +19,31 @@ pub struct PackedBatch {
 }
 
 impl DecoderWeights {
-    /// The mean loss of each batch, computed in f32 on `device`.
-    ///
-    /// Each block is read once, run on all the batches, and dropped. So this needs the memory of
-    /// [`DecoderConfig::streaming_bytes`], and that of the batches' hidden states.
+    /// The mean loss of each batch, from [`Self::hidden_states`].
     pub fn losses<'a>(
         &self,
         batches: impl IntoIterator<Item = &'a PackedBatch>,
         device: &Device,
     ) -> Result<Vec<f64>> {
+        let batches = Vec::from_iter(batches);
+        let (head, states) = self.hidden_states(batches.iter().copied(), device)?;
+        let loss = |(states, batch): (&Tensor, &PackedBatch)| {
+            let loss =
+                nn::loss::linear_cross_entropy(&head, states, &batch.targets, Some(IGNORE_INDEX))?;
+            Ok(loss.to_scalar::<f32>()?.into())
+        };
+        states.iter().zip(batches).map(loss).collect()
+    }
+
+    /// The head, and [what it reads](Decoder::hidden_states) for each batch, computed in f32 on `device`.
+    ///
+    /// Each block is read once, run on all the batches, and dropped. So this needs the memory of
+    /// [`DecoderConfig::streaming_bytes`], and that of the results.
+    pub fn hidden_states<'a>(
+        &self,
+        batches: impl IntoIterator<Item = &'a PackedBatch>,
+        device: &Device,
+    ) -> Result<(nn::Linear, Vec<Tensor>)> {
         let merged = self.merged();
         let (config, vb) = (merged.config.clone(), merged.into_builder(DType::F32, device));
         nn::no_grad(|| {
@@ -36,18 +51,16 @@ impl DecoderWeights {
             for batch in batches {
                 let tokens =
                     ends.tokens_to_score(&batch.ids, &batch.targets, Some(&batch.lengths))?;
-                states.push((ends.embedded(&tokens)?, tokens, &batch.targets));
+                states.push((ends.embedded(&tokens)?, tokens));
             }
             for index in 0..config.num_hidden_layers() {
                 let block = Block::new(&config, index, &vb)?;
-                for (hidden, tokens, _) in &mut states {
+                for (hidden, tokens) in &mut states {
                     *hidden = block.forward(hidden, &ends.positions(&block, tokens)?)?;
                 }
             }
-            let loss = |(hidden, _, targets): &(Tensor, Tokens, &Tensor)| {
-                Ok(ends.head_loss(hidden, targets)?.to_scalar::<f32>()?.into())
-            };
-            states.iter().map(loss).collect()
+            let states = states.into_iter().map(|(hidden, tokens)| ends.normed(&hidden, &tokens));
+            Ok((ends.head.clone(), states.collect::<Result<_>>()?))
         })
     }
 }

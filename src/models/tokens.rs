@@ -15,6 +15,8 @@ pub(super) struct Tokens {
     ids: Vec<u32>,
     pub batch: usize,
     pub length: usize,
+    /// The shape in which they came, before any [`Self::divide`].
+    pub given_dims: [usize; 2],
     /// Of the sequences, where they are not the rows.
     pub lengths: Option<Vec<usize>>,
 }
@@ -31,7 +33,13 @@ impl Tokens {
         }
         let (batch, length) = ids.dims2()?;
         let ids = integers(ids)?.into_iter().map(|id| in_vocabulary("a token id", id, vocab_size));
-        Ok(Self { ids: ids.collect::<Result<_>>()?, batch, length, lengths: None })
+        Ok(Self {
+            ids: ids.collect::<Result<_>>()?,
+            batch,
+            length,
+            given_dims: [batch, length],
+            lengths: None,
+        })
     }
 
     /// Makes sequences of `lengths` out of the rows. Equal ones become rows again, which cost less.
@@ -51,7 +59,7 @@ impl Tokens {
 
     /// One row of ids that have been checked.
     pub fn in_a_row(ids: Vec<u32>) -> Self {
-        Self { batch: 1, length: ids.len(), ids, lengths: None }
+        Self { batch: 1, length: ids.len(), given_dims: [1, ids.len()], ids, lengths: None }
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &[u32]> {

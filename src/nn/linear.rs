@@ -121,7 +121,7 @@ impl Linear {
 
     /// Where the next forward sends its weight gradient.
     pub(super) fn route(&self) -> crate::Result<Route> {
-        if modes::current().full_precision && self.slot.is_sharded() {
+        if modes::current().reads_masters() && self.slot.is_sharded() {
             return Err(Error::ShardedInFullPrecision {
                 name: self.slot.name().unwrap_or_default(),
             });

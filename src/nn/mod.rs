@@ -56,8 +56,8 @@ pub use recompute::recompute;
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub(crate) use scopes::compact_constants;
 pub use scopes::{
-    frozen_as_fp8, frozen_as_fp8_with, full_precision, isolated, no_grad, seed_dropout,
-    weights_in_f16, without_adapters,
+    frozen_as_fp8, frozen_as_fp8_with, full_precision, isolated, no_grad, precise_forward,
+    seed_dropout, weights_in_f16, without_adapters,
 };
 
 use candle_core::{DType, Tensor};

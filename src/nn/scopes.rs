@@ -56,6 +56,27 @@ pub fn full_precision<R>(work: impl FnOnce() -> R) -> R {
     modes::with(|modes| modes.full_precision = true, work)
 }
 
+/// Runs `work` on this thread with converted layers keeping about four digits in forward, and their recipe in
+/// backward. It is for a loss that takes small differences of outputs, which eight bits would drown.
+///
+/// It is faster than [`full_precision`], and keeps less for backward. On a GPU, the two are the same. What that
+/// says of rounded constants and of sharded layers holds here too.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use msamp::nn::{self, Module, Optimizer};
+/// # let varmap = nn::VarMap::new();
+/// # let layer = nn::linear(2, 2, nn::VarBuilder::from_varmap(&varmap, DType::F32, &Device::Cpu))?;
+/// # let x = Tensor::ones((1, 2), DType::F32, &Device::Cpu)?;
+/// let (_, mut optimizer) = msamp::initialize(&varmap, None, msamp::OptLevel::O2)?;
+/// let y = nn::precise_forward(|| layer.forward(&x))?;
+/// optimizer.backward_step(&y.sqr()?.mean_all()?)?;
+/// # Ok::<(), msamp::Error>(())
+/// ```
+pub fn precise_forward<R>(work: impl FnOnce() -> R) -> R {
+    modes::with(|modes| modes.precise_forward = true, work)
+}
+
 /// Runs `work` on this thread with all [`Adapters`](crate::Adapters) switched off, so that it computes the
 /// model as it was when they were attached. That is the reference model of DPO and its like.
 ///

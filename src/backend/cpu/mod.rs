@@ -2,6 +2,7 @@
 
 mod arrays;
 mod factor;
+mod head;
 mod losses;
 mod ops;
 mod products;

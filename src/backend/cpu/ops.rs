@@ -8,8 +8,8 @@ use super::{Cpu, HostFactor};
 use crate::backend::ops::offer;
 use crate::backend::tensors::{matrix_dims, untracked};
 use crate::backend::{
-    AttentionCall, Backward, CachedKeys, Curve, Gradients, HeadCall, HeadLoss, NormCall, Offer,
-    Ops, Resampling, Rope, on_another_device,
+    AttentionCall, Backward, CachedKeys, Curve, Divergence, Gradients, HeadCall, HeadLoss,
+    NormCall, Offer, Ops, Resampling, Rope, on_another_device,
 };
 use crate::error::Result;
 use crate::fp8::NoiseKey;
@@ -206,7 +206,20 @@ impl Ops for Cpu {
     }
 
     fn head_loss(&self, call: HeadCall) -> Offer<HeadLoss> {
-        super::losses::head_loss(self.isa, call).map(Some)
+        super::head::loss(self.isa, call).map(Some)
+    }
+
+    fn head_log_probs(&self, call: HeadCall) -> Offer<HeadLoss> {
+        super::head::log_probs(self.isa, call).map(Some)
+    }
+
+    fn head_divergence(
+        &self,
+        student: HeadCall,
+        teacher: HeadCall,
+        how: Divergence,
+    ) -> Offer<HeadLoss> {
+        super::head::divergence(self.isa, student, teacher, how).map(Some)
     }
 }
 

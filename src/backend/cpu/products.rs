@@ -26,6 +26,7 @@ impl Cpu {
     fn gemm(&self, arithmetic: Arithmetic) -> Gemm {
         match arithmetic {
             Arithmetic::Exact => Gemm::exact(self.isa),
+            Arithmetic::Precise => Gemm::precise(self.isa),
             Arithmetic::Fastest | Arithmetic::FastAccumulation => Gemm::for_fp8(self.isa),
             Arithmetic::Int8 => Gemm::int8(self.isa),
         }
@@ -35,6 +36,7 @@ impl Cpu {
         let is_served = match arithmetic {
             // So few rows do not repay rotating `b`.
             Arithmetic::Int8 => a.dims()[0] > 4,
+            Arithmetic::Precise => true,
             _ => a.is_fp8() && b.is_fp8(),
         };
         let gemm = self.gemm(if is_served { arithmetic } else { Arithmetic::Exact });
@@ -150,7 +152,8 @@ impl Products for Cpu {
         for (index, term) in sums.iter().flat_map(|sum| sum.terms.iter().enumerate()) {
             let (a, b) = (term.a.0.cpu()?, term.b.0.cpu()?);
             let is_shallow = index > 0 && a.dims()[1] <= SHALLOW;
-            let is_thin = term.arithmetic == Arithmetic::Int8 && b.dims()[0] <= gemm::FEW_COLUMNS;
+            let is_thin = matches!(term.arithmetic, Arithmetic::Int8 | Arithmetic::Precise)
+                && b.dims()[0] <= gemm::FEW_COLUMNS;
             gemms.push(self.gemm_for(
                 [a, b],
                 if is_shallow || is_thin { Arithmetic::Exact } else { term.arithmetic },

@@ -35,12 +35,14 @@ impl WholeBlocks for Cpu {
     ) -> Offer<(LazyMatrix, CoreBackward)> {
         let dims = tensors::matrix_dims(operands[0]);
         let matrix =
-            move |values| LazyMatrix::from(tensors::untracked(stored(values, DType::BF16), &dims));
+            move |values, dtype| LazyMatrix::from(tensors::untracked(stored(values, dtype), &dims));
         let (y, saved) =
             with_all_elements(operands, |both| Gated::forward(self.isa, curve, both, dims))?;
-        let backward =
-            move |dy: &Tensor| Ok(with_elements(dy, |dy| saved.backward(dy))?.map(matrix).into());
-        Ok(Some((matrix(y), Box::new(backward))))
+        let backward = move |dy: &Tensor| {
+            let gradients = with_elements(dy, |dy| saved.backward(dy))?;
+            Ok(gradients.map(|gradient| matrix(gradient, DType::BF16)).into())
+        };
+        Ok(Some((matrix(y, operands[0].dtype()), Box::new(backward))))
     }
 
     fn attention_reads_its_output(&self) -> bool {

@@ -1,18 +1,21 @@
-//! A linear head and its cross-entropy, a chunk of rows at a time.
+//! A linear head and its losses, a chunk of rows at a time.
 
+mod divergence;
+mod log_probs;
 mod logits;
 mod sample;
 #[cfg(test)]
 mod tests;
 
 use bytemuck::cast_slice;
+pub(crate) use divergence::Teaching;
 use sample::Sample;
 
 use super::blocks::{Blocks, Encoding, Grid, Span};
 use super::cast::Elements;
 use super::gemm::{self, Gemm, Matrix};
-use super::memory;
-use super::simd::Isa;
+use super::simd::{Isa, vectorised};
+use super::{memory, parallel, softmax};
 use crate::fp8::NoiseKey;
 
 /// The most logits held at once: 64 MiB.
@@ -40,10 +43,10 @@ impl Wanted {
     /// is packed at once. It needs no sum then, and its logits can have that room.
     pub fn chunk_rows(self, rows: usize, grid: Grid) -> Option<usize> {
         let (usual, of_sum) =
-            (CHUNK_ELEMENTS / grid.rows, grid.cols / if self.is_narrow() { 2 } else { 1 });
+            (most_rows(grid.rows), grid.cols / if self.is_narrow() { 2 } else { 1 });
         let is_direct =
             self.packed == Some(Encoding::ScaledE4m3) && (1..=usual + of_sum).contains(&rows);
-        (!is_direct).then_some(usual.max(1))
+        (!is_direct).then_some(usual)
     }
 }
 
@@ -65,6 +68,35 @@ pub(crate) struct Head<'a> {
     pub gemm: Gemm,
     pub weight: Matrix<'a>,
     pub bias: Option<&'a [f32]>,
+}
+
+/// The losses of some rows.
+struct Chunk {
+    loss: f64,
+    /// The gradient of their logits.
+    gradients: Vec<f32>,
+    /// What stands in for that in the products.
+    sample: Option<Sample>,
+}
+
+/// The `rows` of `x`, one after another.
+fn gathered(x: &[f32], width: usize, rows: &[usize]) -> Vec<f32> {
+    rows.iter().flat_map(|row| &x[row * width..][..width]).copied().collect()
+}
+
+/// The rows that have a target.
+fn counted(targets: &[Option<usize>]) -> Vec<usize> {
+    (0..targets.len()).filter(|&row| targets[row].is_some()).collect()
+}
+
+/// The height of even chunks of `rows`, each of at most `most`.
+fn even_height(rows: usize, most: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(most).max(1)).max(1)
+}
+
+/// The most rows whose logits are held at once.
+pub(crate) fn most_rows(classes: usize) -> usize {
+    (CHUNK_ELEMENTS / classes.max(1)).max(1)
 }
 
 fn mean_row(x: &[f32], width: usize) -> Vec<f32> {
@@ -154,31 +186,68 @@ impl Head<'_> {
 
     /// The mean loss of the rows of `x` that have a target, and its gradients.
     pub fn mean_loss(&self, x: &[f32], targets: &[Option<usize>], wanted: Wanted) -> Outcome {
+        let counted = counted(targets);
+        let share = 1.0 / counted.len().max(1) as f64;
+        self.over_chunks(x, &counted, wanted, share, |rows, x| {
+            self.cross_entropy(
+                x,
+                &Vec::from_iter(rows.iter().map(|&row| targets[row])),
+                share as f32,
+                None,
+                wanted,
+            )
+        })
+    }
+
+    /// Its gradient is `factor` times that of the sum, in which each row counts by its weight if there are any.
+    fn cross_entropy(
+        &self,
+        x: &[f32],
+        targets: &[Option<usize>],
+        factor: f32,
+        weights: Option<&[f32]>,
+        wanted: Wanted,
+    ) -> Chunk {
+        let (loss, mut gradients) = self.logit_gradients(x, targets, factor);
+        let may_sample = self.gemm.is_int8() && (wanted.input || wanted.weight);
+        let draw = || Sample::draw(self.isa, &gradients, targets, factor, weights, wanted.weight);
+        let sample = may_sample.then(draw).flatten();
+        if let Some(weights) = weights.filter(|_| sample.is_none() || wanted.bias) {
+            parallel::for_each(
+                gradients.chunks_mut(self.weight.rows).zip(weights),
+                |(row, &weight)| {
+                    vectorised!(self.isa, |s| softmax::scale(s, row, weight));
+                },
+            );
+        }
+        Chunk { loss, gradients, sample }
+    }
+
+    /// `share` of the losses that `of_chunk` gives for the `counted` rows of `x`, and the sum of its gradients. It is
+    /// given the indexes of some rows, and those rows.
+    fn over_chunks(
+        &self,
+        x: &[f32],
+        counted: &[usize],
+        wanted: Wanted,
+        share: f64,
+        of_chunk: impl Fn(&[usize], &[f32]) -> Chunk,
+    ) -> Outcome {
         let (gemm, classes, width) =
             (self.gemm.by_row().for_gradient(), self.weight.rows, self.weight.depth);
-        let counted: Vec<usize> =
-            (0..targets.len()).filter(|&row| targets[row].is_some()).collect();
         let grid = Grid { rows: classes, cols: width };
         let most = wanted.chunk_rows(counted.len(), grid);
-        let chunks = most.map_or(1, |most| counted.len().div_ceil(most).max(1));
-        let (height, share) =
-            (counted.len().div_ceil(chunks).max(1), 1.0 / counted.len().max(1) as f64);
+        let height = even_height(counted.len(), most.unwrap_or(usize::MAX));
 
-        let inputs: Vec<f32> =
-            counted.iter().flat_map(|row| &x[row * width..][..width]).copied().collect();
+        let inputs = gathered(x, width, counted);
         let mut dx = wanted.input.then(|| vec![0.0; x.len()]);
         let mut db = wanted.bias.then(|| vec![0.0; classes]);
         let (mut loss, mut dense, mut samples) = (0.0, DenseSum::None, Vec::new());
         for (index, (rows, chunk)) in
             counted.chunks(height).zip(inputs.chunks(height * width)).enumerate()
         {
-            let targets: Vec<_> = rows.iter().map(|&row| targets[row]).collect();
-            let (sum, mut logits) = self.logit_gradients(chunk, &targets, share as f32);
+            let Chunk { loss: sum, gradients: mut logits, sample } = of_chunk(rows, chunk);
             loss += sum;
-
-            let may_sample = gemm.is_int8() && (wanted.input || wanted.weight);
-            let draw = || Sample::draw(self.isa, &logits, &targets, share as f32, wanted.weight);
-            let sample = may_sample.then(draw).flatten();
             if wanted.weight && sample.is_none() {
                 let dy = Matrix::new(Elements::F32(&logits), rows.len(), classes);
                 let input = Matrix::new(Elements::F32(chunk), rows.len(), width);

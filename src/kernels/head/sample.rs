@@ -33,26 +33,31 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    /// Samples `gradients`, which are `factor` times those of each row's loss. `None` if the predictions are
-    /// so flat that the dense products are faster, or less noisy.
+    /// Samples `gradients`, which are `factor` times those of each row's loss, and multiplies each row by its
+    /// weight if there are any. `None` if the predictions are so flat that the dense products are faster, or less noisy.
     pub fn draw(
         isa: Isa,
         gradients: &[f32],
         targets: &[Option<usize>],
         factor: f32,
+        weights: Option<&[f32]>,
         sums_classes: bool,
     ) -> Option<Self> {
         let classes = gradients.len() / targets.len();
         let tasks = gradients.chunks(ROWS * classes).zip(targets.chunks(ROWS));
-        let parts: Vec<(Vec<_>, Vec<_>)> = parallel::map(tasks, |(gradients, targets)| {
-            let (mut rows, mut sums) =
-                (Vec::new(), vec![0.0; if sums_classes { classes } else { 0 }]);
-            vectorised!(isa, |s| for (row, target) in gradients.chunks(classes).zip(targets) {
-                rows.push(draw_row(s, row, target.expect("the row is counted"), factor));
-                gemm::add(&mut sums, row);
+        let parts: Vec<(Vec<_>, Vec<_>)> =
+            parallel::map(tasks.enumerate(), |(task, (gradients, targets))| {
+                let (mut rows, mut sums) =
+                    (Vec::new(), vec![0.0; if sums_classes { classes } else { 0 }]);
+                vectorised!(isa, |s| for (row, target) in gradients.chunks(classes).zip(targets) {
+                    let weight = weights.map_or(1.0, |weights| weights[task * ROWS + rows.len()]);
+                    let mut entries = draw_row(s, row, target.expect("the row is counted"), factor);
+                    entries.iter_mut().for_each(|(_, entry)| *entry *= weight);
+                    rows.push(entries);
+                    add_multiple(s, &mut sums, weight, Elements::F32(row));
+                });
+                (rows, sums)
             });
-            (rows, sums)
-        });
         let whole = parts.into_iter().reduce(|(mut rows, mut sums), (more, others)| {
             rows.extend(more);
             gemm::add(&mut sums, &others);

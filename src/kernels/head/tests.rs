@@ -25,7 +25,7 @@ fn a_sample_is_small_and_unbiased_and_flat_predictions_get_none() {
     let nudged = |draw| [&[f32::from_bits(row[0].to_bits() + draw as u32)], &row[1..]].concat();
     let rows: Vec<_> = (0..DRAWS).flat_map(nudged).collect();
     for isa in Isa::available() {
-        let sample = Sample::draw(isa, &rows, &[Some(1); DRAWS], 1.0, false).unwrap();
+        let sample = Sample::draw(isa, &rows, &[Some(1); DRAWS], 1.0, None, false).unwrap();
         let entries = sample.rows.concat();
         assert!(entries.len() < rows.len() / 80);
         // All of the last two ranges lie below the threshold.
@@ -35,7 +35,7 @@ fn a_sample_is_small_and_unbiased_and_flat_predictions_get_none() {
             let expected: f64 = widened(&row[classes.clone()]).iter().sum();
             assert!((mean / expected - 1.0).abs() < 0.05, "{mean} for {expected} in {classes:?}");
         }
-        assert!(Sample::draw(isa, &gradient(0.5), &[Some(1)], 1.0, false).is_none());
+        assert!(Sample::draw(isa, &gradient(0.5), &[Some(1)], 1.0, None, false).is_none());
     }
 }
 
@@ -67,7 +67,7 @@ fn sampled_and_dense_chunks_add_up_to_the_gradient_at_any_thread_count() {
 #[test]
 fn a_class_that_is_never_drawn_keeps_the_steady_part_of_its_gradient() {
     let (row, state) = (gradient(3.0), normal(1, WIDTH));
-    let sample = Sample::draw(fastest(), &row, &[Some(1)], 1.0, true).unwrap();
+    let sample = Sample::draw(fastest(), &row, &[Some(1)], 1.0, None, true).unwrap();
     assert!(sample.rows[0].iter().all(|entry| entry.0 as usize != CLASSES - 1));
     let mut total = Blocks::cleared(Encoding::F32, Grid { rows: CLASSES, cols: WIDTH });
     sample::write_weight_gradient(fastest(), &[(sample, &state)], None, &mut total);

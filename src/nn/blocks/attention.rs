@@ -173,7 +173,7 @@ impl AttentionBlock {
         };
         let tables = positions.tables(layout[1], head_dim)?;
         // Under `PerRow`, no token may move another's output.
-        let may_round = self.frame.rounds_by(|recipe| recipe != Recipe::PerRow);
+        let may_round = self.frame.rounds_forward_by(|recipe| recipe != Recipe::PerRow);
         Ok(Plan { layout, head_dim, head_norms: &self.head_norms, tables, attention, may_round })
     }
 }

@@ -4,7 +4,7 @@ use candle_core::{DType, Module, Storage, Tensor};
 
 use super::Norm;
 use super::projection::{Group, Input, Projection};
-use crate::autograd::graph;
+use crate::autograd::{graph, modes};
 use crate::backend::tensors::{self, matrix_dims, untracked};
 use crate::backend::{self, Backend, CoreBackward, LazyMatrix, NormBackward, NormCall, Reuse};
 use crate::error::{Error, Result};
@@ -126,7 +126,7 @@ impl Frame {
     }
 
     /// Whether every layer, other than an adapter's, rounds its operands by a recipe that `fits`.
-    pub fn rounds_by(&self, fits: impl Fn(Recipe) -> bool) -> bool {
+    fn rounds_by(&self, fits: impl Fn(Recipe) -> bool) -> bool {
         self.projections.iter().map(|projection| projection.0.in_use()).all(|layer| {
             layer.rounds_operands() && layer.slot.rounding().is_some_and(|mode| fits(mode.recipe))
         })
@@ -138,9 +138,14 @@ impl Frame {
         self.rounds_by(|recipe| recipe == Recipe::Int8)
     }
 
+    /// [`Self::rounds_by`], in forward too.
+    pub fn rounds_forward_by(&self, fits: impl Fn(Recipe) -> bool) -> bool {
+        !modes::current().precise_forward && self.rounds_by(fits)
+    }
+
     /// The dtype between a block's products. Its rounding is small beside that of their operands.
     fn inner_dtype(&self) -> DType {
-        if self.rounds_by(|_| true) { DType::BF16 } else { DType::F32 }
+        if self.rounds_forward_by(|_| true) { DType::BF16 } else { DType::F32 }
     }
 
     /// The block as one graph node, but for a norm that follows its layers.

@@ -12,6 +12,10 @@ pub(super) struct Needs {
     pub transposed: bool,
 }
 
+impl Needs {
+    pub const PLAIN: Self = Self { plain: true, transposed: false };
+}
+
 /// An operand of one or more layers, which is cast once for all that have one recipe.
 pub(in crate::nn) struct Shared {
     pub(super) matrix: LazyMatrix,

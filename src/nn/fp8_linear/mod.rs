@@ -150,7 +150,7 @@ fn through_candle(
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
     // A 16-bit layer's own dtype may hold less of its master than F32 does.
-    let (weight_dtype, dtype) = if modes::current().full_precision {
+    let (weight_dtype, dtype) = if modes::current().reads_masters() {
         (working_dtype(x), working_dtype(x))
     } else {
         (slot.dtype, x.dtype())

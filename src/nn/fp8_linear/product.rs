@@ -94,8 +94,13 @@ impl Product {
         bias: Option<&Tensor>,
         operands: &mut Operands,
     ) -> Result<Term> {
-        let needs = Needs { plain: true, transposed: route.trains() };
-        let [a, mut input_t] = self.factors(input, needs)?;
+        let is_precise = modes::current().precise_forward;
+        let casting = self.casting().filter(|_| !is_precise);
+        let needs = Needs { plain: !is_precise, transposed: route.trains() };
+        let [mut a, mut input_t] = self.factors(input, needs)?;
+        if is_precise {
+            [a, _] = input.factors(self.backend, &self.slot, None, Needs::PLAIN)?;
+        }
         if needs.transposed && self.arithmetic() == Arithmetic::Int8 {
             input_t = input.narrow_transpose(self.backend)?.or(input_t);
         }
@@ -104,8 +109,9 @@ impl Product {
             Weight::Sharded(codes) => [Some(codes.plain.clone()), codes.transposed.clone()],
             Weight::Constant(Constant::Fp8(codes)) => [Some(codes.clone()), None],
             Weight::Constant(Constant::Quantized(blocks)) => {
-                [Some(self.factor_of(blocks, false)?), None]
+                [Some(self.factor_of(blocks, casting, false)?), None]
             }
+            Weight::Tensor(master) if is_precise => [Some(self.backend.unrounded(master)?), None],
             Weight::Tensor(master) => {
                 // The graph's casts would take the room that updating in backward saves.
                 let keeps_cast = modes::current().replaying || !self.slot.is_updated_early();
@@ -126,7 +132,9 @@ impl Product {
         self.bias = bias.and_then(|bias| Some((operands.add(bias)?, bias.dtype())));
         // A tied head's logits would move too far, with no loss to say which to sum again.
         let converted = self.mode.filter(|_| self.slot.fp8().is_some());
-        let arithmetic = converted.map_or(Arithmetic::Exact, Fp8Mode::forward_arithmetic);
+        let of_mode =
+            if is_precise { Fp8Mode::precise_arithmetic } else { Fp8Mode::forward_arithmetic };
+        let arithmetic = converted.map_or(Arithmetic::Exact, of_mode);
         Ok(Term { a: a.expect(GIVEN), b: b.expect(GIVEN), arithmetic })
     }
 
@@ -171,9 +179,14 @@ impl Product {
         matrix.factors(self.backend, &self.slot, self.casting(), needs)
     }
 
-    /// The blocks themselves, or for an FP8 recipe a cast that lasts only as long as its product.
-    fn factor_of(&self, blocks: &Quantized, transposed: bool) -> Result<Factor> {
-        if let Some(factor) = blocks.factor().filter(|_| self.casting().is_none()) {
+    /// The blocks themselves, or with a `casting` a cast that lasts only as long as its product.
+    fn factor_of(
+        &self,
+        blocks: &Quantized,
+        casting: Option<Recipe>,
+        transposed: bool,
+    ) -> Result<Factor> {
+        if let Some(factor) = blocks.factor().filter(|_| casting.is_none()) {
             return if transposed { self.backend.transpose(&factor) } else { Ok(factor) };
         }
         let needs = Needs { plain: !transposed, transposed };
@@ -207,7 +220,9 @@ impl Product {
                 None,
                 Weight::Constant(Constant::Fp8(plain)) | Weight::Sharded(Fp8Weight { plain, .. }),
             ) => self.backend.transpose(plain),
-            (None, Weight::Constant(Constant::Quantized(blocks))) => self.factor_of(blocks, true),
+            (None, Weight::Constant(Constant::Quantized(blocks))) => {
+                self.factor_of(blocks, self.casting(), true)
+            }
             (None, Weight::Tensor(master)) => {
                 let needs = Needs { plain: false, transposed: true };
                 let [_, weight_t] = self.factors(&mut self.weight_operand(master), needs)?;

@@ -51,12 +51,12 @@ fn composed(logits: &Tensor, targets: &Targets) -> Result<Tensor> {
         .to_dtype(working_dtype(logits))?
         .contiguous()?
         .index_select(&Tensor::new(rows, device)?, 0)?;
-    mean_negated(&ops::log_softmax(&x, 1)?, &Tensor::new(classes, device)?)
+    picked(&ops::log_softmax(&x, 1)?, &Tensor::new(classes, device)?)?.mean_all()?.neg()
 }
 
-/// The mean of `-scores[row, classes[row]]`. candle's `gather` has no second derivative.
-fn mean_negated(scores: &Tensor, classes: &Tensor) -> Result<Tensor> {
+/// `scores[row, classes[row]]` for each row. candle's `gather` has no second derivative.
+pub(super) fn picked(scores: &Tensor, classes: &Tensor) -> Result<Tensor> {
     let (rows, width) = scores.dims2()?;
     let starts = Tensor::arange_step(0, (rows * width) as i64, width as i64, scores.device())?;
-    scores.flatten_all()?.index_select(&(starts + classes)?, 0)?.mean_all()?.neg()
+    scores.flatten_all()?.index_select(&(starts + classes)?, 0)
 }

@@ -1,13 +1,12 @@
-use std::sync::Arc;
-
 use candle_core::Tensor;
 
 use super::cross_entropy::of_logits;
 use crate::autograd::graph::{self, Backward};
+use crate::backend::tensors::matrix_dims;
 use crate::backend::{Arithmetic, HeadCall, HeadLoss, Targets, Wanted, WeightGradient};
 use crate::error::{Error, Result};
 use crate::nn::{Linear, ops_for, rounded, working_dtype};
-use crate::param::{Fp8Mode, Piece, Role, Route, Slot, carrier};
+use crate::param::{Fp8Mode, Piece, Role, Route, carrier};
 
 /// The mean cross-entropy of `head.forward(hidden)`, without ever holding all the logits, unless the
 /// head has an [adapter](crate::Adapters).
@@ -32,66 +31,101 @@ pub fn linear_cross_entropy(
     target: &Tensor,
     ignore_index: Option<i64>,
 ) -> candle_core::Result<Tensor> {
-    let head = &head.in_use();
-    let (classes, width) = head.slot.shape.dims2()?;
-    let leading = match hidden.dims().split_last() {
-        Some((&last, leading)) if last == width => leading,
-        _ => {
+    let head = HeadUse::new(head, hidden)?;
+    if let Some(call) = head.call(target, ignore_index)?
+        && let Some(loss) = ops_for(&[hidden])?.head_loss(call)?
+    {
+        return head.attach("linear-cross-entropy", loss, &[]);
+    }
+    Targets::check_layout(target, head.leading())?;
+    let logits = head.layer.forward_along(head.route.clone(), &head.rows()?)?;
+    of_logits(&logits, &target.flatten_all()?, ignore_index, working_dtype(hidden))
+}
+
+/// One use of a head on a hidden state.
+pub(super) struct HeadUse {
+    pub layer: Linear,
+    route: Route,
+    hidden: Tensor,
+    pub classes: usize,
+}
+
+impl HeadUse {
+    pub fn new(head: &Linear, hidden: &Tensor) -> Result<Self> {
+        let layer = head.in_use();
+        let (classes, width) = layer.slot.shape.dims2()?;
+        if hidden.dims().last() != Some(&width) {
             return Err(Error::shape(
                 "the hidden state",
                 hidden.dims(),
                 format_args!("[.., {width}]"),
-            )
-            .into());
+            ));
         }
-    };
-    let (route, bias) = (head.route()?, head.bias());
-    let hidden = &head.sources.enter(hidden)?;
-    if classes > 0 && head.adapter().is_none() && bias.is_none_or(|bias| bias.dims() == [classes]) {
+        Ok(Self { route: layer.route()?, hidden: layer.sources.enter(hidden)?, layer, classes })
+    }
+
+    /// The shape of the targets.
+    pub fn leading(&self) -> &[usize] {
+        &self.hidden.dims()[..self.hidden.rank() - 1]
+    }
+
+    /// The hidden state as a matrix.
+    pub fn rows(&self) -> candle_core::Result<Tensor> {
+        self.hidden.reshape(&matrix_dims(&self.hidden))
+    }
+
+    /// What a fused op is asked, unless none can serve this head.
+    pub fn call<'a>(
+        &'a self,
+        target: &'a Tensor,
+        ignored: Option<i64>,
+    ) -> Result<Option<HeadCall<'a>>> {
+        let (Self { layer, route, hidden, classes }, bias) = (self, self.layer.bias());
+        if *classes == 0
+            || layer.adapter().is_some()
+            || bias.is_some_and(|bias| bias.dims() != [*classes])
+        {
+            return Ok(None);
+        }
         let wanted = Wanted {
             input: graph::tracks(hidden),
             weight: route.trains(),
-            packed: matches!(route, Route::Carried(_)).then(|| carrier::encoding(&head.slot)),
-            sums_in_f16: head.slot.is_built_narrow || head.slot.is_wanted(|wants| wants.early),
+            packed: matches!(route, Route::Carried(_)).then(|| carrier::encoding(&layer.slot)),
+            sums_in_f16: layer.slot.is_built_narrow || layer.slot.is_wanted(|wants| wants.early),
             bias: bias.is_some_and(graph::tracks),
         };
-        let weight = rounded::weight_in_use(&head.slot, Role::Linear)?;
-        let arithmetic = head.slot.rounding().map_or(Arithmetic::Exact, Fp8Mode::arithmetic);
-        let call =
-            HeadCall { hidden, weight, bias, target, ignored: ignore_index, wanted, arithmetic };
-        if let Some(loss) = ops_for(&[hidden])?.head_loss(call)? {
-            let loss = attach_loss(&head.slot, route, hidden, bias, loss)?;
-            return head.sources.guard("Linear", loss);
-        }
+        let weight = rounded::weight_in_use(&layer.slot, Role::Linear)?;
+        let arithmetic = layer.slot.rounding().map_or(Arithmetic::Exact, Fp8Mode::arithmetic);
+        Ok(Some(HeadCall { hidden, weight, bias, target, ignored, wanted, arithmetic }))
     }
-    Targets::check_layout(target, leading)?;
-    let logits = head.forward_along(route, &hidden.reshape((target.elem_count(), width))?)?;
-    of_logits(&logits, &target.flatten_all()?, ignore_index, working_dtype(hidden))
-}
 
-fn attach_loss(
-    slot: &Arc<Slot>,
-    route: Route,
-    hidden: &Tensor,
-    bias: Option<&Tensor>,
-    loss: HeadLoss,
-) -> Result<Tensor> {
-    let (slot, operands) = (slot.clone(), route.operands());
-    let backward = move |Backward { dy, .. }: Backward| {
-        let gradients = (loss.backward)(dy)?;
-        let weight = match (gradients.weight, &route) {
-            (Some(WeightGradient::Dense(gradient)), Route::Dense(weight)) => {
-                vec![Some(gradient.to_dtype(weight.dtype())?)]
-            }
-            (Some(WeightGradient::Dense(gradient)), _) => vec![Some(gradient)],
-            (Some(WeightGradient::Packed(array)), Route::Carried(carrier)) => {
-                carrier.send(&slot, Piece::Packed(array))?
-            }
-            _ => vec![None; route.operands().len()],
+    /// The result of a fused op, as a tensor of `dims` in the graph.
+    pub fn attach(
+        &self,
+        name: &'static str,
+        loss: HeadLoss,
+        dims: &[usize],
+    ) -> candle_core::Result<Tensor> {
+        let (slot, route) = (self.layer.slot.clone(), self.route.clone());
+        let operands = route.operands();
+        let backward = move |Backward { dy, .. }: Backward| {
+            let gradients = (loss.backward)(dy)?;
+            let weight = match (gradients.weight, &route) {
+                (Some(WeightGradient::Dense(gradient)), Route::Dense(weight)) => {
+                    vec![Some(gradient.to_dtype(weight.dtype())?)]
+                }
+                (Some(WeightGradient::Dense(gradient)), _) => vec![Some(gradient)],
+                (Some(WeightGradient::Packed(array)), Route::Carried(carrier)) => {
+                    carrier.send(&slot, Piece::Packed(array))?
+                }
+                _ => vec![None; route.operands().len()],
+            };
+            Ok([vec![gradients.hidden], weight, vec![gradients.bias]].concat())
         };
-        Ok([vec![gradients.hidden], weight, vec![gradients.bias]].concat())
-    };
-    let inputs: Vec<_> =
-        [Some(hidden)].into_iter().chain(operands.iter().map(Some)).chain([bias]).collect();
-    graph::attach("linear-cross-entropy", &inputs, (loss.value, &[]), backward)
+        let inputs = [Some(&self.hidden)].into_iter().chain(operands.iter().map(Some));
+        let inputs: Vec<_> = inputs.chain([self.layer.bias()]).collect();
+        self.layer
+            .sources
+            .guard("Linear", graph::attach(name, &inputs, (loss.value, dims), backward)?)
+    }
 }

@@ -83,6 +83,7 @@ pub(crate) struct Slot {
 }
 
 /// Where one forward sends its weight gradient.
+#[derive(Clone)]
 pub(crate) enum Route {
     Nowhere,
     /// To this tensor, as any candle op would.

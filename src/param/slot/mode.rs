@@ -53,6 +53,11 @@ impl Fp8Mode {
         }
     }
 
+    /// That of a forward under [`precise_forward`](crate::nn::precise_forward).
+    pub fn precise_arithmetic(self) -> Arithmetic {
+        if self.exact { Arithmetic::Exact } else { Arithmetic::Precise }
+    }
+
     /// That of a converted layer's output.
     pub fn forward_arithmetic(self) -> Arithmetic {
         match self.arithmetic() {
@@ -108,9 +113,13 @@ impl Slot {
         state.fp8.or(state.tied_head)
     }
 
-    /// [`Self::mode`], if a product that starts now rounds its operands.
+    /// [`Self::mode`], if a use that starts now rounds any operand. Where a precise forward is left to candle, its
+    /// backward is too.
     pub fn rounding(&self) -> Option<Fp8Mode> {
-        self.mode().filter(|mode| !mode.is_unrounded && modes::rounds_operands())
+        let is_left_to_candle = modes::current().precise_forward
+            && !backend::of(&self.device).is_ok_and(|backend| backend.multiplies_unrounded());
+        self.mode()
+            .filter(|mode| !mode.is_unrounded && modes::rounds_operands() && !is_left_to_candle)
     }
 
     /// Takes `recipe`, if the slot has a mode that accepts it.

@@ -1,4 +1,4 @@
-//! Summing again, in f32, the outputs that rounding FP8 to int16 may have spoilt.
+//! Summing again, in f32, the outputs that rounding to int16 may have spoilt.
 //!
 //! That rounding is relative to a row's norm. It is far below FP8's own unless an outlier makes up
 //! the norm and its partner is about zero, and then the output is small beside the norms. So the
@@ -103,6 +103,9 @@ fn mend_block(
         largest < a_steps.each[i] * TRUSTED * b_steps.each[j]
     };
     let doubtful: Vec<_> = cells().filter(is_doubtful).collect();
+    if doubtful.is_empty() {
+        return;
+    }
     let scaled = |sum: f32, i: usize, j: usize| sum * b.scale_of_row(j) * a.scale_of_row(i);
     // How an output is summed may follow the number of doubtful ones only if rows may meet.
     let few = if beside == Beside::Row { 0 } else { FEW };
@@ -127,8 +130,8 @@ fn exact_block(isa: Isa, a: Matrix, b: Matrix) -> [f32; PANEL * PANEL] {
     for (a, b) in gemm.slabs(a).zip(gemm.slabs(b)) {
         let len = gemm.kernel.panel_len(a.depth);
         let [left, right] = buffers.each_mut().map(|buffer| buffer.take(len));
-        gemm.kernel.pack(a, Side::A, left);
-        gemm.kernel.pack(b, Side::B, right);
+        gemm.pack(a, Side::A, left);
+        gemm.pack(b, Side::B, right);
         gemm.kernel.multiply(left, right, a.depth, &mut tile, true);
     }
     block
@@ -139,7 +142,7 @@ fn dot(isa: Isa, a: Matrix, b: Matrix) -> f32 {
     let (Elements::Fp8(a_codes, a_format, a_decode), Elements::Fp8(b_codes, b_format, b_decode)) =
         (a.elements, b.elements)
     else {
-        unreachable!("an int16 micro-kernel is only chosen for FP8 operands");
+        unreachable!("other operands are mended by row, which takes whole blocks");
     };
     let sum = vectorised!(isa, |s| {
         let mut sum = s.splat(0.0);

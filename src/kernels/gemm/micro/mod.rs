@@ -116,6 +116,11 @@ impl Gemm {
         Self::new(isa, kernels_of(isa).for_fp8)
     }
 
+    /// The fastest that keeps about four digits of operands of any format. A row's result depends on no other row.
+    pub fn precise(isa: Isa) -> Self {
+        Self::for_fp8(isa).by_row()
+    }
+
     /// The one that rotates operands of any format, and rounds them to int8.
     pub fn int8(isa: Isa) -> Self {
         Self::new(isa, kernels_of(isa).int8)

@@ -3,12 +3,14 @@
 //! Each row of a slab is scaled by the power of two that brings its L2 norm just under 2^15, and
 //! rounded to int16. By Cauchy-Schwarz no int32 sum of products can then overflow. FP8 has four
 //! significant bits, so only values below 2^-11 of their row's norm are rounded at all.
-//! Where that still matters, `mend` sums the output again.
+//! Where that still matters, `mend` sums the output again. Any other format is scaled to that norm
+//! exactly, which leaves an error of about 2^-13 of a typical value.
 //!
 //! A panel is one line of 16 decoding factors, then a line of 16 int16 pairs for each two depths.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use super::floats;
 use crate::fp8::Format;
 use crate::kernels::cast::Elements;
 use crate::kernels::gemm::matrix::Matrix;
@@ -37,7 +39,7 @@ pub(crate) fn pack<const N: usize, const SIDES: usize>(
     panels: &mut [f32],
 ) {
     let Elements::Fp8(codes, format, decode) = slab.elements else {
-        unreachable!("an int16 micro-kernel is only chosen for FP8 operands");
+        return pack_floats::<N, SIDES, _>(wide, slab, panels);
     };
     let len = panel_len(slab.depth);
     let mut gathered = [[[0; PANEL]; SLAB]; GROUP];
@@ -55,6 +57,35 @@ pub(crate) fn pack<const N: usize, const SIDES: usize>(
             let codes = &codes[..slab.depth.next_multiple_of(2)];
             in_either_format::<N, SIDES, _>(wide, codes, format, decode, panel);
         }
+    }
+}
+
+fn pack_floats<const N: usize, const SIDES: usize, S: Vector<N>>(
+    s: S,
+    slab: Matrix,
+    panels: &mut [f32],
+) {
+    /// Rounding adds at most 8 to a norm.
+    const NORM: f32 = 32750.0;
+    let mut gathered = [[0.0; PANEL]; SLAB];
+    for (index, panel) in panels.chunks_mut(panel_len(slab.depth)).enumerate() {
+        let rows = slab.rows(index * PANEL..(index + 1) * PANEL);
+        floats::pack(s, rows, gathered[..slab.depth].as_flattened_mut());
+        let pairs: &[[[[f32; N]; SIDES]; 2]] =
+            cast_slice(&gathered[..slab.depth.next_multiple_of(2)]);
+        enabled!(
+            s,
+            to_integers(
+                s,
+                pairs,
+                #[inline(always)]
+                |lanes| s.floats(lanes),
+                #[inline(always)]
+                |norm| s.splat(NORM) / norm,
+                1.0,
+                panel,
+            )
+        );
     }
 }
 
@@ -118,15 +149,15 @@ fn in_either_format<const N: usize, const SIDES: usize, S: Vector<N>>(
 ) {
     enabled!(s, {
         if format == Format::E4M3 {
-            to_integers::<N, SIDES, S>(s, codes, Format::E4M3, decode, panel);
+            from_codes::<N, SIDES, S>(s, codes, Format::E4M3, decode, panel);
         } else {
-            to_integers::<N, SIDES, S>(s, codes, Format::E5M2, decode, panel);
+            from_codes::<N, SIDES, S>(s, codes, Format::E5M2, decode, panel);
         }
     });
 }
 
 #[inline(always)]
-fn to_integers<const N: usize, const SIDES: usize, S: Vector<N>>(
+fn from_codes<const N: usize, const SIDES: usize, S: Vector<N>>(
     s: S,
     codes: &[[u8; PANEL]],
     format: Format,
@@ -134,11 +165,33 @@ fn to_integers<const N: usize, const SIDES: usize, S: Vector<N>>(
     panel: &mut [f32],
 ) {
     let pairs: &[[[[u8; N]; SIDES]; 2]] = cast_slice(codes);
+    to_integers(
+        s,
+        pairs,
+        #[inline(always)]
+        |codes| decode_finite(s, format, codes),
+        #[inline(always)]
+        |norm| s.splat(16384.0) / s.with_bits(s.bits(norm) & s.splat_word(0x7F80_0000)),
+        decode * format.half_factor(),
+        panel,
+    );
+}
+
+/// `pairs` are the rows' values at two depths each, which are worth `unit` times what `widen` makes of them.
+#[inline(always)]
+fn to_integers<const N: usize, const SIDES: usize, T: Copy, S: Vector<N>>(
+    s: S,
+    pairs: &[[[[T; N]; SIDES]; 2]],
+    widen: impl Fn([T; N]) -> S::F,
+    scale_for_norm: impl Fn(S::F) -> S::F,
+    unit: f32,
+    panel: &mut [f32],
+) {
     let mut squares = [[s.splat(0.0); SIDES]; 2];
     for pair in pairs {
         for (depth, squares) in pair.iter().zip(&mut squares) {
-            for (&codes, sum) in depth.iter().zip(squares) {
-                let x = decode_finite(s, format, codes);
+            for (&lanes, sum) in depth.iter().zip(squares) {
+                let x = widen(lanes);
                 *sum = s.mul_add(x, x, *sum);
             }
         }
@@ -149,25 +202,16 @@ fn to_integers<const N: usize, const SIDES: usize, S: Vector<N>>(
         // The margin covers the rounding of the norm; the floor serves a row of zeros.
         let squares = squares[0][side] + squares[1][side];
         let norm = s.mul_add(s.sqrt(squares), s.splat(1.0001), s.splat(1e-12));
-        let binade = s.with_bits(s.bits(norm) & s.splat_word(0x7F80_0000));
-        scales[side] = s.splat(16384.0) / binade;
+        scales[side] = scale_for_norm(norm);
         // Such a row's factor is zero, which tells `mend` that nothing in it was rounded.
         let is_used = s.min(squares * s.splat(1e30), s.splat(1.0));
-        *factors = s.to_floats(s.splat(decode * format.half_factor()) / scales[side] * is_used);
+        *factors = s.to_floats(s.splat(unit) / scales[side] * is_used);
     }
     let lines: &mut [[[u32; N]; SIDES]] = cast_slice_mut(lines);
     for ([even, odd], line) in pairs.iter().zip(lines) {
         for side in 0..SIDES {
-            let even = s.bits(s.mul_add(
-                decode_finite(s, format, even[side]),
-                scales[side],
-                s.splat(SHIFTER),
-            ));
-            let odd = s.bits(s.mul_add(
-                decode_finite(s, format, odd[side]),
-                scales[side],
-                s.splat(SHIFTER),
-            ));
+            let even = s.bits(s.mul_add(widen(even[side]), scales[side], s.splat(SHIFTER)));
+            let odd = s.bits(s.mul_add(widen(odd[side]), scales[side], s.splat(SHIFTER)));
             line[side] = s.to_words((even & s.splat_word(0xFFFF)) | (odd << 16));
         }
     }
