@@ -207,6 +207,10 @@ fn main() -> Result<()> {
     }
     Ok(std::fs::write(
         &args.plot,
-        plot::loss_curves("Validation loss, mean of the seeds", &curves)?,
+        plot::panels(&[plot::Panel {
+            title: "Validation loss, mean of the seeds",
+            quantity: "loss",
+            curves,
+        }])?,
     )?)
 }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::answering::{Answerer, Request, Rules, USUAL_BATCH};
 use super::chat::NO_TEMPLATE;
 use super::console::{percent, say};
-use super::data::{Commits, DataFlags, Dataset, Encoder, Question};
+use super::data::{Commits, DataFlags, Dataset, Encoder, Kind, Purpose, Question};
 use super::destination::NewFile;
 use super::device::open_device;
 use super::finetune::Run;
@@ -19,7 +19,7 @@ use super::folder;
 use super::format::Format;
 use super::hub::Choice;
 use super::model::{Model, ModelFlags};
-use super::score::Score;
+use super::score::{Score, Weights};
 
 /// Prints a model's loss and perplexity, in f32, on data or on its own run's held-out set. It can score answers too
 #[derive(clap::Args)]
@@ -86,10 +86,10 @@ impl Args {
         let file = self.answers.as_ref().map(claim).transpose()?;
         let questions = (self.generate || file.is_some()).then(|| questions(&data)).transpose()?;
         model.check_weights()?;
+        let batches = data.examples.chunks(self.batch_size.unwrap_or(4));
         let Score { sum, tokens } = Score::of(
-            &model.weights()?,
-            &device,
-            data.examples.batches(self.batch_size.unwrap_or(4)),
+            &Weights::Streamed(model.weights()?, &device),
+            batches.map(|items| data.examples.batch(&items)),
         )?;
         let loss = sum / tokens as f64;
         ensure!(loss.is_finite(), "the loss is {loss}: the model has weights that are not finite");
@@ -160,7 +160,13 @@ impl Args {
     fn given(&self, model: &Model) -> Result<Data> {
         let (flags, encoder) = (
             &self.reading,
-            Encoder::over(model.vocabulary()?, model, &self.reading, Format::today())?,
+            Encoder::over(
+                model.vocabulary()?,
+                model,
+                &self.reading,
+                Format::today(),
+                Purpose::Answers,
+            )?,
         );
         let usual_splits = &["test", "validation"];
         let choice =
@@ -169,7 +175,8 @@ impl Args {
         let loaded = encoder.load(&selection, "data", 1)?;
         encoder.require_flags_used(&[&loaded.report], selection.has_hub)?;
         let files = selection.paths().cloned().collect();
-        Ok(Data { encoder, examples: loaded.examples, has_chats: loaded.report.has_chats, files })
+        let examples = good_answers(loaded.examples)?;
+        Ok(Data { encoder, examples, has_chats: loaded.report.has_chats, files })
     }
 
     fn held_out(&self, model: &Model) -> Result<Data> {
@@ -182,15 +189,30 @@ impl Args {
         {
             *choice = "model".to_owned();
         }
-        let mut encoder = Encoder::new(model, &run.settings.reading, run.format()?)?;
+        ensure!(
+            !run.settings.objective.purpose().wants_prompts(),
+            "the run in {name} read only prompts, and its metrics have their held-out scores: to score answers, pass --data"
+        );
+        let mut encoder = run.encoder(model)?;
         let data = run.load_data(&mut encoder)?;
         let is_same = match run.held_out_fingerprint {
             Some(saved) => saved == data.held_out.fingerprint()?,
             None => run.data_fingerprint == data.training.fingerprint()?,
         };
         ensure!(is_same, "the data of the run in {name} have changed: pass --data");
-        Ok(Data { encoder, examples: data.held_out, has_chats: data.has_chats, files: data.files })
+        let examples = good_answers(data.held_out)?;
+        Ok(Data { encoder, examples, has_chats: data.has_chats, files: data.files })
     }
+}
+
+/// Of preferences, only what the model should say is scored.
+fn good_answers(examples: Dataset) -> Result<Dataset> {
+    if (0..examples.len()).any(|item| examples.has(item, Kind::Bad)) {
+        say!("only the answers that are chosen, or good, are scored");
+    }
+    let good = examples.good_answers();
+    ensure!(good.len() > 0, "the data have no good answer to score");
+    Ok(good)
 }
 
 fn questions(Data { encoder, examples, .. }: &Data) -> Result<Vec<Question>> {

@@ -37,9 +37,11 @@ pub const METRICS: &str = "metrics.jsonl";
 /// TensorBoard looks for `tfevents` in the name.
 pub const EVENTS: &str = "events.out.tfevents.msamp";
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
+/// DPO and KTO keep the starting model's log-probabilities beside a checkpoint.
+pub const REFERENCE: &str = "reference.safetensors";
 pub const PLOT: &str = "loss.svg";
 /// What a run has beside its model.
-pub const RUN_FILES: [&str; 5] = [RUN, METRICS, EVENTS, CHECKPOINT, PLOT];
+pub const RUN_FILES: [&str; 6] = [RUN, METRICS, EVENTS, CHECKPOINT, REFERENCE, PLOT];
 /// The folder of a run that is to replace the one around it, until it is whole.
 pub const NEXT_RUN: &str = "next-run";
 /// The folder of the weights with the lowest held-out loss, and the file in it that says which they are.

@@ -74,6 +74,11 @@ impl Format {
         matches!(self, Self::Three { .. })
     }
 
+    /// Whether `chosen` and `rejected` make a pair. Format 2 passes over both.
+    pub fn reads_pairs(self) -> bool {
+        matches!(self, Self::Three { .. })
+    }
+
     /// Whether each answer follows the tokens that would ask for it in transformers. Format 2 learns a prompt
     /// and its completion bare, takes each answer as the whole chat has it, and lets text spell any token.
     pub fn teaches_as_asked(self) -> bool {

@@ -38,25 +38,7 @@ pub struct ModelFlags {
 
 impl ModelFlags {
     pub fn open(&self) -> Result<Model> {
-        let files = ModelFiles::open_at(&self.name, self.revision.as_deref())?;
-        if !is_adapter(&files)? {
-            ensure!(
-                self.base.is_none(),
-                "--base is for an adapter, and {} is a whole model",
-                self.name
-            );
-            return Model::new(files, None);
-        }
-        let adapter = Adapter::open(files)?;
-        let (name, revision) =
-            self.base.as_deref().map_or_else(|| adapter.base(), |name| Ok((name, None)))?;
-        let base = ModelFiles::open_at(name, revision)
-            .context("cannot open the adapter's base: name it with --base")?;
-        let model = Model::new(base, Some(adapter))?;
-        if self.base.is_none() {
-            model.require_adapters_own_base("--base")?;
-        }
-        Ok(model)
+        Model::open(&self.name, self.revision.as_deref(), self.base.as_deref())
     }
 }
 
@@ -85,6 +67,24 @@ pub struct Model {
 }
 
 impl Model {
+    /// A whole model, or an adapter over `base` or else over the model that it names.
+    pub fn open(name: &str, revision: Option<&str>, base: Option<&str>) -> Result<Self> {
+        let files = ModelFiles::open_at(name, revision)?;
+        if !is_adapter(&files)? {
+            ensure!(base.is_none(), "--base is for an adapter, and {name} is a whole model");
+            return Self::new(files, None);
+        }
+        let adapter = Adapter::open(files)?;
+        let (name, revision) = base.map_or_else(|| adapter.base(), |name| Ok((name, None)))?;
+        let files = ModelFiles::open_at(name, revision)
+            .context("cannot open the adapter's base: name it with --base")?;
+        let model = Self::new(files, Some(adapter))?;
+        if base.is_none() {
+            model.require_adapters_own_base("--base")?;
+        }
+        Ok(model)
+    }
+
     pub fn new(base: ModelFiles, adapter: Option<Adapter>) -> Result<Self> {
         if !base.has(CONFIG)? && is_adapter(&base)? {
             bail!(

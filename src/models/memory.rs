@@ -221,6 +221,16 @@ impl DecoderConfig {
         )
     }
 
+    /// The bytes of its weights as constants. `formats` are as [`Training::base_formats`], and a weight with no entry
+    /// is F32.
+    pub fn weight_bytes(&self, formats: &BTreeMap<String, WeightFormat>) -> u64 {
+        let bytes = |Stored { name, dims, .. }: Stored| {
+            let held = formats.get(&name).and_then(|&format| size_in(format, &dims));
+            held.unwrap_or(4.0 * Grid::of(&dims).len() as f64)
+        };
+        self.tensors().into_iter().map(bytes).sum::<f64>() as u64
+    }
+
     /// Under `quantize_for`: the rounded weights that the graph keeps, and what merging one adapter takes.
     fn rounding_bytes(&self, training: &Training) -> [f64; 2] {
         let Some(formats) = training.quantize_for.map(|matrices| self.gguf_formats(matrices))

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
+use super::Purpose;
 use super::layout::Layout;
 use super::pairs::Pairs;
 use crate::format::Format;
@@ -25,8 +26,12 @@ const NAMES: [&str; 13] = [
 const TOKEN_NAMES: [&str; 5] =
     ["input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"];
 
+const PAIR_NAMES: [&str; 2] = ["chosen", "rejected"];
+/// What `--reward exact-match` expects.
+pub(super) const ANSWER: &str = "answer";
+
 fn names() -> impl Iterator<Item = &'static str> {
-    NAMES.into_iter().chain(TOKEN_NAMES)
+    NAMES.into_iter().chain(PAIR_NAMES).chain([ANSWER]).chain(TOKEN_NAMES)
 }
 
 /// Checks a value of `--column`.
@@ -51,10 +56,16 @@ pub struct Columns {
     pub(super) layouts: Vec<Layout>,
     pub(super) pairs: Pairs,
     pub(super) format: Format,
+    pub(super) purpose: Purpose,
 }
 
 impl Columns {
-    pub fn new(mappings: &[String], strings: Pairs, format: Format) -> Result<Self> {
+    pub fn new(
+        mappings: &[String],
+        strings: Pairs,
+        format: Format,
+        purpose: Purpose,
+    ) -> Result<Self> {
         let pairs: Vec<_> = mappings.iter().filter_map(|pair| pair.split_once('=')).collect();
         for (index, (name, key)) in pairs.iter().enumerate() {
             let clashes = |own: &(&str, &str)| own.0 == *name || (own.1 == *key && !key.is_empty());
@@ -75,9 +86,18 @@ impl Columns {
             Layout::Alpaca,
         ];
         layouts.retain(|&layout| layout != Layout::Tokens || format.reads_strictly());
+        let is_answer_named =
+            layouts.iter().any(|layout| mapped(layout.keys().1).is_some_and(|key| !key.is_empty()));
+        if purpose.wants_prompts() {
+            layouts.retain(|layout| !matches!(layout, Layout::Text | Layout::Tokens));
+            layouts.sort_by_key(|&layout| layout != Layout::Completion);
+        } else if purpose != Purpose::Teaching && format.reads_pairs() && !is_answer_named {
+            layouts.insert(0, Layout::Preference);
+        }
         layouts.sort_by_key(|layout| {
             let (prompt, answer) = layout.keys();
-            prompt.into_iter().chain([answer]).filter_map(mapped).all(str::is_empty)
+            *layout != Layout::Preference
+                && prompt.into_iter().chain([answer]).filter_map(mapped).all(str::is_empty)
         });
         let given =
             pairs.iter().map(|pair| pair.1.to_owned()).filter(|key| !key.is_empty()).collect();
@@ -87,6 +107,7 @@ impl Columns {
             layouts,
             pairs: strings,
             format,
+            purpose,
         })
     }
 
@@ -107,18 +128,20 @@ impl Columns {
 
     pub fn is_header(&self, names: &[String]) -> bool {
         let has = |name: &str| self.position(name, names.iter().map(String::as_str)).is_some();
-        self.layouts
-            .iter()
-            .map(|own| own.keys())
-            .any(|(prompt, answer)| prompt.is_none_or(has) && has(answer))
+        self.layouts.iter().any(|layout| match layout.keys() {
+            _ if self.purpose.wants_prompts() => has(layout.prompt_key()),
+            (prompt, answer) => prompt.is_none_or(has) && has(answer),
+        })
     }
 
     /// Whether any layout reads `key`.
     pub fn is_known(&self, key: &str) -> bool {
-        let mut read = self
-            .keys
-            .iter()
-            .filter(|(name, _)| self.format.reads_strictly() || !TOKEN_NAMES.contains(name));
-        read.any(|(name, _)| self.position(name, [key].into_iter()).is_some())
+        let is_read = |name: &&str| match *name {
+            ANSWER => self.purpose.wants_prompts(),
+            _ if PAIR_NAMES.contains(name) => self.layouts.contains(&Layout::Preference),
+            _ => self.format.reads_strictly() || !TOKEN_NAMES.contains(name),
+        };
+        self.purpose == Purpose::Records
+            || names().filter(is_read).any(|name| self.position(name, [key].into_iter()).is_some())
     }
 }

@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 
 use super::columns::Columns;
-use super::layout::{Layout, Lesson};
+use super::layout::{Layout, Lesson, Prompt};
 use super::pairs::Pairs;
 use super::pieces::{Token, start_of};
+use super::preferences::leave_out_common_start;
 use super::store::unmarked;
-use super::{DataFlags, UNSCORED};
+use super::{DataFlags, Details, Kind, Purpose, UNSCORED};
 use crate::chat::{ChatTemplate, Conversation, Defaults, NO_TEMPLATE};
 use crate::flags::LARGEST_COUNT;
 use crate::format::Format;
@@ -37,6 +38,21 @@ pub(super) struct Example {
     pub tokens: Vec<u32>,
     /// Before the cut.
     pub length: usize,
+    pub kind: Kind,
+}
+
+impl Example {
+    pub fn good(tokens: Vec<u32>, length: usize) -> Self {
+        Self { tokens, length, kind: Kind::Good }
+    }
+
+    /// Whether the cut has left it something to learn, or room for an answer.
+    pub fn is_usable(&self) -> bool {
+        match self.kind {
+            Kind::Prompt => self.length == self.tokens.len() + 1,
+            _ => self.tokens.iter().skip(1).any(|token| token & UNSCORED == 0),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -49,13 +65,15 @@ pub(super) struct Encoded {
     /// Of a chat.
     pub defaults: Defaults,
     pub is_rejected: bool,
+    /// Of a prompt.
+    pub details: Option<Details>,
     pub ignored: Vec<String>,
     pub mapped: Vec<String>,
 }
 
 impl Encoder {
-    pub fn new(model: &Model, flags: &DataFlags, format: Format) -> Result<Self> {
-        Self::over(format.vocabulary(model)?, model, flags, format)
+    pub fn new(model: &Model, flags: &DataFlags, format: Format, purpose: Purpose) -> Result<Self> {
+        Self::over(format.vocabulary(model)?, model, flags, format, purpose)
     }
 
     pub fn over(
@@ -63,6 +81,7 @@ impl Encoder {
         model: &Model,
         flags: &DataFlags,
         format: Format,
+        purpose: Purpose,
     ) -> Result<Self> {
         let choice = flags.chat_template.as_deref();
         let template = ChatTemplate::open(choice, model, &vocabulary, format);
@@ -75,7 +94,7 @@ impl Encoder {
         Ok(Self {
             template,
             vocabulary,
-            columns: Columns::new(&flags.column, pairs, format)?,
+            columns: Columns::new(&flags.column, pairs, format, purpose)?,
             context: model.config.max_position_embeddings().clamp(1, LARGEST_COUNT),
             flags: flags.clone(),
             vocab_size: model.config.vocab_size(),
@@ -94,7 +113,7 @@ impl Encoder {
     }
 
     /// The most tokens of a record's example. The last is only a target.
-    pub(super) fn limit(&self) -> usize {
+    pub fn limit(&self) -> usize {
         self.flags.seq_len.unwrap_or(self.context) + 1
     }
 
@@ -107,13 +126,28 @@ impl Encoder {
         if !self.format.reads_all_layouts() {
             return self.record_of_format_1(&record.fields()?);
         }
-        let reading = self.columns.read(&record.fields()?)?;
+        let fields = record.fields()?;
+        let reading = self.columns.read(&fields)?;
         let (layout, ignored, mapped) = (reading.layout, reading.ignored, reading.mapped);
         let mut encoded = Encoded { layout, ignored, mapped, ..Encoded::default() };
-        match reading.lesson {
+        self.add(reading.lesson, &mut encoded)?;
+        if reading.is_bad {
+            encoded.examples.iter_mut().for_each(|example| example.kind = Kind::Bad);
+        }
+        if let Some(details) =
+            encoded.details.as_mut().filter(|_| self.columns.purpose == Purpose::Records)
+        {
+            details.record = Some(serde_json::to_string(&fields)?);
+        }
+        Ok(encoded)
+    }
+
+    fn add(&self, lesson: Lesson, encoded: &mut Encoded) -> Result<()> {
+        match lesson {
             Lesson::Continuation { prompt, answer } => {
                 encoded.is_chat = self.columns.pairs.is_templated(&prompt);
-                encoded.has_prompt = layout == Some(Layout::Completion);
+                encoded.has_prompt =
+                    matches!(encoded.layout, Some(Layout::Completion | Layout::Preference));
                 let end = self.vocabulary.named.get("eos_token");
                 let has_end = end.is_some_and(|end| answer.trim_end().ends_with(end));
                 encoded.examples.push(
@@ -129,19 +163,73 @@ impl Encoder {
                 encoded.has_prompt = after_start.is_some_and(|token| token & UNSCORED != 0);
                 let length = tokens.len();
                 tokens.truncate(self.limit());
-                encoded.examples.push(Example { tokens, length });
+                encoded.examples.push(Example::good(tokens, length));
             }
             Lesson::Chat(chat) => {
-                let template = self.template()?;
-                encoded.defaults = Defaults::of(&chat, template);
-                let chat = template.prepared(chat)?;
-                (encoded.examples, encoded.is_chat) = (self.conversation(&chat)?, true);
-                encoded.ignored.extend(unread_keys(&chat, template));
+                let chat = self.prepared(chat, encoded)?;
+                encoded.examples.extend(self.conversation(&chat)?);
+            }
+            Lesson::Pair(both) => self.add_pair(*both, encoded)?,
+            Lesson::TextPair(both) => {
+                let text = |answer| Lesson::Continuation { prompt: String::new(), answer };
+                self.add_pair(both.map(text), encoded)?;
+                leave_out_common_start(&mut encoded.examples, self.vocabulary.opening.len())?;
+                (encoded.is_chat, encoded.has_prompt) =
+                    (self.has_turns(&encoded.examples[0].tokens), false);
+            }
+            Lesson::Prompt(prompt, expected) => {
+                self.add_prompt(prompt, encoded)?;
+                encoded.details = Some(Details { expected, record: None });
             }
             Lesson::Rejected => encoded.is_rejected = true,
             Lesson::Empty => {}
         }
-        Ok(encoded)
+        Ok(())
+    }
+
+    /// `chat` as the template takes it.
+    fn prepared(&self, chat: Conversation, encoded: &mut Encoded) -> Result<Conversation> {
+        let template = self.template()?;
+        (encoded.defaults, encoded.is_chat) = (Defaults::of(&chat, template), true);
+        let chat = template.prepared(chat)?;
+        encoded.ignored.extend(unread_keys(&chat, template));
+        Ok(chat)
+    }
+
+    fn add_pair(&self, [chosen, rejected]: [Lesson; 2], encoded: &mut Encoded) -> Result<()> {
+        self.add(chosen, encoded)?;
+        let count = encoded.examples.len();
+        self.add(rejected, encoded)?;
+        encoded.examples[count..].iter_mut().for_each(|example| example.kind = Kind::Bad);
+        Ok(())
+    }
+
+    /// Its length counts the first token of an answer.
+    fn add_prompt(&self, prompt: Prompt, encoded: &mut Encoded) -> Result<()> {
+        let (is_text, most) = (matches!(prompt, Prompt::Text(_)), self.limit() - 1);
+        let (body, count) = match prompt {
+            Prompt::Text(text) => {
+                (encoded.is_chat, encoded.has_prompt) =
+                    (self.columns.pairs.is_templated(&text), true);
+                start_of(&self.vocabulary, &text, None, most)?
+            }
+            Prompt::Chat(chat) => {
+                let chat = self.prepared(chat, encoded)?;
+                let text = self.template()?.render(&chat, &chat.messages, true)?.text;
+                start_of(&self.vocabulary, &text, chat.breaker, most)?
+            }
+        };
+        let ids = || body.iter().map(|token| token.id);
+        let opening = if is_text { self.vocabulary.opening_for(ids()) } else { &[] };
+        let tokens =
+            Vec::from_iter(opening.iter().copied().chain(ids()).take(most).map(|id| id | UNSCORED));
+        ensure!(!tokens.is_empty(), "the prompt has no tokens");
+        encoded.examples.push(Example {
+            tokens,
+            length: opening.len() + count + 1,
+            kind: Kind::Prompt,
+        });
+        Ok(())
     }
 
     /// Whether `tokens` have been through the chat template.
@@ -166,7 +254,7 @@ impl Encoder {
         tokens.extend(vocabulary.end_of_text.filter(|end| tokens.last() != Some(end)));
         let length = tokens.len() + count - body.len();
         tokens.truncate(self.limit());
-        Ok(Example { tokens, length })
+        Ok(Example::good(tokens, length))
     }
 
     fn conversation(&self, chat: &Conversation) -> Result<Vec<Example>> {
@@ -179,10 +267,10 @@ impl Encoder {
         let mut examples = Vec::new();
         for (text, span) in &answers.apart {
             let (tokens, length) = start_of(&self.vocabulary, text, chat.breaker, self.limit())?;
-            examples.push(Example { tokens: marked(&tokens, std::slice::from_ref(span)), length });
+            examples.push(Example::good(marked(&tokens, std::slice::from_ref(span)), length));
         }
         if answers.has_more || !answers.spans.is_empty() {
-            examples.push(Example { tokens: marked(&tokens, &answers.spans), length });
+            examples.push(Example::good(marked(&tokens, &answers.spans), length));
         }
         Ok(examples)
     }

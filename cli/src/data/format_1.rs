@@ -76,6 +76,6 @@ impl Encoder {
             answers.push(before.len()..through.len());
         }
         tokens.truncate(self.limit());
-        Ok(Example { tokens: marked(&tokens, &answers), length })
+        Ok(Example::good(marked(&tokens, &answers), length))
     }
 }

@@ -7,7 +7,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::columns::Columns;
-use super::tokenized;
+use super::{Purpose, tokenized};
 use crate::chat::{Conversation, list, message, text_of, with_usual_keys};
 use crate::input::entries;
 
@@ -19,6 +19,7 @@ pub enum Layout {
     ShareGpt,
     Alpaca,
     Tokens,
+    Preference,
 }
 
 impl Layout {
@@ -31,7 +32,14 @@ impl Layout {
             Self::ShareGpt => (None, "conversations"),
             Self::Alpaca => (Some("instruction"), "output"),
             Self::Tokens => (None, "input_ids"),
+            Self::Preference => (None, "chosen"),
         }
+    }
+
+    /// The key in which a record's prompt is, alone or with its answer.
+    pub(super) fn prompt_key(self) -> &'static str {
+        let (prompt, answer) = self.keys();
+        prompt.unwrap_or(answer)
     }
 
     pub fn description(self) -> &'static str {
@@ -42,6 +50,7 @@ impl Layout {
             Self::ShareGpt => "ShareGPT `conversations`",
             Self::Alpaca => "Alpaca `instruction` and `output`",
             Self::Tokens => "`input_ids`",
+            Self::Preference => "pairs of `chosen` and `rejected`",
         }
     }
 }
@@ -54,14 +63,27 @@ pub enum Lesson {
     Chat(Conversation),
     /// Marked where they are not scored.
     Tokens(Vec<u32>),
+    /// The chosen answer, and the rejected one.
+    Pair(Box<[Lesson; 2]>),
+    /// The same as whole texts. What they start with in common is their prompt.
+    TextPair([String; 2]),
+    /// With the answer that the record expects, if it has one.
+    Prompt(Prompt, Option<String>),
     Empty,
-    /// Its `label` is false: it shows what not to say.
+    /// Its `label` is false, and only what is good is learned.
     Rejected,
+}
+
+pub enum Prompt {
+    Text(String),
+    Chat(Conversation),
 }
 
 pub struct Reading {
     pub layout: Option<Layout>,
     pub lesson: Lesson,
+    /// Whether its `label` says that it shows what not to say.
+    pub is_bad: bool,
     pub ignored: Vec<String>,
     /// The keys of `--column` that the record used.
     pub mapped: Vec<String>,
@@ -71,15 +93,30 @@ impl Columns {
     pub fn read(&self, record: &Value) -> Result<Reading> {
         let all = entries(record).map(|(key, value)| Field { key, value, is_used: false.into() });
         let fields = Fields { columns: self, all: all.collect() };
-        let layout = self.layouts.iter().copied().find(|own| fields.filled(own.keys().1).is_some());
+        let has = |layout: &Layout| match layout {
+            _ if self.purpose.wants_prompts() => fields.filled(layout.prompt_key()).is_some(),
+            Layout::Preference => fields.is_pair(),
+            _ => fields.filled(layout.keys().1).is_some(),
+        };
+        let layout = self.layouts.iter().copied().find(has);
+        let is_labelled = !self.purpose.wants_prompts() && layout != Some(Layout::Preference);
+        let is_good = is_labelled.then(|| fields.is_good(layout)).flatten();
         let lesson = match layout {
-            _ if fields.is_rejected(layout) => Lesson::Rejected,
+            _ if self.purpose.wants_prompts() => fields.prompt(layout)?,
+            Some(layout) if is_labelled && self.purpose == Purpose::Labels => {
+                fields.labelled(layout, is_good)?
+            }
+            _ if is_good == Some(false) && self.purpose != Purpose::Labels => Lesson::Rejected,
             Some(layout) => fields.lesson(layout)?,
             None => fields.require_empty().map(|()| Lesson::Empty)?,
         };
-        let teaches = !matches!(lesson, Lesson::Empty | Lesson::Rejected);
-        let ignored =
-            fields.all.iter().filter(|own| teaches && !own.is_used.get() && !is_blank(&own.value));
+        // A reward's program is given all the keys.
+        let may_ignore =
+            self.purpose != Purpose::Records && !matches!(lesson, Lesson::Empty | Lesson::Rejected);
+        let ignored = fields
+            .all
+            .iter()
+            .filter(|own| may_ignore && !own.is_used.get() && !is_blank(&own.value));
         let is_used = |key: &&String| {
             fields
                 .all
@@ -89,6 +126,7 @@ impl Columns {
         Ok(Reading {
             layout,
             lesson,
+            is_bad: is_good == Some(false),
             ignored: ignored.map(|own| own.key.clone()).collect(),
             mapped: self.given.iter().filter(is_used).cloned().collect(),
         })
@@ -101,8 +139,8 @@ struct Field {
     is_used: Cell<bool>,
 }
 
-struct Fields<'a> {
-    columns: &'a Columns,
+pub(super) struct Fields<'a> {
+    pub columns: &'a Columns,
     all: Vec<Field>,
 }
 
@@ -116,21 +154,31 @@ fn is_blank(value: &Value) -> bool {
 }
 
 impl Fields<'_> {
+    /// Whether the record has the key, even if blank.
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    /// Its first keys, for a message.
+    pub fn keys(&self) -> Vec<&String> {
+        self.all.iter().take(12).map(|own| &own.key).collect()
+    }
+
     fn find(&self, name: &str) -> Option<&Field> {
         Some(&self.all[self.columns.position(name, self.all.iter().map(|own| own.key.as_str()))?])
     }
 
-    fn filled(&self, name: &str) -> Option<&Value> {
+    pub fn filled(&self, name: &str) -> Option<&Value> {
         self.find(name).map(|own| &own.value).filter(|value| !is_blank(value))
     }
 
     /// [`Self::filled`], for a value that is then not ignored.
-    fn take(&self, name: &str) -> Option<&Value> {
+    pub fn take(&self, name: &str) -> Option<&Value> {
         self.find(name)?.is_used.set(true);
         self.filled(name)
     }
 
-    fn string(&self, name: &str) -> Result<String> {
+    pub fn string(&self, name: &str) -> Result<String> {
         let key = self.columns.key(name);
         let field = self.find(name).with_context(|| format!("`{key}` is missing"))?;
         field.is_used.set(true);
@@ -149,12 +197,12 @@ impl Fields<'_> {
         Ok(text)
     }
 
-    fn optional_string(&self, name: &str) -> Result<Option<String>> {
+    pub fn optional_string(&self, name: &str) -> Result<Option<String>> {
         self.take(name).map(|_| self.string(name)).transpose()
     }
 
     /// A `label` beside an answer says whether that is a good one.
-    fn is_rejected(&self, layout: Option<Layout>) -> bool {
+    fn is_good(&self, layout: Option<Layout>) -> Option<bool> {
         let is_strict = self.columns.format.reads_strictly();
         let is_good = match self
             .filled("label")
@@ -166,10 +214,10 @@ impl Fields<'_> {
             Some("1" | "1.0") if is_strict => Some(true),
             label => label.and_then(|label| label.parse().ok()),
         };
-        is_good.inspect(|_| _ = self.take("label")) == Some(false)
+        is_good.inspect(|_| _ = self.take("label"))
     }
 
-    fn push(&self, chat: &mut Conversation, turn: &Value, is_scored: bool) -> Result<()> {
+    pub fn push(&self, chat: &mut Conversation, turn: &Value, is_scored: bool) -> Result<()> {
         match self.columns.format.reads_strictly() {
             true => chat.push(&with_usual_keys(turn), is_scored),
             false => chat.push(turn, is_scored),
@@ -179,10 +227,17 @@ impl Fields<'_> {
     /// Fails unless the record has a place for an answer, or nothing at all.
     fn require_empty(&self) -> Result<()> {
         let keys: Vec<_> = self.columns.layouts.iter().map(|layout| layout.keys()).collect();
+        let found = self.keys();
+        let has_place =
+            |layout: &Layout| *layout != Layout::Preference && self.has(layout.keys().1);
+        if self.columns.layouts.contains(&Layout::Preference)
+            && !self.columns.layouts.iter().any(has_place)
+        {
+            self.require_both_or_neither()?;
+        }
         if self.all.is_empty() || keys.iter().any(|(_, answer)| self.find(answer).is_some()) {
             return Ok(());
         }
-        let found: Vec<_> = self.all.iter().take(12).map(|own| &own.key).collect();
         if let Some((_, answer)) =
             keys.iter().find(|own| own.0.is_some_and(|own| self.find(own).is_some()))
         {
@@ -193,12 +248,12 @@ impl Fields<'_> {
             );
         }
         bail!(
-            "a record needs `text`, `prompt` and `completion`, `messages`, `conversations`, `input_ids`, or \
-             `instruction` and `output`; this one has {found:?}: map them with --column NAME=KEY"
+            "a record needs `text`, `prompt` and `completion`, `messages`, `conversations`, `input_ids`, \
+             `instruction` and `output`, or `chosen` and `rejected`; this one has {found:?}: map them with --column NAME=KEY"
         )
     }
 
-    fn lesson(&self, layout: Layout) -> Result<Lesson> {
+    pub fn lesson(&self, layout: Layout) -> Result<Lesson> {
         let mut chat = Conversation::default();
         match layout {
             Layout::Tokens => {
@@ -221,63 +276,89 @@ impl Fields<'_> {
                     answer: self.string("text")?,
                 });
             }
-            Layout::Completion
-                if !self.has_turns() && !self.columns.pairs.is_turn(&self.string("prompt")?) =>
-            {
-                ensure!(
-                    self.filled("system").is_none(),
-                    "a plain prompt has no place for `system`: pass a --chat-template to make \
-                     a chat of the record, or --column system= to pass it over"
-                );
-                return Ok(Lesson::Continuation {
-                    prompt: self.string("prompt")?,
-                    answer: self.string("completion")?,
-                });
-            }
-            Layout::Completion => {
-                for (name, role) in [("prompt", "user"), ("completion", "assistant")] {
-                    let turns = match self
-                        .take(name)
-                        .filter(|own| self.has_turns() && are_turns(own))
-                    {
-                        Some(turns) => list(turns, name)?,
-                        None => {
-                            vec![message(
-                                role,
-                                self.columns.pairs.content(&self.string(name)?, name == "prompt"),
-                            )]
-                        }
-                    };
-                    turns
-                        .iter()
-                        .try_for_each(|turn| self.push(&mut chat, turn, name == "completion"))?;
-                }
-            }
+            Layout::Completion => return self.completion("completion"),
+            Layout::Preference => return self.pair(),
             Layout::Messages | Layout::ShareGpt => {
                 let name = layout.keys().1;
                 let turns =
                     list(self.take(name).unwrap_or(&Value::UNDEFINED), self.columns.key(name))?;
                 turns.iter().try_for_each(|turn| self.push(&mut chat, turn, true))?;
             }
-            Layout::Alpaca => self.alpaca(&mut chat)?,
+            Layout::Alpaca => {
+                self.alpaca_prompt(&mut chat, true)?;
+                chat.push(&message("assistant", &self.string("output")?), true)?;
+            }
         }
+        self.chat_lesson(chat)
+    }
+
+    /// The `prompt`, and then the answer under `answer`.
+    pub fn completion(&self, answer: &str) -> Result<Lesson> {
+        let has_turns = self.has_turns(answer);
+        if !has_turns && !self.columns.pairs.is_turn(&self.string("prompt")?) {
+            return Ok(Lesson::Continuation {
+                prompt: self.bare_prompt()?,
+                answer: self.string(answer)?,
+            });
+        }
+        let mut chat = Conversation::default();
+        self.push_turns(&mut chat, "prompt", has_turns)?;
+        self.push_turns(&mut chat, answer, has_turns)?;
+        self.chat_lesson(chat)
+    }
+
+    /// A `prompt` that goes through no template.
+    pub fn bare_prompt(&self) -> Result<String> {
+        ensure!(
+            self.filled("system").is_none(),
+            "a plain prompt has no place for `system`: pass a --chat-template to make \
+             a chat of the record, or --column system= to pass it over"
+        );
+        self.string("prompt")
+    }
+
+    /// Adds the `prompt`, or an answer to learn. It is one message, unless it `may_be_turns` and is a list of them.
+    pub fn push_turns(
+        &self,
+        chat: &mut Conversation,
+        name: &str,
+        may_be_turns: bool,
+    ) -> Result<()> {
+        let is_prompt = name == "prompt";
+        let turns = match self.take(name).filter(|own| may_be_turns && are_turns(own)) {
+            Some(turns) => list(turns, name)?,
+            None => {
+                let role = if is_prompt { "user" } else { "assistant" };
+                vec![message(role, self.columns.pairs.content(&self.string(name)?, is_prompt))]
+            }
+        };
+        turns.iter().try_for_each(|turn| self.push(chat, turn, !is_prompt))
+    }
+
+    pub fn chat_lesson(&self, mut chat: Conversation) -> Result<Lesson> {
         let has_answer = chat.messages.iter().any(|own| text_of(own, "role") == "assistant");
         ensure!(has_answer || chat.messages.is_empty(), "there is no assistant message to learn");
-        self.optional_string("system")?.map_or(Ok(()), |system| chat.open_with_system(&system))?;
-        self.take("tools").map_or(Ok(()), |tools| chat.set_tools(tools))?;
-        self.take("chat_template_kwargs").map_or(Ok(()), |own| chat.set_variables(own))?;
+        self.set_up(&mut chat)?;
         Ok(if chat.answers.is_empty() { Lesson::Empty } else { Lesson::Chat(chat) })
     }
 
-    /// Whether the prompt or the completion is a list of messages. In strings, both must be: an
+    /// Gives `chat` the record's system message, tools and variables.
+    pub fn set_up(&self, chat: &mut Conversation) -> Result<()> {
+        self.optional_string("system")?.map_or(Ok(()), |system| chat.open_with_system(&system))?;
+        self.take("tools").map_or(Ok(()), |tools| chat.set_tools(tools))?;
+        self.take("chat_template_kwargs").map_or(Ok(()), |own| chat.set_variables(own))
+    }
+
+    /// Whether the prompt or the `answer` is a list of messages. In strings, both must be: an
     /// answer alone may just be JSON.
-    fn has_turns(&self) -> bool {
-        let both = ["prompt", "completion"].map(|name| self.filled(name));
+    fn has_turns(&self, answer: &str) -> bool {
+        let both = ["prompt", answer].map(|name| self.filled(name));
         both.iter().flatten().any(|own| own.kind() == ValueKind::Seq)
             || both.iter().all(|own| own.is_some_and(are_turns))
     }
 
-    fn alpaca(&self, chat: &mut Conversation) -> Result<()> {
+    /// Adds the `history`, and the question of `instruction` and `input`.
+    pub fn alpaca_prompt(&self, chat: &mut Conversation, learns_history: bool) -> Result<()> {
         let history = self.take("history").map(|pairs| list(pairs, "history")).transpose()?;
         for pair in history.unwrap_or_default() {
             let turns = list(&pair, "history")?;
@@ -287,17 +368,16 @@ impl Fields<'_> {
                 bail!("`history` must be a list of pairs of a question and its answer");
             };
             chat.push(&message("user", question), false)?;
-            chat.push(&message("assistant", answer), true)?;
+            chat.push(&message("assistant", answer), learns_history)?;
         }
         let parts = [Some(self.string("instruction")?), self.optional_string("input")?];
         let parts: Vec<_> =
             parts.into_iter().flatten().filter(|own| !own.trim().is_empty()).collect();
-        chat.push(&message("user", &parts.join("\n\n")), false)?;
-        chat.push(&message("assistant", &self.string("output")?), true)
+        chat.push(&message("user", &parts.join("\n\n")), false)
     }
 }
 
-fn are_turns(value: &Value) -> bool {
+pub(super) fn are_turns(value: &Value) -> bool {
     let is_turn = |turn: &Value| !text_of(turn, "role").is_empty();
     value.kind() == ValueKind::Seq
         || (value.as_str().is_some_and(|text| text.starts_with('['))

@@ -7,9 +7,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rayon::prelude::*;
 
 use super::encode::{Encoded, Encoder};
+use super::layout::Layout;
+use super::preferences::is_contrast;
 use super::report::Report;
 use super::store::{Builder, Dataset};
-use super::{Selection, UNSCORED, pieces};
+use super::{Kind, Purpose, Selection, pieces};
 use crate::chat::NO_TEMPLATE;
 use crate::console::{counted, one_line};
 use crate::input::{self, Contents, Record};
@@ -20,6 +22,9 @@ pub(super) const BUILT_IN: &str = include_str!("lighthouse.txt");
 /// How much of a file's records the threads share at a time.
 const GROUP_BYTES: usize = 1 << 20;
 const GROUP_RECORDS: usize = 4096;
+
+const ONLY_PAIRS: &str = "DPO needs `chosen` and `rejected` in all the data. To learn only the chosen answers, pass \
+                          --column completion=chosen";
 
 pub struct Loaded {
     pub examples: Dataset,
@@ -54,7 +59,8 @@ impl Encoder {
         loader.spinner.finish_and_clear();
         loader.report.leftover_tokens = loader.window.len().saturating_sub(1);
         loader.report.print();
-        let examples = loader.examples.finish()?;
+        let is_grouped = loader.report.has_pairs() || self.columns.purpose != Purpose::Answers;
+        let examples = loader.examples.finish(is_grouped)?;
         ensure!(
             examples.records() >= needed,
             "{} is too little data: it gives {}, and the least is {needed}{}",
@@ -112,6 +118,17 @@ impl Loader<'_> {
     /// All plain text makes one run of windows, with an end-of-text token between files.
     fn text(&mut self, file: Text) -> Result<()> {
         let (encoder, vocabulary) = (self.encoder, &self.encoder.vocabulary);
+        let purpose = encoder.columns.purpose;
+        ensure!(
+            matches!(purpose, Purpose::Answers | Purpose::Teaching),
+            "1: this is plain text, and the run needs records with {}",
+            if purpose == Purpose::Labels {
+                "a `prompt`, a `completion` and a `label`"
+            } else {
+                "a `prompt`"
+            }
+        );
+        ensure!(!self.report.has_pairs(), "1: this is plain text, and {ONLY_PAIRS}");
         let mut is_open = false;
         pieces::document(vocabulary, file, |ids| {
             if !std::mem::replace(&mut is_open, true) {
@@ -135,7 +152,9 @@ impl Loader<'_> {
         for &id in ids {
             self.window.push(id);
             if self.window.len() > self.encoder.window() {
-                self.examples.push(&self.window, false).map_err(|error| anyhow!(" {error:#}"))?;
+                self.examples
+                    .push(&self.window, Kind::Good, false)
+                    .map_err(|error| anyhow!(" {error:#}"))?;
                 self.window = vec![id];
             }
         }
@@ -183,12 +202,23 @@ impl Loader<'_> {
     }
 
     fn add(&mut self, format: &'static str, encoded: Encoded) -> Result<()> {
-        let mut is_kept = false;
-        for example in &encoded.examples {
-            self.spinner.inc(example.length as u64);
-            if example.tokens.iter().skip(1).any(|token| token & UNSCORED == 0) {
-                self.examples.push(&example.tokens, std::mem::replace(&mut is_kept, true))?;
+        let is_pair = encoded.layout == Some(Layout::Preference);
+        if self.encoder.columns.purpose == Purpose::Answers && !encoded.examples.is_empty() {
+            let is_first = self.report.is_text() && self.report.text_tokens == 0;
+            let [now, before] = if is_pair { ["a", "not"] } else { ["no", "pairs"] };
+            ensure!(
+                is_first || is_pair == self.report.has_pairs(),
+                "this record is {now} pair, and the data before it are {before}: {ONLY_PAIRS}"
+            );
+        }
+        self.spinner.inc(encoded.examples.iter().map(|example| example.length as u64).sum());
+        let usable = Vec::from_iter(encoded.examples.iter().filter(|example| example.is_usable()));
+        let is_kept = if is_pair { is_contrast(&usable) } else { !usable.is_empty() };
+        if is_kept {
+            for (index, example) in usable.into_iter().enumerate() {
+                self.examples.push(&example.tokens, example.kind, index > 0)?;
             }
+            encoded.details.iter().try_for_each(|details| self.examples.push_details(details))?;
         }
         self.report.count(format, encoded, is_kept);
         Ok(())

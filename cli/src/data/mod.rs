@@ -1,5 +1,6 @@
 //! From users' files to batches of tokens.
 
+mod batch;
 mod columns;
 mod encode;
 mod format_1;
@@ -9,6 +10,8 @@ mod load;
 mod order;
 mod pairs;
 mod pieces;
+mod preferences;
+mod prompts;
 mod report;
 mod selection;
 mod store;
@@ -19,12 +22,14 @@ mod tokenized;
 use std::path::PathBuf;
 
 use anyhow::Result;
+pub use batch::{Batch, Sequence};
 pub use encode::Encoder;
 pub use order::Order;
+pub use prompts::Details;
 pub use report::preview;
 pub use selection::{Commits, Selection};
 use serde::{Deserialize, Deserializer, Serialize};
-pub use store::{Batch, Dataset, Question};
+pub use store::{Dataset, Kind, Question};
 
 use super::chat::NO_TEMPLATE;
 use super::flags::{self, count};
@@ -32,6 +37,29 @@ use super::hub::ModelFiles;
 
 /// Marks a token that is context only: predicting it adds nothing to the loss.
 const UNSCORED: u32 = 1 << 31;
+
+/// What the records are read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// Answers to learn, or else pairs of a chosen and a rejected one.
+    Answers,
+    /// Answers that are each good or bad.
+    Labels,
+    /// Answers on which a teacher is followed.
+    Teaching,
+    /// Prompts, which the model answers itself.
+    Prompts,
+    /// The same, each with the answer that is expected.
+    Questions,
+    /// The same, each with all the fields of its record.
+    Records,
+}
+
+impl Purpose {
+    pub fn wants_prompts(self) -> bool {
+        matches!(self, Self::Prompts | Self::Questions | Self::Records)
+    }
+}
 
 #[derive(clap::Args, Clone, Serialize, Deserialize)]
 #[command(next_help_heading = "Data")]

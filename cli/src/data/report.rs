@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::UNSCORED;
 use super::encode::{Encoded, Encoder};
 use super::layout::Layout;
 use super::store::{Dataset, unmarked};
+use super::{Kind, UNSCORED};
 use crate::chat::Defaults;
 use crate::console::{counted, one_line, percent, say};
 use crate::vocabulary::Vocabulary;
@@ -26,6 +26,7 @@ pub struct Report {
     is_limit_given: bool,
     longest: usize,
     window: usize,
+    wants_prompts: bool,
     pub(super) text_tokens: usize,
     pub(super) leftover_tokens: usize,
     pub(super) mapped: BTreeSet<String>,
@@ -47,7 +48,14 @@ pub struct Report {
 impl Report {
     pub(super) fn new(encoder: &Encoder) -> Self {
         let (limit, window) = (encoder.limit() - 1, encoder.window());
-        Self { limit, window, is_limit_given: encoder.flags.seq_len.is_some(), ..Self::default() }
+        let wants_prompts = encoder.columns.purpose.wants_prompts();
+        Self {
+            limit,
+            window,
+            wants_prompts,
+            is_limit_given: encoder.flags.seq_len.is_some(),
+            ..Self::default()
+        }
     }
 
     /// The records that give no example.
@@ -79,7 +87,8 @@ impl Report {
         }
         for example in &record.examples {
             self.record_tokens += example.length;
-            self.lost_tokens += example.length - if is_kept { example.tokens.len() } else { 0 };
+            let kept = example.tokens.len() + usize::from(example.kind == Kind::Prompt);
+            self.lost_tokens += example.length - if is_kept { kept } else { 0 };
         }
         if is_cut {
             *self.cut.entry(needed).or_default() += 1;
@@ -91,6 +100,10 @@ impl Report {
         self.kinds.is_empty()
     }
 
+    pub fn has_pairs(&self) -> bool {
+        self.kinds.keys().any(|(_, layout, _)| *layout == Layout::Preference)
+    }
+
     pub(super) fn print(&self) {
         if self.text_tokens > 0 {
             let (tokens, seq_len, leftover) = (self.text_tokens, self.window, self.leftover_tokens);
@@ -100,11 +113,11 @@ impl Report {
         }
         for ((format, layout, is_chat), &count) in &self.kinds {
             let way = if *is_chat { "through the chat template" } else { "with no chat template" };
-            say!(
-                "  layout: {} of {format}, as {}, {way}",
-                counted(count, "record"),
-                layout.description()
-            );
+            let read = match self.wants_prompts {
+                true => format!("prompts in `{}`", layout.prompt_key()),
+                false => layout.description().to_owned(),
+            };
+            say!("  layout: {} of {format}, as {read}, {way}", counted(count, "record"));
         }
         if !self.ignored.is_empty() {
             let more = if self.ignored.len() == MOST_KEYS { ", and perhaps more" } else { "" };
@@ -162,14 +175,22 @@ impl Report {
 /// Prints the first `count` examples, with what the loss scores in brackets.
 pub fn preview(data: &Dataset, vocabulary: &Vocabulary, count: usize) -> Result<()> {
     for index in 0..count.min(data.len()) {
-        let example = data.example(index)?;
-        let scored = example.iter().skip(1).filter(|&token| token & UNSCORED == 0).count();
-        say!(
-            "\n--- example {}: {} tokens, of which {scored} ⟦are scored⟧",
-            index + 1,
-            example.len()
-        );
-        say!("{}", with_marks(example, vocabulary)?);
+        let (good, bad) = (data.has(index, Kind::Good), data.has(index, Kind::Bad));
+        let labels = [
+            (Kind::Good, if bad { " (chosen)" } else { "" }),
+            (Kind::Bad, if good { " (rejected)" } else { " (bad)" }),
+            (Kind::Prompt, " (prompt)"),
+        ];
+        for (kind, label) in labels {
+            for example in data.sequences(index, kind)? {
+                let (tokens, scored) = (example.0.len(), example.scored());
+                say!(
+                    "\n--- example {}{label}: {tokens} tokens, of which {scored} ⟦are scored⟧",
+                    index + 1
+                );
+                say!("{}", with_marks(example.0, vocabulary)?);
+            }
+        }
     }
     Ok(())
 }

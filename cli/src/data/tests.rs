@@ -21,7 +21,12 @@ fn encoder(files: ModelFiles) -> Result<Encoder> {
         skip_bad_records: false,
         seq_len: None,
     };
-    Encoder::new(&Model::new(files, None)?, &flags, crate::format::Format::today())
+    Encoder::new(
+        &Model::new(files, None)?,
+        &flags,
+        crate::format::Format::today(),
+        Purpose::Answers,
+    )
 }
 
 fn document(encoder: &Encoder, text: &str) -> Result<Vec<u32>> {
@@ -64,10 +69,10 @@ fn text_in_pieces_has_the_tokens_of_the_whole() -> Result<()> {
 #[test]
 fn a_batch_shifts_packs_and_masks() -> Result<()> {
     let mut builder = Builder::new(9);
-    builder.push(&[5 | UNSCORED, 6 | UNSCORED, 7, 8], false)?;
-    builder.push(&[1, 2], false)?;
-    assert!(builder.push(&[1, 9], false).is_err());
-    let Batch { packed, scored } = builder.finish()?.batch(&[1, 0])?;
+    builder.push(&[5 | UNSCORED, 6 | UNSCORED, 7, 8], Kind::Good, false)?;
+    builder.push(&[1, 2], Kind::Good, false)?;
+    assert!(builder.push(&[1, 9], Kind::Good, false).is_err());
+    let Batch { packed, scored } = builder.finish(false)?.batch(&[1, 0])?;
     assert_eq!(packed.ids.to_vec2::<u32>()?, [[1, 5, 6, 7]]);
     assert_eq!(packed.targets.to_vec2::<i64>()?, [[2, IGNORE_INDEX, 7, 8]]);
     assert_eq!((packed.lengths, scored), (vec![1, 3], 3));
@@ -78,9 +83,9 @@ fn a_batch_shifts_packs_and_masks() -> Result<()> {
 fn examples_on_disk_come_back_and_a_record_stays_on_one_side_of_the_split() -> Result<()> {
     let mut builder = Builder::new(1000);
     for index in 0..1000 {
-        builder.push(&[index / 2; 5000], index % 2 == 1)?;
+        builder.push(&[index / 2; 5000], Kind::Good, index % 2 == 1)?;
     }
-    let mut training = builder.finish()?;
+    let mut training = builder.finish(false)?;
     let held_out = training.split(false);
     assert_eq!((training.len(), held_out.len()), (936, 64));
     for index in (0..64).step_by(2) {

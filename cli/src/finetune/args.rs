@@ -9,6 +9,7 @@ use clap::{ArgMatches, Parser, ValueEnum};
 use serde::{Deserialize, Serialize};
 
 use super::lora_flags::LoraFlags;
+use super::objective::ObjectiveFlags;
 use crate::data::{DataFlags, paths};
 use crate::device::{SM_80, capability};
 use crate::flags::{Target, count, device, dtype, fraction, non_negative, positive, settle_paths};
@@ -87,7 +88,7 @@ pub struct Settings {
     /// Optimizer steps, in place of --epochs
     #[arg(long, value_name = "N", help_heading = RUN)]
     pub steps: Option<usize>,
-    /// Examples in a micro-batch. Unless this or --grad-accum is given, a step is divided as the memory needs
+    /// Records in a micro-batch, or windows of a text. Unless this or --grad-accum is given, a step is divided as the memory needs
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = count, help_heading = RUN)]
     pub batch_size: usize,
     /// Micro-batches in a step
@@ -128,6 +129,10 @@ pub struct Settings {
     #[command(flatten)]
     #[serde(flatten)]
     pub adapters: LoraFlags,
+
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub objective: ObjectiveFlags,
 
     /// Train through the rounding of a GGUF file of this type, so that exporting to it loses nothing more
     #[arg(long, value_name = "TYPE", ignore_case = true, conflicts_with_all = ["shard", "dora"], help_heading = MACHINE)]
@@ -216,6 +221,7 @@ impl Settings {
             .chain(&mut self.adapters.adapter)
             .try_for_each(crate::hub::ModelFiles::settle)?;
         self.reading.settle()?;
+        self.objective.settle()?;
         settle_paths(&mut self.eval_data)?;
         Ok(self)
     }

@@ -102,14 +102,23 @@ pub fn formats(settings: &Settings, model: &Model) -> BTreeMap<String, WeightFor
     match (format.gguf_type(), &model.stored_formats) {
         (Some(matrices), _) => config.gguf_formats(matrices),
         _ if format == BaseFormat::Fp8 || is_plain(settings, model) => BTreeMap::new(),
-        (None, Some(stored)) => stored.clone(),
-        (None, None) => {
-            let is_f32 =
-                ["dtype", "torch_dtype"].iter().any(|field| config.json()[field] == "float32");
-            let format = if is_f32 { WeightFormat::F32 } else { WeightFormat::F16 };
-            config.gguf_formats(GgufType::F16).into_keys().map(|name| (name, format)).collect()
-        }
+        (None, _) => stored_formats(model),
     }
+}
+
+fn stored_formats(model: &Model) -> BTreeMap<String, WeightFormat> {
+    if let Some(stored) = &model.stored_formats {
+        return stored.clone();
+    }
+    let config = &model.config;
+    let is_f32 = ["dtype", "torch_dtype"].iter().any(|field| config.json()[field] == "float32");
+    let format = if is_f32 { WeightFormat::F32 } else { WeightFormat::F16 };
+    config.gguf_formats(GgufType::F16).into_keys().map(|name| (name, format)).collect()
+}
+
+/// The memory of `model` as constants, in the formats of its files. It reads no weight.
+pub fn stored_bytes(model: &Model) -> f64 {
+    model.config.weight_bytes(&stored_formats(model)) as f64
 }
 
 pub fn load(

@@ -13,10 +13,11 @@ use rand_chacha::ChaCha8Rng;
 
 use super::args::{Decay, Settings};
 use super::inputs::Inputs;
+use super::objective::Method;
 use super::ranks::Ranks;
-use super::run::Run;
+use super::run::{Data, Run};
 use crate::console::{counted, percent, say};
-use crate::data::Order;
+use crate::data::{Order, Purpose};
 use crate::flags::Target;
 use crate::model::Model;
 
@@ -38,12 +39,52 @@ const RATE_OF_ALL: f64 = 4.5e-4;
 const RATE_OF_LORA: f64 = 9e-3;
 /// A rounded weight changes only when it crosses to another code, so training through a rounding goes faster.
 const RATE_THROUGH_ROUNDING: f64 = 1.4;
+/// The records of such a step.
+const STEP_RECORDS: f64 = 4.0;
 /// The alpha of the adapters that were measured.
 const ALPHA: f64 = 16.0;
 
 /// Says what was chosen in place of `flags`, and why.
 pub fn announce(flags: impl std::fmt::Display, reason: impl std::fmt::Display) {
     say!("chose {flags}: {reason}");
+}
+
+/// Fails if the flags do not suit the objective. Without `has_pairs`, it checks what does not depend on the data.
+pub fn check_objective(settings: &Settings, has_pairs: Option<bool>) -> Result<()> {
+    let flags = &settings.objective;
+    if has_pairs.is_none() && flags.purpose() == Purpose::Answers {
+        return Ok(());
+    }
+    let method = flags.method(has_pairs == Some(true));
+    flags.require_all_used(method)?;
+    let name = if flags.on_policy { "--on-policy" } else { method.name() };
+    let needs_records = method.is_precise() || flags.on_policy;
+    ensure!(
+        !needs_records || !settings.reading.data.is_empty(),
+        "{name} needs records: pass --data"
+    );
+    ensure!(
+        !(needs_records && settings.shard),
+        "--shard cannot go with {name}: a rank then has the weights only in FP8, which is too coarse for \
+         their probabilities. Without --shard, each rank has them whole"
+    );
+    Ok(())
+}
+
+/// The flags choose it, or else the data do.
+pub fn choose_objective(run: &mut Run, data: &Data) -> Result<()> {
+    let settings = &mut run.settings;
+    check_objective(settings, Some(data.has_pairs))?;
+    run.method = settings.objective.method(data.has_pairs);
+    settings.objective.complete(run.method, &data.training);
+    if run.method == Method::Dpo {
+        announce("DPO", "the records are pairs of `chosen` and `rejected`");
+    }
+    if run.method.is_precise() && settings.adapters.adapter.is_some() {
+        // An adapter's own dropout would be noise between it and the reference.
+        settings.adapters.lora_dropout.get_or_insert(0.0);
+    }
+    Ok(())
 }
 
 /// Settles the steps, and says how much of the data they see. `total` counts the records that are held out
@@ -182,12 +223,13 @@ fn weight_size(model: &Model) -> Result<f64> {
 }
 
 /// Adam moves each weight by about the rate, whatever its gradient, so the rate follows the size of the weights.
+/// `step_size` is 1 for the step that was measured.
 fn rate(
     settings: &Settings,
     alpha: Option<f64>,
     weight_size: f64,
     width: usize,
-    step_tokens: f64,
+    step_size: f64,
 ) -> f64 {
     let of_model = match alpha {
         Some(alpha) => RATE_OF_LORA * (ALPHA / alpha).sqrt().min(2.0),
@@ -197,10 +239,19 @@ fn rate(
         }
     };
     // The usual square root is too steep for a short run, which must go as far with any batch.
-    let of_batch = (step_tokens / STEP_TOKENS).powf(0.25).min(2.0);
+    let of_batch = step_size.powf(0.25).min(2.0);
     // Without momentum, a step that overshoots is not carried into the next ones. The other options need no change.
     let of_optimizer = 1.5 - 0.5 * (settings.beta1 / 0.9).min(1.0);
     weight_size * of_model * of_batch * of_optimizer
+}
+
+/// An objective's rate, as a share of that of supervised tuning.
+fn rate_share(method: Method) -> f64 {
+    match method {
+        Method::Supervised | Method::Distillation => 1.0,
+        Method::Dpo | Method::Kto => 0.1,
+        Method::Grpo => 0.2,
+    }
 }
 
 /// The ends of the names whose rate is another multiple of `--lr`, with that multiple. The head keeps more bits, so it
@@ -222,16 +273,23 @@ pub fn choose_rate(Inputs { run, source, data, .. }: &mut Inputs) -> Result<()> 
         return Ok(());
     }
     let (examples, width) = (data.training.len(), source.config.hidden_size());
-    let sampled = data.training.spread();
-    let per_example = data.training.scored(sampled.clone())? as f64 / sampled.len() as f64;
-    let step_tokens =
-        per_example * examples.min(run.micro_batches * run.settings.batch_size) as f64;
+    let records = examples.min(run.micro_batches * run.settings.batch_size) as f64;
+    let (step_size, step) = if run.method.is_precise() || run.settings.objective.on_policy {
+        (records / STEP_RECORDS, format!("{records} records a step of {}", run.method.name()))
+    } else {
+        let sampled = data.training.spread();
+        let tokens = data.training.scored(sampled.clone())? as f64 / sampled.len() as f64 * records;
+        (tokens / STEP_TOKENS, format!("{tokens:.0} scored tokens a step"))
+    };
     // A model that is all zeros, or not finite, has no size to go by. This is transformers' usual one.
     let size = Some(weight_size(source)?).filter(|size| size.is_normal()).unwrap_or(0.02);
     let alpha =
         source.adapter.as_ref().map(|adapter| adapter.alpha()).or(run.settings.adapters.lora_alpha);
     // Two digits are easy to type again, and hide the last bits of the sums.
-    let lr = format!("{:.1e}", rate(&run.settings, alpha, size, width, step_tokens));
+    let lr = format!(
+        "{:.1e}",
+        rate_share(run.method) * rate(&run.settings, alpha, size, width, step_size)
+    );
     run.settings.lr = Some(lr.parse()?);
     let trained = alpha.map_or(format!("all weights, {width} wide and"), |alpha| {
         format!("adapters of alpha {alpha}, over weights")
@@ -239,9 +297,7 @@ pub fn choose_rate(Inputs { run, source, data, .. }: &mut Inputs) -> Result<()> 
     let momentum = if run.settings.beta1 < 0.9 { ", with less momentum" } else { "" };
     announce(
         format!("--lr {lr}"),
-        format!(
-            "for {trained} about {size:.3} in size, and {step_tokens:.0} scored tokens a step{momentum}"
-        ),
+        format!("for {trained} about {size:.3} in size, and {step}{momentum}"),
     );
     Ok(())
 }

@@ -7,6 +7,7 @@ use chrono::{Datelike, NaiveDate};
 use clap::ArgMatches;
 
 use super::args::{Args, is_given};
+use super::objective::open_teacher;
 use super::ranks::Ranks;
 use super::run::{Data, Run};
 use super::{base, defaults, memory, output, token_rows};
@@ -44,6 +45,7 @@ impl Request {
             };
             run.settings.recompute &= !args.no_recompute;
             run.settings.validate(ranks.count())?;
+            defaults::check_objective(&run.settings, None)?;
             Ok(Self { folder: folder.clone(), run, saved })
         })
     }
@@ -54,6 +56,7 @@ pub struct Inputs {
     pub run: Run,
     pub saved: Option<Run>,
     pub source: Model,
+    pub teacher: Option<Model>,
     pub encoder: Encoder,
     pub data: Data,
     pub order: Order,
@@ -106,15 +109,18 @@ impl Inputs {
         };
         // Once before the data, which may take long to read.
         require_free(&files)?;
-        let mut encoder = Encoder::new(&source, &run.settings.reading, run.format()?)?;
+        let mut encoder = run.encoder(&source)?;
+        let teacher = open_teacher(&mut run, &source, &encoder.vocabulary)?;
         let data = run.load_data(&mut encoder)?;
-        files.extend(data.files.iter().cloned());
+        files.extend(data.files.iter().cloned().chain(teacher.iter().flat_map(Model::inputs)));
         require_free(&files)?;
+
+        defaults::choose_objective(&mut run, &data)?;
 
         let order =
             defaults::choose_length(&mut run, data.training.len(), data.total, saved.is_none())?;
         defaults::choose_schedule(&mut run)?;
-        let inputs = Self { folder, run, saved, source, encoder, data, order, files };
+        let inputs = Self { folder, run, saved, source, teacher, encoder, data, order, files };
         inputs.describe();
         Ok(inputs)
     }
@@ -142,6 +148,10 @@ impl Inputs {
         let [config, base, weights] = self.source.fingerprints()?;
         (self.run.model_fingerprints, self.run.base_fingerprint) =
             (Some([config, weights]), Some(base));
+        if let Some(teacher) = &self.teacher {
+            teacher.check_weights().context("--teacher")?;
+            self.run.teacher_fingerprints = Some(teacher.fingerprints()?);
+        }
         self.run.data_fingerprint = self.data.training.fingerprint()?;
         self.run.held_out_fingerprint = Some(self.data.held_out.fingerprint()?);
         Ok(())

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::args::Settings;
 use super::inputs::Inputs;
-use super::metrics::{History, Log};
+use super::metrics::{History, Log, Metrics};
+use super::objective::{LOSS, Measures, Method, RewardFailure};
 use super::output::{self, Best, Output};
 use super::progress::Progress;
 use super::ranks::Ranks;
@@ -20,7 +21,6 @@ use crate::console::{quoted, say};
 use crate::destination::{Folder, is_of_model};
 use crate::device::open_device;
 use crate::folder::{self, BEST, CHECKPOINT, PLOT};
-use crate::score::Score;
 
 /// A run that skips so many steps in a row will not recover.
 const MOST_SKIPPED: usize = 20;
@@ -31,13 +31,14 @@ pub enum Ending {
     Interrupted,
 }
 
-/// The loss on the held-out data.
+/// The measures of the held-out data.
+#[derive(Default)]
 struct HeldOut {
-    before: f64,
-    /// The lowest so far, or what a resumed run has kept as that.
+    before: Measures,
+    /// The lowest loss so far, or what a resumed run has kept as that.
     best: Best,
     /// The latest, with its step.
-    last: Best,
+    last: (usize, Measures),
     /// What one scoring takes.
     time: Duration,
 }
@@ -48,8 +49,10 @@ pub struct Job {
     /// Only rank 0 has these.
     output: Option<Output>,
     log: Option<Log>,
+    /// Whether the weights are those of its latest step, and its folder is set up.
+    has_begun: bool,
     held_out: HeldOut,
-    samples: Samples,
+    samples: Option<Samples>,
 }
 
 fn is_of_best(name: &str) -> bool {
@@ -59,7 +62,7 @@ fn is_of_best(name: &str) -> bool {
 impl Job {
     /// Rank 0 passes the `output` that it has locked.
     pub fn prepare(inputs: Inputs, output: Option<Output>, ranks: Ranks) -> Result<Self> {
-        let Inputs { run, source, data, .. } = &inputs;
+        let run = &inputs.run;
         let shared = Run {
             settings: Settings { device: String::new(), ..run.settings.clone() },
             ..run.clone()
@@ -68,23 +71,60 @@ impl Job {
             ranks.all_have(&serde_json::to_string(&shared)?)?,
             "the ranks have different flags, models or data"
         );
-        let trainer =
-            Trainer::new(source, run.settings.clone(), ranks, &open_device(&run.settings.device)?)?;
+        let trainer = Trainer::new(&inputs, ranks, &open_device(&run.settings.device)?)?;
         say!("{}", trainer.weights.report().summary());
-        let started = Instant::now();
-        let before = trainer.evaluate(source, &data.held_out, Path::new(""))?;
-        ensure!(
-            before.is_finite(),
-            "the held-out loss is {before} before training: {} has weights that are not finite",
-            run.settings.adapters.adapter.as_ref().unwrap_or(&run.settings.model)
-        );
-        say!("held-out loss before: {before:.4}");
-        let start = Best { step: 0, held_out_loss: before };
-        let held_out = HeldOut { before, best: start, last: start, time: started.elapsed() };
-        let samples = Samples::new(&inputs, &trainer.model)?;
-        let mut job = Self { inputs, trainer, output, log: None, held_out, samples };
-        job.begin()?;
+        let (samples, held_out) = (None, HeldOut::default());
+        let mut job =
+            Self { inputs, trainer, output, log: None, has_begun: false, held_out, samples };
+        job.score_the_start().map_err(|error| job.saved_after(error))?;
+        job.samples = Some(Samples::new(&job.inputs, &job.trainer.model)?);
+        job.begin().map_err(|error| job.saved_after(error))?;
         Ok(job)
+    }
+
+    fn score_the_start(&mut self) -> Result<()> {
+        let (Inputs { run, source, data, .. }, started) = (&self.inputs, Instant::now());
+        let before = self.trainer.evaluate(source, &data.held_out, Path::new(""))?;
+        let (held_out_loss, flags) = (before[LOSS], &run.settings);
+        ensure!(
+            held_out_loss.is_finite(),
+            "the held-out loss is {held_out_loss} before training: {}{} has weights that are not finite",
+            flags.adapters.adapter.as_ref().unwrap_or(&flags.model),
+            if run.method == Method::Distillation { " or its teacher" } else { "" }
+        );
+        verdict::show_measures(run.method, &before, None);
+        let (best, last) = (Best { step: 0, held_out_loss }, (0, before.clone()));
+        self.held_out = HeldOut { before, best, last, time: started.elapsed() };
+        Ok(())
+    }
+
+    /// `error`, once the run is saved if that is a failure of the reward's program.
+    fn saved_after(&self, error: anyhow::Error) -> anyhow::Error {
+        if !error.is::<RewardFailure>() {
+            return error;
+        }
+        let (Inputs { run, saved, folder, .. }, has_begun) = (&self.inputs, self.has_begun);
+        let save = || {
+            // Until it has begun, a resumed run is as its files have it.
+            if has_begun || saved.is_none() {
+                self.publish(
+                    |_| !has_begun,
+                    |stage| {
+                        self.output.as_ref().map_or(Ok(()), |_| run.save(stage))?;
+                        self.trainer.save_checkpoint(stage, run)
+                    },
+                )?;
+            }
+            // No rank may end the job before rank 0 has written.
+            self.trainer.ranks.sum(0.0)
+        };
+        match save() {
+            Ok(_) => anyhow!(
+                "{error:#}\nThe run is saved: mend the program, and continue with --resume --output {}",
+                quoted(folder)
+            ),
+            Err(other) => other.context(format!("{error:#}\nThe run could not be saved")),
+        }
     }
 
     /// Where the run's files are.
@@ -128,6 +168,7 @@ impl Job {
             None if self.always_keeps_best() => self.save_best()?,
             None => {}
         }
+        self.trainer.prepare(&self.inputs, resumes.then_some(&home))?;
         if resumes {
             self.load_checkpoint(&home)?;
         }
@@ -136,8 +177,9 @@ impl Job {
         if *finished_steps == Some(self.trainer.steps_done()) && settings.eval_every.is_some() {
             self.evaluate_and_keep_best()?;
         }
+        let history = self.history(&home)?;
+        self.has_begun = true;
         let Some(output) = &self.output else { return Ok(()) };
-        let history = History::read(&home, self.trainer.steps_done(), self.held_out.before);
         let best = Some(self.held_out.best).filter(|best| best.step > 0);
         output.home().publish(
             |_| false,
@@ -150,21 +192,49 @@ impl Job {
         Ok(())
     }
 
-    /// The best weights of a resumed run. They are scored again if the held-out data have changed.
+    /// Whether the held-out data are scored for the metrics of the step that makes `done`. Only supervised tuning leaves
+    /// out the last by default.
+    fn is_scored_after(&self, done: usize) -> bool {
+        let Run { settings, method, .. } = &self.inputs.run;
+        let ends = done == settings.steps()
+            && (settings.eval_every.is_some() || *method != Method::Supervised);
+        ends || settings.eval_every.is_some_and(|every| done.is_multiple_of(every))
+    }
+
+    /// The metrics so far, as a run that had never stopped would have them.
+    fn history(&mut self, home: &Path) -> Result<History> {
+        let done = self.trainer.steps_done();
+        let mut history = History::read(home, done, self.held_out.before.clone());
+        if done == 0 || self.inputs.run.method == Method::Supervised {
+            return Ok(history);
+        }
+        let is_missing = history.steps.last().is_some_and(|last| last.held_out().is_empty());
+        let is_missing = self.trainer.ranks.of_leader(is_missing.into())? > 0.0;
+        match self.is_scored_after(done) {
+            true if is_missing => {
+                let measures = self.evaluate_and_keep_best()?;
+                history.steps.last_mut().into_iter().for_each(|last| last.set_held_out(&measures));
+            }
+            true => {}
+            false => history.steps.last_mut().into_iter().for_each(Metrics::forget_held_out),
+        }
+        Ok(history)
+    }
+
+    /// The best weights of a resumed run. They are scored again if the held-out data or the reward have changed.
     fn kept_best(&self, home: &Path) -> Result<Option<Best>> {
         let Inputs { run, saved, data, .. } = &self.inputs;
         let kept = Best::saved_in(home)?;
-        let is_current = saved
-            .as_ref()
-            .is_some_and(|saved| saved.held_out_fingerprint == run.held_out_fingerprint);
+        let is_current = saved.as_ref().is_some_and(|saved| {
+            saved.held_out_fingerprint == run.held_out_fingerprint
+                && saved.settings.objective.reward == run.settings.objective.reward
+        });
         let Some(Best { step, .. }) = kept.filter(|_| !is_current) else { return Ok(kept) };
-        let (weights, batches) = (
-            save::reopened(run, &home.join(BEST))?.weights()?,
-            data.held_out.batches(run.settings.batch_size),
-        );
-        let Score { sum, tokens } =
-            Score::of(&weights, &open_device(&run.settings.device)?, batches)?;
-        Ok(Some(Best { step, held_out_loss: self.trainer.ranks.of_leader(sum / tokens as f64)? }))
+        let weights = save::reopened(run, &home.join(BEST))?;
+        Ok(Some(Best {
+            step,
+            held_out_loss: self.trainer.evaluate_saved(&weights, &data.held_out)?[LOSS],
+        }))
     }
 
     fn load_checkpoint(&mut self, home: &Path) -> Result<()> {
@@ -182,7 +252,7 @@ impl Job {
 
     /// Trains until the last step, or until `stop`, which is given the number of steps done.
     pub fn run(mut self, stop: &dyn Fn(usize) -> bool) -> Result<Ending> {
-        let ending = self.train(stop);
+        let ending = self.train(stop).map_err(|error| self.saved_after(error));
         let (done, skipped) = (self.trainer.steps_done(), self.trainer.optimizer.skipped_steps());
         say!("steps: {done} done, {skipped} of them skipped for a gradient that was not finite");
         if ending? == Ending::Interrupted {
@@ -200,8 +270,7 @@ impl Job {
     }
 
     fn train(&mut self, stop: &dyn Fn(usize) -> bool) -> Result<Ending> {
-        let (Settings { save_every, eval_every, .. }, steps) =
-            (self.trainer.settings.clone(), self.trainer.settings.steps());
+        let (save_every, steps) = (self.trainer.settings.save_every, self.trainer.settings.steps());
         let first = self.trainer.steps_done() + 1;
         let progress = self
             .output
@@ -218,14 +287,17 @@ impl Job {
             )?;
             let time = started.elapsed();
             skipped_in_a_row = if metrics.skipped { skipped_in_a_row + 1 } else { 0 };
-            if eval_every.is_some_and(is_due) {
-                metrics.held_out_loss =
-                    Some(self.evaluate_and_keep_best()?).filter(|loss| loss.is_finite());
-            }
+            // The step is recorded even if its scoring fails.
+            let scoring =
+                self.is_scored_after(done).then(|| self.evaluate_and_keep_best()).transpose();
+            scoring.iter().flatten().for_each(|measures| metrics.set_held_out(measures));
             if let (Some(progress), Some(log)) = (&mut progress, &mut self.log) {
-                progress.show(&metrics, time);
+                let read =
+                    examples.iter().map(|&item| self.inputs.data.training.positions(item)).sum();
+                progress.show(&metrics, read, time);
                 log.record(metrics)?;
             }
+            scoring?;
             ensure!(
                 skipped_in_a_row < MOST_SKIPPED,
                 "{MOST_SKIPPED} steps in a row were skipped, so no model is saved: {CAUSES}"
@@ -234,7 +306,7 @@ impl Job {
             if stopping || save_every.is_some_and(is_due) {
                 self.publish(
                     |_| false,
-                    |stage| self.trainer.save_checkpoint(&stage.join(CHECKPOINT), &self.inputs.run),
+                    |stage| self.trainer.save_checkpoint(stage, &self.inputs.run),
                 )?;
             }
             if stopping {
@@ -244,28 +316,30 @@ impl Job {
         Ok(Ending::Finished)
     }
 
-    /// The held-out loss of the weights as they are now.
-    fn evaluate(&mut self) -> Result<f64> {
+    /// The measures of the held-out data, under the weights as they are now.
+    fn evaluate(&mut self) -> Result<Measures> {
         let (Inputs { source, data, .. }, step) = (&self.inputs, self.trainer.steps_done());
-        if self.held_out.last.step != step {
+        if self.held_out.last.0 != step {
             let score = |scratch: &Path| self.trainer.evaluate(source, &data.held_out, scratch);
-            let held_out_loss = match &self.output {
+            let measures = match &self.output {
                 Some(output) => output.home().scratch(score)?,
                 None => score(&Folder::stage_of(&self.home()))?,
             };
-            self.held_out.last = Best { step, held_out_loss };
+            self.held_out.last = (step, measures);
         }
-        Ok(self.held_out.last.held_out_loss)
+        Ok(self.held_out.last.1.clone())
     }
 
-    fn evaluate_and_keep_best(&mut self) -> Result<f64> {
-        let loss = self.evaluate()?;
-        let is_last = self.trainer.steps_done() == self.trainer.settings.steps();
-        if loss < self.held_out.best.held_out_loss && (!is_last || self.always_keeps_best()) {
-            self.held_out.best = self.held_out.last;
+    fn evaluate_and_keep_best(&mut self) -> Result<Measures> {
+        let (measures, step) = (self.evaluate()?, self.trainer.steps_done());
+        let is_last = step == self.trainer.settings.steps();
+        if measures[LOSS] < self.held_out.best.held_out_loss
+            && (!is_last || self.always_keeps_best())
+        {
+            self.held_out.best = Best { step, held_out_loss: measures[LOSS] };
             self.save_best()?;
         }
-        Ok(loss)
+        Ok(measures)
     }
 
     fn save_best(&self) -> Result<()> {
@@ -276,11 +350,16 @@ impl Job {
     }
 
     fn finish(mut self) -> Result<()> {
-        let (done, after) = (self.trainer.steps_done(), self.evaluate()?);
-        let HeldOut { before, best, .. } = self.held_out;
+        let done = self.trainer.steps_done();
+        let measures = self.evaluate().map_err(|error| self.saved_after(error))?;
+        let (before, after, best) =
+            (self.held_out.before[LOSS], measures[LOSS], self.held_out.best);
         verdict::require_sound(&self.inputs, before, after, best, &self.home())?;
-        say!("held-out loss after: {after:.4} (before: {before:.4})");
-        self.samples.show(&self.inputs, &self.trainer.model)?;
+        verdict::show_measures(self.inputs.run.method, &self.held_out.before, Some(&measures));
+        self.log.iter().for_each(|log| verdict::warn_of_ties(&log.history.steps));
+        self.samples
+            .iter()
+            .try_for_each(|samples| samples.show(&self.inputs, &self.trainer.model))?;
 
         let best = if best.held_out_loss < before {
             best
@@ -291,7 +370,7 @@ impl Job {
         // What a finished run has handed over stays.
         let Run { chosen, finished_steps, .. } = self.inputs.run;
         let is_best_spare = better.is_none() && chosen.eval_every && finished_steps.is_none();
-        let plot = self.log.take().map(|log| log.finish(done, after)).transpose()?;
+        let plot = self.log.take().map(|log| log.finish(done, &measures)).transpose()?;
         self.inputs.run.finished_steps = Some(done);
         self.publish(
             |name| is_of_model(name) || is_best_spare && is_of_best(name),

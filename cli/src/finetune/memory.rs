@@ -12,7 +12,9 @@ use super::args::{Args, Settings, is_given};
 use super::base::{self, BaseFormat};
 use super::defaults::announce;
 use super::inputs::Inputs;
+use super::objective::{Method, PASS_TOKENS, is_the_base};
 use super::ranks::Ranks;
+use crate::answering::USUAL_BATCH;
 use crate::console::{note, say};
 use crate::device::{Room, open_device};
 
@@ -115,6 +117,8 @@ struct Estimator<'a> {
     ranks: usize,
     /// The most tokens in a micro-batch, by its examples.
     tokens: BTreeMap<usize, usize>,
+    /// Those of the longest sequence.
+    longest: usize,
 }
 
 impl<'a> Estimator<'a> {
@@ -122,17 +126,23 @@ impl<'a> Estimator<'a> {
         let (run, data) = (&inputs.run, &inputs.data.training);
         let (mut order, size) = (run.order(data.len())?, run.settings.batch_size);
         let steps = run.settings.steps().min(EXAMPLES_ESTIMATED.div_ceil(order.seen_in(1)));
-        let mut tokens =
-            BTreeMap::from([size, size.div_ceil(2), 1].map(|size| (size, data.longest())));
+        // A sample may be as long as it is allowed to.
+        let flags = &run.settings.objective;
+        let with_answer = |positions: usize| match flags.max_tokens {
+            Some(most) => (positions + most).min(inputs.encoder.limit()),
+            None => positions,
+        };
+        let of_item = |item| flags.samples().unwrap_or(1) * with_answer(data.positions(item));
+        let longest = with_answer(data.longest());
+        let mut tokens = BTreeMap::from([size, size.div_ceil(2), 1].map(|size| (size, longest)));
         for examples in (0..steps).map(|done| order.step(done)) {
             for (&size, most) in &mut tokens {
-                let batches = examples
-                    .chunks(size)
-                    .map(|batch| batch.iter().map(|&index| data.positions(index)).sum());
+                let batches =
+                    examples.chunks(size).map(|batch| batch.iter().copied().map(of_item).sum());
                 *most = batches.fold(*most, usize::max);
             }
         }
-        Ok(Self { inputs, ranks, tokens })
+        Ok(Self { inputs, ranks, tokens, longest })
     }
 
     /// One process's peak bytes.
@@ -141,6 +151,14 @@ impl<'a> Estimator<'a> {
         let config = &source.config;
         let level = if settings.f32 { OptLevel::O0 } else { settings.opt_level.parse()? };
         let mut training = Training::new(level, self.tokens[&settings.batch_size]);
+        let pass_tokens = PASS_TOKENS.max(self.longest);
+        let has_passes = run.method == Method::Grpo
+            && !settings.step_in_backward
+            && training.tokens > pass_tokens;
+        if has_passes {
+            training.tokens = pass_tokens;
+        }
+        training.precise_forward = run.method.is_precise();
         training.options.second_moment_8bit = settings.second_moment_8bit;
         training.options.factored = settings.factored;
         training.options.step_in_backward = settings.step_in_backward;
@@ -155,11 +173,14 @@ impl<'a> Estimator<'a> {
         } else {
             settings.grad_accum > 1
         };
+        training.accumulates |= has_passes;
         training.lora = settings.lora(source);
         training.base_formats = base::formats(settings, source);
         training.quantize_for = settings.quantize_for.map(Into::into);
         (training.ranks, training.sharded) = (self.ranks, settings.shard);
         let in_training = config.training_bytes(&training)? as f64;
+        training.tokens = 1;
+        let in_sampling = config.training_bytes(&training)? as f64 + self.cache_bytes(settings)?;
 
         // Scoring adapters reads a rounded base again, as it is stored, a block at a time.
         let reads_again =
@@ -168,7 +189,29 @@ impl<'a> Estimator<'a> {
         // The program, the kernels' scratch space and the tokenizer.
         let fixed =
             if settings.device == "cpu" { 50e6 + 800.0 * config.vocab_size() as f64 } else { 0.0 };
-        Ok(fixed + in_training + of_scoring)
+        Ok(fixed + in_training.max(in_sampling) + of_scoring + self.second_model_bytes(settings))
+    }
+
+    /// The keys and values of the samples that are drawn at a time.
+    fn cache_bytes(&self, settings: &Settings) -> Result<f64> {
+        let (config, records) =
+            (&self.inputs.source.config, settings.batch_size * settings.grad_accum);
+        let rows =
+            USUAL_BATCH.min(records.saturating_mul(settings.objective.samples().unwrap_or(0)));
+        let of_token =
+            2 * config.num_hidden_layers() * config.num_key_value_heads() * config.head_dim();
+        Ok((rows * self.longest) as f64 * (of_token * settings.dtype()?.size_in_bytes()) as f64)
+    }
+
+    /// A teacher, with a chunk of its logits, or the reference of GRPO's penalty.
+    fn second_model_bytes(&self, settings: &Settings) -> f64 {
+        const LOGITS: f64 = (64 << 20) as f64;
+        let has_reference = settings.objective.kl_penalty > Some(0.0) && !is_the_base(settings);
+        match &self.inputs.teacher {
+            Some(teacher) => base::stored_bytes(teacher) + LOGITS,
+            None if has_reference => base::stored_bytes(&self.inputs.source),
+            None => 0.0,
+        }
     }
 
     /// What to do about a run that needs more than `limit`. No set of flags is named while one

@@ -9,6 +9,7 @@ mod job;
 mod lora_flags;
 mod memory;
 mod metrics;
+mod objective;
 mod output;
 mod progress;
 mod ranks;

@@ -11,7 +11,7 @@ use crate::destination::{Contents, Folder};
 use crate::folder::{self, BEST, BEST_SCORE, CHECKPOINT, NEXT_RUN, RUN};
 
 /// What `best.json` holds.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Best {
     pub step: usize,
     pub held_out_loss: f64,

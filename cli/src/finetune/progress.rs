@@ -6,7 +6,8 @@ use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::inputs::Inputs;
-use super::metrics::Metrics;
+use super::metrics::{Metrics, watched};
+use super::objective::LOSS;
 use crate::console::{note, say};
 
 /// The first step sets the optimizer up, so the time is judged by the second, unless one takes longer than this.
@@ -51,13 +52,12 @@ impl Progress {
         Ok(Self { bar, steps, time: Duration::ZERO, tokens: 0, untold })
     }
 
-    /// Once, after a step that took `time`.
-    fn tell_time(&mut self, metrics: &Metrics, time: Duration) {
+    /// Once, after a step that took `time` for so many tokens of the data.
+    fn tell_time(&mut self, metrics: &Metrics, read: usize, time: Duration) {
         let is_telling =
             self.tokens > metrics.tokens || time > LONG_STEP || metrics.step == self.steps;
         if let Some((tokens, scoring)) = self.untold.take_if(|_| is_telling) {
-            let seconds =
-                tokens * time.as_secs_f64() / metrics.tokens as f64 + scoring.as_secs_f64();
+            let seconds = tokens * time.as_secs_f64() / read as f64 + scoring.as_secs_f64();
             self.bar.suspend(|| {
                 say!(
                     "time: about {} is expected, by the speed of step {}",
@@ -68,22 +68,28 @@ impl Progress {
         }
     }
 
-    pub fn show(&mut self, metrics: &Metrics, time: Duration) {
+    /// `read` counts the step's tokens of the data, without any that the model has drawn.
+    pub fn show(&mut self, metrics: &Metrics, read: usize, time: Duration) {
         self.time += time;
         self.tokens += metrics.tokens;
-        self.tell_time(metrics, time);
+        self.tell_time(metrics, read, time);
         let speed = self.tokens as f64 / self.time.as_secs_f64();
         let skipped = if metrics.skipped { " (skipped)" } else { "" };
-        let message =
-            format!("loss {:.4}{skipped}  {speed:.0} tokens/s", metrics.loss.unwrap_or(f64::NAN));
+        let message = format!(
+            "loss {:.4}{skipped}{}  {speed:.0} tokens/s",
+            metrics.loss.unwrap_or(f64::NAN),
+            watched(&metrics.measures)
+        );
         if self.bar.is_hidden()
             && (metrics.step.is_multiple_of(self.steps.div_ceil(20)) || metrics.step == self.steps)
         {
             note!("step {}/{}  {message}", metrics.step, self.steps);
         }
-        if let Some(loss) = metrics.held_out_loss {
+        let held_out = metrics.held_out();
+        if let Some(loss) = held_out.get(LOSS) {
+            let (step, others) = (metrics.step, watched(&held_out));
             self.bar
-                .suspend(|| note!("step {}/{}  held-out loss {loss:.4}", metrics.step, self.steps));
+                .suspend(|| note!("step {step}/{}  held-out loss {loss:.4}{others}", self.steps));
         }
         self.bar.set_message(message);
         self.bar.set_position(metrics.step as u64);

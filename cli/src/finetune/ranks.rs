@@ -5,6 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use candle_core::Device;
 use msamp::distributed::Collective;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 #[derive(Clone, Default)]
 pub struct Ranks {
@@ -26,11 +28,25 @@ impl Ranks {
         self.rank() == 0
     }
 
+    /// Every rank's `bytes`.
+    pub fn gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(self.group.as_ref().map_or(Ok(vec![bytes.to_vec()]), |group| group.all_gather(bytes))?)
+    }
+
+    /// Every rank's `value`, which goes as JSON.
+    pub fn gather_all<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let all = self.gather_bytes(&serde_json::to_vec(value)?)?;
+        all.iter().map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+    }
+
     /// Every rank's `value`.
     pub fn gather(&self, value: f64) -> Result<Vec<f64>> {
-        let Some(group) = &self.group else { return Ok(vec![value]) };
-        let all = group.all_gather(&value.to_le_bytes())?;
-        all.iter().map(|bytes| Ok(f64::from_le_bytes(bytes[..].try_into()?))).collect()
+        Ok(self.gather_all(&value.to_bits())?.into_iter().map(f64::from_bits).collect())
+    }
+
+    /// This rank's turns among `tasks`.
+    pub fn share_of<I: Iterator>(&self, tasks: I) -> impl Iterator<Item = I::Item> + use<I> {
+        tasks.skip(self.rank()).step_by(self.count())
     }
 
     pub fn sum(&self, value: f64) -> Result<f64> {
@@ -43,8 +59,7 @@ impl Ranks {
     }
 
     pub fn all_have(&self, value: &str) -> Result<bool> {
-        let Some(group) = &self.group else { return Ok(true) };
-        Ok(group.all_gather(value.as_bytes())?.iter().all(|other| other == value.as_bytes()))
+        Ok(self.gather_bytes(value.as_bytes())?.iter().all(|other| other == value.as_bytes()))
     }
 
     /// Runs `work` on rank 0 and then on the rest, so that a download or an error happens once.

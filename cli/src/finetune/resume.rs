@@ -14,7 +14,7 @@ use crate::device::{SM_89, capability};
 use crate::folder::{ADAPTER, CHECKPOINT};
 
 /// The settings whose change keeps the run the same. The data may move, because their tokens are compared.
-const FREE: [&str; 12] = [
+const FREE: [&str; 14] = [
     "steps",
     "epochs",
     "eval_every",
@@ -27,6 +27,8 @@ const FREE: [&str; 12] = [
     "sample_tokens",
     "device",
     "shard",
+    "reward",
+    "reward_timeout",
 ];
 
 impl Run {
@@ -43,7 +45,14 @@ impl Run {
         let must_leave_int8 = self.chosen.recipe
             && self.settings.recipe()? == Recipe::Int8
             && settings.device != "cpu";
-        let is_free = |field: &str| FREE.contains(&field) || (field == "recipe" && must_leave_int8);
+        let is_free = |field: &str| match field {
+            // A program that has failed may be mended, or replaced by another.
+            "reward" => {
+                self.settings.objective.program().and(settings.objective.program()).is_some()
+            }
+            "recipe" => must_leave_int8,
+            _ => FREE.contains(&field),
+        };
         for (field, value) in now.as_object().into_iter().flatten() {
             if is_given(given, field) && *value != merged[field] {
                 let flag = field.replace('_', "-");
@@ -77,13 +86,16 @@ impl Run {
     pub fn name(&mut self) -> Result<()> {
         let mut settings = serde_json::to_value(&self.settings)?;
         let decays_over = (self.settings.decay() != Decay::Constant).then(|| self.settings.steps());
-        FREE.into_iter().chain(["model", "adapter"]).for_each(|field| drop(settings[field].take()));
+        FREE.into_iter()
+            .chain(["model", "adapter", "teacher"])
+            .for_each(|field| drop(settings[field].take()));
         let identity = json!([
             settings,
             decays_over,
             self.micro_batches,
             self.data_fingerprint,
-            self.model_fingerprints
+            self.model_fingerprints,
+            self.teacher_fingerprints
         ]);
         self.id.get_or_insert(crc32fast::hash(identity.to_string().as_bytes()));
         Ok(())
@@ -120,6 +132,10 @@ impl Run {
                 );
             }
         }
+        ensure!(
+            self.teacher_fingerprints == saved.teacher_fingerprints,
+            "the teacher has changed since the run in {shown} began"
+        );
         ensure!(
             saved.settings.eval_every.is_none()
                 || saved.chosen.eval_every

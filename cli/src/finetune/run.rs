@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::args::Settings;
 use super::base::BaseFormat;
+use super::objective::Method;
 use crate::chat::Defaults;
 use crate::console::say;
 use crate::data::{Commits, Dataset, Encoder, Order};
@@ -16,6 +17,7 @@ use crate::flags::LARGEST_COUNT;
 use crate::folder::{self, ADAPTER, BEST_SCORE, MODEL, RUN};
 use crate::format::{self, Format};
 use crate::hub::{Choice, ModelFiles};
+use crate::model::Model;
 
 /// A run of format 1 names no format, and has only the settings and the two fields after them. It
 /// keeps that format when it resumes, and with it its way of reading and splitting the data.
@@ -46,6 +48,13 @@ pub struct Run {
     pub data_commits: Commits,
     #[serde(default)]
     pub chosen: Chosen,
+    /// What the flags and the data have chosen.
+    #[serde(default)]
+    pub method: Method,
+    /// Of a teacher from the Hub.
+    pub teacher_commit: Option<String>,
+    /// Of its config, of its base's weights, and of those with any adapter's.
+    pub teacher_fingerprints: Option<[u32; 3]>,
 }
 
 /// The settings that the run chose, where that binds it less than a flag would.
@@ -65,6 +74,7 @@ pub struct Data {
     pub has_chats: bool,
     pub has_bare_prompts: bool,
     pub is_text: bool,
+    pub has_pairs: bool,
     /// What all the chats have in common, if anything.
     pub shared: Option<String>,
     pub files: Vec<PathBuf>,
@@ -87,6 +97,9 @@ impl Run {
             id: None,
             data_commits: Commits::new(),
             chosen: Chosen::default(),
+            method: Method::default(),
+            teacher_commit: None,
+            teacher_fingerprints: None,
         }
     }
 
@@ -160,6 +173,15 @@ impl Run {
         ))
     }
 
+    pub fn encoder(&self, model: &Model) -> Result<Encoder> {
+        Encoder::new(
+            model,
+            &self.settings.reading,
+            self.format()?,
+            self.settings.objective.purpose(),
+        )
+    }
+
     /// Reads and splits the data, and prints what they are. `encoder` then assumes what all the chats share.
     pub fn load_data(&mut self, encoder: &mut Encoder) -> Result<Data> {
         let (format, paths) = (self.format()?, self.settings.held_out_paths());
@@ -191,6 +213,13 @@ impl Run {
         let reports: Vec<_> =
             [&all].into_iter().chain(&given).map(|loaded| &loaded.report).collect();
         encoder.require_flags_used(&reports, selection.has_hub || for_testing.has_hub)?;
+        let is_alike = reports.iter().all(|report| report.has_pairs() == all.report.has_pairs());
+        ensure!(
+            is_alike || self.settings.objective.kto,
+            "the {} are pairs of `chosen` and `rejected`, for DPO, so the {} must be too",
+            if all.report.has_pairs() { "training data" } else { "held-out data" },
+            if all.report.has_pairs() { "held-out data" } else { "training data" }
+        );
         let (total, is_text) = (all.examples.len() + all.report.left_out(), all.report.is_text());
         // A run that began without held-out data of its own never trains on those that it set aside.
         let set_aside =
@@ -213,6 +242,7 @@ impl Run {
             has_chats: report.has_chats,
             has_bare_prompts: report.has_bare_prompts && format.teaches_as_asked(),
             is_text,
+            has_pairs: report.has_pairs(),
             shared,
             files: selection.paths().chain(for_testing.paths()).cloned().collect(),
         })

@@ -6,7 +6,7 @@ use msamp::models::Decoder;
 use super::inputs::Inputs;
 use crate::answering::{Answerer, Request, Rules};
 use crate::console::say;
-use crate::data::Question;
+use crate::data::{Kind, Question};
 
 const COUNT: usize = 2;
 /// Of a text, which has no prompt: the tokens that are given, and those that follow.
@@ -28,7 +28,26 @@ impl Samples {
     pub fn new(inputs: &Inputs, model: &Decoder) -> Result<Self> {
         let (data, vocabulary) = (&inputs.data.held_out, &inputs.encoder.vocabulary);
         let mut questions = Vec::new();
-        for index in 0..data.len().min(COUNT) {
+        for index in (0..data.len())
+            .filter(|&index| !data.has(index, Kind::Bad) || data.has(index, Kind::Good))
+            .take(COUNT)
+        {
+            if data.has(index, Kind::Prompt) {
+                let expected =
+                    vocabulary.encode(&data.details(index)?.expected.unwrap_or_default())?;
+                let most = inputs
+                    .run
+                    .settings
+                    .objective
+                    .max_tokens
+                    .unwrap_or_default()
+                    .min(LONGEST_ANSWER);
+                questions.push((
+                    Question { prompt: data.prompt(index)?, expected: expected.get_ids().to_vec() },
+                    most,
+                ));
+                continue;
+            }
             let Some(question) =
                 data.questions(index, vocabulary.opening.len())?.into_iter().next()
             else {
@@ -80,7 +99,9 @@ impl Samples {
             );
             let text =
                 self.rules.expected_text(&expected[..expected.len().min(*most)], vocabulary)?;
-            say!("  expected: {}", shown(&text, expected.len() > *most));
+            if !expected.is_empty() {
+                say!("  expected: {}", shown(&text, expected.len() > *most));
+            }
             say!("  before:   {}\n  after:    {}", self.before[index], after[index]);
         }
         Ok(())

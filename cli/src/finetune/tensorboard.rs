@@ -41,11 +41,8 @@ pub fn header() -> Vec<u8> {
     record(&Event { file_version: Some("brain.Event:2".to_owned()), ..Event::default() })
 }
 
-pub fn scalars<'a>(step: usize, scalars: impl IntoIterator<Item = (&'a str, f64)>) -> Vec<u8> {
-    let scalar = |(tag, value): (&str, f64)| Scalar {
-        tag: tag.to_owned(),
-        simple_value: Some(value as f32),
-    };
+pub fn scalars(step: usize, scalars: impl IntoIterator<Item = (String, f64)>) -> Vec<u8> {
+    let scalar = |(tag, value): (String, f64)| Scalar { tag, simple_value: Some(value as f32) };
     let summary = Summary { values: scalars.into_iter().map(scalar).collect() };
     record(&Event { step: step as i64, file_version: None, summary: Some(summary) })
 }

@@ -1,21 +1,24 @@
 //! The model and its optimizer: one step, the held-out loss, and checkpoints.
 
+use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 
 use super::args::Settings;
 use super::base::{self, BaseFormat};
 use super::defaults::rate_ratios;
+use super::inputs::Inputs;
 use super::metrics::Metrics;
+use super::objective::{self, HeldOut, Measures, MicroBatch, Objective, Step, Tally, scalar};
 use super::ranks::Ranks;
 use super::run::Run;
-use crate::data::{Batch, Dataset};
+use crate::data::Dataset;
+use crate::folder::CHECKPOINT;
 use crate::model::Model;
-use crate::score::Score;
+use crate::score::Weights;
 use msamp::distributed::{DataParallel, FsdpAdamW};
-use msamp::models::PackedBatch;
 use msamp::models::{Decoder, DecoderWeights};
 use msamp::nn::Optimizer;
 use msamp::optim::{AdamW, AnyAdam, ParamGroup, ParamsAdamW};
@@ -28,6 +31,7 @@ pub struct Trainer {
     pub optimizer: AnyAdam,
     pub settings: Settings,
     pub ranks: Ranks,
+    objective: RefCell<Box<dyn Objective>>,
     device: Device,
 }
 
@@ -53,7 +57,8 @@ fn load(
 }
 
 impl Trainer {
-    pub fn new(source: &Model, settings: Settings, ranks: Ranks, device: &Device) -> Result<Self> {
+    pub fn new(inputs: &Inputs, ranks: Ranks, device: &Device) -> Result<Self> {
+        let (source, settings) = (&inputs.source, inputs.run.settings.clone());
         let varmap = nn::VarMap::new();
         let (model, adapters) = load(source, &settings, &varmap, device)?;
         let model = model.with_recompute(settings.recompute);
@@ -102,15 +107,31 @@ impl Trainer {
             options.max_grad_norm = Some(settings.clip).filter(|&clip| clip > 0.0);
             options.schedule = Some(schedule);
         })?;
-        Ok(Self { model, adapters, weights, optimizer, settings, ranks, device: device.clone() })
+        let objective = objective::new(inputs, &ranks, device)?.into();
+        Ok(Self {
+            model,
+            adapters,
+            weights,
+            optimizer,
+            settings,
+            ranks,
+            objective,
+            device: device.clone(),
+        })
+    }
+
+    /// Comes before any checkpoint is loaded. `saved` is the folder of a run that resumes.
+    pub fn prepare(&mut self, inputs: &Inputs, saved: Option<&Path>) -> Result<()> {
+        self.objective.get_mut().prepare(inputs, &self.model, saved)
     }
 
     pub fn steps_done(&self) -> usize {
         (self.optimizer.applied_steps() + self.optimizer.skipped_steps()) as usize
     }
 
-    pub fn save_checkpoint(&self, path: &Path, run: &Run) -> Result<()> {
-        Ok(self.weights.save_checkpoint_with(&self.optimizer, path, &run.id)?)
+    pub fn save_checkpoint(&self, folder: &Path, run: &Run) -> Result<()> {
+        self.weights.save_checkpoint_with(&self.optimizer, folder.join(CHECKPOINT), &run.id)?;
+        if self.ranks.leads() { self.objective.borrow().save(folder) } else { Ok(()) }
     }
 
     /// Fails unless the checkpoint is that of `run`.
@@ -129,101 +150,103 @@ impl Trainer {
         Ok(())
     }
 
-    /// A step on `examples`, in at most `count` micro-batches that are divided among the ranks. Every scored
-    /// token counts the same.
-    pub fn step(&mut self, data: &Dataset, examples: &[usize], count: usize) -> Result<Metrics> {
-        let (rank, ranks, step) = (self.ranks.rank(), self.ranks.count(), self.steps_done());
-        let batches = examples.chunks(self.settings.batch_size).zip(step * count..);
-        let (scored, made) = (
-            data.scored(examples.iter().copied())?,
-            examples.len().div_ceil(self.settings.batch_size),
-        );
-        let (mut losses, share) = (Vec::new(), made * rank / ranks..made * (rank + 1) / ranks);
-        for (batch, index) in batches.take(share.end).skip(share.start) {
-            let batch = data.batch(batch)?;
-            // The masks are the same on any number of ranks.
-            nn::seed_dropout(self.settings.seed.rotate_left(32) ^ index as u64);
+    /// A step on `items`, in at most `count` micro-batches that are divided among the ranks.
+    pub fn step(&mut self, data: &Dataset, items: &[usize], count: usize) -> Result<Metrics> {
+        let (rank, ranks, done) = (self.ranks.rank(), self.ranks.count(), self.steps_done());
+        let all = items.chunks(self.settings.batch_size).enumerate();
+        let own = all.len() * rank / ranks..all.len() * (rank + 1) / ranks;
+        let batches =
+            all.take(own.end).skip(own.start).map(|(index, items)| MicroBatch { index, items });
+        let step = Step { model: &self.model, data, done, items, batches: batches.collect() };
+        let (mut tally, mut losses, mut seeded) = (Tally::default(), Vec::new(), None);
+        let passes = self.objective.get_mut().passes(&step, &mut tally)?;
+        let last = passes.len();
+        for pass in passes {
+            if seeded.replace(pass.batch) != Some(pass.batch) {
+                // The masks are the same on any number of ranks.
+                nn::seed_dropout(
+                    self.settings.seed.rotate_left(32) ^ (done * count + pass.batch) as u64,
+                );
+            }
             // The optimizer takes the mean over the ranks.
-            let loss = (self.loss(&batch)? * ((ranks * batch.scored) as f64 / scored as f64))?;
+            let loss = ((pass.loss)(&mut tally)? * (ranks as f64 * pass.share))?;
             losses.push(loss.detach());
-            if losses.len() < share.len() {
+            if losses.len() < last {
                 self.optimizer.backward_accumulate(&loss)?;
             } else {
                 self.optimizer.backward_step(&loss)?;
             }
         }
-        if share.is_empty() {
+        if last == 0 {
             self.optimizer.step(&Default::default())?;
         }
         let report = self.optimizer.last_report().context("the step has left no report")?;
         let own_loss = losses.iter().map(scalar).sum::<Result<f64>>()?;
         let mean_loss = self.ranks.sum(own_loss)? / ranks as f64;
+        let mut measures = tally.means(&self.ranks)?;
+        measures.retain(|_, value| value.is_finite());
         Ok(Metrics {
-            step: step + 1,
+            step: done + 1,
             loss: Some(mean_loss).filter(|loss| loss.is_finite()),
             grad_norm: Some(report.grad_norm).filter(|norm| norm.is_finite()),
             lr: report.learning_rate,
             skipped: !report.applied(),
             updated_layers: Some(report.updated_before_skip.len()).filter(|&count| count > 0),
-            tokens: examples.iter().map(|&index| data.positions(index)).sum(),
-            held_out_loss: None,
+            tokens: self.ranks.sum(tally.tokens as f64)? as usize,
+            measures,
         })
     }
 
-    fn loss(&self, batch: &Batch) -> msamp::Result<Tensor> {
-        let PackedBatch { ids, targets, lengths } = &batch.packed;
-        self.model.packed_loss(ids, targets, lengths)
-    }
-
-    /// The mean loss of a scored token, under the weights that would be saved and not their FP8
+    /// The objective's measures of `data`, under the weights that would be saved and not their FP8
     /// copies. Sharded weights are gathered into a file in `scratch` for it.
-    pub fn evaluate(&self, source: &Model, data: &Dataset, scratch: &Path) -> Result<f64> {
-        let all = || data.batches(self.settings.batch_size);
-        let own = all().skip(self.ranks.rank()).step_by(self.ranks.count());
-        let score = match &self.adapters {
+    pub fn evaluate(&self, source: &Model, data: &Dataset, scratch: &Path) -> Result<Measures> {
+        let mut batches = self.own_batches(data);
+        let streamed = |weights| Weights::Streamed(weights, &self.device);
+        let weights = match &self.adapters {
             // The base in memory is rounded, so this reads it from its files.
             Some(_) if BaseFormat::of(&self.settings, source) != BaseFormat::Original => {
-                Score::of(&self.model.weights(), &self.device, own)?
+                streamed(self.model.weights())
             }
-            _ if self.settings.shard && self.steps_done() == 0 => {
-                Score::of(&source.weights()?, &self.device, own)?
-            }
+            _ if self.settings.shard && self.steps_done() == 0 => streamed(source.weights()?),
             _ if self.settings.shard => {
-                self.score_gathered(&scratch.join("gathered.safetensors"), all())?
-            }
-            _ => {
-                let mut score = Score::default();
-                for batch in own {
-                    let batch = batch?;
-                    score.add(
-                        scalar(&nn::no_grad(|| nn::full_precision(|| self.loss(&batch)))?)?,
-                        &batch,
-                    );
+                let path = scratch.join("gathered.safetensors");
+                self.weights.export_gathered(&self.optimizer, &path, DType::F32)?;
+                // Only rank 0 has the file, so it scores all the batches.
+                batches = Vec::from_iter(
+                    data.chunks(self.settings.batch_size).filter(|_| self.ranks.leads()),
+                );
+                match self.ranks.leads() {
+                    true => streamed(DecoderWeights::new(
+                        self.model.config(),
+                        &Pretrained::open(&[path], &nn::VarMap::new())?,
+                    )?),
+                    false => Weights::InMemory(&self.model),
                 }
-                score
             }
+            _ => Weights::InMemory(&self.model),
         };
-        Ok(self.ranks.sum(score.sum)? / self.ranks.sum(score.tokens as f64)?)
+        self.measure(&HeldOut { weights, sampler: &self.model, data, batches })
     }
 
-    /// Only rank 0 has the file, so it scores all the batches.
-    fn score_gathered(
-        &self,
-        path: &Path,
-        batches: impl Iterator<Item = Result<Batch>>,
-    ) -> Result<Score> {
-        self.weights.export_gathered(&self.optimizer, path, DType::F32)?;
-        if !self.ranks.leads() {
-            return Ok(Score::default());
-        }
-        let whole = DecoderWeights::new(
-            self.model.config(),
-            &Pretrained::open(&[path], &nn::VarMap::new())?,
-        )?;
-        Score::of(&whole, &self.device, batches)
+    /// [`Self::evaluate`] of a model that has been saved.
+    pub fn evaluate_saved(&self, saved: &Model, data: &Dataset) -> Result<Measures> {
+        let load = |_| saved.load(self.settings.dtype()?, &self.device);
+        let sampler = self.settings.objective.samples().map(load).transpose()?;
+        self.measure(&HeldOut {
+            weights: Weights::Streamed(saved.weights()?, &self.device),
+            sampler: sampler.as_ref().unwrap_or(&self.model),
+            data,
+            batches: self.own_batches(data),
+        })
     }
-}
 
-fn scalar(loss: &Tensor) -> Result<f64> {
-    Ok(loss.to_dtype(DType::F32)?.to_scalar::<f32>()?.into())
+    fn own_batches(&self, data: &Dataset) -> Vec<Vec<usize>> {
+        self.ranks.share_of(data.chunks(self.settings.batch_size)).collect()
+    }
+
+    fn measure(&self, held_out: &HeldOut) -> Result<Measures> {
+        let mut tally = Tally::default();
+        self.objective.borrow_mut().evaluate(held_out, &mut tally)?;
+        tally.means(&self.ranks)
+    }
 }

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::inputs::Inputs;
+use super::metrics::{Metrics, WATCHED};
+use super::objective::{LOSS, Measures, Method, TIED_GROUPS};
 use super::output::Best;
 use crate::console::{note, quoted, say};
 use crate::folder::BEST;
@@ -35,12 +37,34 @@ pub fn require_sound(
         "the held-out loss is {after}, so no model is saved: {CAUSES}{kept}"
     );
     ensure!(
-        after <= RUINED * before.max(uniform),
+        inputs.run.method == Method::Grpo || after <= RUINED * before.max(uniform),
         "the held-out loss rose from {before:.4} to {after:.4}, where a uniform guess has {uniform:.4}, \
          so no model is saved: lower --lr from {}{kept}",
         inputs.run.settings.lr()
     );
     Ok(())
+}
+
+/// Prints the measures of the held-out data `before` training, or else those `after` it.
+pub fn show_measures(method: Method, before: &Measures, after: Option<&Measures>) {
+    for name in [LOSS].into_iter().chain(WATCHED).filter(|&name| before.contains_key(name)) {
+        let then = before[name];
+        let aside = if name == LOSS && method == Method::Grpo { " (minus the reward)" } else { "" };
+        match after.and_then(|after| after.get(name)) {
+            Some(now) => say!("held-out {name} after: {now:.4} (before: {then:.4}){aside}"),
+            None => say!("held-out {name} before: {then:.4}{aside}"),
+        }
+    }
+}
+
+/// Says so if no step of GRPO has had anything to learn.
+pub fn warn_of_ties(steps: &[Metrics]) {
+    if !steps.is_empty() && steps.iter().all(|step| step.measures.get(TIED_GROUPS) == Some(&1.0)) {
+        note!(
+            "warning: in every group, all the samples had the same reward, so the model has learned nothing. Check \
+             the reward, give part of it for a near miss, or first teach the task with supervised tuning"
+        );
+    }
 }
 
 /// Says how to use the weights with the lowest held-out loss: those of `best`, if the last ones are not.
