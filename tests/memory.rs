@@ -333,3 +333,33 @@ fn a_layer_that_is_applied_many_times_needs_no_more_than_in_f32() -> Result<()> 
     assert!(fp8 <= f32, "{fp8} bytes against {f32}");
     Ok(())
 }
+
+#[test]
+fn log_probs_and_the_divergence_never_hold_all_the_logits() -> Result<()> {
+    const CLASSES: usize = 1 << 16;
+    const ROWS: usize = 1024;
+    let _turn = alone();
+    for is_adapted in [false, true] {
+        let varmap = VarMap::new();
+        let head = nn::linear_no_bias(
+            8,
+            CLASSES,
+            nn::seeded_var_builder(&varmap, 0, DType::F32, CPU).pp("head"),
+        )?;
+        let lora = msamp::models::Lora::new(2, 4.0);
+        let _adapters =
+            is_adapted.then(|| msamp::Adapters::attach(&varmap, lora, |_| true)).transpose()?;
+        let (states, targets) =
+            (Var::ones((ROWS, 8), DType::F32, CPU)?, Tensor::zeros(ROWS, DType::U32, CPU)?);
+        let own = (&head, states.as_tensor());
+        let (_, _, of_log_probs) = measure(|| {
+            Ok(nn::loss::linear_log_probs(&head, &states, &targets, None)?.sum_all()?.backward()?)
+        })?;
+        let (_, _, of_divergence) = measure(|| {
+            Ok(nn::loss::linear_kl_divergence(own, own, None, Default::default())?.backward()?)
+        })?;
+        let shares = [of_log_probs, of_divergence].map(|peak| peak / (4 * ROWS * CLASSES) as f64);
+        assert!(shares.iter().all(|&share| share < 0.8), "{shares:?}");
+    }
+    Ok(())
+}

@@ -38,7 +38,7 @@ pub const METRICS: &str = "metrics.jsonl";
 pub const EVENTS: &str = "events.out.tfevents.msamp";
 pub const CHECKPOINT: &str = "checkpoint.safetensors";
 /// DPO and KTO keep the starting model's log-probabilities beside a checkpoint.
-pub const REFERENCE: &str = "reference.safetensors";
+pub const REFERENCE: &str = "reference-log-probs.safetensors";
 pub const PLOT: &str = "loss.svg";
 /// What a run has beside its model.
 pub const RUN_FILES: [&str; 6] = [RUN, METRICS, EVENTS, CHECKPOINT, REFERENCE, PLOT];

@@ -16,13 +16,17 @@ pub(super) fn row_max<S: Simd>(s: S, row: &[f32]) -> f32 {
 /// Replaces `x` by `e^(x - shift)`, and returns the sum.
 #[inline(always)]
 pub(super) fn exponentiate<S: Simd>(s: S, row: &mut [f32], shift: f32) -> f32 {
-    let mut sum = s.splat(0.0);
-    each_vector!(row.len(), |at| {
-        let power = s.exp(s.floats(at.read_or(row, f32::NEG_INFINITY)) - s.splat(shift));
-        s.store(row, at, power);
-        sum = sum + power;
-    });
-    s.sum(sum)
+    let sum = long_sum(
+        s,
+        row.len(),
+        #[inline(always)]
+        |at| {
+            let power = s.exp(s.floats(at.read_or(row, f32::NEG_INFINITY)) - s.splat(shift));
+            s.store(row, at, power);
+            power
+        },
+    );
+    sum as f32
 }
 
 /// The values that [`long_sum`] adds in f32.

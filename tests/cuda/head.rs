@@ -137,3 +137,39 @@ fn a_bad_target_or_id_is_never_silent_and_no_target_gives_zero() -> Result<()> {
     assert!(values(&rows.get(2)?).iter().all(|value| value.is_nan()));
     Ok(())
 }
+
+#[test]
+fn log_probs_and_the_divergence_of_a_converted_decoder_agree_with_the_cpu() -> Result<()> {
+    let run = |device: &Device| {
+        let (varmap, models) =
+            (VarMap::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/models"));
+        let model = msamp::models::Decoder::load(
+            format!("{models}/mistral"),
+            Some(&varmap),
+            DType::F32,
+            device,
+        )?;
+        let teacher =
+            msamp::models::Decoder::load(format!("{models}/llama"), None, DType::F32, device)?;
+        let optimizer: AnyAdam =
+            initialize_with(&varmap, None, Config::new(OptLevel::O2))?.1.into();
+        let ids = Tensor::new(&[[5u32, 6, 7, 8, 9]], CPU)?;
+        let targets = Tensor::new(&[[-100i64, 7, -100, 9, 1]], CPU)?;
+        let log_probs = model.packed_token_log_probs(&ids, &targets, &[3, 2])?;
+        let divergence = model.kl_divergence(&teacher, &ids, &targets)?;
+        let (sums, advantages) =
+            (nn::loss::sequence_sums(&log_probs, &[3, 2])?, Tensor::new(&[1f32], CPU)?);
+        let reference = Tensor::new(&[-6f32, -9.], CPU)?;
+        let losses = [
+            nn::loss::kto(&sums, &reference, &[true, false], 0.0, Default::default())?,
+            nn::loss::grpo(&log_probs, &advantages, &targets.ne(-100i64)?, Default::default())?,
+        ];
+        let grads = ((&losses[0] + &losses[1])? + &divergence)?.backward()?;
+        let gradient = optimizer.gradient("model.layers.0.mlp.up_proj.weight", &grads)?.unwrap();
+        anyhow::Ok([log_probs, divergence, losses[0].clone(), gradient])
+    };
+    let (found, expected) = (run(&gpu())?, run(CPU)?);
+    assert_all_close(&found[..3], &expected[..3], 1e-3);
+    assert_close(&found[3], &expected[3], 0.25);
+    Ok(())
+}

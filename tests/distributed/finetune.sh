@@ -57,4 +57,31 @@ for lamp in 1 2 3 4 5 6; do echo "{\"text\": \"Lamp $lamp was lit.\"}"; done > "
 alone=$(run 1 few --data "$work/few.jsonl" --grad-accum 2)
 within_half_a_percent "two ranks, by default" "$alone" "$(run 2 few-shared --data "$work/few.jsonl" --shard)"
 diff <(grep -o '"lr[^,]*\|"tokens[^,}]*' "$work/few/metrics.jsonl") <(grep -o '"lr[^,]*\|"tokens[^,}]*' "$work/few-shared/metrics.jsonl")
+
+# Under --f32, two ranks take the steps of one process with each objective. The reward is the length of a sample's line.
+for lamp in 1 2 3 4 5 6; do
+    echo "{\"prompt\": \"Lamp $lamp?\", \"chosen\": \"lit $lamp\", \"rejected\": \"out\"}"
+done > "$work/pairs.jsonl"
+echo 'while read -r line; do echo ${#line}; done' > "$work/length.sh"
+echo 'while read -r line && [ $((seen += 1)) -lt 30 ]; do echo ${#line}; done' > "$work/dying.sh"
+fixed=(--data "$work/pairs.jsonl" --lr 1e-3 --steps 4 --overwrite)
+figures() { jq '.loss, .grad_norm, .tokens, .held_out_loss // 0' "$work/$1/metrics.jsonl"; }
+same_steps() {
+    run 1 alone --f32 --grad-accum 2 "$@" > /dev/null
+    run 2 shared --f32 "$@" > /dev/null
+    paste <(figures alone) <(figures shared) | awk '($1 - $2) ^ 2 > 1e-8 { differs = 1 } END { exit differs || NR != 16 }'
+}
+teacher=(--teacher tests/data/models/mistral)
+grpo=(--max-tokens 4 --group-size 4)
+same_steps
+same_steps --kto --lora-rank 2 --merge
+same_steps "${teacher[@]}" --on-policy --max-tokens 4
+same_steps "${grpo[@]}" --reward "sh $work/length.sh"
+run 2 taught "${teacher[@]}" --column completion=chosen --shard > /dev/null
+if run 2 coarse --shard 2> /dev/null; then exit 1; fi
+grep -q 'cannot go with DPO' "$work/log"
+if run 2 failed --f32 "${grpo[@]}" --reward "sh $work/dying.sh" 2> /dev/null; then exit 1; fi
+fixed=()
+run 2 failed --resume --reward "sh $work/length.sh" > /dev/null
+cmp "$work/failed/model.safetensors" "$work/shared/model.safetensors"
 echo "finetune passed under mpirun"

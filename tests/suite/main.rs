@@ -20,6 +20,7 @@ mod layer;
 mod layering;
 mod loops;
 mod low_level;
+mod objectives;
 mod optimizers;
 mod ordinary;
 mod precision;

@@ -6,6 +6,7 @@ use msamp::nn::{self, VarMap};
 use serde_json::json;
 
 use crate::mock_hub::{COMMIT, Hub, file};
+use crate::objectives::{all_objectives, with_data};
 use crate::support::{Place, assert_has, chats, figure};
 
 const DATA: &str = "--data a.jsonl --eval-data a.jsonl --sample-tokens 2 --overwrite --output out";
@@ -209,4 +210,21 @@ fn a_file_on_the_hub_is_named_by_its_path_or_its_tag_or_is_the_only_one() {
     place.run(&format!("finetune --model own/many:Q4_0 {DATA} --lora-rank 2 --steps 1"));
     place.variables.push(("HF_HUB_OFFLINE", "1".into()));
     assert!(names.into_iter().chain(["out"]).all(|name| loss(&place, name) > 0.0));
+}
+
+#[test]
+fn every_objective_trains_on_a_four_bit_base_and_a_file_can_teach() {
+    let place = with_data(place());
+    place.run("export model --format gguf --gguf-type q8_0 --output teacher.gguf");
+    let common = "--lora-rank 2 --steps 3 --lr 0.01 --overwrite --output out";
+    for flags in all_objectives() {
+        for model in ["base.gguf", "model --base-format q4_0"] {
+            let flags = flags.replace("teacher teacher", "teacher teacher.gguf");
+            let printed = place.run(&format!("finetune --model {model} {flags} {common}"));
+            assert!(figure(&printed, "held-out loss after:").is_finite());
+            assert!(place.metric("out/metrics.jsonl", "grad_norm")[2] > 0.0, "{flags}");
+            let first = place.metric("out/metrics.jsonl", "loss")[0];
+            assert!(!flags.contains("pairs") || (first - 2f64.ln()).abs() < 1e-5, "{first}");
+        }
+    }
 }

@@ -138,7 +138,7 @@ fn a_bad_record_is_refused_with_its_line_or_else_skipped_and_counted() {
         ("7", "a record must be a JSON object"),
         (r#"{"body":"a"}"#, "this one has [\"body\"]: map them with --column"),
         (r#"{"text":3}"#, "`text` must be a string"),
-        (r#"{"prompt":"a","chosen":"b"}"#, "`completion` is missing"),
+        (r#"{"prompt":"a","chosen":"b"}"#, "`rejected` is missing"),
         (r#"{"messages":[{"role":"user","content":"a"}]}"#, "no assistant message"),
         (r#"{"messages":[{"role":"narrator","content":"a"}]}"#, "message 1: it needs a `role`"),
         (r#"{"messages":[{"role":"assistant","content":"a","weight":0.5}]}"#, "must be 0 or 1"),
@@ -197,7 +197,7 @@ fn a_flag_that_finds_nothing_to_act_on_is_refused() {
     place.refuses_record(json!({ "text": "a" }), "--chat-template plain", "the data have none");
     let with_system = json!({ "prompt": "a", "completion": "b", "system": "c" });
     place.refuses_record(with_system, "--chat-template none", "no place for `system`");
-    place.refuses_record(json!({ "text": "a" }), "--column answer=a", "NAME must be one of");
+    place.refuses_record(json!({ "text": "a" }), "--column reply=a", "NAME must be one of");
 }
 
 #[test]

@@ -85,3 +85,22 @@ fn a_state_that_is_not_finite_spoils_both_gradients() {
         }
     }
 }
+
+#[test]
+fn the_gradients_of_log_probs_follow_weights_of_either_sign_sampled_or_not() {
+    let (weight, isa, rows) = (normal(1, CLASSES * WIDTH), fastest(), 12);
+    let weight = Matrix::new(Elements::F32(&weight), CLASSES, WIDTH);
+    let (targets, dy) = (Vec::from_iter((0..rows).map(Some)), normal(3, rows));
+    for size in [1.5, 0.05] {
+        let x = Vec::from_iter(normal(2, rows * WIDTH).into_iter().map(|x| x * size));
+        let [found, exact] = [Gemm::int8(isa), Gemm::exact(isa)].map(|gemm| {
+            let outcome =
+                Head { isa, gemm, weight, bias: None }.log_prob_gradients(&x, &targets, &dy, BOTH);
+            let Some(WeightGradient::Dense(of_weight)) = outcome.weight else { unreachable!() };
+            [outcome.input.unwrap(), of_weight]
+        });
+        for (found, exact) in found.iter().zip(exact) {
+            assert!(relative_error(found, &widened(&exact)) < 0.025, "at {size}");
+        }
+    }
+}

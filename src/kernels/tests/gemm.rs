@@ -232,3 +232,31 @@ fn an_outlier_whose_partner_is_zero_erases_no_row_or_column() {
         }
     }
 }
+
+#[test]
+fn a_precise_product_keeps_four_digits_of_floats_and_its_rows_apart() {
+    for (m, n, k) in [(33, 17, 1), (40, 5, 255), (35, 50, 513)] {
+        let (mut a, mut b) = (normal(1, m * k), normal(2, n * k));
+        if k > 1 {
+            // An outlier that is multiplied by zero.
+            a[0] = 1e7;
+            b.iter_mut().step_by(k).for_each(|x| *x = 0.0);
+        }
+        let dot = |cell: usize| {
+            let pairs = a[cell / n * k..][..k].iter().zip(&b[cell % n * k..]);
+            pairs.map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+        };
+        let expected: Vec<f64> = (0..m * n).map(dot).collect();
+        for gemm in Isa::available().into_iter().map(Gemm::precise) {
+            let of = |a: &[f32]| {
+                let [a, b] =
+                    [a, &b].map(|values| Matrix::new(Elements::F32(values), values.len() / k, k));
+                gemm::multiply(gemm, a, b, None)
+            };
+            let found = of(&a);
+            assert!(relative_error(&found, &expected) < 3e-4, "{gemm:?}, depth {k}");
+            assert!(gemm.is_exact() || of(&a[3 * k..5 * k]) == found[3 * n..5 * n], "{gemm:?}");
+            assert!(of(&vec![f32::NAN; k]).iter().all(|x| x.is_nan()), "{gemm:?}");
+        }
+    }
+}

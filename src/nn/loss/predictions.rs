@@ -8,7 +8,7 @@ use super::cross_entropy::picked;
 use super::head::HeadUse;
 use super::{Divergence, require_positive};
 use crate::autograd::graph;
-use crate::backend::{HOST, Targets, most_rows};
+use crate::backend::{HOST, Targets, device, most_rows};
 use crate::error::Error;
 use crate::nn::attention::require_total;
 use crate::nn::precision::widened;
@@ -154,9 +154,11 @@ fn in_chunks<Reduce: Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static>(
     reduction: impl Fn(Range<usize>) -> Result<Reduce>,
 ) -> Result<Tensor> {
     /// About as many matrices of a chunk's size exist at once.
-    const MATRICES: usize = 4;
+    const MATRICES: usize = 16;
     let x = counted_rows(head, targets)?;
-    let (count, height) = (x.dim(0)?, most_rows(MATRICES * head.classes));
+    // Fewer would not repay reading the weight, and a GPU needs more to be busy.
+    let fewest = if device::is_queued(x.device()) { 256 } else { 32 };
+    let (count, height) = (x.dim(0)?, most_rows(MATRICES * head.classes).max(fewest));
     let mut values = Vec::new();
     for first in (0..count).step_by(height) {
         let rows = first..count.min(first + height);

@@ -178,3 +178,25 @@ fn such_constants_are_exported_from_memory() -> Result<()> {
     assert!(fs::read(out.path().join("model.safetensors"))? == expected);
     Ok(())
 }
+
+#[test]
+fn a_repeated_prompt_gives_each_of_its_answers_as_alone() -> Result<()> {
+    let (model, prompts) = (constant("mistral")?, prompts(7));
+    let rows = [6, 6, 6, 6, 6, 2, 6, 0, 0];
+    let generation = |row: usize| {
+        Generation::new((row + 1) % 4 * 3).temperature(1.0).seed(row as u64).stop_tokens(0..40)
+    };
+    let generations: Vec<_> = (0..rows.len()).map(generation).collect();
+    let all = || rows.iter().map(|&row| &prompts[row][..]).zip(&generations);
+    let alone =
+        all().map(|(prompt, own)| model.generate(prompt, own)).collect::<Result<Vec<_>, _>>()?;
+    for count in [1, 2, 16] {
+        let mut answers = vec![Vec::new(); rows.len()];
+        for event in model.stream_batch(all())?.with_rows(count)? {
+            let (index, token) = event?;
+            answers[index].extend(token);
+        }
+        assert_eq!(answers, alone, "{count} rows");
+    }
+    Ok(())
+}

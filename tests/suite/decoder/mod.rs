@@ -7,6 +7,7 @@ mod files;
 mod gguf;
 mod lean;
 mod peft;
+mod predictions;
 mod quantize_for;
 mod sampling;
 
