@@ -25,7 +25,7 @@ pub(crate) const FEW_ROWS: usize = 32;
 pub(crate) const FEW_COLUMNS: usize = 16;
 
 /// The rows of the weight that stay in the cache while all inputs pass, and the next are fetched.
-const BLOCK: usize = 24;
+pub(super) const BLOCK: usize = 24;
 
 /// Each task starts its runs through the memory anew, so a thread gets several only if they have this many products.
 const TASK_PRODUCTS: usize = 512 << 10;
@@ -157,6 +157,12 @@ pub(super) fn add_products(
             );
         }));
     }
+    #[cfg(target_arch = "x86_64")]
+    if let Isa::Avx512(s) = isa
+        && super::paired_rows::serves(rows, weight)
+    {
+        return super::paired_rows::add_products(s, x, weight, space, out);
+    }
     for first in (0..weight.rows).step_by(BLOCK) {
         let block = weight.rows(first..first + BLOCK).decoded(isa, space);
         vectorised!(isa, |s| with_widener!(s, block.elements, |values, widen| {
@@ -180,7 +186,7 @@ pub(super) fn add_products(
 
 /// Adds to each of `out` the sum of its `lanes`, times its scale if there are any.
 #[inline(always)]
-fn add_totals<S: Simd>(s: S, lanes: &[S::F; BLOCK], scales: &[f32], out: &mut [f32]) {
+pub(super) fn add_totals<S: Simd>(s: S, lanes: &[S::F; BLOCK], scales: &[f32], out: &mut [f32]) {
     each_vector!(out.len(), |at| {
         let totals = s.sums(lanes.as_chunks().0[at.start / LANES]);
         let scaled = if scales.is_empty() { totals } else { totals * s.load(scales, at) };

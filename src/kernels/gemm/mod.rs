@@ -10,6 +10,8 @@ mod matrix;
 mod mend;
 mod micro;
 mod packed;
+#[cfg(target_arch = "x86_64")]
+mod paired_rows;
 mod panels;
 mod steps;
 mod sums;

@@ -25,7 +25,7 @@ fn values_of(elements: Elements) -> Vec<f32> {
 
 #[test]
 fn a_few_rows_are_exact_and_each_has_the_bits_that_it_has_alone() {
-    for (outputs, depth) in [(1, 1), (5, 7), (25, 8), (47, 67), (700, 130)] {
+    for (outputs, depth) in [(1, 1), (5, 7), (25, 8), (47, 67), (700, 130), (53, 72)] {
         let (x, bias) = (normal(1, FEW_ROWS * depth), normal(3, outputs));
         let brains: Vec<_> = normal(2, outputs * depth).into_iter().map(bf16::from_f32).collect();
         let (floats, scales) = (values_of(Elements::BF16(&brains)), vec![1.0; outputs]);
@@ -43,7 +43,7 @@ fn a_few_rows_are_exact_and_each_has_the_bits_that_it_has_alone() {
             let alone: Vec<_> =
                 x.chunks(depth).flat_map(|row| run(row, Elements::F32(&floats))).collect();
             assert!(relative_error(&alone, &expected) < 1e-6);
-            for rows in [2, 3, 4, 5, 16, FEW_ROWS] {
+            for rows in [2, 3, 4, 5, 9, 16, FEW_ROWS] {
                 let together =
                     on_threads(rows % 4 + 1, || run(&x[..rows * depth], Elements::BF16(&brains)));
                 assert!(together == alone[..rows * outputs], "{rows} rows on {isa:?}");
