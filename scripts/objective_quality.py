@@ -25,9 +25,15 @@ JOBS = {
     "dpo": ("--chat-template none --steps 40", "loss"),
     "kto": ("--chat-template none --steps 40 --batch-size 8 --kto", "loss"),
     "distillation": (f"--steps 30 --teacher {TEACHER}", "kl"),
-    "grpo": ("--steps 30 --reward exact-match --max-tokens 8", "reward"),
+    "grpo": ("--steps 30 --reward reward.py --max-tokens 14", "reward"),
 }
 HELD_OUT = 96
+# A sample is right if its last number is the answer.
+REWARD = rf"""#!{sys.executable}
+import json, re, sys
+for sample in map(json.loads, sys.stdin):
+    print(int(re.findall(r"\d+", sample["completion"])[-1:] == [sample["answer"]]))
+"""
 Measures = dict[str, list[float]]
 
 
@@ -53,7 +59,7 @@ def preferences(texts: list[tuple[list[str], list[str]]]) -> list[dict[str, Any]
 
 
 def questions() -> list[dict[str, Any]]:
-    sums = [{"prompt": f"{a} + {b} = ? Answer with the number alone.", "answer": str(a + b)} for a in range(25) for b in range(25)]
+    sums = [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a in range(25) for b in range(25)]
     return random.Random(0).sample(sums, len(sums))
 
 
@@ -63,6 +69,8 @@ def write_data(work: Path, method: str, text: str) -> list[str]:
         (work / "test.txt").write_text(text[-8000:])
         return ["--data", "train.txt", "--eval-data", "test.txt"]
     records = questions() if method == "grpo" else preferences(passages(text, 12, 12))
+    (work / "reward.py").write_text(REWARD)
+    (work / "reward.py").chmod(0o755)
     if method == "kto":
         sides = [("chosen", "rejected")[at % 2] for at in range(len(records))]
         records = [{"prompt": own["prompt"], "completion": own[side], "label": side == "chosen"} for own, side in zip(records, sides)]

@@ -42,7 +42,9 @@ CASES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "GRPO": ("grpo", "", {}),
     "GRPO, with a penalty at temperature 0.7": ("grpo", "--kl-penalty 0.5 --temperature 0.7", {"beta": 0.5, "temperature": 0.7}),
 }
-STEPS_TIMED = 8
+STEPS_TIMED = 5
+# By default glibc gives large buffers back, and each step faults them in again. msamp tells it not to.
+KEEPING_MEMORY = ["MALLOC_MMAP_MAX_=0", "MALLOC_TRIM_THRESHOLD_=100000000000"]
 
 
 def reward(text: str) -> float:
@@ -135,8 +137,10 @@ def record(program: Path) -> None:
 
 
 def timed_records(method: str, text: str) -> Records:
-    """Of even lengths, so that TRL pads little."""
-    return records_for(method, preferences(passages(text, 24 if method == "grpo" else 40, 40)[:4 * STEPS_TIMED]))
+    """Of even lengths, so that TRL pads little. A pair's answers have nothing in common, which would save us work."""
+    texts = [["".join(words) for words in own] for own in passages(text, 24 if method == "grpo" else 40, 40)]
+    pairs = [{"prompt": prompt, "chosen": answer, "rejected": other[1]} for (prompt, answer), other in pairwise(texts)]
+    return records_for(method, pairs[:4 * STEPS_TIMED])
 
 
 def peer(method: str, precision: str, text: str) -> None:
@@ -164,19 +168,20 @@ def measure(command: list[str], work: Path) -> tuple[float, float]:
     return median(end - start for start, end in pairwise(ends[1:-1])), usage.ru_maxrss / 1024
 
 
-def speed(program: Path, source: Path, methods: list[str], rounds: int) -> None:
+def speed(program: Path, source: Path, methods: list[str], precisions: list[str], rounds: int) -> None:
     print("| A step of | Seconds | Speed, TRL = 1 | Peak MiB | Memory, TRL = 1 |\n| --- | --- | --- | --- | --- |")
     for method in methods:
         with tempfile.TemporaryDirectory() as folder:
             work = Path(folder)
             ours = command_for(program, work, method, timed_records(method, source.read_text()), (STUDENT, TEACHER), (8, 64))
-            jobs = {f"TRL {own}": [sys.executable, __file__, "peer", own, str(source), "--only", method] for own in ("f32", "bf16")}
+            jobs = {f"TRL {own}": [sys.executable, __file__, "peer", own, str(source), "--only", method] for own in precisions}
+            jobs |= {f"{name}, keeping freed memory": ["env", *KEEPING_MEMORY, *command] for name, command in jobs.items()}
             jobs["msamp"] = [*ours, "--steps", str(STEPS_TIMED)]
             results = [{name: measure(command, work) for name, command in jobs.items()} for _ in range(rounds)]
         found = {name: [median(result[name][at] for result in results) for at in range(2)] for name in jobs}
-        fastest = min(own for name, own in found.items() if name != "msamp")
+        fastest, leanest = (min(own[at] for name, own in found.items() if name != "msamp") for at in range(2))
         for name, (seconds, mib) in found.items():
-            print(f"| {method}, {name} | {seconds:.2f} | {fastest[0] / seconds:.2f} | {mib:.0f} | {mib / fastest[1]:.2f} |", flush=True)
+            print(f"| {method}, {name} | {seconds:.2f} | {fastest / seconds:.2f} | {mib:.0f} | {mib / leanest:.2f} |", flush=True)
 
 
 def main() -> None:
@@ -185,6 +190,7 @@ def main() -> None:
     parser.add_argument("program", help="a built msamp, or for `peer`, which `speed` starts, TRL's precision")
     parser.add_argument("text", nargs="?", type=Path)
     parser.add_argument("--only", nargs="+", default=["dpo", "distillation", "grpo"], help="the methods to time")
+    parser.add_argument("--precisions", nargs="+", default=["f32", "bf16"], help="those of TRL to time")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     program = Path(arguments.program).resolve()
@@ -195,7 +201,7 @@ def main() -> None:
     elif arguments.job == "check":
         check(program, arguments.text.read_text())
     elif arguments.job == "speed":
-        speed(program, arguments.text.resolve(), arguments.only, arguments.rounds)
+        speed(program, arguments.text.resolve(), arguments.only, arguments.precisions, arguments.rounds)
     else:
         peer(arguments.only[0], arguments.program, arguments.text.read_text())
 

@@ -8,6 +8,7 @@ use super::layout::{FINAL_NORM, HEAD, TABLE};
 use super::rope::Rotary;
 use super::tokens::Tokens;
 use super::{DecoderConfig, IGNORE_INDEX};
+use crate::autograd::modes;
 use crate::nn::{self, Norm, Positions, VarBuilder};
 use crate::{Error, Result};
 
@@ -160,11 +161,18 @@ impl Decoder {
 
     /// The final states, in the shape of the ids, from the last block's output.
     pub(super) fn normed(&self, hidden: &Tensor, tokens: &Tokens) -> Result<Tensor> {
-        let [batch, length] = tokens.given_dims;
-        Ok(self.norm.forward(hidden)?.reshape((batch, length, self.config.hidden_size()))?)
+        let ([batch, length], states) = (tokens.given_dims, self.norm.forward(hidden)?);
+        let states =
+            tokens.overlap.as_ref().map_or(Ok(states.clone()), |own| own.spread(&states))?;
+        Ok(states.reshape((batch, length, self.config.hidden_size()))?)
     }
 
     pub(super) fn states_of(&self, tokens: &Tokens) -> Result<Tensor> {
+        // Only in a precise forward does a token's state not depend on the rest of the batch.
+        let is_precise = modes::current().precise_forward;
+        let distinct =
+            is_precise.then(|| tokens.without_repeats(&self.device)).transpose()?.flatten();
+        let tokens = distinct.as_ref().unwrap_or(tokens);
         let mut x = self.embedded(tokens)?;
         for block in &self.blocks {
             let (block, positions) = (block.clone(), self.positions(block, tokens)?);
@@ -184,10 +192,11 @@ impl Decoder {
 
     /// Where `block` places `tokens`.
     pub(super) fn positions(&self, block: &Block, tokens: &Tokens) -> Result<Positions> {
-        let positions = match block.rope {
+        let mut positions = match block.rope {
             Some(rope) => self.rotaries[rope].positions(tokens.longest())?,
             None => Positions::new(),
         };
+        positions.overlap = tokens.overlap.clone();
         Ok(match &tokens.lengths {
             Some(lengths) => positions.lengths(lengths),
             None => positions,

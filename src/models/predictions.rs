@@ -12,7 +12,8 @@ impl Decoder {
     ///
     /// `targets` are as for [`Self::loss`]. The logits never exist whole. The forward is
     /// [precise](nn::precise_forward), so after `initialize` a value is still within about 0.001 of f32's, and no
-    /// other sequence moves it.
+    /// other sequence moves it. What a sequence shares with the start of the one before it is computed once, so put the
+    /// answers to one prompt side by side.
     ///
     /// # Errors
     /// Those of [`Self::loss`], and [`Error::ShardedInFullPrecision`].

@@ -4,6 +4,7 @@ use candle_core::{DType, Device, Tensor};
 
 use crate::backend::HOST;
 use crate::backend::tensors::{require_integers, uploaded};
+use crate::nn::Overlap;
 use crate::nn::attention::require_total;
 use crate::{Error, Result};
 
@@ -19,6 +20,8 @@ pub(super) struct Tokens {
     pub given_dims: [usize; 2],
     /// Of the sequences, where they are not the rows.
     pub lengths: Option<Vec<usize>>,
+    /// If there is any, the ids are one row of the sequences' distinct tokens.
+    pub overlap: Option<Overlap>,
 }
 
 impl Tokens {
@@ -39,6 +42,7 @@ impl Tokens {
             length,
             given_dims: [batch, length],
             lengths: None,
+            overlap: None,
         })
     }
 
@@ -53,13 +57,35 @@ impl Tokens {
         Ok(())
     }
 
+    fn sequence_lengths(&self) -> Vec<usize> {
+        self.lengths.clone().unwrap_or_else(|| vec![self.length; self.batch])
+    }
+
+    /// These sequences without the tokens that each shares with the start of the one before, if that saves work.
+    pub fn without_repeats(&self, device: &Device) -> Result<Option<Self>> {
+        let lengths = self.sequence_lengths();
+        Ok(Overlap::find(&self.ids, &lengths, device)?.map(|(overlap, ids)| Self {
+            given_dims: self.given_dims,
+            lengths: Some(lengths),
+            overlap: Some(overlap),
+            ..Self::in_a_row(ids)
+        }))
+    }
+
     pub fn longest(&self) -> usize {
         self.lengths.iter().flatten().copied().max().unwrap_or(self.length)
     }
 
     /// One row of ids that have been checked.
     pub fn in_a_row(ids: Vec<u32>) -> Self {
-        Self { batch: 1, length: ids.len(), given_dims: [1, ids.len()], ids, lengths: None }
+        Self {
+            batch: 1,
+            length: ids.len(),
+            given_dims: [1, ids.len()],
+            ids,
+            lengths: None,
+            overlap: None,
+        }
     }
 
     pub fn rows(&self) -> impl Iterator<Item = &[u32]> {
@@ -91,9 +117,8 @@ impl Tokens {
     /// Whether every target is its own position's id. A run of one token is not evidence, because
     /// its next tokens look the same, and neither is a single target.
     pub fn are_copied_by(&self, targets: &[Option<u32>]) -> bool {
-        let lengths = self.lengths.clone().unwrap_or_else(|| vec![self.length; self.batch]);
         let (mut differs_from_next, mut start) = (false, 0);
-        for length in lengths {
+        for length in self.sequence_lengths() {
             let ids = &self.ids[start..start + length];
             for (position, &target) in targets[start..start + length].iter().enumerate() {
                 let Some(target) = target else { continue };

@@ -153,7 +153,7 @@ fn log_probs_and_the_divergence_of_a_converted_decoder_agree_with_the_cpu() -> R
             msamp::models::Decoder::load(format!("{models}/llama"), None, DType::F32, device)?;
         let optimizer: AnyAdam =
             initialize_with(&varmap, None, Config::new(OptLevel::O2))?.1.into();
-        let ids = Tensor::new(&[[5u32, 6, 7, 8, 9]], CPU)?;
+        let ids = Tensor::new(&[[5u32, 6, 7, 5, 9]], CPU)?;
         let targets = Tensor::new(&[[-100i64, 7, -100, 9, 1]], CPU)?;
         let log_probs = model.packed_token_log_probs(&ids, &targets, &[3, 2])?;
         let divergence = model.kl_divergence(&teacher, &ids, &targets)?;

@@ -303,7 +303,16 @@ impl Fields<'_> {
         }
         let mut chat = Conversation::default();
         self.push_turns(&mut chat, "prompt", has_turns)?;
+        let asked = chat.messages.len();
         self.push_turns(&mut chat, answer, has_turns)?;
+        // A `chosen` that is mapped to the completion often holds the whole chat.
+        if self.columns.format.reads_pairs()
+            && chat.messages[asked..].starts_with(&chat.messages[..asked])
+        {
+            chat.messages.drain(..asked);
+            chat.answers.retain(|&index| index >= 2 * asked);
+            chat.answers.iter_mut().for_each(|index| *index -= asked);
+        }
         self.chat_lesson(chat)
     }
 

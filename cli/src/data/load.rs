@@ -24,7 +24,7 @@ const GROUP_BYTES: usize = 1 << 20;
 const GROUP_RECORDS: usize = 4096;
 
 const ONLY_PAIRS: &str = "DPO needs `chosen` and `rejected` in all the data. To learn only the chosen answers, pass \
-                          --column completion=chosen";
+                          --column completion=chosen, or messages=chosen if that is a whole chat";
 
 pub struct Loaded {
     pub examples: Dataset,

@@ -10,6 +10,8 @@ use super::{Kind, UNSCORED};
 use crate::chat::{Conversation, text_of};
 
 const SIDES: [&str; 2] = ["chosen", "rejected"];
+/// Other names that data sets give a prompt.
+const USUAL_PROMPTS: [&str; 5] = ["question", "input", "query", "problem", "context"];
 const NO_PROMPT: &str = "name its key with --column prompt=KEY";
 
 fn is_answer(turn: &Value) -> bool {
@@ -17,10 +19,18 @@ fn is_answer(turn: &Value) -> bool {
 }
 
 impl Fields<'_> {
-    /// A `chosen` that is true or false is no answer.
+    /// A `chosen` that is true or false is no answer, and nor is a number beside another layout's answer.
     pub fn is_pair(&self) -> bool {
-        let is_answer = |name| self.filled(name).is_some_and(|own| own.kind() != ValueKind::Bool);
-        SIDES.iter().all(|name| self.has(name)) && SIDES.into_iter().any(is_answer)
+        let is_other = |layout: &Layout| {
+            *layout != Layout::Preference && self.filled(layout.keys().1).is_some()
+        };
+        let is_answer = |value: &Value| match value.kind() {
+            ValueKind::Bool => false,
+            ValueKind::Number => !self.columns.layouts.iter().any(is_other),
+            _ => true,
+        };
+        SIDES.iter().all(|name| self.has(name))
+            && SIDES.iter().any(|name| self.filled(name).is_some_and(is_answer))
     }
 
     pub fn require_both_or_neither(&self) -> Result<()> {
@@ -51,7 +61,11 @@ impl Fields<'_> {
         if let Lesson::Chat(chat) = &mut lesson
             && layout != Layout::Completion
         {
-            chat.answers.drain(..chat.answers.len() - 1);
+            let last = chat.messages.iter().rposition(is_answer);
+            chat.answers.retain(|&index| Some(index) == last);
+            if chat.answers.is_empty() {
+                return Ok(Lesson::Empty);
+            }
         }
         Ok(lesson)
     }
@@ -70,12 +84,25 @@ impl Fields<'_> {
                 [self.completion(SIDES[0])?, self.completion(SIDES[1])?]
             }
             None if !has_turns && !has_chat.contains(&true) => {
+                self.require_no_other_prompt()?;
                 return Ok(Lesson::TextPair([self.string(SIDES[0])?, self.string(SIDES[1])?]));
             }
             _ => self.pair_of_chats(has_turns)?,
         };
         let is_whole = !both.iter().any(|lesson| matches!(lesson, Lesson::Empty));
         Ok(if is_whole { Lesson::Pair(both.into()) } else { Lesson::Empty })
+    }
+
+    /// Two answers that happen to start with the same word must not pass for whole texts.
+    fn require_no_other_prompt(&self) -> Result<()> {
+        let is_likely = |key: &&String| USUAL_PROMPTS.contains(&key.trim().to_lowercase().as_str());
+        match self.keys().into_iter().find(is_likely) {
+            Some(key) if !self.columns.key("prompt").is_empty() => bail!(
+                "the record has no `prompt`, but it has `{key}`: pass --column prompt={key}. If `chosen` and \
+                 `rejected` start with their prompt, pass --column prompt="
+            ),
+            _ => Ok(()),
+        }
     }
 
     /// The messages under `name`, as a chat of their own.
@@ -93,19 +120,14 @@ impl Fields<'_> {
     fn pair_of_chats(&self, has_turns: bool) -> Result<[Lesson; 2]> {
         let mut sides = [self.side(SIDES[0], has_turns)?, self.side(SIDES[1], has_turns)?];
         let [chosen, rejected] = sides.each_ref().map(|side| &side.messages);
-        let (prompt, shared) = if [chosen, rejected]
-            .iter()
-            .all(|own| own.first().is_none_or(is_answer))
-        {
+        let most = chosen.len().min(rejected.len()).saturating_sub(1);
+        let shared =
+            chosen.iter().zip(rejected).take(most).take_while(|(own, other)| own == other).count();
+        let is_asked = chosen[..shared].iter().any(|turn| text_of(turn, "role") == "user");
+        let are_answers = [chosen, rejected].iter().all(|own| own.first().is_none_or(is_answer));
+        let (prompt, shared) = if are_answers && !is_asked {
             (self.prompt_apart()?, 0)
         } else {
-            let most = chosen.len().min(rejected.len()).saturating_sub(1);
-            let shared = chosen
-                .iter()
-                .zip(rejected)
-                .take(most)
-                .take_while(|(own, other)| own == other)
-                .count();
             ensure!(
                 shared > 0 && is_answer(&chosen[shared]) && is_answer(&rejected[shared]),
                 "`chosen` and `rejected` must first differ at an answer, and they part at message {}",
@@ -140,16 +162,15 @@ impl Fields<'_> {
     fn prompt_before(&self, shared: &[Value]) -> Result<Vec<Value>> {
         let Some(prompt) = self.filled("prompt") else { return Ok(Vec::new()) };
         if are_turns(prompt) {
-            let given = self.prompt_messages(Layout::Completion)?.messages;
-            return Ok(if given.iter().all(|turn| shared.contains(turn)) {
-                Vec::new()
-            } else {
-                given
-            });
+            let mut given = self.prompt_messages(Layout::Completion)?.messages;
+            given.retain(|turn| !shared.contains(turn));
+            return Ok(given);
         }
         let text = prompt.to_string();
         if shared.iter().any(|turn| text_of(turn, "content").contains(text.trim())) {
             self.take("prompt");
+        } else if is_answer(&shared[0]) {
+            return Ok(self.prompt_messages(Layout::Completion)?.messages);
         }
         Ok(Vec::new())
     }

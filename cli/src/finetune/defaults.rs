@@ -249,8 +249,8 @@ fn rate(
 fn rate_share(method: Method) -> f64 {
     match method {
         Method::Supervised | Method::Distillation => 1.0,
-        Method::Dpo | Method::Kto => 0.1,
-        Method::Grpo => 0.2,
+        Method::Dpo | Method::Kto => 0.2,
+        Method::Grpo => 0.1,
     }
 }
 

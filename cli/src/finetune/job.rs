@@ -93,6 +93,7 @@ impl Job {
             if run.method == Method::Distillation { " or its teacher" } else { "" }
         );
         verdict::show_measures(run.method, &before, None);
+        self.inputs.run.first_reward = before.get("reward").copied();
         let (best, last) = (Best { step: 0, held_out_loss }, (0, before.clone()));
         self.held_out = HeldOut { before, best, last, time: started.elapsed() };
         Ok(())
@@ -227,7 +228,7 @@ impl Job {
         let kept = Best::saved_in(home)?;
         let is_current = saved.as_ref().is_some_and(|saved| {
             saved.held_out_fingerprint == run.held_out_fingerprint
-                && saved.settings.objective.reward == run.settings.objective.reward
+                && saved.first_reward == run.first_reward
         });
         let Some(Best { step, .. }) = kept.filter(|_| !is_current) else { return Ok(kept) };
         let weights = save::reopened(run, &home.join(BEST))?;

@@ -12,9 +12,8 @@ use super::args::{Args, Settings, is_given};
 use super::base::{self, BaseFormat};
 use super::defaults::announce;
 use super::inputs::Inputs;
-use super::objective::{Method, PASS_TOKENS, is_the_base};
+use super::objective::{Method, PASS_TOKENS, is_the_base, sampled_rows};
 use super::ranks::Ranks;
-use crate::answering::USUAL_BATCH;
 use crate::console::{note, say};
 use crate::device::{Room, open_device};
 
@@ -194,13 +193,10 @@ impl<'a> Estimator<'a> {
 
     /// The keys and values of the samples that are drawn at a time.
     fn cache_bytes(&self, settings: &Settings) -> Result<f64> {
-        let (config, records) =
-            (&self.inputs.source.config, settings.batch_size * settings.grad_accum);
-        let rows =
-            USUAL_BATCH.min(records.saturating_mul(settings.objective.samples().unwrap_or(0)));
-        let of_token =
-            2 * config.num_hidden_layers() * config.num_key_value_heads() * config.head_dim();
-        Ok((rows * self.longest) as f64 * (of_token * settings.dtype()?.size_in_bytes()) as f64)
+        let (rows, bytes) = sampled_rows(self.inputs)?;
+        let records = settings.batch_size.saturating_mul(settings.grad_accum);
+        Ok((rows.min(records.saturating_mul(settings.objective.samples().unwrap_or(0))) * bytes)
+            as f64)
     }
 
     /// A teacher, with a chunk of its logits, or the reference of GRPO's penalty.

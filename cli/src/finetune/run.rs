@@ -55,6 +55,8 @@ pub struct Run {
     pub teacher_commit: Option<String>,
     /// Of its config, of its base's weights, and of those with any adapter's.
     pub teacher_fingerprints: Option<[u32; 3]>,
+    /// That of the starting model on the held-out data, by which a resumed run sees that its program has changed.
+    pub first_reward: Option<f64>,
 }
 
 /// The settings that the run chose, where that binds it less than a flag would.
@@ -100,6 +102,7 @@ impl Run {
             method: Method::default(),
             teacher_commit: None,
             teacher_fingerprints: None,
+            first_reward: None,
         }
     }
 

@@ -35,7 +35,7 @@ pub struct Trainer {
     device: Device,
 }
 
-fn load(
+pub fn load(
     source: &Model,
     settings: &Settings,
     varmap: &nn::VarMap,

@@ -83,7 +83,12 @@ fn a_pair_that_says_nothing_is_left_out_and_an_unclear_one_is_refused() {
 
     let other_question = json!([turn("user", "Tide?"), turn("assistant", "out")]);
     let refused = [
-        (json!({ "question": "a", "chosen": "lit", "rejected": "out" }), "", "--column prompt=KEY"),
+        (json!({ "asked": "a", "chosen": "lit", "rejected": "out" }), "", "--column prompt=KEY"),
+        (
+            json!({ "query": "a", "chosen": "7 lit", "rejected": "7 out" }),
+            "",
+            "--column prompt=query",
+        ),
         (json!({ "prompt": "a", "chosen": "lit" }), "", "`rejected` is missing"),
         (json!({ "chosen": chat("lit"), "rejected": other_question }), "", "part at message 1"),
         (
@@ -126,4 +131,29 @@ fn a_prompt_has_the_tokens_that_its_answer_would_follow() {
         let asked = place.example(record, &format!("{flags} --teacher model --on-policy"));
         assert_eq!(asked, learned.split_once('⟦').unwrap().0);
     }
+}
+
+#[test]
+fn a_prompt_that_a_chat_repeats_is_read_once() {
+    let place = Place::new();
+    let after =
+        |first: Value, answer| json!([first, turn("user", "Lamp?"), turn("assistant", answer)]);
+    let alone = |first: &Value, answer| {
+        let turns = after(first.clone(), answer);
+        place.example(json!({ "prompt": turns.as_array().unwrap()[..2], "completion": answer }), "")
+    };
+    let (system, greeting) = (turn("system", "Be brief."), turn("assistant", "Hello."));
+    let repeating = json!({ "prompt": [system, turn("user", "Lamp?")], "chosen": chat("lit"), "rejected": chat("out") });
+    let greeted = json!({ "chosen": after(greeting.clone(), "lit"), "rejected": after(greeting.clone(), "out") });
+    for (record, first) in [(repeating, system), (greeted, greeting)] {
+        assert_eq!(
+            place.example(record, ""),
+            ["lit", "out"].map(|answer| alone(&first, answer)).join("|")
+        );
+    }
+    let expected = place.example(pair("Lamp?", "lit"), "");
+    let whole = json!({ "prompt": "Lamp?", "chosen": chat("lit"), "rejected": chat("out") });
+    assert_eq!(place.example(whole, "--column completion=chosen"), expected);
+    let votes = json!({ "prompt": "Lamp?", "completion": "lit", "chosen": 3, "rejected": 0 });
+    assert_eq!(place.example(votes, ""), expected);
 }

@@ -92,3 +92,22 @@ fn a_program_that_fails_ends_the_run_with_a_checkpoint_that_resumes_exactly() {
     );
     assert!(!place.path("finetune-output/run.json").exists());
 }
+
+#[test]
+fn the_penalty_starts_at_zero_and_a_changed_program_scores_the_best_again() {
+    let place = with_data(Place::new());
+    place.run("finetune --model model --data labels.jsonl --lora-rank 2 --lr 0.05 --output tuned");
+    for flags in ["--adapter tuned --base-format fp8", "--lora-rank 2", ""] {
+        place.train(&format!("--data prompts.jsonl {LETTERS} --kl-penalty 0.1 --steps 6 --lr 0.01 --eval-every 3 --save-every 3 {flags}"));
+        let kl = place.metric("out/metrics.jsonl", "kl");
+        assert!(kl[0] < 1e-5 && kl[5] > 1e-3, "{flags}: {kl:?}");
+    }
+    let best = || place.json("out/best/best.json")["held_out_loss"].as_f64().unwrap();
+    let before = best();
+    place.write(
+        "letters.sh",
+        place.text("letters.sh").replace("echo $count", "echo $((count - 100))"),
+    );
+    place.run("finetune --resume --output out");
+    assert!((best() - before - 100.0).abs() < 1e-9);
+}

@@ -1,7 +1,7 @@
 use candle_core::{Module, Tensor};
 
 use super::frame::Frame;
-use super::{Norm, Positions, Projection};
+use super::{Norm, Overlap, Positions, Projection};
 use crate::autograd::graph;
 use crate::backend::{AttentionCall, Backend, CoreBackward, LazyMatrix, NormCall, Rope, Step};
 use crate::error::{Error, Result};
@@ -56,6 +56,7 @@ struct Plan<'a> {
     tables: Option<[Tensor; 2]>,
     attention: ScaledDotProduct,
     may_round: bool,
+    overlap: Option<Overlap>,
 }
 
 impl AttentionBlock {
@@ -174,7 +175,8 @@ impl AttentionBlock {
         let tables = positions.tables(layout[1], head_dim)?;
         // Under `PerRow`, no token may move another's output.
         let may_round = self.frame.rounds_forward_by(|recipe| recipe != Recipe::PerRow);
-        Ok(Plan { layout, head_dim, head_norms: &self.head_norms, tables, attention, may_round })
+        let (head_norms, overlap) = (&self.head_norms, positions.overlap.clone());
+        Ok(Plan { layout, head_dim, head_norms, tables, attention, may_round, overlap })
     }
 }
 
@@ -182,7 +184,14 @@ impl Plan<'_> {
     /// `[batch, tokens, heads, head_dim]`.
     fn heads(&self, x: &Tensor) -> candle_core::Result<Tensor> {
         let ([batch, tokens], width) = (self.layout, x.dim(x.rank() - 1)?);
+        let x = self.overlap.as_ref().map_or(Ok(x.clone()), |overlap| overlap.spread(x))?;
         x.reshape((batch, tokens, width / self.head_dim, self.head_dim))
+    }
+
+    /// From [`Self::heads`] back to a row for each token of the input.
+    fn rows(&self, heads: &Tensor) -> candle_core::Result<Tensor> {
+        let rows = heads.flatten_from(2)?;
+        self.overlap.as_ref().map_or(Ok(rows.clone()), |overlap| overlap.distinct(&rows))
     }
 
     fn composed(&self, operands: &[Tensor], attend: Option<Attend>) -> candle_core::Result<Tensor> {
@@ -201,7 +210,7 @@ impl Plan<'_> {
             Some(attend) => attend(&self.attention, [q, k, v])?,
             None => self.attention.forward(&q, &k, &v)?,
         };
-        mixed.reshape(operands[0].shape())
+        self.rows(&mixed)?.reshape(operands[0].shape())
     }
 
     fn fused(
@@ -253,8 +262,12 @@ impl Plan<'_> {
         let (mixed, mut attention) =
             Step::of(backend.attention(&call, heads.each_ref()), heads[0].dims())?;
         attention.output = backend.attention_reads_its_output().then(|| mixed.clone());
+        let overlap = self.overlap.clone();
         let backward = move |dy: &Tensor| {
-            let mut gradients = attention.back(dy)?;
+            let mut gradients = match &overlap {
+                Some(overlap) => attention.back(&overlap.distinct_gradient(dy)?)?,
+                None => attention.back(dy)?,
+            };
             for (gradient, rotation) in gradients.iter_mut().zip(&rotations) {
                 *gradient = rotation.back(gradient)?.remove(0);
             }
@@ -266,9 +279,12 @@ impl Plan<'_> {
                     d_gains.push(Ok(own.remove(0)));
                 }
             }
-            let d_operands = gradients.iter().map(|gradient| gradient.flatten_from(2));
+            let d_operands = gradients.iter().map(|gradient| match &overlap {
+                Some(overlap) => overlap.spread_gradient(&gradient.flatten_from(2)?),
+                None => gradient.flatten_from(2),
+            });
             d_operands.chain(d_gains).map(|gradient| Ok(gradient?.into())).collect()
         };
-        Ok((mixed.flatten_from(2)?.into(), Box::new(backward)))
+        Ok((self.rows(&mixed)?.into(), Box::new(backward)))
     }
 }

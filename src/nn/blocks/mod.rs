@@ -8,6 +8,7 @@ mod frame;
 mod gated_mlp;
 mod mlp;
 mod norm;
+mod overlap;
 mod positions;
 mod projection;
 
@@ -15,5 +16,6 @@ pub use attention::AttentionBlock;
 pub use gated_mlp::GatedMlp;
 pub use mlp::Mlp;
 pub(crate) use norm::Norm;
+pub(crate) use overlap::Overlap;
 pub use positions::Positions;
 pub use projection::Projection;

@@ -2,6 +2,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use super::Overlap;
 use crate::backend::HOST;
 use crate::backend::tensors::{rows_at, uploaded};
 use crate::error::{Error, Result};
@@ -13,6 +14,8 @@ use crate::nn::require_float;
 pub struct Positions {
     pub(super) lengths: Option<Arc<[usize]>>,
     tables: Option<[Tensor; 2]>,
+    /// If there is any, the input has only the distinct tokens of the sequences.
+    pub(crate) overlap: Option<Overlap>,
 }
 
 impl Positions {
@@ -44,8 +47,9 @@ impl Positions {
             }
         };
         let Some(lengths) = &self.lengths else { return Ok([batch, tokens]) };
-        require_total(lengths, batch * tokens)?;
-        Ok([1, batch * tokens])
+        let total = self.overlap.as_ref().map_or(batch * tokens, Overlap::len);
+        require_total(lengths, total)?;
+        Ok([1, total])
     }
 
     /// The cosines and sines for each of the `tokens` of a batch entry.

@@ -82,7 +82,7 @@ pub fn linear_kl_divergence(
     }
     let targets = Targets::read(&target, student.leading(), student.classes, Some(1))?;
     let taught = counted_rows(&teacher, &targets.classes)?;
-    let values = precise_forward(|| {
+    let compute = || {
         in_chunks(&student, &targets.classes, how.temperature, |rows| {
             let (layer, x) = (teacher.layer.clone(), taught.narrow(0, rows.start, rows.len())?);
             Ok(move |own: &Tensor| {
@@ -92,7 +92,10 @@ pub fn linear_kl_divergence(
                 (first.exp()? * (first - second)?)?.sum(1)
             })
         })
-    })?;
+    };
+    // As in the fused op, a head that has no master uses its FP8 copy.
+    let values =
+        if student.layer.slot.is_sharded() { compute() } else { precise_forward(compute) }?;
     (values.sum_all()? / targets.divisor).map(graph::finish)
 }
 

@@ -255,3 +255,31 @@ fn what_cannot_be_compared_is_refused() -> Result<()> {
     assert_fails!(linear_log_probs(own.0, &states, &targets, None), Error::IndexOutOfRange { .. });
     Ok(())
 }
+
+#[test]
+fn sequences_that_start_alike_give_the_values_and_gradients_of_each_alone() -> Result<()> {
+    let rows = [
+        [9u32, 8, 7, 6, 5, 4, 3, 2],
+        [9, 8, 7, 6, 1, 4, 3, 2],
+        [9, 8, 7, 6, 1, 4, 3, 2],
+        [9, 8, 0, 6, 5, 4, 3, 2],
+        [1, 8, 7, 6, 5, 4, 3, 2],
+    ];
+    let text = Tensor::new(&rows, CPU)?;
+    let (ids, targets) =
+        (text.i((.., ..7))?, text.i((.., 1..))?.to_dtype(DType::I64)?.contiguous()?);
+    for (name, dtype) in
+        MODELS.map(|name| (name, DType::F32)).into_iter().chain([("qwen3", DType::F64)])
+    {
+        let varmap = VarMap::new();
+        let model =
+            Decoder::load(tiny(name), Some(&varmap), dtype, CPU)?.with_recompute(name == "mistral");
+        let (found, expected) =
+            (model.token_log_probs(&ids, &targets)?, picked(&model.logits(&ids)?, &targets)?);
+        assert_close(&found, &expected, 1e-5);
+        let [found, expected] =
+            [found, expected].map(|own| gradients(&varmap, None, &weighted(&own)?));
+        assert!(distance(&found?, &expected?) < 1e-4, "{name}");
+    }
+    Ok(())
+}

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::console::note;
 use crate::data::{Dataset, Kind, Purpose};
 use crate::finetune::defaults::announce;
 use crate::flags::{count, non_negative, positive};
@@ -131,7 +132,11 @@ impl ObjectiveFlags {
         self.teacher.iter_mut().try_for_each(ModelFiles::settle)?;
         let Some(command) = self.program() else { return Ok(()) };
         let mut words = words(command)?;
-        for word in words.iter_mut().filter(|word| Path::new(word).is_file()) {
+        // An argument that is a plain word may only happen to be a file's name.
+        let is_path = |(at, word): &(usize, &mut String)| {
+            (*at == 0 || word.contains(['.', '/'])) && Path::new(word).is_file()
+        };
+        for (_, word) in words.iter_mut().enumerate().filter(is_path) {
             *word = std::path::absolute(&word)?.to_string_lossy().into_owned();
         }
         self.reward = Some(shlex::try_join(words.iter().map(String::as_str))?);
@@ -234,7 +239,14 @@ impl ObjectiveFlags {
     fn balance_labels(&mut self, data: &Dataset) {
         let [good, bad] = [Kind::Good, Kind::Bad]
             .map(|kind| (0..data.len()).filter(|&item| data.has(item, kind)).count());
-        if good.min(bad) == 0 || good.max(bad) < IMBALANCE * good.min(bad) {
+        if good.min(bad) == 0 {
+            note!(
+                "warning: all the answers are {}, and KTO learns best from both kinds",
+                if bad == 0 { "good" } else { "bad" }
+            );
+            return;
+        }
+        if good.max(bad) < IMBALANCE * good.min(bad) {
             return;
         }
         let [of_good, of_bad] =

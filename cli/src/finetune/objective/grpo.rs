@@ -11,6 +11,7 @@ use super::{HeldOut, LOSS, Objective, Pass, Step, Tally, reference};
 use crate::data::{Batch, Dataset};
 use crate::finetune::inputs::Inputs;
 use crate::finetune::ranks::Ranks;
+use crate::finetune::trainer;
 use crate::vocabulary::Vocabulary;
 
 /// A micro-batch's samples are learned in passes of at most so many positions, or else one at a time.
@@ -34,6 +35,16 @@ pub struct Grpo {
     ranks: Ranks,
 }
 
+/// Another copy of the model that the run began with, rounded as the run rounds it.
+fn starting_model(Inputs { run, source, .. }: &Inputs, device: &Device) -> Result<Decoder> {
+    let model = match run.settings.is_lora() {
+        true => trainer::load(source, &run.settings, &nn::VarMap::new(), device)?.0,
+        false => source.load(run.settings.dtype()?, device)?,
+    };
+    run.settings.quantize_for.map_or(Ok(()), |target| model.quantize_for(target.into()))?;
+    Ok(model)
+}
+
 impl Grpo {
     pub fn new(inputs: &Inputs, ranks: &Ranks, device: &Device) -> Result<Self> {
         let (settings, flags) = (&inputs.run.settings, &inputs.run.settings.objective);
@@ -45,9 +56,7 @@ impl Grpo {
             vocabulary: inputs.encoder.vocabulary.clone(),
             group_size: flags.group_size.unwrap_or_default(),
             kl_penalty,
-            reference: needs_reference
-                .then(|| inputs.source.load(settings.dtype()?, device))
-                .transpose()?,
+            reference: needs_reference.then(|| starting_model(inputs, device)).transpose()?,
             // Nothing can be accumulated there.
             pass_tokens: if settings.step_in_backward { usize::MAX } else { PASS_TOKENS },
             ranks: ranks.clone(),

@@ -21,6 +21,7 @@ pub use grpo::{PASS_TOKENS, TIED_GROUPS};
 use msamp::models::Decoder;
 pub use reference::is_the_base;
 pub use reward::RewardFailure;
+pub use sampler::rows as sampled_rows;
 pub use tally::{LOSS, Measures, Tally};
 pub use teacher::open_teacher;
 

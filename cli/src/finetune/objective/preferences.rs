@@ -21,6 +21,9 @@ use crate::finetune::ranks::Ranks;
 
 const KINDS: [Kind; 2] = [Kind::Good, Kind::Bad];
 
+/// A lead of fewer nats may be only rounding.
+const TIE: f64 = 0.01;
+
 /// The answers of some items, side by side. An answer may be several sequences.
 struct Answers {
     batch: Batch,
@@ -59,7 +62,7 @@ impl AsRef<Batch> for Answers {
 struct Part {
     /// `None` where the base model serves.
     reference: Option<Table>,
-    /// KTO only: the item whose answers are put after each item's prompt.
+    /// KTO only: the item whose answers are put after each item's prompt. A single item has none.
     partners: Option<Vec<u32>>,
     /// The most tokens of a sequence.
     limit: usize,
@@ -68,7 +71,7 @@ struct Part {
 impl Part {
     fn new(inputs: &Inputs, data: &Dataset, has_table: bool) -> Self {
         // Neighbours in a file often share their prompt, so the partners lie on a shuffled ring.
-        let partners = (inputs.run.method == Method::Kto).then(|| {
+        let partners = (inputs.run.method == Method::Kto && data.len() > 1).then(|| {
             let mut ring = Vec::from_iter(0..data.len() as u32);
             ring.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
             let mut partners = ring.clone();
@@ -152,7 +155,7 @@ impl Preferences {
             return Ok(0.0);
         }
         let sum = self.ranks.sum(ratios.iter().copied().map(f64::from).sum())?;
-        let kl = (sum / self.ranks.sum(ratios.len() as f64)?).clamp(0.0, f64::INFINITY);
+        let kl = (sum / self.ranks.sum(ratios.len() as f64)?.max(1.0)).clamp(0.0, f64::INFINITY);
         tally.add("kl", kl, 1);
         Ok(kl)
     }
@@ -170,7 +173,7 @@ impl Preferences {
         let ratios = log_ratios(&log_probs.to_vec1()?, reference);
         let mut judge = |lead: f64| {
             // A tie, as at the start, is a guess.
-            tally.add("accuracy", if lead == 0.0 { 0.5 } else { f64::from(lead > 0.0) }, 1);
+            tally.add("accuracy", if lead.abs() < TIE { 0.5 } else { f64::from(lead > 0.0) }, 1);
         };
         if self.is_dpo {
             ratios.chunks(2).for_each(|pair| judge(f64::from(pair[0] - pair[1])));

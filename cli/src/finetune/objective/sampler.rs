@@ -6,11 +6,24 @@ use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use super::Tally;
+use crate::answering::USUAL_BATCH;
 use crate::data::{Dataset, Sequence};
 use crate::finetune::inputs::Inputs;
 
 /// The `round` of the held-out data, which draws alike at every evaluation.
 pub const HELD_OUT: u64 = u64::MAX;
+
+/// How many samples are drawn at a time, and the bytes of the keys and values of each. More rows read the weights less often.
+pub fn rows(inputs: &Inputs) -> Result<(usize, usize)> {
+    const ROOM: usize = 512 << 20;
+    let (config, settings) = (&inputs.source.config, &inputs.run.settings);
+    let longest =
+        inputs.data.training.longest() + settings.objective.max_tokens.unwrap_or_default();
+    let of_token =
+        2 * config.num_hidden_layers() * config.num_key_value_heads() * config.head_dim();
+    let bytes = longest.min(inputs.encoder.limit()) * of_token * settings.dtype()?.size_in_bytes();
+    Ok((if 2 * USUAL_BATCH * bytes <= ROOM { 2 * USUAL_BATCH } else { USUAL_BATCH }, bytes))
+}
 
 pub struct Sample {
     pub item: usize,
@@ -38,6 +51,7 @@ pub struct Sampler {
     limit: usize,
     pub temperature: f64,
     seed: u64,
+    rows: usize,
 }
 
 impl Sampler {
@@ -51,6 +65,7 @@ impl Sampler {
             limit: inputs.encoder.limit(),
             temperature: settings.objective.temperature.unwrap_or_default(),
             seed: settings.seed,
+            rows: rows(inputs)?.0,
         })
     }
 
@@ -77,7 +92,8 @@ impl Sampler {
         }
         // A stream that knew the stop tokens would not say which one came.
         let mut stream = model
-            .stream_batch(requests.iter().map(|(_, prompt, generation)| (*prompt, generation)))?;
+            .stream_batch(requests.iter().map(|(_, prompt, generation)| (*prompt, generation)))?
+            .with_rows(self.rows)?;
         let mut answers = vec![Vec::new(); requests.len()];
         while let Some((index, token)) = stream.next().transpose()? {
             answers[index].extend(token);
