@@ -20,10 +20,9 @@ impl Weights<'_> {
     /// Gives `take` each batch with the head and its input, in full precision and with no graph.
     pub fn run<B: AsRef<Batch>>(
         &self,
-        batches: impl Iterator<Item = Result<B>>,
+        mut batches: impl Iterator<Item = Result<B>>,
         mut take: impl FnMut(B, &Linear, &Tensor) -> Result<()>,
     ) -> Result<()> {
-        let mut batches = batches.peekable();
         let mut run = || match self {
             Self::InMemory(model) => batches.try_for_each(|batch| {
                 let batch = batch?;
@@ -31,27 +30,34 @@ impl Weights<'_> {
                 let states = model.packed_hidden_states(ids, lengths)?;
                 take(batch, model.head(), &states)
             }),
-            Self::Streamed(weights, device) => {
-                while batches.peek().is_some() {
-                    let (mut group, mut tokens) = (Vec::new(), 0);
-                    while let Some(batch) =
-                        batches.next_if(|_| tokens < GROUP_TOKENS).transpose()?
-                    {
-                        tokens += batch.as_ref().positions();
-                        group.push(batch);
-                    }
-                    let packed = group.iter().map(|batch| &batch.as_ref().packed);
-                    let (head, states) = weights.hidden_states(packed, device)?;
-                    group
-                        .into_iter()
-                        .zip(states)
-                        .try_for_each(|(batch, states)| take(batch, &head, &states))?;
-                }
-                Ok(())
-            }
+            Self::Streamed(weights, device) => in_groups(&mut batches, |group| {
+                let packed = group.iter().map(|batch| &batch.as_ref().packed);
+                let (head, states) = weights.hidden_states(packed, device)?;
+                group
+                    .into_iter()
+                    .zip(states)
+                    .try_for_each(|(batch, states)| take(batch, &head, &states))
+            }),
         };
         nn::no_grad(|| nn::full_precision(&mut run))
     }
+}
+
+/// Gives `take` as many batches at a time as a streamed model should run.
+pub fn in_groups<B: AsRef<Batch>>(
+    batches: impl Iterator<Item = Result<B>>,
+    mut take: impl FnMut(Vec<B>) -> Result<()>,
+) -> Result<()> {
+    let mut batches = batches.peekable();
+    while batches.peek().is_some() {
+        let (mut group, mut tokens) = (Vec::new(), 0);
+        while let Some(batch) = batches.next_if(|_| tokens < GROUP_TOKENS).transpose()? {
+            tokens += batch.as_ref().positions();
+            group.push(batch);
+        }
+        take(group)?;
+    }
+    Ok(())
 }
 
 /// The cross-entropy of some tokens.

@@ -106,7 +106,8 @@ pub fn formats(settings: &Settings, model: &Model) -> BTreeMap<String, WeightFor
     }
 }
 
-fn stored_formats(model: &Model) -> BTreeMap<String, WeightFormat> {
+/// Those of the model's files.
+pub fn stored_formats(model: &Model) -> BTreeMap<String, WeightFormat> {
     if let Some(stored) = &model.stored_formats {
         return stored.clone();
     }
@@ -114,11 +115,6 @@ fn stored_formats(model: &Model) -> BTreeMap<String, WeightFormat> {
     let is_f32 = ["dtype", "torch_dtype"].iter().any(|field| config.json()[field] == "float32");
     let format = if is_f32 { WeightFormat::F32 } else { WeightFormat::F16 };
     config.gguf_formats(GgufType::F16).into_keys().map(|name| (name, format)).collect()
-}
-
-/// The memory of `model` as constants, in the formats of its files. It reads no weight.
-pub fn stored_bytes(model: &Model) -> f64 {
-    model.config.weight_bytes(&stored_formats(model)) as f64
 }
 
 pub fn load(

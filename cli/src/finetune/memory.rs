@@ -12,7 +12,7 @@ use super::args::{Args, Settings, is_given};
 use super::base::{self, BaseFormat};
 use super::defaults::announce;
 use super::inputs::Inputs;
-use super::objective::{Method, PASS_TOKENS, is_the_base, sampled_rows};
+use super::objective::{Method, PASS_TOKENS, is_the_base, sampled_rows, teacher_formats};
 use super::ranks::Ranks;
 use crate::console::{note, say};
 use crate::device::{Room, open_device};
@@ -188,7 +188,7 @@ impl<'a> Estimator<'a> {
         // The program, the kernels' scratch space and the tokenizer.
         let fixed =
             if settings.device == "cpu" { 50e6 + 800.0 * config.vocab_size() as f64 } else { 0.0 };
-        Ok(fixed + in_training.max(in_sampling) + of_scoring + self.second_model_bytes(settings))
+        Ok(fixed + in_training.max(in_sampling) + of_scoring + self.second_model_bytes(settings)?)
     }
 
     /// The keys and values of the samples that are drawn at a time.
@@ -200,14 +200,17 @@ impl<'a> Estimator<'a> {
     }
 
     /// A teacher, with a chunk of its logits, or the reference of GRPO's penalty.
-    fn second_model_bytes(&self, settings: &Settings) -> f64 {
-        const LOGITS: f64 = (64 << 20) as f64;
+    fn second_model_bytes(&self, settings: &Settings) -> Result<f64> {
+        const LOGITS: u64 = 64 << 20;
+        let Inputs { source, teacher, .. } = self.inputs;
         let has_reference = settings.objective.kl_penalty > Some(0.0) && !is_the_base(settings);
-        match &self.inputs.teacher {
-            Some(teacher) => base::stored_bytes(teacher) + LOGITS,
-            None if has_reference => base::stored_bytes(&self.inputs.source),
-            None => 0.0,
-        }
+        Ok(match teacher {
+            Some(teacher) => {
+                teacher.config.weight_bytes(&teacher_formats(teacher, settings)?) + LOGITS
+            }
+            None if has_reference => source.config.weight_bytes(&base::stored_formats(source)),
+            None => 0,
+        } as f64)
     }
 
     /// What to do about a run that needs more than `limit`. No set of flags is named while one

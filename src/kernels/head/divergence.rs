@@ -26,27 +26,34 @@ impl Teaching<'_> {
         // Each normalizer is taken off in two parts, since f32 would round a large one.
         let [of_student, of_teacher] =
             normalizers.map(|whole| [whole as f32, (whole - f64::from(whole as f32)) as f32]);
-        let is_reverse = self.is_reverse;
+        let gain = s.splat(factor * cooling);
+        if !self.is_reverse {
+            return long_sum(
+                s,
+                student.len(),
+                #[inline(always)]
+                |at| {
+                    let own = log_probs(s, student, at, cooling, of_student);
+                    let other = log_probs(s, teacher, at, cooling, of_teacher);
+                    let taught = s.exp(other);
+                    s.store(student, at, (s.exp(own) - taught) * gain);
+                    taught * (other - own)
+                },
+            );
+        }
         let divergence = long_sum(
             s,
             student.len(),
             #[inline(always)]
             |at| {
                 let own = log_probs(s, student, at, cooling, of_student);
-                let other = log_probs(s, teacher, at, cooling, of_teacher);
-                if is_reverse { s.exp(own) * (own - other) } else { s.exp(other) * (other - own) }
+                s.exp(own) * (own - log_probs(s, teacher, at, cooling, of_teacher))
             },
         );
-        let (gain, mean) = (s.splat(factor * cooling), s.splat(divergence as f32));
         each_vector!(student.len(), |at| {
             let own = log_probs(s, student, at, cooling, of_student);
-            let other = log_probs(s, teacher, at, cooling, of_teacher);
-            let slope = if is_reverse {
-                s.exp(own) * (own - other - mean)
-            } else {
-                s.exp(own) - s.exp(other)
-            };
-            s.store(student, at, slope * gain);
+            let excess = own - log_probs(s, teacher, at, cooling, of_teacher);
+            s.store(student, at, s.exp(own) * (excess - s.splat(divergence as f32)) * gain);
         });
         divergence
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use candle_core::{Device, Tensor};
-use msamp::models::{Decoder, IGNORE_INDEX, PackedBatch};
+use msamp::models::{Decoder, DecoderWeights, IGNORE_INDEX, PackedBatch};
 use msamp::nn::{self, Linear, loss};
 
 use super::sampler::{self, Sampler};
@@ -10,9 +10,13 @@ use super::{HeldOut, LOSS, Objective, Pass, Step, Tally, scalar, teacher};
 use crate::data::{Batch, Dataset};
 use crate::finetune::inputs::Inputs;
 use crate::finetune::ranks::Ranks;
+use crate::score::in_groups;
 
 pub struct Distillation {
     teacher: Decoder,
+    /// The same with nothing rounded, by which the held-out data are scored.
+    stored_teacher: DecoderWeights,
+    device: Device,
     divergence: loss::Divergence,
     label_weight: f64,
     /// Under `--on-policy`.
@@ -27,6 +31,8 @@ impl Distillation {
         let temperature = flags.temperature.unwrap_or_default();
         Ok(Self {
             teacher: teacher::load(teacher, settings, device).context("--teacher")?,
+            stored_teacher: teacher.weights()?,
+            device: device.clone(),
             divergence: loss::Divergence { temperature, reverse: flags.reverse_kl },
             label_weight: flags.label_weight.unwrap_or_default(),
             sampler: flags.on_policy.then(|| Sampler::new(inputs)).transpose()?,
@@ -54,24 +60,25 @@ impl Distillation {
         batches.iter().map(|items| Batch::of(sequences.by_ref().take(items.len()))).collect()
     }
 
-    /// The mean loss of the student, which has this `head` and these `states`.
+    /// The student's mean loss. Each model is given as its head and what that reads.
     fn loss(
         &self,
         batch: &Batch,
-        head: &Linear,
-        states: &Tensor,
+        [student, teacher]: [(&Linear, &Tensor); 2],
         tally: &mut Tally,
     ) -> Result<Tensor> {
-        let PackedBatch { ids, targets, lengths } = &batch.packed;
-        let taught = nn::no_grad(|| self.teacher.packed_hidden_states(ids, lengths))?;
-        let (student, teacher) = ((head, states), (self.teacher.head(), &taught));
         let kl =
             loss::linear_kl_divergence(student, teacher, Some(&batch.mask()?), self.divergence)?;
         tally.add("kl", scalar(&kl)?, batch.scored);
         if self.label_weight == 0.0 {
             return Ok(kl);
         }
-        let of_labels = loss::linear_cross_entropy(head, states, targets, Some(IGNORE_INDEX))?;
+        let of_labels = loss::linear_cross_entropy(
+            student.0,
+            student.1,
+            &batch.packed.targets,
+            Some(IGNORE_INDEX),
+        )?;
         tally.add("cross_entropy", scalar(&of_labels)?, batch.scored);
         Ok((kl + (of_labels * self.label_weight)?)?)
     }
@@ -85,9 +92,14 @@ impl Objective for Distillation {
         let pass = |(batch, index): (Batch, usize)| {
             let share = batch.scored as f64 / scored;
             let loss = move |tally: &mut Tally| {
-                let states =
-                    step.model.packed_hidden_states(&batch.packed.ids, &batch.packed.lengths)?;
-                this.loss(&batch, step.model.head(), &states, tally)
+                let PackedBatch { ids, lengths, .. } = &batch.packed;
+                let taught = nn::no_grad(|| this.teacher.packed_hidden_states(ids, lengths))?;
+                let states = step.model.packed_hidden_states(ids, lengths)?;
+                this.loss(
+                    &batch,
+                    [(step.model.head(), &states), (this.teacher.head(), &taught)],
+                    tally,
+                )
             };
             Pass { batch: index, share, loss: Box::new(loss) }
         };
@@ -98,10 +110,16 @@ impl Objective for Distillation {
         let items = Vec::from_iter(held_out.batches.iter().map(Vec::as_slice));
         let texts =
             self.texts(held_out.sampler, held_out.data, &items, sampler::HELD_OUT, tally)?;
-        held_out.weights.run(texts.into_iter().map(Ok), |batch, head, states| {
-            let loss = self.loss(&batch, head, states, tally)?;
-            tally.add(LOSS, scalar(&loss)?, batch.scored);
-            Ok(())
+        in_groups(texts.into_iter().map(Ok), |group| {
+            let packed = group.iter().map(|batch| &batch.packed);
+            let (teacher, taught) = self.stored_teacher.hidden_states(packed, &self.device)?;
+            let mut taught = taught.iter();
+            held_out.weights.run(group.into_iter().map(Ok), |batch, head, states| {
+                let taught = taught.next().context("the teacher has left out a batch")?;
+                let loss = self.loss(&batch, [(head, states), (&teacher, taught)], tally)?;
+                tally.add(LOSS, scalar(&loss)?, batch.scored);
+                Ok(())
+            })
         })
     }
 }

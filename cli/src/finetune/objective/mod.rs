@@ -23,7 +23,7 @@ pub use reference::is_the_base;
 pub use reward::RewardFailure;
 pub use sampler::rows as sampled_rows;
 pub use tally::{LOSS, Measures, Tally};
-pub use teacher::open_teacher;
+pub use teacher::{formats as teacher_formats, open_teacher};
 
 use super::inputs::Inputs;
 use super::ranks::Ranks;

@@ -1,11 +1,14 @@
 //! The model that a student is taught by.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, ensure};
 use candle_core::Device;
-use msamp::models::Decoder;
-use msamp::{Adapters, Recipe, nn};
+use msamp::models::{Decoder, GgufType};
+use msamp::{Adapters, Recipe, WeightFormat, nn};
 
 use crate::finetune::args::Settings;
+use crate::finetune::base;
 use crate::finetune::run::Run;
 use crate::model::Model;
 use crate::vocabulary::Vocabulary;
@@ -43,14 +46,28 @@ pub fn open_teacher(
     Ok(Some(teacher))
 }
 
-/// As constants, in the format of its files. It multiplies in int8 if the student does, and otherwise rounds nothing.
+/// Whether the teacher multiplies in int8, as the student does. Otherwise it rounds nothing.
+fn is_int8(teacher: &Model, settings: &Settings) -> Result<bool> {
+    let has_target = teacher.adapter.as_ref().is_some_and(|adapter| adapter.target.is_some());
+    Ok(!settings.f32 && settings.recipe()? == Recipe::Int8 && !has_target)
+}
+
+/// How its matrices are held. Q8_0 halves their memory, and rounds less than an int8 product does.
+pub fn formats(teacher: &Model, settings: &Settings) -> Result<BTreeMap<String, WeightFormat>> {
+    if !is_int8(teacher, settings)? || teacher.is_quantized() {
+        return Ok(base::stored_formats(teacher));
+    }
+    Ok(teacher.config.gguf_formats(GgufType::Q8_0))
+}
+
+/// As constants.
 pub fn load(teacher: &Model, settings: &Settings, device: &Device) -> Result<Decoder> {
-    let dtype = settings.dtype()?;
-    let is_rounded = teacher.adapter.as_ref().is_some_and(|adapter| adapter.target.is_some());
-    if settings.f32 || settings.recipe()? != Recipe::Int8 || is_rounded {
+    let (dtype, formats) = (settings.dtype()?, formats(teacher, settings)?);
+    if !is_int8(teacher, settings)? {
         return teacher.load(dtype, device);
     }
-    let files = teacher.pretrained(&nn::VarMap::new())?.hold_as(|_, stored| stored);
+    let files = teacher.pretrained(&nn::VarMap::new())?;
+    let files = files.hold_as(move |name, stored| formats.get(name).copied().unwrap_or(stored));
     let build = || Decoder::new(&teacher.config, files.constants(dtype, device));
     let model = nn::frozen_as_fp8_with(Recipe::Int8, build)?;
     if let Some(adapter) = &teacher.adapter {

@@ -1,14 +1,17 @@
 //! One run, from its inputs to the saved model. Everything is checked before anything is written.
 
+mod scoring;
+
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use scoring::HeldOut;
 
 use super::args::Settings;
 use super::inputs::Inputs;
-use super::metrics::{History, Log, Metrics};
-use super::objective::{LOSS, Measures, Method, RewardFailure};
+use super::metrics::Log;
+use super::objective::{LOSS, RewardFailure};
 use super::output::{self, Best, Output};
 use super::progress::Progress;
 use super::ranks::Ranks;
@@ -29,18 +32,6 @@ const MOST_SKIPPED: usize = 20;
 pub enum Ending {
     Finished,
     Interrupted,
-}
-
-/// The measures of the held-out data.
-#[derive(Default)]
-struct HeldOut {
-    before: Measures,
-    /// The lowest loss so far, or what a resumed run has kept as that.
-    best: Best,
-    /// The latest, with its step.
-    last: (usize, Measures),
-    /// What one scoring takes.
-    time: Duration,
 }
 
 pub struct Job {
@@ -80,23 +71,6 @@ impl Job {
         job.samples = Some(Samples::new(&job.inputs, &job.trainer.model)?);
         job.begin().map_err(|error| job.saved_after(error))?;
         Ok(job)
-    }
-
-    fn score_the_start(&mut self) -> Result<()> {
-        let (Inputs { run, source, data, .. }, started) = (&self.inputs, Instant::now());
-        let before = self.trainer.evaluate(source, &data.held_out, Path::new(""))?;
-        let (held_out_loss, flags) = (before[LOSS], &run.settings);
-        ensure!(
-            held_out_loss.is_finite(),
-            "the held-out loss is {held_out_loss} before training: {}{} has weights that are not finite",
-            flags.adapters.adapter.as_ref().unwrap_or(&flags.model),
-            if run.method == Method::Distillation { " or its teacher" } else { "" }
-        );
-        verdict::show_measures(run.method, &before, None);
-        self.inputs.run.first_reward = before.get("reward").copied();
-        let (best, last) = (Best { step: 0, held_out_loss }, (0, before.clone()));
-        self.held_out = HeldOut { before, best, last, time: started.elapsed() };
-        Ok(())
     }
 
     /// `error`, once the run is saved if that is a failure of the reward's program.
@@ -146,11 +120,6 @@ impl Job {
         }
     }
 
-    /// Whether `--eval-every` was given, and so `best/` is to be there whichever step is the best.
-    fn always_keeps_best(&self) -> bool {
-        self.inputs.run.settings.eval_every.is_some() && !self.inputs.run.chosen.eval_every
-    }
-
     /// Takes up the run where it was, and writes its first files.
     fn begin(&mut self) -> Result<()> {
         let (home, resumes) = (self.home(), self.inputs.saved.is_some());
@@ -191,51 +160,6 @@ impl Job {
         )?;
         self.log = Some(Log::open(&home, history)?);
         Ok(())
-    }
-
-    /// Whether the held-out data are scored for the metrics of the step that makes `done`. Only supervised tuning leaves
-    /// out the last by default.
-    fn is_scored_after(&self, done: usize) -> bool {
-        let Run { settings, method, .. } = &self.inputs.run;
-        let ends = done == settings.steps()
-            && (settings.eval_every.is_some() || *method != Method::Supervised);
-        ends || settings.eval_every.is_some_and(|every| done.is_multiple_of(every))
-    }
-
-    /// The metrics so far, as a run that had never stopped would have them.
-    fn history(&mut self, home: &Path) -> Result<History> {
-        let done = self.trainer.steps_done();
-        let mut history = History::read(home, done, self.held_out.before.clone());
-        if done == 0 || self.inputs.run.method == Method::Supervised {
-            return Ok(history);
-        }
-        let is_missing = history.steps.last().is_some_and(|last| last.held_out().is_empty());
-        let is_missing = self.trainer.ranks.of_leader(is_missing.into())? > 0.0;
-        match self.is_scored_after(done) {
-            true if is_missing => {
-                let measures = self.evaluate_and_keep_best()?;
-                history.steps.last_mut().into_iter().for_each(|last| last.set_held_out(&measures));
-            }
-            true => {}
-            false => history.steps.last_mut().into_iter().for_each(Metrics::forget_held_out),
-        }
-        Ok(history)
-    }
-
-    /// The best weights of a resumed run. They are scored again if the held-out data or the reward have changed.
-    fn kept_best(&self, home: &Path) -> Result<Option<Best>> {
-        let Inputs { run, saved, data, .. } = &self.inputs;
-        let kept = Best::saved_in(home)?;
-        let is_current = saved.as_ref().is_some_and(|saved| {
-            saved.held_out_fingerprint == run.held_out_fingerprint
-                && saved.first_reward == run.first_reward
-        });
-        let Some(Best { step, .. }) = kept.filter(|_| !is_current) else { return Ok(kept) };
-        let weights = save::reopened(run, &home.join(BEST))?;
-        Ok(Some(Best {
-            step,
-            held_out_loss: self.trainer.evaluate_saved(&weights, &data.held_out)?[LOSS],
-        }))
     }
 
     fn load_checkpoint(&mut self, home: &Path) -> Result<()> {
@@ -315,39 +239,6 @@ impl Job {
             }
         }
         Ok(Ending::Finished)
-    }
-
-    /// The measures of the held-out data, under the weights as they are now.
-    fn evaluate(&mut self) -> Result<Measures> {
-        let (Inputs { source, data, .. }, step) = (&self.inputs, self.trainer.steps_done());
-        if self.held_out.last.0 != step {
-            let score = |scratch: &Path| self.trainer.evaluate(source, &data.held_out, scratch);
-            let measures = match &self.output {
-                Some(output) => output.home().scratch(score)?,
-                None => score(&Folder::stage_of(&self.home()))?,
-            };
-            self.held_out.last = (step, measures);
-        }
-        Ok(self.held_out.last.1.clone())
-    }
-
-    fn evaluate_and_keep_best(&mut self) -> Result<Measures> {
-        let (measures, step) = (self.evaluate()?, self.trainer.steps_done());
-        let is_last = step == self.trainer.settings.steps();
-        if measures[LOSS] < self.held_out.best.held_out_loss
-            && (!is_last || self.always_keeps_best())
-        {
-            self.held_out.best = Best { step, held_out_loss: measures[LOSS] };
-            self.save_best()?;
-        }
-        Ok(measures)
-    }
-
-    fn save_best(&self) -> Result<()> {
-        self.publish(is_of_best, |stage| {
-            save::weights(&self.trainer, &self.inputs, &stage.join(BEST))?;
-            self.output.as_ref().map_or(Ok(()), |_| self.held_out.best.save(stage))
-        })
     }
 
     fn finish(mut self) -> Result<()> {
