@@ -146,7 +146,7 @@ def timed_records(method: str, text: str) -> Records:
 def peer(method: str, precision: str, text: str) -> None:
     from trl_peer import Job, Watcher, trainer_for
 
-    settings = {"dpo": {"precompute_ref_log_probs": True}, "grpo": {"num_generations": 8, "max_completion_length": 64}}
+    settings: dict[str, dict[str, Any]] = {"dpo": {"precompute_ref_log_probs": True}, "grpo": {"num_generations": 8, "max_completion_length": 64}}
     job = Job(method, STUDENT, TEACHER, timed_records(method, text), 4, STEPS_TIMED, precision == "bf16", settings.get(method, {}), reward)
     with tempfile.TemporaryDirectory() as folder:
         trainer_for(job, folder, watcher := Watcher(keeps_gradients=False)).train()

@@ -88,7 +88,7 @@ impl Args {
         model.check_weights()?;
         let batches = data.examples.chunks(self.batch_size.unwrap_or(4));
         let Score { sum, tokens } = Score::of(
-            &Weights::Streamed(model.weights()?, &device),
+            &Weights::Streamed(model.weights()?.into(), &device),
             batches.map(|items| data.examples.batch(&items)),
         )?;
         let loss = sum / tokens as f64;

@@ -13,7 +13,7 @@ const GROUP_TOKENS: usize = 16 << 10;
 pub enum Weights<'a> {
     InMemory(&'a Decoder),
     /// One block is in memory at a time.
-    Streamed(DecoderWeights, &'a Device),
+    Streamed(Box<DecoderWeights>, &'a Device),
 }
 
 impl Weights<'_> {

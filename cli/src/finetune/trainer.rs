@@ -201,7 +201,7 @@ impl Trainer {
     /// copies. Sharded weights are gathered into a file in `scratch` for it.
     pub fn evaluate(&self, source: &Model, data: &Dataset, scratch: &Path) -> Result<Measures> {
         let mut batches = self.own_batches(data);
-        let streamed = |weights| Weights::Streamed(weights, &self.device);
+        let streamed = |weights| Weights::Streamed(Box::new(weights), &self.device);
         let weights = match &self.adapters {
             // The base in memory is rounded, so this reads it from its files.
             Some(_) if BaseFormat::of(&self.settings, source) != BaseFormat::Original => {
@@ -233,7 +233,7 @@ impl Trainer {
         let load = |_| saved.load(self.settings.dtype()?, &self.device);
         let sampler = self.settings.objective.samples().map(load).transpose()?;
         self.measure(&HeldOut {
-            weights: Weights::Streamed(saved.weights()?, &self.device),
+            weights: Weights::Streamed(saved.weights()?.into(), &self.device),
             sampler: sampler.as_ref().unwrap_or(&self.model),
             data,
             batches: self.own_batches(data),
