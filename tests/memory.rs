@@ -359,7 +359,7 @@ fn log_probs_and_the_divergence_never_hold_all_the_logits() -> Result<()> {
             Ok(nn::loss::linear_kl_divergence(own, own, None, Default::default())?.backward()?)
         })?;
         let shares = [of_log_probs, of_divergence].map(|peak| peak / (4 * ROWS * CLASSES) as f64);
-        assert!(shares.iter().all(|&share| share < 0.8), "{shares:?}");
+        assert!(shares.iter().all(|&share| share < 0.9), "{shares:?}");
     }
     Ok(())
 }

@@ -150,7 +150,7 @@ impl Job {
         let history = self.history(&home)?;
         self.has_begun = true;
         let Some(output) = &self.output else { return Ok(()) };
-        let best = Some(self.held_out.best).filter(|best| best.step > 0);
+        let best = Some(self.held_out.best).filter(|best| best.step > 0 || kept.is_some());
         output.home().publish(
             |_| false,
             |stage| {
