@@ -11,7 +11,7 @@ impl Decoder {
     /// row's sum is that of its answer.
     ///
     /// `targets` are as for [`Self::loss`]. The logits never exist whole. The forward is
-    /// [precise](nn::precise_forward), so after `initialize` a value is still within about 0.001 of f32's, and no
+    /// [precise](nn::precise_forward), so after `initialize` a value is still about 0.001 from f32's, and no
     /// other sequence moves it. What a sequence shares with the start of the one before it is computed once, so put the
     /// answers to one prompt side by side.
     ///

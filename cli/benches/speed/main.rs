@@ -4,6 +4,7 @@ mod finetune;
 mod generate;
 mod layers;
 mod lean;
+mod log_probs;
 mod loops;
 mod ops;
 mod peak;
@@ -45,6 +46,8 @@ enum Job {
     Check(finetune::CheckArgs),
     /// Nats by which each recipe, and an int8 head, move a real model's predictions
     Recipes(recipes::Args),
+    /// Nats by which `token_log_probs` differs from f32's, and moves
+    LogProbs(recipes::Args),
     /// Milliseconds for Fp8Linear's forward and backward (the default)
     Linear {
         #[arg(long)]
@@ -90,6 +93,7 @@ fn main() -> Result<()> {
         Job::Probe => probe::run(),
         Job::Check(args) => finetune::check(&args),
         Job::Recipes(args) => recipes::run(&args),
+        Job::LogProbs(args) => log_probs::run(&args),
         Job::Linear { exact, recipe } => layers::linear(exact, recipe),
         Job::Optimizer => layers::optimizer(),
         Job::Tables => layers::tables(),

@@ -1,12 +1,13 @@
 //! How far each recipe moves a real model's predictions.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_core::{D, DType, Device, Tensor, Var};
-use msamp::models::{Decoder, DecoderConfig, Lora};
-use msamp::nn::{Module, Optimizer};
-use msamp::{Adapters, Config, OptLevel, Recipe, nn};
+use msamp::models::{Decoder, DecoderConfig};
+use msamp::nn::Module;
+use msamp::{Config, OptLevel, Recipe, nn};
 use serde_json::{Value, json};
 
 use msamp_cli::hub::ModelFiles;
@@ -18,56 +19,17 @@ const TOKENS: usize = 128;
 #[derive(clap::Args)]
 pub struct Args {
     /// A text file
-    text: PathBuf,
+    pub text: PathBuf,
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
-    model: String,
+    pub model: String,
 }
 
-/// The log-probabilities that a model gives the first half of the first row.
-type Scores = fn(&Decoder, &[u32]) -> Result<Tensor>;
-
-fn from_logits(model: &Decoder, ids: &[u32]) -> Result<Tensor> {
+/// The log-probabilities that the model gives the first half of the first row.
+fn scores(model: &Decoder, ids: &[u32]) -> Result<Tensor> {
     let ids = Tensor::from_slice(ids, (ROWS, TOKENS), &Device::Cpu)?;
     let logits = nn::no_grad(|| model.logits(&ids))?.get(0)?.narrow(0, 0, TOKENS / 2 - 1)?;
     let next = ids.get(0)?.narrow(0, 1, TOKENS / 2 - 1)?.unsqueeze(1)?;
     Ok(nn::ops::log_softmax(&logits, D::Minus1)?.gather(&next, 1)?)
-}
-
-fn log_probs(model: &Decoder, ids: &[u32]) -> Result<Tensor> {
-    let ids = Tensor::from_slice(ids, (ROWS, TOKENS), &Device::Cpu)?;
-    Ok(model.token_log_probs(&ids.narrow(1, 0, TOKENS - 1)?, &ids.narrow(1, 1, TOKENS - 1)?)?)
-}
-
-fn from_log_probs(model: &Decoder, ids: &[u32]) -> Result<Tensor> {
-    Ok(nn::no_grad(|| log_probs(model, ids))?.get(0)?.narrow(0, 0, TOKENS / 2 - 1)?)
-}
-
-fn mean_change(found: &Tensor, expected: &Tensor) -> Result<f32> {
-    Ok((found - expected)?.abs()?.mean_all()?.to_scalar()?)
-}
-
-/// With other neighbours, and in full precision.
-fn changes(model: &Decoder, scores: Scores, batches: &[&[u32]]) -> Result<Value> {
-    let (mut from_neighbours, mut from_rounding, count) = (0.0, 0.0, (batches.len() - 1) as f32);
-    for pair in batches.windows(2) {
-        let own = scores(model, pair[0])?;
-        let other_neighbours = [&pair[0][..TOKENS / 2], &pair[1][TOKENS / 2..]].concat();
-        from_neighbours += mean_change(&scores(model, &other_neighbours)?, &own)? / count;
-        from_rounding +=
-            mean_change(&nn::full_precision(|| scores(model, pair[0]))?, &own)? / count;
-    }
-    Ok(json!({ "other_tokens": from_neighbours, "full_precision": from_rounding }))
-}
-
-/// Of `token_log_probs`, after one step of new adapters at a rate of 1e-6.
-fn after_a_lora_step(model: &Decoder, ids: &[u32]) -> Result<f32> {
-    let adapters =
-        Adapters::attach(model, Lora::new(8, 16.0).seed(0), |name| name != "lm_head.weight")?;
-    let adamw = nn::AdamW::new_lr(adapters.varmap().all_vars(), 1e-6)?;
-    let (_, mut optimizer) = msamp::initialize(adapters.varmap(), adamw, OptLevel::O2)?;
-    let before = log_probs(model, ids)?;
-    optimizer.backward_step(&before.mean_all()?.neg()?)?;
-    mean_change(&nn::no_grad(|| log_probs(model, ids))?, &before)
 }
 
 /// The mean change of a token's log-probability, in nats.
@@ -87,20 +49,44 @@ pub fn run(args: &Args) -> Result<Value> {
         let model = Decoder::new(&config, vb)?;
         let _optimizer =
             msamp::initialize_with(&varmap, None, Config::new(OptLevel::O2).recipe(recipe))?;
-        figures[recipe.to_string()] = changes(&model, from_logits, &batches)?;
-        figures[format!("{recipe}, token_log_probs")] = changes(&model, from_log_probs, &batches)?;
+        let (mut from_neighbours, mut from_rounding) = (0.0, 0.0);
+        for pair in batches.windows(2) {
+            let own = scores(&model, pair[0])?;
+            let change = |other: Tensor| -> Result<f32> {
+                Ok((other - &own)?.abs()?.mean_all()?.to_scalar::<f32>()? / BATCHES as f32)
+            };
+            let other_neighbours = [&pair[0][..TOKENS / 2], &pair[1][TOKENS / 2..]].concat();
+            from_neighbours += change(scores(&model, &other_neighbours)?)?;
+            from_rounding += change(nn::full_precision(|| scores(&model, pair[0]))?)?;
+        }
+        figures[recipe.to_string()] =
+            json!({ "other_tokens": from_neighbours, "full_precision": from_rounding });
     }
-    let constants = files.pretrained(&nn::VarMap::new())?.constants(DType::F32, &Device::Cpu);
-    let model = Decoder::new(&config, constants)?;
-    figures["head_divergence"] = json!(head_divergence(&model, batches[0])?);
-    figures["after_a_lora_step"] = json!(after_a_lora_step(&model, batches[0])?);
+    figures["head_divergence"] = json!(head_divergence(&files, batches[0])?);
     Ok(figures)
 }
 
+/// The f32 model's table, and what its head reads: the logits of a head that changes nothing.
+fn table_and_hidden(files: &ModelFiles, ids: &[u32]) -> Result<(Tensor, Tensor)> {
+    let (mut description, mut weights) = (files.json("config.json")?, HashMap::new());
+    ensure!(description["tie_word_embeddings"] == true, "the model's head is not tied");
+    description["tie_word_embeddings"] = json!(false);
+    for file in files.weights()? {
+        weights.extend(candle_core::safetensors::load(file, &Device::Cpu)?);
+    }
+    let table = weights["model.embed_tokens.weight"].to_dtype(DType::F32)?;
+    let (classes, width) = table.dims2()?;
+    let identity = Tensor::eye(width, DType::F32, &Device::Cpu)?;
+    weights.insert("lm_head.weight".into(), identity.pad_with_zeros(0, 0, classes - width)?);
+    let vb = nn::VarBuilder::from_tensors(weights, DType::F32, &Device::Cpu);
+    let model = Decoder::new(&DecoderConfig::from_json(&description.to_string())?, vb)?;
+    let logits = model.logits(&Tensor::from_slice(ids, (ROWS, TOKENS), &Device::Cpu)?)?;
+    Ok((table, logits.narrow(2, 0, width)?.flatten_to(1)?.contiguous()?))
+}
+
 /// The mean KL divergence from f32's predictions of those that an int8 head's loss uses.
-fn head_divergence(model: &Decoder, ids: &[u32]) -> Result<f64> {
-    let hidden = model.hidden_states(&Tensor::from_slice(ids, (ROWS, TOKENS), &Device::Cpu)?)?;
-    let (table, hidden) = (model.head().weight(), hidden.flatten_to(1)?);
+fn head_divergence(files: &ModelFiles, ids: &[u32]) -> Result<f64> {
+    let (table, hidden) = table_and_hidden(files, ids)?;
     let (classes, width) = table.dims2()?;
     let (varmap, bias) = (nn::VarMap::new(), Var::zeros(classes, DType::F32, &Device::Cpu)?);
     let table = Var::from_tensor(&table)?;
